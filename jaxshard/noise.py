@@ -1,0 +1,61 @@
+"""The counter hash behind dropout masks and initial weights.
+
+An entry is a pure function of a seed and the entry's coordinates, in integer operations that
+XLA and the GPU kernels share. So it cannot depend on how the work is split.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def mix(value: jax.Array) -> jax.Array:
+    """A bijection on uint32 in which every input bit reaches every output bit (lowbias32)."""
+    value = (value ^ (value >> 16)) * np.uint32(0x7FEB352D)
+    value = (value ^ (value >> 15)) * np.uint32(0x846CA68B)
+    return value ^ (value >> 16)
+
+
+def fold(state: jax.Array, *coordinates: jax.typing.ArrayLike) -> jax.Array:
+    """Hashes coordinates into a uint32 state, broadcasting them."""
+    for coordinate in coordinates:
+        state = mix(state + mix(jnp.asarray(coordinate, jnp.uint32) + np.uint32(0x9E3779B9)))
+    return state
+
+
+def seed_from(key: jax.Array) -> jax.Array:
+    """Two uint32 words from a JAX random key."""
+    words = jax.random.key_data(key)
+    if words.ndim != 1:
+        raise ValueError(
+            f"Got {words.shape[:-1]} random keys. Pass one, as jax.random.key(0) makes."
+        )
+    return fold(jnp.arange(2, dtype=jnp.uint32), *words)
+
+
+def noise_factors(
+    seed: jax.Array, rows: jax.Array, shape: tuple[int, ...]
+) -> tuple[jax.Array, jax.Array]:
+    """Hashes of all axes but the last, and of the last, for an array whose rows are `rows`."""
+    _, *middle, last = jnp.indices(shape, jnp.uint32, sparse=True)
+    return fold(seed[0], rows.reshape(-1, *[1] * (len(shape) - 1)), *middle), fold(seed[1], last)
+
+
+def keeps(line_noise: jax.Array, column_noise: jax.Array, rate: float) -> jax.Array:
+    """The mask: true with probability `1 - rate`."""
+    return mix(line_noise ^ column_noise) >= np.uint32(min(round(rate * 2**32), 2**32 - 1))
+
+
+def normal(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Standard normal values. `jax.random.normal` takes several times as long to compile."""
+    shape_with_rows = shape if len(shape) > 1 else (1, *shape)
+    lines, columns = noise_factors(seed_from(key), jnp.arange(shape_with_rows[0]), shape_with_rows)
+    uniform = ((mix(lines ^ columns) >> 9).astype(jnp.float32) + 0.5) / 2**22 - 1
+    return (2**0.5 * jax.lax.erf_inv(uniform)).reshape(shape)
+
+
+def check_rate(rate: float) -> None:
+    if not 0 <= rate < 1:
+        raise ValueError(
+            f"The dropout rate is {rate}. Give one from 0 up to, but not including, 1."
+        )

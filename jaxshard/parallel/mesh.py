@@ -1,0 +1,88 @@
+"""Building a device mesh."""
+
+import math
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import mesh_utils
+from jax.sharding import Mesh
+
+MESH_AXES = ("data", "fsdp", "pipeline", "context", "tensor")
+
+
+def make_mesh(
+    *,
+    data: int = 1,
+    fsdp: int = 1,
+    pipeline: int = 1,
+    context: int = 1,
+    tensor: int = 1,
+    devices: Sequence[Any] | None = None,
+) -> Mesh:
+    """A mesh with the five standard axes, `tensor` on the closest devices.
+
+    One axis may be -1 and takes the devices that are left. In one process, a mesh smaller than
+    the machine takes the first devices.
+    """
+    sizes = dict(zip(MESH_AXES, (data, fsdp, pipeline, context, tensor), strict=True))
+    for name, size in sizes.items():
+        if not isinstance(size, int | np.integer) or (size < 1 and size != -1):
+            raise ValueError(f"{name}={size!r}: give a positive whole number, or -1 for the rest.")
+    _spare_threads_for_simulation()
+    pool = list(jax.devices() if devices is None else np.ravel(np.asarray(devices)))
+    asked = ", ".join(f"{name}={size}" for name, size in sizes.items() if size != 1)
+    open_axes = [name for name, size in sizes.items() if size == -1]
+    needed = math.prod(size for size in sizes.values() if size != -1)
+    if len(open_axes) > 1:
+        raise ValueError(f"Only one mesh axis may be -1, but got {asked}. Give the others a size.")
+    if needed > len(pool):
+        raise ValueError(
+            f"The mesh ({asked}) needs {needed} devices, but there are {len(pool)}. Make it "
+            f"smaller, or simulate CPU devices: set JAX_NUM_CPU_DEVICES={needed} (and "
+            "JAX_PLATFORMS=cpu) before JAX starts."
+        )
+    if open_axes:
+        if len(pool) % needed:
+            raise ValueError(
+                f"The mesh ({asked}) cannot fill {len(pool)} devices, since {needed} does not "
+                f"divide {len(pool)}. Give {open_axes[0]} a size, or change the other axes."
+            )
+        sizes[open_axes[0]], needed = len(pool) // needed, len(pool)
+    if needed < len(pool) and len({device.process_index for device in pool}) > 1:
+        raise ValueError(
+            f"The mesh ({asked or 'all axes 1'}) covers {needed} of {len(pool)} devices, but with "
+            "several processes it must cover all. Set one axis to -1, for example data=-1."
+        )
+    shape = tuple(sizes.values())
+    if pool[0].platform == "tpu" and needed == len(pool):
+        grid = mesh_utils.create_device_mesh(shape, pool, allow_split_physical_axes=True)
+        return Mesh(grid, MESH_AXES)
+    return Mesh(np.array(pool[:needed]).reshape(shape), MESH_AXES)
+
+
+def _spare_threads_for_simulation() -> None:
+    """Enlarges XLA's thread pool, if devices are simulated and JAX has not started yet.
+
+    A simulated device blocks a thread in each collective and may be in several at once. With the
+    default of one thread a device, a machine with few cores can deadlock.
+    """
+    devices = jax.config.values["jax_num_cpu_devices"]
+    if devices > 1 and 2 * devices > (os.cpu_count() or 1):
+        os.environ.setdefault("PJRT_NPROC", str(2 * devices))
+
+
+def parse_mesh(text: str) -> Mesh:
+    """The mesh that a command line spells `data=2,tensor=2`."""
+    sizes: dict[str, Any] = {}
+    for item in text.split(","):
+        name, _, size = (part.strip() for part in item.partition("="))
+        if name not in MESH_AXES or name in sizes or not size.removeprefix("-").isdecimal():
+            raise ValueError(
+                f"Cannot read {item!r} in the mesh {text!r}. Write it like data=2,tensor=2, naming "
+                f"each of {', '.join(MESH_AXES)} at most once."
+            )
+        sizes[name] = int(size)
+    return make_mesh(**sizes)
