@@ -1,0 +1,137 @@
+"""Choosing a back end for the devices at hand."""
+
+import concurrent.futures
+import functools
+import importlib
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxshard.attention import blockwise, sharded
+from jaxshard.attention.terms import Settings, Terms, mask_terms
+from jaxshard.noise import noise_factors
+from jaxshard.parallel.layout import Layout
+
+IMPLEMENTATIONS = ("auto", "reference", "blockwise", "triton", "hopper", "cudnn")
+_TRITON_DTYPES = ("float32", "bfloat16", "float16")
+_TRITON_HEAD_SIZE = 256
+
+
+def target_device(layout: Layout) -> Any:
+    """A device like those that the computation will run on, of this process if it has one."""
+    if isinstance(layout.mesh, jax.sharding.Mesh):
+        devices = list(layout.mesh.devices.flat)
+        return next((d for d in devices if d.process_index == jax.process_index()), devices[0])
+    default = jax.config.values["jax_default_device"]
+    if isinstance(default, jax.Device):
+        return default
+    described = getattr(layout.mesh, "abstract_device", None)
+    on_cpu = described is not None and described.device_kind == "cpu"
+    return jax.local_devices(backend="cpu" if on_cpu else default)[0]
+
+
+def check_name(name: str) -> None:
+    if name not in IMPLEMENTATIONS:
+        raise ValueError(f"Unknown attention {name!r}. Choose from {', '.join(IMPLEMENTATIONS)}.")
+
+
+def check_choice(name: str, device: Any, dtype: Any, head_dim: int, interpret: bool) -> None:
+    """Raises if the back end that was asked for by name cannot serve."""
+    check_name(name)
+    if obstacle := _obstacle(name, device, dtype, head_dim, interpret):
+        raise ValueError(f"Cannot use {name!r} attention: {obstacle}. Use 'auto' or 'blockwise'.")
+
+
+def choose(name: str, device: Any, q: jax.Array, terms: Terms, settings: Settings) -> Any:
+    """The module that implements a tiled back end."""
+    if name == "blockwise":
+        return blockwise
+    if name == "auto":
+        if _obstacle("triton", device, q.dtype, q.shape[3], interpret=False):
+            return blockwise
+        features = (terms.bias is not None, bool(settings.dropout_rate))
+        if _can_run(device) and not _triton_works(device, q.dtype, q.shape[3], *features):
+            return blockwise
+    return _triton()
+
+
+def _triton() -> Any:
+    # Imported late: JAX has deprecated Pallas Triton, and `auto` must outlive it.
+    return importlib.import_module("jaxshard.attention.triton")
+
+
+def _obstacle(name: str, device: Any, dtype: Any, head_dim: int, interpret: bool) -> str | None:
+    if name in ("hopper", "cudnn"):
+        return "this version of jaxshard does not have that back end"
+    if name != "triton":
+        return None
+    if not interpret:
+        if device.platform != "gpu":
+            return f"it needs an NVIDIA GPU (or interpret=True), and this is a {device.platform}"
+        capability = str(getattr(device, "compute_capability", "unknown"))
+        major = capability.partition(".")[0]
+        if not major.isdecimal() or int(major) < 8:
+            return f"it needs compute capability 8.0 or more, and this GPU has {capability}"
+    if jnp.dtype(dtype).name not in _TRITON_DTYPES:
+        return f"it takes {', '.join(_TRITON_DTYPES)}, not {jnp.dtype(dtype).name}"
+    if head_dim > _TRITON_HEAD_SIZE:
+        return f"it takes head sizes up to {_TRITON_HEAD_SIZE}, not {head_dim}"
+    try:
+        _triton()
+    except ImportError as error:
+        return f"JAX {jax.__version__} has no Pallas Triton ({error})"
+    return None
+
+
+def _can_run(device: Any) -> bool:
+    """False for devices that only describe a target to the compiler."""
+    return not device.client.runtime_type.startswith("compile_only")
+
+
+@functools.cache
+def _triton_works(device: Any, dtype: Any, head_dim: int, biased: bool, dropout: bool) -> bool:
+    """Compares the kernel with the blockwise path, once for each kind of call."""
+    # Another thread is outside any trace that the caller is in.
+    with concurrent.futures.ThreadPoolExecutor(1) as worker:
+        outcome = worker.submit(_compare, _triton(), device, dtype, head_dim, biased, dropout)
+    if error := outcome.exception():
+        warnings.warn(
+            f"The Triton attention kernel failed its check on {device.device_kind} "
+            f"({type(error).__name__}: {error}). Using blockwise attention, which is slower.",
+            stacklevel=2,
+        )
+    return error is None
+
+
+def _compare(
+    backend: Any, device: Any, dtype: Any, head_dim: int, biased: bool, dropout: bool
+) -> None:
+    length, heads = 200, 2  # several tiles, the last one ragged
+    settings = Settings(head_dim**-0.5, 0.25 * dropout, device.platform, device.platform == "cpu")
+    random = np.random.default_rng(0)
+    shapes = [(1, length, n, head_dim) for n in (heads, 1, 1, heads)] + [(1, heads, length, length)]
+    inputs = jax.device_put([random.normal(size=shape).astype(dtype) for shape in shapes], device)
+
+    def results(backend: Any, q: Any, k: Any, v: Any, d_out: Any, bias: Any) -> Any:
+        terms = mask_terms(
+            length, length, causal=True, window=None, key_mask=None, segment_ids=None
+        )
+        if dropout:
+            terms = terms.with_noise(*noise_factors(jnp.ones(2, "uint32"), jnp.ones(1), bias.shape))
+
+        def run(q: Any, k: Any, v: Any, bias: Any) -> jax.Array:
+            biased_terms = terms._replace(bias=bias)
+            return sharded.attend(q, k, v, biased_terms, settings, backend, Layout(), True)
+
+        out, pull_back = jax.vjp(run, q, k, v, bias if biased else None)
+        return jax.tree.leaves((out, pull_back(d_out)))
+
+    found, expected = (jax.jit(results, static_argnums=0)(b, *inputs) for b in (backend, blockwise))
+    for ours, theirs in zip(found, expected, strict=True):
+        ours, theirs = np.asarray(ours, np.float32), np.asarray(theirs, np.float32)
+        error = np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
+        if not error < 0.02:  # several times bf16's rounding, far below any real fault
+            raise ArithmeticError(f"it differs from the blockwise path by {error:.2g}")

@@ -1,0 +1,217 @@
+"""Flash attention in plain XLA loops, a tile at a time. It runs on any platform."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxshard.attention.terms import (
+    Settings,
+    Terms,
+    apply_dropout,
+    apply_terms,
+    pad_axis,
+    pad_terms,
+)
+from jaxshard.attention.tiles import (
+    Softmax,
+    absorb,
+    live_range,
+    live_tiles,
+    pad_statistics,
+    tile_gradient,
+)
+
+T = TypeVar("T")
+Tile = tuple[Any, ...]  # its number along batch, heads, queries and keys
+
+# A CPU wants a tile's scores in its cache; an accelerator wants few, large steps.
+_CPU_TILE = (256, 2**18)  # longest side, most scores
+_ACCELERATOR_TILE = (1024, 2**25)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Tiling:
+    """Cuts `[batch, heads, length, ...]` arrays into tiles."""
+
+    sizes: tuple[int, int, int, int]  # of a tile of scores
+    counts: tuple[int, int, int, int]
+    group: int  # query heads for each key head
+
+    @classmethod
+    def of(cls, q: jax.Array, k: jax.Array, platform: str) -> "_Tiling":
+        side, budget = _CPU_TILE if platform == "cpu" else _ACCELERATOR_TILE
+        (batch, queries, heads, _), (_, keys, kv_heads, _) = q.shape, k.shape
+        group = heads // kv_heads
+        query_tiles = -(-queries // side)
+        height = -(-queries // query_tiles)
+        key_tiles = -(-keys // (side * side // height))
+        width = -(-keys // key_tiles)
+        tile_heads = group * _largest_divisor(kv_heads, budget // (group * height * width))
+        rows = _largest_divisor(batch, budget // (tile_heads * height * width))
+        counts = (batch // rows, heads // tile_heads, query_tiles, key_tiles)
+        return cls((rows, tile_heads, height, width), counts, group)
+
+    @property
+    def lengths(self) -> tuple[int, int]:
+        return self.sizes[2] * self.counts[2], self.sizes[3] * self.counts[3]
+
+    def region(self, array: jax.Array, tile: Tile, kind: str) -> tuple[list[Any], list[int]]:
+        """Start and size of a tile in an array shaped like the `queries`, `keys` or `scores`."""
+        numbers, sizes = list(tile), list(self.sizes)
+        if kind == "keys":
+            numbers[2], sizes[1], sizes[2] = numbers[3], sizes[1] // self.group, sizes[3]
+        if kind != "scores":
+            sizes[3] = array.shape[3]
+        sizes = [min(size, extent) for size, extent in zip(sizes, array.shape, strict=True)]
+        places = zip(numbers, sizes, array.shape, strict=True)
+        return [jnp.int32(n * size if size < extent else 0) for n, size, extent in places], sizes
+
+    def take(self, tree: T, tile: Tile, kind: str) -> T:
+        return jax.tree.map(lambda a: lax.dynamic_slice(a, *self.region(a, tile, kind)), tree)
+
+    def put(self, array: jax.Array, tile: Tile, kind: str, value: jax.Array) -> jax.Array:
+        starts, _ = self.region(array, tile, kind)
+        return lax.dynamic_update_slice(array, value.astype(array.dtype), starts)
+
+    def add(self, array: jax.Array, tile: Tile, kind: str, value: jax.Array) -> jax.Array:
+        old = self.take(array, tile, kind)
+        shared = tuple(axis for axis, extent in enumerate(old.shape) if extent == 1)
+        return self.put(array, tile, kind, old + value.sum(shared, keepdims=True))
+
+    def loop(self, terms: Terms, visit: Callable[[Any, Any, T], T], carry: T) -> T:
+        """Calls `visit(place, (start, stop), carry)` for each row of tiles and its live range."""
+        live = live_tiles(terms, self.sizes[0] * self.counts[0], self.counts[2:])
+        starts, stops = live_range(live.reshape(self.counts[0], -1, *self.counts[2:]).any(1))
+
+        def step(number: Any, carry: T) -> T:
+            rest, query = lax.div(number, self.counts[2]), lax.rem(number, self.counts[2])
+            row, head = lax.div(rest, self.counts[1]), lax.rem(rest, self.counts[1])
+            return visit((row, head, query), (starts[row, query], stops[row, query]), carry)
+
+        return lax.fori_loop(0, self.counts[0] * self.counts[1] * self.counts[2], step, carry)
+
+    def matmul(self, equation: str, left: jax.Array, right: jax.Array) -> jax.Array:
+        """An einsum in which the query heads of a group count as more queries, `q`."""
+        inputs, output = equation.split("->")
+        rows, heads, height, _ = self.sizes
+        operands = (
+            array.reshape(rows, heads // self.group, self.group * height, -1)
+            if "q" in axes
+            else array
+            for axes, array in zip(inputs.split(","), (left, right), strict=True)
+        )
+        result = jnp.einsum(equation, *operands, preferred_element_type=jnp.float32)
+        return result.reshape(rows, heads, height, -1) if "q" in output else result
+
+
+def _largest_divisor(number: int, limit: int) -> int:
+    return max(d for d in range(1, max(1, min(number, limit)) + 1) if number % d == 0)
+
+
+def _heads_first(array: jax.Array, length: int, settings: Settings) -> jax.Array:
+    array = pad_axis(array, 1, length).swapaxes(1, 2)
+    # A CPU has no 16-bit products, and would widen each tile again at every visit.
+    return array.astype(jnp.float32) if settings.platform == "cpu" else array
+
+
+def _restore(array: jax.Array, like: jax.Array) -> jax.Array:
+    return array.swapaxes(1, 2)[:, : like.shape[1]].astype(like.dtype)
+
+
+def forward(
+    q: jax.Array, k: jax.Array, v: jax.Array, terms: Terms, settings: Settings
+) -> tuple[jax.Array, Softmax]:
+    tiling = _Tiling.of(q, k, settings.platform)
+    terms = pad_terms(terms, (q.shape[1], k.shape[1]), tiling.lengths)
+    queries = _heads_first(q, tiling.lengths[0], settings)
+    keys_values = tuple(_heads_first(array, tiling.lengths[1], settings) for array in (k, v))
+
+    def visit(place: Any, key_range: Any, results: Any) -> Any:
+        q_tile = tiling.take(queries, (*place, 0), "queries")
+
+        def step(key_tile: Any, carry: Any) -> Any:
+            out, softmax = carry
+            k_tile, v_tile = tiling.take(keys_values, (*place, key_tile), "keys")
+            local = tiling.take(terms, (*place, key_tile), "scores")
+            scores = tiling.matmul("bhqd,bhkd->bhqk", q_tile, k_tile) * settings.scale
+            softmax, weights, decay = absorb(softmax, apply_terms(scores, local))
+            weights = apply_dropout(weights, local, settings.dropout_rate).astype(v_tile.dtype)
+            return out * decay + tiling.matmul("bhqk,bhkd->bhqd", weights, v_tile), softmax
+
+        start = (jnp.zeros(q_tile.shape, jnp.float32), Softmax.empty((*q_tile.shape[:3], 1)))
+        out, softmax = lax.fori_loop(key_range[0], key_range[1], step, start)
+        return jax.tree.map(
+            lambda whole, part: tiling.put(whole, (*place, 0), "queries", part),
+            results,
+            (out * softmax.scale, softmax),
+        )
+
+    blank = (jnp.zeros_like(queries), Softmax.empty((*queries.shape[:3], 1)))
+    out, softmax = tiling.loop(terms, visit, blank)
+    return _restore(out, q), jax.tree.map(lambda array: array[:, :, : q.shape[1]], softmax)
+
+
+def backward(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    terms: Terms,
+    settings: Settings,
+    softmax: Softmax,
+    delta: jax.Array,
+    d_out: jax.Array,
+) -> tuple[jax.Array, jax.Array, jax.Array, Any]:
+    tiling = _Tiling.of(q, k, settings.platform)
+    bias, terms = terms.bias, pad_terms(terms, (q.shape[1], k.shape[1]), tiling.lengths)
+    queries, d_out = (_heads_first(array, tiling.lengths[0], settings) for array in (q, d_out))
+    keys, values = (_heads_first(array, tiling.lengths[1], settings) for array in (k, v))
+    softmax, delta = pad_statistics(softmax, delta, tiling.lengths[0])
+
+    def visit(place: Any, key_range: Any, grads: Any) -> Any:
+        q_tile, d_out_tile, softmax_tile, delta_tile = tiling.take(
+            (queries, d_out, softmax, delta), (*place, 0), "queries"
+        )
+
+        def step(key_tile: Any, carry: Any) -> Any:
+            dq_tile, dk, dv, d_bias = carry
+            tile = (*place, key_tile)
+            k_tile, v_tile = tiling.take((keys, values), tile, "keys")
+            local = tiling.take(terms, tile, "scores")
+            scores = tiling.matmul("bhqd,bhkd->bhqk", q_tile, k_tile) * settings.scale
+            d_weights = tiling.matmul("bhqd,bhkd->bhqk", d_out_tile, v_tile)
+            weights, d_scores = tile_gradient(
+                apply_terms(scores, local),
+                d_weights,
+                softmax_tile,
+                delta_tile,
+                local,
+                settings.dropout_rate,
+            )
+            if d_bias is not None:
+                d_bias = tiling.add(d_bias, tile, "scores", d_scores)
+            weights, d_scores = weights.astype(q_tile.dtype), d_scores.astype(q_tile.dtype)
+            dq_tile += tiling.matmul("bhqk,bhkd->bhqd", d_scores, k_tile)
+            dk = tiling.add(dk, tile, "keys", tiling.matmul("bhqk,bhqd->bhkd", d_scores, q_tile))
+            dv = tiling.add(dv, tile, "keys", tiling.matmul("bhqk,bhqd->bhkd", weights, d_out_tile))
+            return dq_tile, dk, dv, d_bias
+
+        dq, *rest = grads
+        dq_tile, *rest = lax.fori_loop(
+            key_range[0], key_range[1], step, (_wide_zeros(q_tile), *rest)
+        )
+        return tiling.put(dq, (*place, 0), "queries", dq_tile), *rest
+
+    blank = jax.tree.map(_wide_zeros, (queries, keys, values, terms.bias))
+    dq, dk, dv, d_bias = tiling.loop(terms, visit, blank)
+    if bias is not None:
+        d_bias = d_bias[:, :, : bias.shape[2], : bias.shape[3]].astype(bias.dtype)
+    dq, dk = _restore(dq * settings.scale, q), _restore(dk * settings.scale, k)
+    return dq, dk, _restore(dv, v), d_bias
+
+
+def _wide_zeros(like: jax.Array) -> jax.Array:
+    return jnp.zeros(like.shape, jnp.float32)

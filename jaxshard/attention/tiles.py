@@ -1,0 +1,95 @@
+"""What the tiled back ends share: which tiles to visit, and the softmax on one tile."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxshard.attention.terms import Terms, apply_dropout, pad_axis
+
+# A row's running maximum starts here. Being finite, it makes a row that sees no key sum to zero.
+LOWEST = -1e30
+_INT_MAX = 2**31 - 1
+
+
+class Softmax(NamedTuple):
+    """Each query's largest score, and its sum of exponentials relative to that.
+
+    They stay apart because their log-sum-exp would round the sum away under a bias like -1e9.
+    """
+
+    top: jax.Array
+    total: jax.Array
+
+    @classmethod
+    def empty(cls, shape: tuple[int, ...]) -> "Softmax":
+        return cls(jnp.full(shape, LOWEST, jnp.float32), jnp.zeros(shape, jnp.float32))
+
+    @property
+    def scale(self) -> jax.Array:
+        return 1 / jnp.where(self.total == 0, 1.0, self.total)
+
+
+def _exp(value: jax.Array, on_gpu: bool) -> jax.Array:
+    return jnp.exp2(value * math.log2(math.e)) if on_gpu else jnp.exp(value)
+
+
+def absorb(
+    softmax: Softmax, scores: jax.Array, on_gpu: bool = False
+) -> tuple[Softmax, jax.Array, jax.Array]:
+    """Takes in a tile. Also returns its unscaled weights, and the factor for earlier tiles'."""
+    top = jnp.maximum(softmax.top, scores.max(-1)[..., None])
+    weights, decay = _exp(scores - top, on_gpu), _exp(softmax.top - top, on_gpu)
+    return Softmax(top, softmax.total * decay + weights.sum(-1)[..., None]), weights, decay
+
+
+def tile_gradient(
+    scores: jax.Array,
+    d_weights: jax.Array,
+    softmax: Softmax,
+    delta: jax.Array,
+    terms: Terms,
+    dropout_rate: float,
+    on_gpu: bool = False,
+) -> tuple[jax.Array, jax.Array]:
+    """A tile's weights after dropout and its scores' gradient. `delta` is `sum(out * d_out)`."""
+    weights = _exp(scores - softmax.top, on_gpu) * softmax.scale
+    d_scores = weights * (apply_dropout(d_weights, terms, dropout_rate) - delta)
+    return apply_dropout(weights, terms, dropout_rate), d_scores
+
+
+def live_tiles(terms: Terms, batch: int, counts: tuple[int, int]) -> jax.Array:
+    """`[batch, query tiles, key tiles]`: false where no query of a tile can see any of its keys."""
+
+    def of_queries(term: jax.Array) -> jax.Array:
+        return term.reshape(len(term), min(counts[0], term.shape[2]), 1, -1)
+
+    def of_keys(term: jax.Array) -> jax.Array:
+        return term.reshape(len(term), 1, counts[1], -1)
+
+    live = jnp.ones((batch, *counts), bool)
+    if terms.key_index is not None:
+        index = of_keys(terms.key_index)
+        first = 0 if terms.first_key is None else of_queries(terms.first_key).min(-1)
+        live &= index.max(-1) >= first
+        if terms.last_key is not None:
+            lowest = jnp.where(index < 0, _INT_MAX, index).min(-1)
+            live &= lowest <= of_queries(terms.last_key).max(-1)
+    if terms.key_segment is not None:
+        queries, keys = of_queries(terms.query_segment), of_keys(terms.key_segment)
+        live &= (keys.max(-1) >= queries.min(-1)) & (keys.min(-1) <= queries.max(-1))
+    return live
+
+
+def live_range(live: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Start and stop of the shortest run along the last axis that covers the live tiles."""
+    index = jnp.arange(live.shape[-1], dtype=jnp.int32)
+    stop = jnp.where(live, index + 1, 0).max(-1)
+    return jnp.minimum(jnp.where(live, index, _INT_MAX).min(-1), stop), stop
+
+
+def pad_statistics(softmax: Softmax, delta: jax.Array, queries: int) -> tuple[Softmax, jax.Array]:
+    """Pads the backward pass's inputs so that the new queries' weights come out as zero."""
+    top = pad_axis(softmax.top, 2, queries, constant_values=-LOWEST)
+    return Softmax(top, pad_axis(softmax.total, 2, queries)), pad_axis(delta, 2, queries)

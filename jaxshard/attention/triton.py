@@ -1,0 +1,261 @@
+"""Flash attention as Pallas Triton kernels, for NVIDIA GPUs from Ampere on.
+
+Lengths and head sizes are padded before the call, so no load or store can leave its array. No
+kernel uses atomics, so gradients repeat bit for bit.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton as pl_triton
+
+from jaxshard.attention.terms import (
+    Settings,
+    Terms,
+    apply_dropout,
+    apply_terms,
+    pad_axis,
+    pad_terms,
+    round_up,
+)
+from jaxshard.attention.tiles import (
+    Softmax,
+    absorb,
+    live_range,
+    live_tiles,
+    pad_statistics,
+    tile_gradient,
+)
+
+_SMALLEST_SIDE = 16  # of a tensor-core product
+
+
+@dataclasses.dataclass(frozen=True)
+class _Kernel:
+    """A launch's static sizes, and the tile arithmetic that its kernels share.
+
+    Every kernel gets whole arrays and finds its tile from its program ids.
+    """
+
+    settings: Settings
+    height: int  # queries in a tile
+    width: int  # keys in a tile
+    depth: int  # the padded head size
+    lengths: tuple[int, int]
+    group: int
+    warps: int
+    stages: int
+
+    @classmethod
+    def of(cls, q: Any, k: Any, settings: Settings, backwards: bool) -> "_Kernel":
+        depth = max(_SMALLEST_SIDE, pl.next_power_of_2(q.shape[3]))
+        row_bytes = depth * q.dtype.itemsize
+        # Sized for 100 KB of shared memory, the least that a supported GPU has.
+        if row_bytes <= 256:
+            height, width = (64, 64) if backwards else (128, 64)
+        else:
+            height, width = (32, 32) if backwards else (64, 32)
+        if row_bytes > 512:
+            height, width = height // 2, width // 2
+        height, width = (
+            min(side, max(_SMALLEST_SIDE, pl.next_power_of_2(length)))
+            for side, length in ((height, q.shape[1]), (width, k.shape[1]))
+        )
+        lengths = (round_up(q.shape[1], height), round_up(k.shape[1], width))
+        warps = 8 if depth >= 128 or height == 128 else 4
+        return cls(settings, height, width, depth, lengths, q.shape[2] // k.shape[2], warps, 2)
+
+    @property
+    def counts(self) -> tuple[int, int]:
+        return self.lengths[0] // self.height, self.lengths[1] // self.width
+
+    def pad(self, array: jax.Array, side: int) -> jax.Array:
+        return pad_axis(pad_axis(array, 1, self.lengths[side]), 3, self.depth)
+
+    def queries(self, tile: Any) -> Any:
+        return pl.ds(tile * self.height, self.height)
+
+    def keys(self, tile: Any) -> Any:
+        return pl.ds(tile * self.width, self.width)
+
+    def load(self, refs: Any, row: Any, head: Any, query_tile: Any, key_tile: Any) -> Any:
+        """A tile of arrays that broadcast against the scores."""
+        place = (row, head, self.queries(query_tile), self.keys(key_tile))
+        shared = (0, 0, slice(None), slice(None))
+
+        def read(ref: Any) -> jax.Array:
+            choices = zip(place, shared, ref.shape, strict=True)
+            return ref[tuple(only if extent == 1 else own for own, only, extent in choices)]
+
+        return jax.tree.map(read, refs)
+
+    def scores(self, q: jax.Array, k: jax.Array, terms: Terms) -> jax.Array:
+        return apply_terms(_dot(q, k.T) * self.settings.scale, terms)
+
+    def gradient(self, inputs: Any, row: Any, head: Any, query_tile: Any, key_tile: Any) -> Any:
+        """A tile's weights and score gradient, and the q, k and d_out that they multiply."""
+        q_ref, k_ref, v_ref, d_out_ref, *small = inputs
+        q, d_out = (ref[row, self.queries(query_tile), head, :] for ref in (q_ref, d_out_ref))
+        kv_head = lax.div(head, jnp.int32(self.group))
+        k, v = (ref[row, self.keys(key_tile), kv_head, :] for ref in (k_ref, v_ref))
+        terms, softmax, delta = self.load(small, row, head, query_tile, key_tile)
+        weights, d_scores = tile_gradient(
+            self.scores(q, k, terms),
+            _dot(d_out, v.T),
+            softmax,
+            delta,
+            terms,
+            self.settings.dropout_rate,
+            on_gpu=True,
+        )
+        return weights, d_scores, q, k, d_out
+
+    def launch(self, body: Callable[..., None], grid: Any, results: Any, *inputs: Any) -> Any:
+        return pl.pallas_call(
+            functools.partial(body, self),
+            out_shape=jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), results),
+            grid=grid,
+            compiler_params=pl_triton.CompilerParams(num_warps=self.warps, num_stages=self.stages),
+            interpret=self.settings.interpret,
+            name=f"flash{body.__name__}",
+        )(*inputs)
+
+
+def _dot(left: jax.Array, right: jax.Array) -> jax.Array:
+    # Triton has nothing more exact for 16-bit inputs, whatever precision the caller has set.
+    precision = None if right.dtype == jnp.float32 else lax.Precision.DEFAULT
+    left = left.astype(right.dtype)
+    return jnp.dot(left, right, precision=precision, preferred_element_type=jnp.float32)
+
+
+def _place(tiles: int) -> tuple[Any, Any, Any]:
+    """Row, head and tile of this program. Only the first grid axis may exceed 65,535."""
+    number, count = pl.program_id(0), jnp.int32(tiles)
+    return lax.div(number, count), pl.program_id(1), lax.rem(number, count)
+
+
+def _forward(kernel: _Kernel, inputs: Any, ranges: Any, out_ref: Any, softmax_refs: Any) -> None:
+    q_ref, k_ref, v_ref, term_refs = inputs
+    row, head, tile = _place(kernel.counts[0])
+    q = q_ref[row, kernel.queries(tile), head, :]
+    kv_head = lax.div(head, jnp.int32(kernel.group))
+
+    def step(key_tile: Any, carry: Any) -> Any:
+        out, softmax = carry
+        k, v = (ref[row, kernel.keys(key_tile), kv_head, :] for ref in (k_ref, v_ref))
+        terms = kernel.load(term_refs, row, head, tile, key_tile)
+        softmax, weights, decay = absorb(softmax, kernel.scores(q, k, terms), on_gpu=True)
+        weights = apply_dropout(weights, terms, kernel.settings.dropout_rate)
+        return out * decay + _dot(weights, v), softmax
+
+    start = (jnp.zeros(q.shape, jnp.float32), Softmax.empty((kernel.height, 1)))
+    out, softmax = lax.fori_loop(ranges[0][row, tile], ranges[1][row, tile], step, start)
+    out_ref[row, kernel.queries(tile), head, :] = (out * softmax.scale).astype(out_ref.dtype)
+    for ref, value in zip(softmax_refs, softmax, strict=True):
+        ref[row, head, kernel.queries(tile), :] = value
+
+
+def _query_gradient(kernel: _Kernel, inputs: Any, ranges: Any, dq_ref: Any) -> None:
+    row, head, tile = _place(kernel.counts[0])
+
+    def step(key_tile: Any, dq: jax.Array) -> jax.Array:
+        _, d_scores, _, k, _ = kernel.gradient(inputs, row, head, tile, key_tile)
+        return dq + _dot(d_scores, k)
+
+    start = jnp.zeros((kernel.height, kernel.depth), jnp.float32)
+    dq = lax.fori_loop(ranges[0][row, tile], ranges[1][row, tile], step, start)
+    dq_ref[row, kernel.queries(tile), head, :] = (dq * kernel.settings.scale).astype(dq_ref.dtype)
+
+
+def _key_gradient(kernel: _Kernel, inputs: Any, ranges: Any, dk_ref: Any, dv_ref: Any) -> None:
+    row, kv_head, tile = _place(kernel.counts[1])
+
+    def for_head(head: Any, grads: Any) -> Any:
+        def step(query_tile: Any, grads: Any) -> Any:
+            weights, d_scores, q, _, d_out = kernel.gradient(inputs, row, head, query_tile, tile)
+            weights, d_scores = weights.astype(q.dtype), d_scores.astype(q.dtype)
+            return grads[0] + _dot(d_scores.T, q), grads[1] + _dot(weights.T, d_out)
+
+        return lax.fori_loop(ranges[0][row, tile], ranges[1][row, tile], step, grads)
+
+    zeros = jnp.zeros((kernel.width, kernel.depth), jnp.float32)
+    first = kv_head * kernel.group
+    dk, dv = lax.fori_loop(first, first + kernel.group, for_head, (zeros, zeros))
+    dk_ref[row, kernel.keys(tile), kv_head, :] = (dk * kernel.settings.scale).astype(dk_ref.dtype)
+    dv_ref[row, kernel.keys(tile), kv_head, :] = dv.astype(dv_ref.dtype)
+
+
+def _bias_gradient(kernel: _Kernel, inputs: Any, d_bias_ref: Any) -> None:
+    """One tile of a dense bias's gradient, summed over the rows and heads that share it."""
+    row, head, tile = _place(kernel.counts[0] * kernel.counts[1])
+    key_tiles = jnp.int32(kernel.counts[1])
+    query_tile, key_tile = lax.div(tile, key_tiles), lax.rem(tile, key_tiles)
+    rows = inputs[0].shape[0] // d_bias_ref.shape[0]
+    heads = jnp.int32(inputs[0].shape[2] // d_bias_ref.shape[1])
+
+    def step(sharer: Any, total: jax.Array) -> jax.Array:
+        place = (row + lax.div(sharer, heads), head + lax.rem(sharer, heads))
+        return total + kernel.gradient(inputs, *place, query_tile, key_tile)[1]
+
+    start = jnp.zeros((kernel.height, kernel.width), jnp.float32)
+    total = lax.fori_loop(jnp.int32(0), rows * heads, step, start)
+    d_bias_ref[row, head, kernel.queries(query_tile), kernel.keys(key_tile)] = total
+
+
+def _unpad(array: jax.Array, like: jax.Array) -> jax.Array:
+    return array[tuple(map(slice, like.shape))]
+
+
+def forward(
+    q: jax.Array, k: jax.Array, v: jax.Array, terms: Terms, settings: Settings
+) -> tuple[jax.Array, Softmax]:
+    kernel = _Kernel.of(q, k, settings, backwards=False)
+    batch, length, heads, _ = q.shape
+    terms = pad_terms(terms, (length, k.shape[1]), kernel.lengths)
+    inputs = (kernel.pad(q, 0), kernel.pad(k, 1), kernel.pad(v, 1), terms)
+    statistic: Any = jax.ShapeDtypeStruct((batch, heads, kernel.lengths[0], 1), jnp.float32)
+    out, softmax = kernel.launch(
+        _forward,
+        (batch * kernel.counts[0], heads),
+        (inputs[0], Softmax(statistic, statistic)),
+        inputs,
+        live_range(live_tiles(terms, batch, kernel.counts)),
+    )
+    return _unpad(out, q), jax.tree.map(lambda array: array[:, :, :length], softmax)
+
+
+def backward(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    terms: Terms,
+    settings: Settings,
+    softmax: Softmax,
+    delta: jax.Array,
+    d_out: jax.Array,
+) -> tuple[jax.Array, jax.Array, jax.Array, Any]:
+    kernel = _Kernel.of(q, k, settings, backwards=True)
+    batch, length, heads, _ = q.shape
+    query_tiles, key_tiles = kernel.counts
+    bias, terms = terms.bias, pad_terms(terms, (length, k.shape[1]), kernel.lengths)
+    large = (kernel.pad(q, 0), kernel.pad(k, 1), kernel.pad(v, 1), kernel.pad(d_out, 0))
+    inputs = (*large, terms, *pad_statistics(softmax, delta, kernel.lengths[0]))
+    live = live_tiles(terms, batch, kernel.counts)
+    grid = (batch * query_tiles, heads)
+    dq = kernel.launch(_query_gradient, grid, large[0], inputs, live_range(live))
+    grid = (batch * key_tiles, k.shape[2])
+    dk, dv = kernel.launch(_key_gradient, grid, large[1:3], inputs, live_range(live.swapaxes(1, 2)))
+    d_bias = None
+    if bias is not None:  # a launch of its own, which the compiler drops for a constant mask
+        grid = (len(bias) * query_tiles * key_tiles, bias.shape[1])
+        whole = jax.ShapeDtypeStruct((*bias.shape[:2], *kernel.lengths), jnp.float32)
+        d_bias = kernel.launch(_bias_gradient, grid, whole, inputs)
+        shared = tuple(axis for axis in (2, 3) if bias.shape[axis] == 1)
+        d_bias = _unpad(d_bias.sum(shared, keepdims=True), bias).astype(bias.dtype)
+    return _unpad(dq, q), _unpad(dk, k), _unpad(dv, v), d_bias
