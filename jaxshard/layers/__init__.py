@@ -1,0 +1,38 @@
+"""The parallel layers that the models are made of, for building models of your own.
+
+Each takes plain sizes, then `rngs` and optionally `mesh`, `dtype` and `param_dtype`.
+"""
+
+from jaxshard.layers.attention import Attention
+from jaxshard.layers.base import Layer
+from jaxshard.layers.block import TransformerBlock
+from jaxshard.layers.decoder_blocks import GPTBlock, Qwen2DecoderLayer
+from jaxshard.layers.dropout import Dropout
+from jaxshard.layers.embedding import Embedding, VocabParallelEmbedding
+from jaxshard.layers.linear import ColumnParallelLinear, Linear, RowParallelLinear
+from jaxshard.layers.loss import TokenLoss, cross_entropy
+from jaxshard.layers.mlp import MLP
+from jaxshard.layers.norm import LayerNorm, RMSNorm
+from jaxshard.layers.rotary import Rotary
+from jaxshard.layers.stack import LayerStack
+
+__all__ = [
+    "MLP",
+    "Attention",
+    "ColumnParallelLinear",
+    "Dropout",
+    "Embedding",
+    "GPTBlock",
+    "Layer",
+    "LayerNorm",
+    "LayerStack",
+    "Linear",
+    "Qwen2DecoderLayer",
+    "RMSNorm",
+    "Rotary",
+    "RowParallelLinear",
+    "TokenLoss",
+    "TransformerBlock",
+    "VocabParallelEmbedding",
+    "cross_entropy",
+]

@@ -1,0 +1,156 @@
+"""The attention layer of every family: projections split by head, round flash attention."""
+
+from typing import Any, Unpack
+
+import jax
+import jax.numpy as jnp
+
+from jaxshard.attention.backends import check_name
+from jaxshard.attention.front import attend, build_terms
+from jaxshard.attention.terms import Terms
+from jaxshard.layers.base import Initializer, Layer, LayerOptions
+from jaxshard.layers.dropout import Dropout
+from jaxshard.layers.heads import HeadPlan
+from jaxshard.layers.linear import ColumnParallelLinear, RowParallelLinear
+from jaxshard.layers.positions import positions_from, split_mask
+from jaxshard.layers.rotary import Rotary
+
+
+class Attention(Layer):
+    """Multi-head attention on `[batch, length, hidden_size]`, for any head count on any mesh.
+
+    Args:
+        num_kv_heads: Fewer key and value heads make grouped-query attention.
+        fused: One projection for q, k and v.
+        implementation: A back end of `flash_attention`.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        num_heads: int,
+        *,
+        num_kv_heads: int | None = None,
+        head_dim: int | None = None,
+        fused: bool = False,
+        qkv_bias: bool = True,
+        output_bias: bool = True,
+        causal: bool = False,
+        scale: float | None = None,
+        window: int | None = None,
+        rotary: Rotary | None = None,
+        dropout: float = 0.0,
+        implementation: str = "auto",
+        kernel_init: Initializer | None = None,
+        output_init: Initializer | None = None,
+        **options: Unpack[LayerOptions],
+    ) -> None:
+        super().__init__(**options)
+        check_name(implementation)
+        num_kv_heads = num_kv_heads or num_heads
+        if head_dim is None and hidden_size % num_heads:
+            raise ValueError(f"{num_heads} heads do not divide the hidden size {hidden_size}.")
+        if num_heads % num_kv_heads or (fused and num_kv_heads != num_heads):
+            raise ValueError(
+                f"{num_kv_heads} key heads cannot serve {num_heads} query heads: they must divide "
+                "them, and equal them in a fused projection."
+            )
+        self.head_dim = head_dim or hidden_size // num_heads
+        self.head_plan = HeadPlan.of(num_heads, num_kv_heads, self.layout.size("heads"))
+        self.causal, self.scale, self.window, self.rotary = causal, scale, window, rotary
+        self.implementation, self.interpret = implementation, False
+        self.fused = fused
+
+        def projection(heads: int, parts: int | None = None) -> ColumnParallelLinear:
+            return ColumnParallelLinear(
+                hidden_size,
+                heads * self.head_dim,
+                use_bias=qkv_bias,
+                kernel_init=kernel_init,
+                parts=parts,
+                axis="heads",
+                **options,
+            )
+
+        if fused:
+            self.qkv = projection(num_heads, parts=3)
+        else:
+            self.query = projection(num_heads)
+            self.key, self.value = projection(num_kv_heads), projection(num_kv_heads)
+        self.output = RowParallelLinear(
+            num_heads * self.head_dim,
+            hidden_size,
+            use_bias=output_bias,
+            kernel_init=output_init or kernel_init,
+            axis="heads",
+            **options,
+        )
+        self.dropout = Dropout(dropout, rngs=options["rngs"], mesh=self.layout)
+
+    def __call__(
+        self,
+        hidden: jax.Array,
+        attention_mask: Any = None,
+        *,
+        position_ids: Any = None,
+        segment_ids: Any = None,
+        causal: bool | None = None,
+        scale: Any = None,
+        window: Any = None,
+        output_attentions: bool = False,
+    ) -> Any:
+        """Returns the output or, with `output_attentions`, the output and the weights.
+
+        Args:
+            attention_mask: `[batch, keys]` with 1 to keep, or four axes that broadcast against
+                the scores: booleans, or floats to add.
+            position_ids: For rotary embeddings. By default they follow from the mask.
+            causal, scale, window: Override the layer's own. The last two may be traced, which is
+                how the layers of a stack differ.
+        """
+        if hidden.ndim != 3:
+            raise ValueError(f"Attention takes [batch, length, hidden], not shape {hidden.shape}.")
+        key_mask, bias = split_mask(attention_mask)
+        causal = self.causal if causal is None else causal
+        q, k, v = self._project(hidden)
+        if self.rotary is not None:
+            if position_ids is None:
+                position_ids = positions_from(hidden.shape[1], key_mask, segment_ids)
+            q, k = self.rotary(position_ids, q, k)
+        scores = (len(q), self.head_plan.heads, q.shape[1], k.shape[1])
+        window = self.window if window is None else window
+        terms = build_terms(scores, causal, window, key_mask, segment_ids, bias)
+        if self.dropout.active:
+            terms = terms.with_noise(*self.dropout.noise(scores))
+        out, weights = attend(
+            q,
+            k,
+            v,
+            self._spread(terms),
+            self.layout,
+            implementation="reference" if output_attentions else self.implementation,
+            scale=self.scale if scale is None else scale,
+            dropout_rate=self.dropout.rate if self.dropout.active else 0.0,
+            causal=causal,
+            interpret=self.interpret,
+        )
+        out = self.output(out.reshape(*out.shape[:2], -1), self._arrangements[0])
+        return (out, self.head_plan.true_heads(weights)) if output_attentions else out
+
+    @property
+    def _arrangements(self) -> tuple[Any, Any]:
+        plan = self.head_plan
+        return (None, None) if plan.is_identity else (plan.spread_queries, plan.spread_keys)
+
+    def _project(self, hidden: jax.Array) -> list[jax.Array]:
+        queries, keys = self._arrangements
+        if self.fused:
+            flat = jnp.unstack(self.qkv(hidden, keys), axis=2)
+        else:
+            flat = (self.query(hidden, queries), self.key(hidden, keys), self.value(hidden, keys))
+        split = (array.reshape(*array.shape[:2], -1, self.head_dim) for array in flat)
+        return [self.layout.constrain(array, "batch", "length", "heads") for array in split]
+
+    def _spread(self, terms: Terms) -> Terms:
+        spread = self._arrangements[0]
+        return jax.tree.map(lambda t: spread(t, 1) if spread and t.shape[1] > 1 else t, terms)

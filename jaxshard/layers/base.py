@@ -1,0 +1,115 @@
+"""What every layer shares: a layout, two types, and parameters that know their logical axes."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NotRequired, TypedDict
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+from jaxshard.layers.precision import float_type
+from jaxshard.noise import normal
+from jaxshard.parallel.layout import Layout, LogicalAxes, MeshLike
+from jaxshard.trees import jit_arrays, metadata
+
+Initializer = Callable[[jax.Array, tuple[int, ...], Any], jax.Array]
+
+
+class LayerOptions(TypedDict):
+    """The keyword arguments that every layer takes."""
+
+    rngs: nnx.Rngs
+    mesh: NotRequired[MeshLike]
+    dtype: NotRequired[DTypeLike | None]  # to compute in; by default `param_dtype`
+    param_dtype: NotRequired[DTypeLike | None]  # to store in; by default float32
+
+
+@dataclasses.dataclass(frozen=True)
+class Normal:
+    """A normal initialiser. Equal ones share a compilation, which closures would not."""
+
+    std: float = 0.02
+
+    def __call__(self, key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+        return (self.std * normal(key, shape)).astype(dtype)
+
+
+class Layer(nnx.Module):
+    """The base of the layers. Subclass it for a layer with parameters of its own."""
+
+    def __init__(
+        self,
+        *,
+        rngs: nnx.Rngs,
+        mesh: MeshLike = None,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike | None = None,
+    ) -> None:
+        self.layout = Layout.of(mesh)
+        self.param_dtype = float_type("float32" if param_dtype is None else param_dtype)
+        self.dtype = self.param_dtype if dtype is None else float_type(dtype)
+
+    def options(self, rngs: nnx.Rngs) -> LayerOptions:
+        """This layer's options, for building its parts."""
+        return LayerOptions(
+            rngs=rngs, mesh=self.layout, dtype=self.dtype, param_dtype=self.param_dtype
+        )
+
+    def parameter(
+        self,
+        init: Initializer,
+        shape: tuple[int, ...],
+        axes: LogicalAxes,
+        rngs: nnx.Rngs,
+        *,
+        padded: tuple[int, ...] | None = None,
+    ) -> nnx.Param:
+        """A parameter initialised straight into its shards, with the same values on any mesh.
+
+        It is held zero-padded to the shape `padded`; files and exports get `shape`.
+        """
+        sizes = tuple(map(int, shape))
+        if min(sizes) < 1:
+            raise ValueError(f"{type(self).__name__} would have a weight of shape {sizes}.")
+        value = _initialise(
+            rngs.params(), init, sizes, padded or sizes, tuple(axes), self.param_dtype, self.layout
+        )
+        return nnx.Param(value, axes=tuple(axes), true_shape=sizes)
+
+    def read(self, parameter: nnx.Variable, dtype: DTypeLike | None = None) -> jax.Array:
+        """A parameter ready for use: in the compute type, and gathered over the FSDP axis."""
+        value, axes = parameter[...], metadata(parameter, "axes")
+        stored = self.layout.storage(value.shape, axes)
+        # Pinned on both sides of the cast, so that the narrow copy is the one that travels.
+        value = self.layout.pin(value, *stored).astype(dtype or self.dtype)
+        value = self.layout.pin(value, *stored)
+        if any(
+            not set(split) <= set(self.layout.axes(a))
+            for split, a in zip(stored, axes, strict=True)
+        ):
+            value = self.layout.pin(value)  # stored along another axis than it is used along
+        return self.layout.constrain(value, *(None if axis == "embed" else axis for axis in axes))
+
+
+def recomputed(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keeps only a cheap function's arguments for the backward pass.
+
+    Else autodiff would keep every gathered weight and every float32 intermediate.
+    """
+    return jax.checkpoint(function, prevent_cse=False)
+
+
+@jit_arrays
+def _initialise(
+    key: jax.Array,
+    init: Initializer,
+    shape: tuple[int, ...],
+    padded: tuple[int, ...],
+    axes: LogicalAxes,
+    dtype: Any,
+    layout: Layout,
+) -> jax.Array:
+    padding = [(0, full - true) for true, full in zip(shape, padded, strict=True)]
+    return layout.pin(jnp.pad(init(key, shape, dtype), padding), *layout.storage(padded, axes))

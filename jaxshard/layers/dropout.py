@@ -1,0 +1,133 @@
+"""Dropout whose mask depends on seed, step, site, row and position, and on nothing else."""
+
+import zlib
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxshard.layers.base import recomputed
+from jaxshard.noise import check_rate, fold, keeps, noise_factors, seed_from
+from jaxshard.parallel.layout import Layout, MeshLike
+from jaxshard.trees import jit_arrays, map_variables, metadata, named_variables
+
+T = TypeVar("T")
+
+_SEED, _STEP, _FIRST_ROW, _ROW_STRIDE = slice(0, 2), 2, 3, 4
+
+
+class DropoutState(nnx.RngState):
+    """Five words: a seed of two, the step, and where the rows in hand lie in the whole batch."""
+
+
+class Dropout(nnx.Module):
+    """One dropout site, for `[batch, ...]` arrays. `model.train()` and `.eval()` switch it."""
+
+    def __init__(self, rate: float, *, rngs: nnx.Rngs, mesh: MeshLike = None) -> None:
+        check_rate(rate)
+        self.rate = float(rate)
+        self.deterministic = False
+        state = None
+        if rate:
+            key = rngs.dropout() if "dropout" in rngs else rngs.params()
+            state = DropoutState(_first_state(key, Layout.of(mesh)), axes=(None,))
+        self.state: Any = nnx.data(state)
+
+    def set_view(self, deterministic: bool | None = None) -> None:
+        """Serves `nnx.view`."""
+        if deterministic is not None:
+            self.deterministic = deterministic
+
+    @property
+    def active(self) -> bool:
+        return bool(self.rate) and not self.deterministic
+
+    def noise(self, shape: tuple[int, ...], pieces: int = 1) -> tuple[jax.Array, jax.Array]:
+        """Takes a step and returns its mask's factors. An example may fill `pieces` rows."""
+        state = self.state[...]
+        self.advance()
+        example, piece = jnp.divmod(jnp.arange(shape[0], dtype=jnp.uint32), pieces)
+        rows = (state[_FIRST_ROW] + example * state[_ROW_STRIDE]) * pieces + piece
+        return noise_factors(_step_seed(state), rows, shape)
+
+    def advance(self) -> None:
+        self.state[...] = _next_step(self.state[...])
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        if not self.active:
+            return x
+        rate = self.rate
+        drop = recomputed(
+            lambda x, noise: jnp.where(keeps(noise[0], noise[1], rate), x / (1 - rate), 0)
+        )
+        return drop(x, self.noise(x.shape))
+
+
+@jit_arrays
+def _first_state(key: jax.Array, layout: Layout) -> jax.Array:
+    return layout.pin(jnp.concatenate([seed_from(key), jnp.array([0, 0, 1], jnp.uint32)]))
+
+
+@jax.jit
+def _next_step(state: jax.Array) -> jax.Array:
+    return state + (jax.lax.broadcasted_iota(int, state.shape, state.ndim - 1) == _STEP)
+
+
+def _step_seed(state: jax.Array) -> jax.Array:
+    return fold(state[..., _SEED], state[..., _STEP, None])
+
+
+def _map_states(change: Callable[[Any], jax.Array], tree: T) -> T:
+    return map_variables(
+        lambda variable: change(variable) if isinstance(variable, DropoutState) else variable[...],
+        tree,
+    )
+
+
+def advance(module: nnx.Module) -> None:
+    """Steps every active site, after a call that ran on a copy of the module."""
+    for _, node in nnx.iter_modules(module):
+        if isinstance(node, Dropout) and node.active:
+            node.advance()
+
+
+def forked(tree: T) -> T:
+    """A copy with a stream of its own for this step, so that it may take any number of steps."""
+
+    def fork(variable: DropoutState) -> jax.Array:
+        state = variable[...]
+        return state.at[..., _SEED].set(_step_seed(state)).at[..., _STEP].set(0)
+
+    return _map_states(fork, tree)
+
+
+def for_rows(tree: T, first: Any, stride: int = 1) -> T:
+    """A copy for a call that gets only the rows `first::stride` of the present ones."""
+
+    def narrow(variable: DropoutState) -> jax.Array:
+        state = variable[...]
+        offset = state[..., _ROW_STRIDE] * jnp.asarray(first, jnp.uint32)
+        return state.at[..., _FIRST_ROW].add(offset).at[..., _ROW_STRIDE].multiply(stride)
+
+    return _map_states(narrow, tree)
+
+
+def with_steps_of(tree: T, other: T) -> T:
+    """A copy of `tree`'s dropout states that has taken the steps that `other`'s have."""
+    return jax.tree.map(lambda own, ran: own.at[..., _STEP].set(ran[..., _STEP]), tree, other)
+
+
+def reseeded(module: T, rngs: Any) -> T:
+    """A copy whose masks follow from `rngs`, a key or an `nnx.Rngs`, whatever its state was."""
+    seed = seed_from(rngs.dropout() if isinstance(rngs, nnx.Rngs) else rngs)
+    copy = nnx.clone(module)
+    for path, variable in named_variables(copy):
+        if isinstance(variable, DropoutState):
+            state = variable[...]
+            layers = jnp.array(metadata(variable, "slots", 0))[..., None]
+            shape = state[..., _SEED].shape
+            site = fold(jnp.broadcast_to(seed, shape), zlib.crc32(path.encode()) >> 1, layers)
+            variable[...] = state.at[..., _SEED].set(site).at[..., _STEP].set(0)
+    return copy

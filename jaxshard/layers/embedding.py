@@ -1,0 +1,119 @@
+"""Embedding tables. One that is split by vocabulary also serves as a language model's head."""
+
+import math
+from typing import Any, Unpack
+
+import jax
+import jax.numpy as jnp
+
+from jaxshard.attention.terms import round_up
+from jaxshard.layers.base import Initializer, Layer, LayerOptions, Normal
+from jaxshard.parallel.layout import check_not_explicit
+from jaxshard.parallel.placement import as_array
+from jaxshard.trees import is_traced, jit_arrays
+
+IGNORED = -100  # the label that counts for nothing
+
+
+def checked_ids(value: Any, size: int, name: str, table: str, *, ignorable: bool = False) -> Any:
+    """Integer ids, checked to lie below `size` unless they are being traced."""
+    ids = as_array(value, name)
+    check_not_explicit(ids, name)
+    if not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise ValueError(f"{name} is {ids.dtype}, but must hold whole numbers. Cast it to int32.")
+    if not is_traced(ids) and ids.size:
+        counted = ids * (ids != IGNORED) if ignorable else ids
+        for extreme in (int(counted.min()), int(counted.max())):
+            if not 0 <= extreme < size:
+                ignore = f" (or {IGNORED}, to ignore)" if ignorable else ""
+                raise ValueError(
+                    f"{name} holds {extreme}, but {table} has {size} entries. Use values from 0 to "
+                    f"{size - 1}{ignore}; do the data and tokenizer belong to this model?"
+                )
+    return ids.astype(jnp.int32)
+
+
+class Embedding(Layer):
+    """A table that every tensor shard holds whole, such as learned positions.
+
+    Under jit, where nothing can raise, an id outside the table gives NaN.
+    """
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        features: int,
+        *,
+        embedding_init: Initializer | None = None,
+        **options: Unpack[LayerOptions],
+    ) -> None:
+        super().__init__(**options)
+        self.num_embeddings, self.features = num_embeddings, features
+        rows, axis = self._rows()
+        self.embedding = self.parameter(
+            embedding_init or Normal(),
+            (num_embeddings, features),
+            (axis, "embed"),
+            options["rngs"],
+            padded=(rows, features),
+        )
+
+    def _rows(self) -> tuple[int, str | None]:
+        return self.num_embeddings, None
+
+    def __call__(self, ids: Any) -> jax.Array:
+        return self._look_up(checked_ids(ids, self.num_embeddings, "The input", "the embedding"))
+
+    @jit_arrays
+    def _look_up(self, ids: jax.Array) -> jax.Array:
+        # Narrowed after the look-up: a frequent token's gradients must add up in the stored type.
+        rows = jnp.take(self.read(self.embedding, self.param_dtype), ids, axis=0, mode="clip")
+        valid = (ids >= 0) & (ids < self.num_embeddings)
+        rows = jnp.where(valid[..., None], rows.astype(self.dtype), jnp.nan)
+        return self.layout.constrain_features(rows, "sequence", None)
+
+
+class VocabParallelEmbedding(Embedding):
+    """A table whose rows are split over the tensor and pipeline axes.
+
+    In memory it is padded to a multiple of `vocab_multiple` and of its shards. The padding is
+    never read, trained or saved.
+
+    Args:
+        padding_idx: A row that look-ups do not train, as in PyTorch.
+    """
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        features: int,
+        *,
+        vocab_multiple: int = 128,
+        padding_idx: int | None = None,
+        embedding_init: Initializer | None = None,
+        **options: Unpack[LayerOptions],
+    ) -> None:
+        if not isinstance(vocab_multiple, int) or vocab_multiple < 1:
+            raise ValueError(f"vocab_multiple={vocab_multiple!r}: give a whole number from 1 up.")
+        self.vocab_multiple = vocab_multiple
+        self.padding_idx = None if padding_idx is None else padding_idx % num_embeddings
+        super().__init__(num_embeddings, features, embedding_init=embedding_init, **options)
+
+    def _rows(self) -> tuple[int, str]:
+        multiple = math.lcm(self.vocab_multiple, self.layout.size("vocab"))
+        return round_up(self.num_embeddings, multiple), "vocab"
+
+    def __call__(self, ids: Any) -> jax.Array:
+        rows = super().__call__(ids)
+        if self.padding_idx is None:
+            return rows
+        is_padding = jnp.asarray(ids)[..., None] == self.padding_idx
+        return jnp.where(is_padding, jax.lax.stop_gradient(rows), rows)
+
+    @jit_arrays
+    def attend(self, hidden: jax.Array, dtype: Any = None) -> jax.Array:
+        """The logits of `[batch, ..., features]` over the true vocabulary."""
+        hidden = self.layout.constrain_features(hidden.astype(self.dtype), "length", None)
+        table = self.read(self.embedding)
+        logits = jnp.einsum("...e,ve->...v", hidden, table, preferred_element_type=dtype)
+        return self.layout.constrain_features(logits, "length", "vocab")[..., : self.num_embeddings]

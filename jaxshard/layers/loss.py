@@ -1,0 +1,173 @@
+"""Cross-entropy over a split vocabulary, a chunk at a time, so that no logits are ever held."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from jaxshard.attention.terms import pad_axis, round_up
+from jaxshard.attention.tiles import Softmax, absorb
+from jaxshard.layers.embedding import IGNORED, VocabParallelEmbedding, checked_ids
+from jaxshard.layers.outputs import Output, loss_fields
+from jaxshard.parallel.layout import Layout, MeshAxes, partition, psum
+from jaxshard.trees import jit_arrays
+
+_CHUNK_LOGITS = 2**22  # a chunk's logits on one device, by default
+_NARROWEST_CHUNK = 1024  # below this the matrix products are inefficient
+_FEWEST_CHUNKS = 4
+
+
+class TokenLoss(Output):
+    """`token_log_probs[b, t]` is the log-probability of `labels[b, t]`, or 0 without a target."""
+
+    loss: jax.Array
+    loss_sum: jax.Array
+    loss_count: jax.Array
+    token_log_probs: jax.Array
+
+
+def cross_entropy(
+    hidden: Float[Array, "batch length features"],
+    head: VocabParallelEmbedding,
+    labels: Any,
+    *,
+    shift: bool = False,
+    chunk_size: int | None = None,
+) -> TokenLoss:
+    """The mean cross-entropy of `head.attend(hidden)` against `[batch, length]` labels.
+
+    A label of -100 is ignored; with no label left, the loss is 0.
+
+    Args:
+        shift: Position `t` predicts `labels[t + 1]`, as in a causal language model.
+        chunk_size: Vocabulary rows that a device handles at a time.
+    """
+    if not isinstance(head, VocabParallelEmbedding):
+        raise TypeError(
+            f"cross_entropy(hidden, head, labels) builds its own logits, so head must be a "
+            f"VocabParallelEmbedding, not a {type(head).__name__}."
+        )
+    labels = checked_ids(labels, head.num_embeddings, "labels", "the vocabulary", ignorable=True)
+    if labels.ndim != 2 or hidden.shape != (*labels.shape, head.features):
+        raise ValueError(
+            f"hidden is {hidden.shape} and labels {labels.shape}, but they must be [batch, length, "
+            f"{head.features}] and [batch, length]."
+        )
+    if chunk_size is not None and chunk_size < 1:
+        raise ValueError(f"chunk_size={chunk_size}: give a positive number of vocabulary rows.")
+    return _cross_entropy(hidden, head, labels, shift, chunk_size)
+
+
+@jit_arrays
+def _cross_entropy(
+    hidden: jax.Array, head: Any, labels: jax.Array, shift: bool, chunk_size: int | None
+) -> TokenLoss:
+    layout, length = head.layout, labels.shape[1]
+    padded = round_up(length, layout.size("length"))
+    targets = pad_axis(labels[:, int(shift) :], 1, padded, constant_values=IGNORED)
+    hidden = pad_axis(hidden.astype(head.dtype), 1, padded)
+    plan = _Plan(layout, layout.dividing("batch", len(labels)), head.num_embeddings, chunk_size)
+    log_probs = _log_probs(plan, hidden, head.read(head.embedding), targets)
+    counted = targets != IGNORED
+    # Multiplied in, so that the gradients of a bad label are NaN as well.
+    poison = jnp.where(counted & ((targets < 0) | (targets >= head.num_embeddings)), jnp.nan, 1)
+    log_probs = jnp.where(counted, log_probs * poison, 0)
+    aligned = jnp.pad(log_probs, ((0, 0), (int(shift), 0)))[:, :length]
+    return TokenLoss(token_log_probs=aligned, **loss_fields(-log_probs.sum(), counted.sum()))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Plan:
+    layout: Layout
+    batch_axes: MeshAxes
+    vocab_size: int
+    chunk_size: int | None
+
+    @property
+    def specs(self) -> tuple[Any, Any]:
+        """Of arrays that go by token, and of the table."""
+        tokens = partition(self.batch_axes, self.layout.axes("length"))
+        return tokens, partition(self.layout.axes("vocab"))
+
+    def over_chunks(self, hidden: Any, table: Any, visit: Callable[..., Any], carry: Any) -> Any:
+        """Calls `visit(carry, start, rows, logits, ids)` for each chunk of a table's shard."""
+        size, axes = len(table), self.layout.axes("vocab")
+        wanted = self.chunk_size or max(_NARROWEST_CHUNK, _CHUNK_LOGITS // len(hidden))
+        chunks = -(-size // wanted) if self.chunk_size else max(-(-size // wanted), _FEWEST_CHUNKS)
+        width = min(size, round_up(-(-size // chunks), 1 if self.chunk_size else 8))
+        first_id = lax.axis_index(axes) * size if axes else 0
+
+        def step(chunk: Any, carry: Any) -> Any:
+            start = jnp.minimum(chunk * width, size - width)  # the last may overlap the one before
+            rows = lax.dynamic_slice_in_dim(table, start, width)
+            local = start + jnp.arange(width)[None]
+            real = (local >= chunk * width) & (first_id + local < self.vocab_size)
+            logits = jnp.einsum("te,ve->tv", hidden, rows, preferred_element_type=jnp.float32)
+            ids = jnp.where(real, first_id + local, -1)
+            return visit(carry, start, rows, jnp.where(real, logits, -jnp.inf), ids)
+
+        return lax.fori_loop(0, -(-size // width), step, carry)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _log_probs(plan: _Plan, hidden: jax.Array, table: jax.Array, targets: jax.Array) -> jax.Array:
+    return _forward(plan, hidden, table, targets)[0]
+
+
+def _forward(plan: _Plan, hidden: Any, table: Any, targets: Any) -> tuple[jax.Array, Any]:
+    axes = plan.layout.axes("vocab")
+
+    def on_shard(hidden: Any, table: Any, targets: Any) -> tuple[jax.Array, jax.Array]:
+        wanted = targets.reshape(-1, 1)
+
+        def visit(carry: Any, start: Any, rows: Any, logits: Any, ids: Any) -> Any:
+            picked = jnp.where((ids == wanted) & (ids >= 0), logits, 0).sum(-1, keepdims=True)
+            return absorb(carry[0], logits)[0], carry[1] + picked
+
+        start = (Softmax.empty(wanted.shape), jnp.zeros(wanted.shape, jnp.float32))
+        softmax, picked = plan.over_chunks(hidden.reshape(len(wanted), -1), table, visit, start)
+        top = lax.pmax(softmax.top, axes) if axes else softmax.top
+        total, picked = psum(jnp.stack([softmax.total * jnp.exp(softmax.top - top), picked]), axes)
+        log_probs, normaliser = picked - top - jnp.log(total), top + jnp.log(total)
+        return log_probs.reshape(targets.shape), normaliser.reshape(targets.shape)
+
+    tokens, rows = plan.specs
+    run = plan.layout.per_shard(on_shard, (tokens, rows, tokens), (tokens, tokens))
+    log_probs, normaliser = run(hidden, table, targets)
+    return log_probs, (hidden, table, targets, normaliser)
+
+
+def _backward(plan: _Plan, saved: Any, cotangent: jax.Array) -> Any:
+    def on_shard(hidden: Any, table: Any, *by_token: Any) -> tuple[jax.Array, jax.Array]:
+        wanted, normaliser, cotangent = (array.reshape(-1, 1) for array in by_token)
+        flat = hidden.reshape(len(wanted), -1)
+
+        def visit(carry: Any, start: Any, rows: Any, logits: Any, ids: Any) -> Any:
+            d_flat, d_table = carry
+            # The cotangent is applied outside the products: in float16 it would underflow.
+            error = (((ids == wanted) & (ids >= 0)) - jnp.exp(logits - normaliser)).astype(
+                flat.dtype
+            )
+            d_flat += jnp.einsum("tv,ve->te", error, rows, preferred_element_type=jnp.float32)
+            d_rows = jnp.einsum("tv,te->ve", error, weighted, preferred_element_type=jnp.float32)
+            d_rows += lax.dynamic_slice_in_dim(d_table, start, len(rows))
+            return d_flat, lax.dynamic_update_slice_in_dim(d_table, d_rows, start, 0)
+
+        weighted = (flat * cotangent).astype(flat.dtype)
+        zeros = tuple(jnp.zeros(array.shape, jnp.float32) for array in (flat, table))
+        d_flat, d_table = plan.over_chunks(flat, table, visit, zeros)
+        d_hidden = psum(d_flat * cotangent, plan.layout.axes("vocab")).reshape(hidden.shape)
+        d_table = psum(d_table, plan.batch_axes + plan.layout.axes("length"))
+        return d_hidden.astype(hidden.dtype), d_table.astype(table.dtype)
+
+    tokens, rows = plan.specs
+    run = plan.layout.per_shard(on_shard, (tokens, rows, tokens, tokens, tokens), (tokens, rows))
+    return *run(*saved, cotangent), None
+
+
+_log_probs.defvjp(_forward, _backward)

@@ -1,0 +1,76 @@
+"""The feed-forward layer, plain or gated, and its activations."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Unpack
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxshard.layers.base import Initializer, Layer, LayerOptions, recomputed
+from jaxshard.layers.linear import ColumnParallelLinear, RowParallelLinear
+
+Activation = Callable[[jax.Array], jax.Array]
+
+_TANH_GELUS = ("gelu_new", "gelu_fast", "gelu_accurate", "gelu_pytorch_tanh", "gelu_python_tanh")
+ACTIVATIONS: dict[str, Activation] = {  # under transformers' names
+    **dict.fromkeys(("gelu", "gelu_python"), functools.partial(jax.nn.gelu, approximate=False)),
+    **dict.fromkeys(_TANH_GELUS, functools.partial(jax.nn.gelu, approximate=True)),
+    **dict.fromkeys(("silu", "swish"), jax.nn.silu),
+    "quick_gelu": lambda x: x * jax.nn.sigmoid(1.702 * x),
+    "relu": jax.nn.relu,
+    "relu2": lambda x: jnp.square(jax.nn.relu(x)),
+    "relu6": jax.nn.relu6,
+    "leaky_relu": jax.nn.leaky_relu,
+    "mish": jax.nn.mish,
+    "sigmoid": jax.nn.sigmoid,
+    "tanh": jnp.tanh,
+    "linear": lambda x: x,
+}
+
+
+def get_activation(activation: str | Activation) -> Activation:
+    if callable(activation):
+        return activation
+    if activation not in ACTIVATIONS:
+        raise ValueError(
+            f"The activation {activation!r} is not supported. Choose from {', '.join(ACTIVATIONS)}."
+        )
+    return ACTIVATIONS[activation]
+
+
+class MLP(Layer):
+    """`down(activation(up(x)))`, or with `gated`, `down(activation(gate(x)) * up(x))`."""
+
+    def __init__(
+        self,
+        hidden_size: int,
+        intermediate_size: int,
+        *,
+        activation: str | Activation = "gelu",
+        gated: bool = False,
+        use_bias: bool = True,
+        kernel_init: Initializer | None = None,
+        output_init: Initializer | None = None,
+        **options: Unpack[LayerOptions],
+    ) -> None:
+        super().__init__(**options)
+        get_activation(activation)
+        self.activation = activation
+        shared: dict[str, Any] = {"use_bias": use_bias, "kernel_init": kernel_init, **options}
+        widen = functools.partial(ColumnParallelLinear, hidden_size, intermediate_size, **shared)
+        self.gate = nnx.data(widen() if gated else None)
+        self.up = widen()
+        shared["kernel_init"] = output_init or kernel_init
+        self.down = RowParallelLinear(intermediate_size, hidden_size, **shared)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        activation = get_activation(self.activation)
+
+        def activate(first: jax.Array, second: Any = 1) -> jax.Array:
+            wide = first.astype(jnp.promote_types(first.dtype, jnp.float32))  # x**3 overflows fp16
+            return (activation(wide) * second).astype(first.dtype)
+
+        inputs = (self.up(x),) if self.gate is None else (self.gate(x), self.up(x))
+        return self.down(recomputed(activate)(*inputs))

@@ -1,0 +1,47 @@
+"""Normalisation over the last axis, computed in float32."""
+
+from typing import Unpack
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxshard.layers.base import Layer, LayerOptions, recomputed
+
+
+class RMSNorm(Layer):
+    """Divides by the root mean square, then scales."""
+
+    def __init__(
+        self, features: int, *, epsilon: float = 1e-6, **options: Unpack[LayerOptions]
+    ) -> None:
+        super().__init__(**options)
+        self.epsilon = epsilon
+        self.scale = self.parameter(jax.nn.initializers.ones, (features,), (None,), options["rngs"])
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        def run(norm: RMSNorm, x: jax.Array) -> jax.Array:
+            wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+            return norm._normalise(wide).astype(norm.dtype)
+
+        return recomputed(run)(self, x)
+
+    def _normalise(self, x: jax.Array) -> jax.Array:
+        x *= jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.epsilon)
+        return x * self._spread(self.scale, x)
+
+    def _spread(self, parameter: nnx.Param, like: jax.Array) -> jax.Array:
+        return jnp.broadcast_to(self.read(parameter, like.dtype), like.shape)
+
+
+class LayerNorm(RMSNorm):
+    """Subtracts the mean, divides by the standard deviation, then scales and shifts."""
+
+    def __init__(
+        self, features: int, *, epsilon: float = 1e-5, **options: Unpack[LayerOptions]
+    ) -> None:
+        super().__init__(features, epsilon=epsilon, **options)
+        self.bias = self.parameter(jax.nn.initializers.zeros, (features,), (None,), options["rngs"])
+
+    def _normalise(self, x: jax.Array) -> jax.Array:
+        return super()._normalise(x - x.mean(-1, keepdims=True)) + self._spread(self.bias, x)

@@ -1,0 +1,69 @@
+"""The base of what models and losses return."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, Self, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+
+from jaxshard.trees import is_traced
+
+_TOTALS = ("loss_sum", "loss_count")
+
+
+@dataclass_transform(kw_only_default=True)
+class Output:
+    """A pytree with named fields, read as `output.logits`, `output["logits"]` or `output[0]`.
+
+    A subclass is a dataclass. Fields that were not asked for are None. A field that holds a
+    `functools.partial` is computed when it is first read.
+    """
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(kw_only=True, eq=False)(cls)
+        jax.tree_util.register_dataclass(cls, data_fields=cls._names(), meta_fields=[])
+
+    @classmethod
+    def _names(cls) -> list[str]:
+        return [field.name for field in dataclasses.fields(cls)]  # type: ignore[arg-type]
+
+    def __getattribute__(self, name: str) -> Any:
+        value = super().__getattribute__(name)
+        if isinstance(value, functools.partial):
+            value = value()
+            if not is_traced(value):  # a tracer might outlive its trace here
+                setattr(self, name, value)
+        return value
+
+    def keys(self) -> list[str]:
+        return [name for name in self._names() if vars(self)[name] is not None]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.keys())
+
+    def __getitem__(self, key: str | int) -> Any:
+        name = self.keys()[key] if isinstance(key, int) else key
+        if name not in self.keys():
+            raise KeyError(f"This output has {', '.join(self.keys())}, but no {name!r}.")
+        return getattr(self, name)
+
+    def joined(self, join_rows: Callable[[Any], Any]) -> Self:
+        """One output from several stacked on a new first axis, each for a part of the batch."""
+        fields = {name: self[name] for name in self if name not in ("loss", *_TOTALS)}
+        fields = join_rows(fields)
+        if "loss" in self:
+            fields |= loss_fields(*(self[name].sum(0) for name in _TOTALS))
+        return type(self)(**fields)
+
+
+def loss_fields(total: jax.Array, count: Any) -> dict[str, Any]:
+    """A loss with the sum and count that let microbatches of unequal weight add up."""
+    count = jnp.asarray(count)
+    return {"loss": mean_of(total, count), "loss_sum": total, "loss_count": count}
+
+
+def mean_of(total: jax.Array, count: jax.Array) -> jax.Array:
+    """`total / count`, and 0 rather than NaN when nothing was counted."""
+    return total / jnp.where(count == 0, 1, count).astype(total.dtype)

@@ -1,0 +1,50 @@
+"""What an attention mask and segment ids say about keys and positions."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxshard.attention.front import as_keep_mask
+from jaxshard.parallel.placement import as_array
+
+
+def split_mask(attention_mask: Any) -> tuple[Any, Any]:
+    """A mask as `(key_mask, bias)`, one or both of them None."""
+    if attention_mask is None:
+        return None, None
+    mask = as_array(attention_mask, "attention_mask")
+    if mask.ndim == 2:
+        return as_keep_mask(mask, "attention_mask"), None
+    if mask.ndim != 4:
+        raise ValueError(
+            f"attention_mask has shape {mask.shape}. Give [batch, length] with 1 to keep, or "
+            "[batch, 1 or heads, 1 or length, length] to add to the scores."
+        )
+    if jnp.issubdtype(mask.dtype, jnp.floating):
+        return None, mask
+    return None, jnp.where(as_keep_mask(mask, "attention_mask"), 0.0, -jnp.inf)
+
+
+def positions_from(length: int, key_mask: Any, segment_ids: Any) -> jax.Array:
+    """Each token's position: the number of real tokens before it in its document.
+
+    Padding on the right counts on, as it does in transformers.
+    """
+    index = jnp.arange(length, dtype=jnp.int32)[None]
+    positions = index
+    if key_mask is not None:
+        seen = jnp.cumsum(key_mask, 1, dtype=jnp.int32)
+        leading = (seen == 0).sum(1, keepdims=True)
+        positions = jnp.where(key_mask, seen - 1, jnp.maximum(index - leading, 0))
+    if segment_ids is not None:
+        starts = jnp.where(document_starts(segment_ids), positions, 0)
+        positions -= jax.lax.cummax(starts, axis=1)
+    return jnp.maximum(positions, 0)
+
+
+def document_starts(segment_ids: Any) -> jax.Array:
+    """True at the first token of each run of equal ids."""
+    return jnp.pad(
+        segment_ids[:, 1:] != segment_ids[:, :-1], ((0, 0), (1, 0)), constant_values=True
+    )

@@ -1,0 +1,95 @@
+"""Rotary position embeddings, and the ways of stretching them over longer contexts."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+ROPE_TYPES = ("default", "linear", "yarn", "llama3")
+
+
+@dataclasses.dataclass(frozen=True)
+class Rotary:
+    """Turns feature `i` of a head with feature `i + head_dim / 2`, by position times frequency."""
+
+    frequencies: tuple[float, ...] = dataclasses.field(repr=False)
+    gain: float = 1.0
+
+    @classmethod
+    def build(cls, head_dim: int, parameters: Mapping[str, Any] | None = None) -> "Rotary":
+        """From a transformers config's `rope_parameters`."""
+        rope = {key: value for key, value in (parameters or {}).items() if value is not None}
+        kind = rope.get("rope_type", rope.get("type", "default"))
+        if kind not in ROPE_TYPES:
+            raise ValueError(
+                f"The rope_type {kind!r} is not supported. Choose from {', '.join(ROPE_TYPES)}."
+            )
+        if rope.get("partial_rotary_factor", 1) != 1:
+            raise ValueError("partial_rotary_factor is not supported: whole heads are rotated.")
+        if any(isinstance(value, Mapping) for value in rope.values()):
+            raise ValueError("rope_parameters for each layer type are not supported. Give one set.")
+        if head_dim % 2:
+            raise ValueError(f"Rotary embeddings need an even head size, not {head_dim}.")
+        theta = rope.get("rope_theta", 10_000.0)
+        # In float32, as the checkpoints were trained: far positions magnify the last bit.
+        exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
+        frequencies = 1 / (float(theta) ** exponents.astype(np.float64)).astype(np.float32)
+        if kind == "default":
+            return cls(tuple(frequencies.tolist()))
+        try:
+            slowed = _slowed_share(kind, rope, frequencies, theta)
+            stretched = frequencies * (1 - slowed) + frequencies / rope["factor"] * slowed
+        except KeyError as missing:
+            raise ValueError(
+                f"The rope_type {kind!r} needs {missing} in rope_parameters."
+            ) from None
+        return cls(tuple(stretched.tolist()), _yarn_gain(rope) if kind == "yarn" else 1.0)
+
+    def __call__(self, positions: jax.Array, *arrays: jax.Array) -> tuple[jax.Array, ...]:
+        """Rotates `[batch, length, heads, head_dim]` arrays to `[batch, length]` positions."""
+        frequencies = np.array(self.frequencies, np.float32).reshape(1, 1, 1, -1)
+        angles = positions[:, :, None, None].astype(jnp.float32) * frequencies
+        # The barrier keeps the compiler from working the sines out again for every head.
+        cos, sin = jax.lax.optimization_barrier(
+            (self.gain * jnp.cos(angles), self.gain * jnp.sin(angles))
+        )
+
+        def rotate(x: jax.Array) -> jax.Array:
+            a, b = jnp.split(x, 2, axis=-1)
+            return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x.dtype)
+
+        return tuple(map(rotate, arrays))
+
+
+def _slowed_share(kind: str, rope: dict[str, Any], frequencies: np.ndarray, theta: float) -> Any:
+    """For each frequency, how far it moves from its own value (0) to the stretched one (1)."""
+    if kind == "linear":
+        return 1.0
+    context = rope["original_max_position_embeddings"]
+    if kind == "llama3":
+        turns = context * frequencies / (2 * math.pi)
+        few, many = rope["low_freq_factor"], rope["high_freq_factor"]
+        return np.clip((many - turns) / (many - few), 0, 1)
+    # YaRN ramps by index, between the frequencies that turn `beta` times over the context.
+    pairs = len(frequencies)
+    start, stop = (
+        pairs * math.log(context / (2 * math.pi * turns), theta)
+        for turns in (rope.get("beta_fast") or 32, rope.get("beta_slow") or 1)
+    )
+    if rope.get("truncate", True):
+        start, stop = math.floor(start), math.ceil(stop)
+    start, stop = max(start, 0), min(stop, 2 * pairs - 1)
+    return np.clip((np.arange(pairs, dtype=np.float32) - start) / (stop - start or 1e-3), 0, 1)
+
+
+def _yarn_gain(rope: dict[str, Any]) -> float:
+    if "attention_factor" in rope:
+        return rope["attention_factor"]
+    growth = 0.1 * math.log(max(rope["factor"], 1))
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        return (1 + growth * rope["mscale"]) / (1 + growth * rope["mscale_all_dim"])
+    return 1 + growth

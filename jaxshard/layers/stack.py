@@ -1,0 +1,245 @@
+"""The layer stack. It owns scanning, rematerialisation and pipelining, for any kind of layer."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jaxshard.layers import dropout
+from jaxshard.parallel.layout import Layout, MeshLike
+from jaxshard.parallel.pipeline import run_forward
+from jaxshard.parallel.schedule import Schedule, Work, layer_slots
+from jaxshard.trees import (
+    hide_static,
+    jit_arrays,
+    map_variables,
+    metadata,
+    named_variables,
+    show_static,
+)
+
+_REMAT = {
+    False: None,
+    None: None,
+    True: "block",
+    "block": "block",
+    "attention": "attention",
+    "mlp": "mlp",
+}
+_FIXED = (nnx.Param, dropout.DropoutState)  # what a call leaves as it is, or only steps
+
+
+class StackOutput(NamedTuple):
+    """The last layer's output, then, if asked for, a tuple with an entry for each layer."""
+
+    hidden: jax.Array
+    layer_inputs: tuple[jax.Array, ...] | None
+    extras: tuple[Any, ...] | None  # the second result of layers that return a pair
+
+
+class LayerStack(nnx.Module):
+    """`num_layers` layers of one shape, compiled once, their weights stacked on a first axis.
+
+    On a pipeline mesh that axis is ordered by stage and padded to even the stages out; `slots`
+    says which layer lies where.
+
+    Args:
+        make_layer: Builds a layer from an `nnx.Rngs`. A layer maps `[batch, length, ...]` to the
+            same shape.
+        remat: Recomputes in the backward pass: True or "block", "attention", or "mlp".
+        per_layer: Keyword arguments that differ between layers, with a number for each layer.
+    """
+
+    def __init__(
+        self,
+        make_layer: Callable[[nnx.Rngs], nnx.Module],
+        num_layers: int,
+        *,
+        rngs: nnx.Rngs,
+        mesh: MeshLike = None,
+        remat: bool | str | None = False,
+        per_layer: Mapping[str, Sequence[float]] | None = None,
+    ) -> None:
+        if remat not in _REMAT:
+            raise ValueError(f"remat={remat!r}: choose False, True, 'block', 'attention' or 'mlp'.")
+        if num_layers < 1:
+            raise ValueError(f"A stack needs at least one layer, not {num_layers}.")
+        self.layout, self.num_layers, self.remat = Layout.of(mesh), num_layers, _REMAT[remat]
+        self.per_layer = tuple((name, tuple(values)) for name, values in (per_layer or {}).items())
+        for name, values in self.per_layer:
+            if len(values) != num_layers:
+                raise ValueError(f"{name} has {len(values)} values for {num_layers} layers.")
+        self.slots = layer_slots(num_layers, self.stages, self.layout.pipeline_chunks)
+        self.microbatches: int | None = None  # of a plain call on a pipeline; None chooses
+        self.layers = _build(make_layer, self.slots, self.layout, rngs)
+        if self.remat in ("attention", "mlp"):
+            if not any(hasattr(node, "remat_part") for _, node in nnx.iter_modules(self.layers)):
+                raise ValueError(f"remat={remat!r} needs a TransformerBlock. Use remat=True.")
+            self.layers.set_attributes(remat_part=self.remat)
+
+    @property
+    def stages(self) -> int:
+        return self.layout.size("layers")
+
+    def __len__(self) -> int:
+        return self.num_layers
+
+    def __call__(self, hidden: jax.Array, *args: Any, **kwargs: Any) -> jax.Array:
+        """Runs the layers in turn, each with the other arguments.
+
+        An array among those has a row for each row of `hidden`, or one row for all.
+        """
+        return self.run(hidden, *args, **kwargs).hidden
+
+    def run(
+        self, hidden: jax.Array, *args: Any, keep_layer_inputs: bool = False, **kwargs: Any
+    ) -> StackOutput:
+        """`__call__`, also returning what is gathered layer by layer."""
+        output, changed = self._run(hidden, (args, kwargs), keep_layer_inputs)
+        if jax.tree.leaves(changed):
+            nnx.update(self.layers, changed)
+        dropout.advance(self)
+        return output
+
+    @jit_arrays
+    def _run(self, hidden: jax.Array, arguments: Any, keep: bool) -> tuple[StackOutput, Any]:
+        hidden = self.layout.constrain(hidden, "batch", "sequence")
+        if self.stages == 1:
+            hidden, (*gathered, changed) = self._scan(self._stacked(), hidden, arguments, keep)
+        else:
+            (hidden, gathered), changed = self._pipeline(hidden, arguments, keep), {}
+
+        def by_layer(stacked: Any) -> Any:
+            slots = map(self.slots.index, range(self.num_layers))
+            return tuple(jax.tree.map(lambda a, slot=slot: a[slot], stacked) for slot in slots)
+
+        return StackOutput(hidden, *(None if g is None else by_layer(g) for g in gathered)), changed
+
+    def _stacked(self) -> tuple[Any, dict[str, jax.Array], jax.Array | None]:
+        """What is scanned: the layers, their own arguments, and which slots hold a layer."""
+        slots = np.array(self.slots)
+        settings = {name: jnp.array(values)[slots] for name, values in self.per_layer}
+        layers = dropout.forked(self.layout.pin_variables(self.layers))
+        return layers, settings, jnp.array(slots >= 0) if (slots < 0).any() else None
+
+    def _scan(self, stacked: Any, hidden: jax.Array, arguments: Any, keep: bool) -> Any:
+        args, kwargs = arguments
+
+        def step(hidden: jax.Array, slot: Any) -> tuple[jax.Array, Any]:
+            layer, settings, filled = slot
+            result = layer(hidden, *args, **kwargs, **settings)
+            result, extra = result if isinstance(result, tuple) else (result, None)
+            result = result.astype(hidden.dtype)
+            result = result if filled is None else jnp.where(filled, result, hidden)
+            return result, (hidden if keep else None, extra, nnx.state(layer, nnx.Not(_FIXED)))
+
+        if self.remat == "block":
+            step = jax.checkpoint(step, prevent_cse=False)
+        return jax.lax.scan(step, hidden, stacked)
+
+    def run_stages(
+        self,
+        hidden: jax.Array,
+        work: Work,
+        arguments_of: Callable[[Any], Any],
+        rows_of: Callable[[Any], tuple[Any, int]],
+        keep: bool = False,
+    ) -> tuple[jax.Array, Any]:
+        """One tick: each stage runs a chunk of its layers on its part of `[stages, rows, ...]`.
+
+        `arguments_of(microbatch)` gives the layers' `(args, kwargs)`, and `rows_of(microbatch)`
+        its first row and stride in the batch.
+        """
+        for path, variable in named_variables(self):
+            changes = isinstance(variable, nnx.RngState | nnx.BatchStat)
+            if changes and not isinstance(variable, dropout.DropoutState):
+                raise ValueError(
+                    f"A pipeline cannot update {path} between microbatches. Use js.layers.Dropout "
+                    "and LayerNorm in its layers, or pipeline=1."
+                )
+        chunks = self.layout.pipeline_chunks
+
+        def stage(stacked: Any, hidden: jax.Array, work: Work) -> tuple[jax.Array, Any]:
+            chunk = work.chunk if chunks > 1 else 0
+            stacked = jax.tree.map(lambda array: array[chunk], stacked)
+            stacked = dropout.for_rows(stacked, *rows_of(work.microbatch))
+            hidden, (*gathered, _) = self._scan(
+                stacked, hidden, arguments_of(work.microbatch), keep
+            )
+            return hidden, gathered
+
+        def by_stage(array: jax.Array) -> jax.Array:
+            return array.reshape(self.stages, chunks, -1, *array.shape[1:])
+
+        stacked = jax.tree.map(by_stage, self._stacked())
+        return jax.vmap(stage, spmd_axis_name=self.layout.axes("layers"))(stacked, hidden, work)
+
+    def _pipeline(self, hidden: jax.Array, arguments: Any, keep: bool) -> tuple[jax.Array, Any]:
+        rows = len(hidden)
+        count = self.microbatches or self._default_microbatches(rows)
+
+        def split(array: jax.Array) -> jax.Array:
+            # Every `count`-th row, so that no row leaves the devices that hold it.
+            return array.reshape(-1, count, *array.shape[1:]).swapaxes(0, 1)
+
+        def join(array: jax.Array) -> jax.Array:
+            return array.swapaxes(0, 1).reshape(rows, *array.shape[2:])
+
+        def arguments_of(microbatch: Any) -> Any:
+            def take(array: jax.Array) -> jax.Array:
+                return split(array)[microbatch] if array.shape[:1] == (rows,) else array
+
+            return show_static(jax.tree.map(take, hide_static(arguments)))
+
+        hidden, gathered = run_forward(
+            Schedule("gpipe", self.stages, count, self.layout.pipeline_chunks),
+            self.layout,
+            functools.partial(
+                self.run_stages, arguments_of=arguments_of, rows_of=lambda m: (m, count), keep=keep
+            ),
+            self.layout.constrain(split(hidden), None, "batch", "sequence"),
+        )
+
+        def by_slot(array: jax.Array) -> jax.Array:
+            return jax.vmap(join, 1)(array.reshape(count, len(self.slots), *array.shape[4:]))
+
+        hidden = self.layout.constrain(join(hidden), "batch", "sequence")
+        return hidden, jax.tree.map(by_slot, gathered)
+
+    def _default_microbatches(self, rows: int) -> int:
+        """Up to four a stage, which leaves the stages idle for a fifth of the time at most."""
+        local = rows // self.layout.count(self.layout.dividing("batch", rows))
+        return max(count for count in range(1, 4 * self.stages + 1) if local % count == 0)
+
+
+def _build(
+    make_layer: Callable[[nnx.Rngs], Any], slots: tuple[int, ...], layout: Layout, rngs: nnx.Rngs
+) -> Any:
+    """The stacked layers, with values that depend on a layer's number and not on its slot."""
+    streams = {name: stream() for name, stream in rngs.items()}
+
+    def one(streams: dict[str, jax.Array], index: jax.Array) -> Any:
+        keys = {name: jax.random.fold_in(key, index) for name, key in streams.items()}
+        layer = make_layer(nnx.Rngs(**keys))
+        for path, variable in named_variables(layer):
+            if metadata(variable, "slots") is not None:
+                raise ValueError(f"Layer stacks do not nest, but a layer has one at {path}.")
+            shape = variable[...].shape
+            axes = metadata(variable, "axes", (None,) * len(shape))
+            true_shape = metadata(variable, "true_shape", shape)
+            variable.set_metadata(axes=axes, true_shape=true_shape, slots=slots)
+
+        def blank_if_spare(variable: nnx.Variable) -> jax.Array:
+            value = variable[...]
+            return jnp.where(index < 0, 0, value) if isinstance(variable, nnx.Param) else value
+
+        return map_variables(blank_if_spare, layer)
+
+    def build(streams: dict[str, jax.Array]) -> Any:
+        return layout.pin_variables(jax.vmap(one, (None, 0))(streams, jnp.array(slots)))
+
+    return jax.jit(build)(streams)
