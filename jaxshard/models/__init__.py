@@ -1,0 +1,1 @@
+"""The model families: for each, the mathematics and a weight table."""

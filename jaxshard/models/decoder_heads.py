@@ -1,0 +1,172 @@
+"""The heads that go on any decoder: language model, sequence classifier, token classifier."""
+
+import functools
+from typing import Any, ClassVar, Unpack
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxshard.layers.base import LayerOptions, Normal
+from jaxshard.layers.dropout import Dropout
+from jaxshard.layers.embedding import IGNORED, VocabParallelEmbedding, checked_ids
+from jaxshard.layers.linear import Linear
+from jaxshard.layers.loss import cross_entropy
+from jaxshard.models.base import ModelOptions
+from jaxshard.models.classification import class_loss, classification_loss, sequence_labels
+from jaxshard.models.decoder import Decoder, DecoderModel
+from jaxshard.models.naming import label_weights, nested
+from jaxshard.models.outputs import CausalLMOutput, ClassifierOutput
+from jaxshard.models.text_inputs import TextInputs, per_token
+from jaxshard.trees import is_traced
+
+
+class DecoderWithHead(DecoderModel):
+    """A subclass names its base model: `class Mine(CausalLM, base=MyDecoder)`."""
+
+    base_class: ClassVar[type[Decoder]]
+
+    def __init_subclass__(cls, base: type[Decoder] | None = None, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if base is not None:
+            cls.base_class, cls.model_type = base, base.model_type
+            cls.base_prefix, cls.buffers = base.base_prefix, base.buffers
+            heads = {"lm_head": "lm_head", "score": "score"}
+            cls.table = nested(base.table, f"{base.base_prefix}.", "model.") | heads
+
+    def __init__(self, config: Any, **options: Unpack[ModelOptions]) -> None:
+        super().__init__(config, **options)
+        self.model = self.base_class(config, **options)
+        self.model.origin = self.origin
+        self.build_head(self.options(options["rngs"]))
+        label_weights(self, self.table)
+
+    def build_head(self, options: LayerOptions) -> None:
+        raise NotImplementedError
+
+    @property
+    def decoder(self) -> Decoder:
+        return self.model
+
+    def is_head(self, name: str) -> bool:
+        return not name.startswith(f"{self.base_prefix}.")
+
+
+class CausalLM(DecoderWithHead):
+    """Predicts the next token, through the input embedding if the config ties the two."""
+
+    def build_head(self, options: LayerOptions) -> None:
+        self.tied = bool(self.config.tie_word_embeddings)
+        if not self.tied:
+            self.lm_head = VocabParallelEmbedding(
+                self.config.vocab_size,
+                self.config.hidden_size,
+                vocab_multiple=self.vocab_multiple,
+                embedding_init=Normal(self.config.initializer_range),
+                **options,
+            )
+
+    def get_output_embeddings(self) -> VocabParallelEmbedding:
+        return self.get_input_embeddings() if self.tied else self.lm_head
+
+    def tied_names(self) -> dict[str, str]:
+        embedding = self.get_input_embeddings().embedding.get_metadata()["stored"].names[0]
+        return {"lm_head.weight": embedding} if self.tied else {}
+
+    def prepare(self, labels: Any = None, logits_to_keep: Any = 0, **arguments: Any) -> TextInputs:
+        inputs = super().prepare(**arguments)
+        if labels is not None:
+            labels = per_token(labels, "labels", inputs.shape)
+            size = self.config.vocab_size
+            labels = checked_ids(labels, size, "labels", "the vocabulary", ignorable=True)
+        return inputs._replace(labels=labels, for_head=_kept(logits_to_keep, inputs.shape[1]))
+
+    def output_from(self, hidden: jax.Array, inputs: TextInputs) -> CausalLMOutput:
+        head, kept = self.get_output_embeddings(), inputs.for_head
+        shown = hidden[:, -kept:] if isinstance(kept, int) else hidden[:, np.array(kept)]
+        if inputs.labels is None:
+            return CausalLMOutput(logits=head.attend(shown))
+        # A copy, so that logits read after an update are still this call's.
+        logits = functools.partial(jax.tree.map(lambda array: array, head).attend, shown)
+        loss: Any = cross_entropy(hidden, head, inputs.targets(), shift=True)
+        return CausalLMOutput(logits=logits, **loss)
+
+
+def _kept(logits_to_keep: Any, length: int) -> int | tuple[int, ...]:
+    if is_traced(logits_to_keep):
+        raise ValueError("logits_to_keep decides a shape, so pass it to jit as a static argument.")
+    kept = np.asarray(0 if logits_to_keep is None else logits_to_keep)
+    if kept.dtype.kind in "iu" and kept.ndim == 0 and kept >= 0:
+        return int(kept)
+    if kept.dtype.kind in "iu" and kept.ndim == 1 and ((-length <= kept) & (kept < length)).all():
+        return tuple(kept.tolist())
+    raise ValueError(
+        f"logits_to_keep is {logits_to_keep!r}. Give the number of last positions (0 for all), or "
+        f"a list of positions below {length}."
+    )
+
+
+class SequenceClassifier(DecoderWithHead):
+    """Scores each row at its last real token: single-label, multi-label or regression."""
+
+    def build_head(self, options: LayerOptions) -> None:
+        config, init = self.config, Normal(self.config.initializer_range)
+        self.score = Linear(
+            config.hidden_size, config.num_labels, use_bias=False, kernel_init=init, **options
+        )
+
+    def prepare(self, labels: Any = None, **arguments: Any) -> TextInputs:
+        if arguments.get("segment_ids") is not None:
+            raise ValueError("A sequence classifier scores whole rows. Give each document its own.")
+        inputs = super().prepare(**arguments)
+        real, pad = inputs.key_mask, self.config.pad_token_id
+        if real is None and inputs.input_ids is not None and pad is not None:
+            real = inputs.input_ids != pad
+        if real is None:
+            real = np.ones(inputs.shape, bool)
+        problem = None
+        if labels is not None:
+            labels, problem = sequence_labels(labels, inputs.shape[0], self.config)
+        return inputs._replace(labels=labels, for_head=(real, problem))
+
+    def output_from(self, hidden: jax.Array, inputs: TextInputs) -> ClassifierOutput:
+        real, problem = inputs.for_head
+        index = jnp.arange(real.shape[1])[None]
+        last = jnp.where(real, index, 0).max(1, keepdims=True)
+        # A masked sum rather than a gather: the length may be split across devices.
+        logits = self.score(jnp.where((index == last)[..., None], hidden, 0).sum(1))
+        loss = {} if problem is None else classification_loss(logits, inputs.labels, problem)
+        return ClassifierOutput(logits=logits, **loss)
+
+
+class TokenClassifier(DecoderWithHead):
+    """Scores every token."""
+
+    def build_head(self, options: LayerOptions) -> None:
+        config = self.config
+        rates = (getattr(config, name, None) for name in ("classifier_dropout", "hidden_dropout"))
+        rate = next((rate for rate in rates if rate is not None), 0.1)
+        self.dropout = Dropout(rate, rngs=options["rngs"], mesh=self.layout)
+        self.score = Linear(
+            config.hidden_size,
+            config.num_labels,
+            use_bias=getattr(config, "token_classification_bias", True),
+            kernel_init=Normal(config.initializer_range),
+            **options,
+        )
+
+    def prepare(self, labels: Any = None, **arguments: Any) -> TextInputs:
+        inputs = super().prepare(**arguments)
+        if labels is not None:
+            labels = per_token(labels, "labels", inputs.shape)
+            size = self.config.num_labels
+            labels = checked_ids(labels, size, "labels", "the classifier", ignorable=True)
+        return inputs._replace(labels=labels)
+
+    def output_from(self, hidden: jax.Array, inputs: TextInputs) -> ClassifierOutput:
+        logits, labels = self.score(self.dropout(hidden)), inputs.labels
+        if labels is None:
+            return ClassifierOutput(logits=logits)
+        if inputs.segment_ids is not None:
+            labels = jnp.where(inputs.segment_ids == 0, IGNORED, labels)
+        return ClassifierOutput(logits=logits, **class_loss(logits, labels))

@@ -1,0 +1,48 @@
+"""Finding the class for a config."""
+
+from typing import Any
+
+from jaxshard.models import gpt, qwen2
+from jaxshard.models.base import PretrainedModel
+
+CLASSES: dict[str, type[PretrainedModel]] = {
+    name: getattr(family, name)
+    for family in (gpt, qwen2)
+    for name in family.__all__
+    if issubclass(getattr(family, name), PretrainedModel)
+}
+# For a config that names no architecture.
+DEFAULT_CLASSES = {
+    "gpt2": "GPT2LMHeadModel",
+    "qwen2": "Qwen2ForCausalLM",
+    "llama": "LlamaForCausalLM",
+}
+
+
+def check_supported(model_type: Any, architectures: Any) -> None:
+    if not isinstance(model_type, str) or model_type not in DEFAULT_CLASSES:
+        raise ValueError(
+            f"The model type {model_type!r} (architectures {architectures!r}) is not supported. "
+            f"Use a checkpoint of one of these types: {', '.join(DEFAULT_CLASSES)}."
+        )
+
+
+def model_class(config: Any, cls: Any = None) -> type[PretrainedModel]:
+    """`cls`, given as a class or its name, or else the class that the config names."""
+    check_supported(getattr(config, "model_type", None), getattr(config, "architectures", None))
+    if isinstance(cls, type) and issubclass(cls, PretrainedModel):
+        return cls
+    wanted = cls or (config.architectures or [DEFAULT_CLASSES[config.model_type]])[0]
+    if wanted not in CLASSES:
+        family = [f"js.{name}" for name, c in CLASSES.items() if c.model_type == config.model_type]
+        raise ValueError(
+            f"The architecture {wanted!r} is not supported. Pass one of these as cls: "
+            f"{', '.join(family)}."
+        )
+    return CLASSES[wanted]
+
+
+def architecture_of(model: Any) -> str:
+    """The name under which transformers knows a model's class, or its nearest ancestor."""
+    known = (cls.__name__ for cls in type(model).__mro__ if CLASSES.get(cls.__name__) is cls)
+    return next(known, type(model).__name__)

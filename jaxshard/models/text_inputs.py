@@ -1,0 +1,130 @@
+"""Checking a decoder's arguments, and deriving positions, documents and targets from them."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxshard.layers.embedding import IGNORED, checked_ids
+from jaxshard.layers.positions import document_starts, positions_from, split_mask
+from jaxshard.parallel.placement import as_array
+from jaxshard.trees import jit_arrays
+
+
+class TextInputs(NamedTuple):
+    """A decoder's checked arguments. Each array has a row for each example."""
+
+    input_ids: Any = None
+    inputs_embeds: Any = None
+    token_type_ids: Any = None
+    key_mask: Any = None
+    bias: Any = None
+    position_ids: Any = None
+    segment_ids: Any = None  # 0 for padding
+    labels: Any = None
+    for_head: Any = None  # whatever else a head has worked out from the arguments
+    output_hidden_states: bool = False
+    output_attentions: bool = False
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return (self.inputs_embeds if self.input_ids is None else self.input_ids).shape[:2]
+
+    def targets(self) -> jax.Array:
+        """The labels, less those that only left padding or another document could predict."""
+        predictable = jnp.ones(self.shape, bool)
+        if self.key_mask is not None:
+            predictable &= jnp.cumsum(self.key_mask, 1) > self.key_mask
+        if self.segment_ids is not None:
+            predictable &= ~document_starts(self.segment_ids) & (self.segment_ids != 0)
+        return jnp.where(predictable, self.labels, IGNORED)
+
+
+def per_token(value: Any, name: str, shape: tuple[int, int]) -> Any:
+    array = as_array(value, name)
+    if array.shape != shape:
+        raise ValueError(f"{name} has shape {array.shape}, but must match the input's {shape}.")
+    return array
+
+
+def text_inputs(
+    config: Any,
+    max_positions: int | None,
+    *,
+    input_ids: Any = None,
+    attention_mask: Any = None,
+    position_ids: Any = None,
+    inputs_embeds: Any = None,
+    token_type_ids: Any = None,
+    segment_ids: Any = None,
+) -> TextInputs:
+    """Checks the arguments. `max_positions` is the size of the position table, if there is one."""
+    inputs = _tokens(config, input_ids, inputs_embeds)
+    shape = inputs.shape
+    key_mask, bias = split_mask(attention_mask)
+    if key_mask is not None:
+        per_token(key_mask, "attention_mask", shape)
+    if bias is not None and len(bias) not in (1, shape[0]):
+        raise ValueError(f"attention_mask has {len(bias)} rows, but the input has {shape[0]}.")
+    if token_type_ids is not None:
+        token_type_ids = per_token(token_type_ids, "token_type_ids", shape)
+        token_type_ids = checked_ids(
+            token_type_ids, config.vocab_size, "token_type_ids", "the vocabulary"
+        )
+    if segment_ids is not None:
+        segment_ids = per_token(segment_ids, "segment_ids", shape)
+    if position_ids is not None:
+        position_ids = as_array(position_ids, "position_ids")
+        if position_ids.shape in (shape[1:], (1, shape[1])):
+            position_ids = jnp.broadcast_to(position_ids, shape)
+        per_token(position_ids, "position_ids", shape)
+    elif segment_ids is None and max_positions is not None and shape[1] > max_positions:
+        raise ValueError(
+            f"The input has {shape[1]} tokens, but this model has learned only {max_positions} "
+            f"positions. Truncate it: tokenizer(..., truncation=True, max_length={max_positions})."
+        )
+    bias, positions, segments = _derive(shape, key_mask, bias, position_ids, segment_ids)
+    if max_positions is not None:
+        positions = checked_ids(positions, max_positions, "position_ids", "the position table")
+    return inputs._replace(
+        token_type_ids=token_type_ids,
+        key_mask=key_mask,
+        bias=bias,
+        position_ids=positions,
+        segment_ids=segments,
+    )
+
+
+def _tokens(config: Any, input_ids: Any, inputs_embeds: Any) -> TextInputs:
+    if (input_ids is None) == (inputs_embeds is None):
+        raise ValueError("Pass either input_ids or inputs_embeds.")
+    if input_ids is None:
+        embeds = as_array(inputs_embeds, "inputs_embeds")
+        if embeds.shape[2:] != (config.hidden_size,) or embeds.size == 0:
+            raise ValueError(
+                f"inputs_embeds has shape {embeds.shape}, but must be [batch, length, "
+                f"{config.hidden_size}]."
+            )
+        return TextInputs(inputs_embeds=embeds)
+    ids = as_array(input_ids, "input_ids")
+    if ids.ndim != 2 or ids.size == 0:
+        raise ValueError(
+            f"input_ids has shape {ids.shape}, but must be [batch, length] with at least one "
+            "token. A tokenizer gives that with return_tensors='np'."
+        )
+    return TextInputs(checked_ids(ids, config.vocab_size, "input_ids", "the vocabulary"))
+
+
+@jit_arrays
+def _derive(shape: Any, key_mask: Any, bias: Any, positions: Any, segments: Any) -> Any:
+    if segments is not None:  # numbered afresh, so that an id used twice makes two documents
+        segments = jnp.where(segments == 0, 0, jnp.cumsum(document_starts(segments), 1))
+    elif positions is not None and key_mask is None and bias is None:
+        restarts = jnp.diff(positions, axis=1, prepend=positions[:, :1]) <= 0
+        segments = jnp.cumsum(restarts, 1)
+    if positions is None:
+        positions = jnp.broadcast_to(positions_from(shape[1], key_mask, segments), shape)
+        positions = positions if segments is None else jnp.where(segments == 0, 0, positions)
+    if bias is not None:
+        bias = jnp.broadcast_to(bias, (shape[0], *bias.shape[1:]))
+    return bias, positions, segments

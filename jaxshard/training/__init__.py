@@ -1,0 +1,1 @@
+"""Gradients over microbatches and pipelines, and filters for what to train."""

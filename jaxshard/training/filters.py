@@ -1,0 +1,78 @@
+"""Choosing parameters: which to train, and which to decay."""
+
+import dataclasses
+import difflib
+import fnmatch
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from flax import nnx
+
+from jaxshard.models.naming import stored_as
+from jaxshard.trees import dotted, is_variable, metadata, named_variables
+
+
+def select(*patterns: str) -> Callable[[Any, Any], bool]:
+    """A filter for `wrt`, from globs over Hugging Face's tensor names: `select("*.mlp.*")`.
+
+    Using it raises if a pattern matches nothing, or if it picks only some layers of a stack.
+    """
+    if not patterns or not all(isinstance(pattern, str) for pattern in patterns):
+        raise ValueError("select takes one or more globs, as in select('*.mlp.*', 'lm_head.*').")
+    return _Selection(patterns)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Selection:
+    patterns: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        return f"select({', '.join(map(repr, self.patterns))})"
+
+    def __call__(self, path: tuple[Any, ...], variable: Any) -> bool:
+        if not isinstance(variable, nnx.Param):
+            return False
+        stored = stored_as(dotted(path), variable)
+        if stored.all_names:
+            _check_patterns(self.patterns, stored.all_names)
+        picked = [any(fnmatch.fnmatchcase(n, p) for p in self.patterns) for n in stored.names]
+        if any(picked) and not all(picked):
+            raise ValueError(
+                f"{self!r} picks {stored.names[picked.index(True)]} but not "
+                f"{stored.names[picked.index(False)]}. A stack holds all its layers' weights in "
+                "one array, which trains as a whole. Put * for the layer number."
+            )
+        return all(picked)
+
+
+@functools.lru_cache(maxsize=32)
+def _check_patterns(patterns: tuple[str, ...], names: frozenset[str]) -> None:
+    for pattern in patterns:
+        if not any(fnmatch.fnmatchcase(name, pattern) for name in names):
+            nearest = difflib.get_close_matches(pattern, sorted(names), cutoff=0)
+            raise ValueError(
+                f"The pattern {pattern!r} matches no tensor. It must match a whole name, such as "
+                f"{', '.join(nearest)}."
+            )
+
+
+def decay_mask(model: nnx.Module) -> Callable[[Any], Any]:
+    """A `mask` for `optax.adamw` that decays matrices and spares norms and biases.
+
+    It is a function of the parameters, so it serves whatever part of the model is trained.
+    """
+    decays = {
+        path: len(metadata(variable, "true_shape", variable.shape)) > 1
+        and path.rpartition(".")[2] != "bias"
+        for path, variable in named_variables(nnx.state(model, nnx.Param))
+    }
+
+    def mask(params: Any) -> Any:
+        def of(path: Any, _: Any) -> bool:
+            return decays[jax.tree_util.keystr(path, simple=True, separator=".")]
+
+        return jax.tree.map_with_path(of, params, is_leaf=is_variable)
+
+    return mask

@@ -1,0 +1,189 @@
+"""`value_and_grad`: the same loss and gradients on every mesh, schedule and microbatch count."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxshard.layers import dropout
+from jaxshard.layers.outputs import mean_of
+from jaxshard.layers.precision import warn_16_bits
+from jaxshard.layers.stack import LayerStack
+from jaxshard.models.base import SingleStack
+from jaxshard.parallel.layout import Layout
+from jaxshard.parallel.pipeline import run_forward_backward
+from jaxshard.parallel.placement import as_arrays
+from jaxshard.parallel.schedule import Schedule, Work
+from jaxshard.training.microbatches import Microbatches, check_rows
+from jaxshard.training.objective import Objective
+from jaxshard.training.replicas import Replicas
+from jaxshard.trees import Static, jit_arrays
+
+
+def value_and_grad(
+    model: nnx.Module,
+    batch: Mapping[str, Any],
+    *,
+    microbatches: int = 1,
+    schedule: str = "1f1b",
+    loss_fn: Callable[[Any, Any], Any] | None = None,
+    has_aux: bool = False,
+    wrt: Any = nnx.Param,
+    rngs: nnx.Rngs | jax.Array | None = None,
+) -> tuple[Any, nnx.State]:
+    """The mean loss of `model(**batch)` and its gradients, for `nnx.Optimizer.update`.
+
+    Args:
+        batch: The model's arguments. `batch["extra"]` reaches `loss_fn` and not the model.
+        microbatches: Cuts the batch into runs of adjacent rows, so pairs that lie side by side
+            stay together. The loss is divided once, by the whole batch's count.
+        schedule: "gpipe", "1f1b" or "interleaved". It matters only on a pipeline mesh.
+        loss_fn: `loss_fn(output, microbatch)` returns `(sum, count)`.
+        has_aux: `loss_fn` returns `(sum, count, metrics)`, and the result is
+            `((loss, summed metrics), grads)`.
+        wrt: An NNX filter, such as `js.select(...)`, for the variables to differentiate.
+        rngs: The dropout key for this call. The model's own random state stays as it is.
+    """
+    if has_aux and loss_fn is None:
+        raise ValueError("has_aux=True needs a loss_fn that returns (sum, count, metrics).")
+    batch, layout = as_arrays(batch), _layout_of(model)
+    rows = check_rows(batch, microbatches, layout)
+    plan = Schedule(schedule, layout.size("layers"), microbatches, layout.pipeline_chunks)
+    _check_trainable(model, wrt)
+    arguments = {name: value for name, value in batch.items() if name != "extra"}
+    staged = isinstance(model, SingleStack) and model.has_standard_call()
+    inputs = model.prepare(**arguments) if staged else arguments  # type: ignore[attr-defined]
+    graphdef, state = nnx.split(model if rngs is None else dropout.reseeded(model, rngs))
+    objective = Objective(loss_fn, has_aux, in_pieces=microbatches > 1 and plan.stages == 1)
+    # A loss_fn may close over values that have changed, so its compilation is never reused.
+    step = _compiled_step if loss_fn is None else jit_arrays(lambda *args: _step(*args))
+    loss, metrics, grads, changed = step(
+        Static((graphdef, wrt, layout, plan, objective, staged, rows)), state, inputs, batch
+    )
+    if rngs is not None:
+        changed = changed.filter(nnx.Not(dropout.DropoutState))
+    elif staged:
+        dropout.advance(model)
+    nnx.update(model, changed)
+    return ((loss, metrics) if has_aux else loss), grads
+
+
+def _layout_of(model: nnx.Module) -> Layout:
+    layouts = (getattr(module, "layout", None) for _, module in nnx.iter_modules(model))
+    return next((x for x in layouts if isinstance(x, Layout) and x.mesh is not None), Layout())
+
+
+def _check_trainable(model: nnx.Module, wrt: Any) -> None:
+    params = jax.tree.leaves(nnx.state(model, wrt))
+    if not params:
+        raise ValueError(f"wrt={wrt!r} matches no variable. js.state_dict(model) lists the names.")
+    if narrow := [param.dtype for param in params if param.dtype.itemsize == 2]:
+        warn_16_bits(narrow[0])
+
+
+def _step(static: Static, state: Any, inputs: Any, batch: Any) -> Any:
+    graphdef, wrt, layout, plan, objective, staged, rows = static.value
+    model = nnx.merge(graphdef, state, copy=True)
+    one_f_one_b = plan.stages > 1 and plan.name != "gpipe" and staged and model.can_cut(inputs)
+    count = plan.microbatches
+    if plan.stages > 1 and not one_f_one_b:  # each stack cuts the batch itself, under autodiff
+        count = 1
+        for _, module in nnx.iter_modules(model):
+            if isinstance(module, LayerStack):
+                module.microbatches = plan.microbatches
+    # Only where rows are known to be independent can replicas run apart.
+    replicas = Replicas(model, wrt, layout, layout.replica_axes if staged else ())
+    inputs, batch = (Microbatches(tree, rows, count, layout) for tree in (inputs, batch))
+    if one_f_one_b:
+        (total, totals), grads = _pipelined(replicas, plan, inputs, batch, objective)
+        changed: Any = nnx.State({})
+    else:
+        (total, totals), grads, changed = _accumulated(replicas, inputs, batch, objective, staged)
+    grads = replicas.finish(grads, lambda grad: mean_of(grad, totals.counted))
+    return mean_of(total, totals.counted), totals.metrics, grads, changed
+
+
+_compiled_step = jit_arrays(_step)
+
+
+def _accumulated(
+    replicas: Replicas,
+    inputs: Microbatches,
+    batch: Microbatches,
+    objective: Objective,
+    staged: bool,
+) -> Any:
+    """Sums over the microbatches, one after the other. Also returns the state that changed."""
+    params = replicas.params
+    sites, frozen, mutable = replicas.rest.split(dropout.DropoutState, nnx.Param, ...)
+
+    def loss(params: Any, mutable: Any, number: Any) -> Any:
+        first_row = number * inputs.size
+        if staged:
+            output = replicas.call(lambda model, x: model.run(x), params, first_row, inputs[number])
+            after: Any = (nnx.State({}), mutable)
+        else:  # a user's model may have state of any kind, which each microbatch hands on
+            model = replicas.model(params, nnx.merge_state(sites, frozen, mutable), first_row)
+            output = model(**inputs[number])
+            ran, _, mutable = replicas.rest_of(model).split(dropout.DropoutState, nnx.Param, ...)
+            after = (dropout.with_steps_of(sites, ran), mutable)
+        total, totals = objective(output, batch[number])
+        return total, (totals, after)
+
+    def step(carry: Any, number: Any) -> Any:
+        gradient = jax.value_and_grad(loss, has_aux=True)
+        (total, (totals, (stepped, mutable))), grads = gradient(params, carry[1], number)
+        return (replicas.accumulate(carry[0], grads), mutable), ((total, totals), stepped)
+
+    start = (replicas.zero_grads(), mutable)
+    if inputs.count == 1:
+        (grads, mutable), (sums, stepped) = step(start, 0)
+    else:
+        (grads, mutable), (sums, stepped) = jax.lax.scan(step, start, jnp.arange(inputs.count))
+        sums = jax.tree.map(lambda each: each.sum(0), sums)
+        stepped = jax.tree.map(lambda each: each[-1], stepped)
+    return sums, grads, replicas.layout.pin_variables(nnx.merge_state(stepped, mutable))
+
+
+def _pipelined(
+    replicas: Replicas,
+    plan: Schedule,
+    inputs: Microbatches,
+    batch: Microbatches,
+    objective: Objective,
+) -> Any:
+    """Cuts a single-stack model at its seams and hands the parts to the 1F1B schedule."""
+
+    def embed(params: Any, number: Any) -> jax.Array:
+        first_row = number * inputs.size
+        return replicas.call(lambda model, x: model.embed(x), params, first_row, inputs[number])
+
+    def stages(params: Any, hidden: jax.Array, work: Work) -> jax.Array:
+        def run(model: Any, hidden: jax.Array, own_inputs: Any) -> jax.Array:
+            def arguments_of(number: Any) -> Any:
+                return (), model.layer_arguments(inputs.take(own_inputs, number))
+
+            stack = model.get_stack()
+            return stack.run_stages(hidden, work, arguments_of, lambda m: (m * inputs.size, 1))[0]
+
+        return replicas.call(run, params, 0, hidden, inputs.arrays, axis=1)
+
+    def head(params: Any, hidden: jax.Array, number: Any) -> Any:
+        first_row = number * inputs.size
+        output = replicas.call(
+            lambda model, *args: model.head(*args), params, first_row, hidden, inputs[number]
+        )
+        return objective(output, batch[number])
+
+    return run_forward_backward(
+        plan,
+        replicas.layout,
+        replicas.params,
+        embed=embed,
+        stages=stages,
+        head=head,
+        grads=replicas.zero_grads(),
+        accumulate=replicas.accumulate,
+    )

@@ -1,0 +1,60 @@
+"""Cutting a batch into microbatches of adjacent rows."""
+
+from typing import Any
+
+import jax
+
+from jaxshard.parallel.layout import Layout
+from jaxshard.trees import hide_static, is_array, show_static
+
+
+def check_rows(batch: dict[str, Any], microbatches: int, layout: Layout) -> int:
+    """The number of rows, once it is clear that they divide among microbatches and devices."""
+    if not isinstance(microbatches, int) or microbatches < 1:
+        raise ValueError(f"microbatches={microbatches!r}: give a whole number from 1 up.")
+    arrays = {
+        jax.tree_util.keystr(path, simple=True, separator="."): leaf
+        for path, leaf in jax.tree.leaves_with_path(batch)
+        if is_array(leaf) and leaf.ndim
+    }
+    inputs = [len(array) for name, array in arrays.items() if name.partition(".")[0] != "extra"]
+    if not inputs:
+        raise ValueError("The batch has no array for the model. Pass one such as 'input_ids'.")
+    rows, shards = next((count for count in inputs if count != 1), 1), layout.size("batch")
+    if rows % (unit := microbatches * shards):
+        raise ValueError(
+            f"A training batch of {rows} rows does not divide into {microbatches} microbatches on "
+            f"{shards} data shards (data times fsdp). Use a multiple of {unit} rows, such as "
+            f"{rows + -rows % unit}: drop a last short batch, or pad it with rows labelled -100."
+        )
+    for name, array in arrays.items():
+        if microbatches > 1 and len(array) not in (1, rows):
+            raise ValueError(
+                f"{name} has {len(array)} rows and the batch {rows}, so it cannot be cut into "
+                f"microbatches. Give it {rows} rows, or a first axis of 1 to share it among all."
+            )
+    return rows
+
+
+class Microbatches:
+    """A pytree whose arrays of `rows` rows are reshaped to `[count, rows / count, ...]`."""
+
+    def __init__(self, tree: Any, rows: int, count: int, layout: Layout) -> None:
+        self.count, self.size = count, rows // count
+
+        def split(array: jax.Array) -> jax.Array:
+            return layout.constrain(array.reshape(count, -1, *array.shape[1:]), None, "batch")
+
+        whole = hide_static(tree)
+        self.is_split = jax.tree.map(lambda array: array.shape[:1] == (rows,), whole)
+        self.arrays = jax.tree.map(lambda a, cut: split(a) if cut else a, whole, self.is_split)
+
+    def __getitem__(self, number: Any) -> Any:
+        return self.take(self.arrays, number)
+
+    def take(self, arrays: Any, number: Any) -> Any:
+        """One microbatch of `self.arrays`, or of a replica's part of them."""
+        taken = jax.tree.map(
+            lambda a, cut: a[number] if cut else a, hide_static(arrays), self.is_split
+        )
+        return show_static(taken)
