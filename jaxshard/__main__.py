@@ -1,0 +1,3 @@
+from jaxshard.cli import main
+
+main()

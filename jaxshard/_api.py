@@ -1,0 +1,60 @@
+"""The public names. `jaxshard` imports this when one is first used."""
+
+import jaxshard.layers as layers
+import jaxshard.models as models
+from jaxshard.attention import flash_attention
+from jaxshard.layers import GPTBlock, Qwen2DecoderLayer
+from jaxshard.models.gpt import GPT2ForSequenceClassification, GPT2LMHeadModel, GPT2Model
+from jaxshard.models.qwen2 import (
+    LlamaForCausalLM,
+    LlamaForSequenceClassification,
+    LlamaForTokenClassification,
+    LlamaModel,
+    Qwen2ForCausalLM,
+    Qwen2ForSequenceClassification,
+    Qwen2ForTokenClassification,
+    Qwen2Model,
+)
+from jaxshard.overview import summary
+from jaxshard.parallel import Layout, Schedule
+from jaxshard.parallel.mesh import make_mesh, parse_mesh
+from jaxshard.parallel.placement import place, shard_batch, shardings
+from jaxshard.training.filters import decay_mask, select
+from jaxshard.training.gradients import value_and_grad
+from jaxshard.weights.load import from_config, from_pretrained
+from jaxshard.weights.parameters import state_dict
+from jaxshard.weights.save import save_pretrained
+
+__all__ = [
+    "GPT2ForSequenceClassification",
+    "GPT2LMHeadModel",
+    "GPT2Model",
+    "GPTBlock",
+    "Layout",
+    "LlamaForCausalLM",
+    "LlamaForSequenceClassification",
+    "LlamaForTokenClassification",
+    "LlamaModel",
+    "Qwen2DecoderLayer",
+    "Qwen2ForCausalLM",
+    "Qwen2ForSequenceClassification",
+    "Qwen2ForTokenClassification",
+    "Qwen2Model",
+    "Schedule",
+    "decay_mask",
+    "flash_attention",
+    "from_config",
+    "from_pretrained",
+    "layers",
+    "make_mesh",
+    "models",
+    "parse_mesh",
+    "place",
+    "save_pretrained",
+    "select",
+    "shard_batch",
+    "shardings",
+    "state_dict",
+    "summary",
+    "value_and_grad",
+]

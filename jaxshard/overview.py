@@ -1,0 +1,86 @@
+"""A table of where a model's weights live."""
+
+import dataclasses
+import html
+import math
+from typing import Any, NamedTuple
+
+from flax import nnx
+
+from jaxshard.text import printable
+from jaxshard.weights.parameters import StoredParameter, stored_parameters
+
+_HEADINGS = ("parameter", "shape", "dtype", "partition", "bytes per device")
+
+
+class Row(NamedTuple):
+    name: str
+    shape: tuple[int, ...]  # in memory: stacked and padded
+    dtype: str
+    partition: tuple[Any, ...]
+    bytes_per_device: int
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Summary:
+    """Prints as text, and shows as HTML in a notebook."""
+
+    rows: tuple[Row, ...]
+    parameters: int  # without padding
+
+    @property
+    def bytes_per_device(self) -> int:
+        return sum(row.bytes_per_device for row in self.rows)
+
+    def _cells(self) -> list[tuple[str, ...]]:
+        def axes(entry: Any) -> str:
+            return "+".join(entry) if isinstance(entry, tuple) else entry or "-"
+
+        body = [
+            (
+                name,
+                str(shape),
+                dtype,
+                ", ".join(map(axes, split)) if any(split) else "replicated",
+                f"{size:,}",
+            )
+            for name, shape, dtype, split, size in self.rows
+        ]
+        total = (f"{self.parameters:,} parameters", "", "", "", f"{self.bytes_per_device:,}")
+        return [tuple(map(printable, cells)) for cells in (_HEADINGS, *body, total)]
+
+    def __repr__(self) -> str:
+        table = self._cells()
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        return "\n".join(
+            "  ".join([*map(str.ljust, cells[:-1], widths), cells[-1].rjust(widths[-1])])
+            for cells in table
+        )
+
+    def _repr_html_(self) -> str:
+        def line(tag: str, cells: tuple[str, ...]) -> str:
+            return f"<tr>{''.join(f'<{tag}>{html.escape(cell)}</{tag}>' for cell in cells)}</tr>"
+
+        head, *body, total = self._cells()
+        rows = "".join(line("td", cells) for cells in body)
+        return f"<table>{line('th', head)}{rows}{line('th', total)}</table>"
+
+
+def summary(model: nnx.Module) -> Summary:
+    """Each parameter's name, shape, partition over the mesh, and bytes on one device."""
+    parameters = stored_parameters(model)
+    count = sum(math.prod(p.stored_shape) * len(p.names) for p in parameters)
+    return Summary(tuple(map(_row, parameters)), count)
+
+
+def _row(parameter: StoredParameter) -> Row:
+    array = parameter.variable.get_value()
+    sharding = getattr(array, "sharding", None)
+    spec = tuple(getattr(sharding, "spec", ()))
+    shard = array.shape if sharding is None else sharding.shard_shape(array.shape)
+    ends = zip(parameter.names[0].split("."), parameter.names[-1].split("."), strict=True)
+    name = ".".join(first if first == last else "*" for first, last in ends)
+    partition = spec + (None,) * (array.ndim - len(spec))
+    return Row(
+        name, array.shape, array.dtype.name, partition, math.prod(shard) * array.dtype.itemsize
+    )

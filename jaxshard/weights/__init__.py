@@ -1,0 +1,1 @@
+"""Finding checkpoints, reading them into shards, and writing them back."""

@@ -1,0 +1,76 @@
+"""Building transformers configs from files and overrides, and writing them back."""
+
+import copy
+import difflib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from huggingface_hub.errors import StrictDataclassError
+
+_ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_parameters")
+_OPTIONAL_KEYS = ("classifier_dropout", "head_dim")  # read by some models, declared by no config
+_WINDOW_KEYS = ("num_hidden_layers", "use_sliding_window", "sliding_window", "max_window_layers")
+_OUR_SPELLING = {"torch_dtype": "dtype", "attn_implementation": "attention", "device_map": "mesh"}
+
+
+def build_config(content: Mapping[str, Any], overrides: Mapping[str, Any]) -> Any:
+    """The config for a config.json's content. An override that it does not know is an error."""
+    config = _construct(content)
+    return _construct(_overridden(content, config, overrides)) if overrides else config
+
+
+def _construct(content: Mapping[str, Any]) -> Any:
+    from transformers import CONFIG_MAPPING  # slow to import
+
+    try:
+        return CONFIG_MAPPING[content["model_type"]].from_dict(copy.deepcopy(dict(content)))
+    except (StrictDataclassError, KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"The config is not valid: {' '.join(str(error).split())}") from error
+
+
+def _overridden(content: Mapping[str, Any], config: Any, overrides: Mapping[str, Any]) -> dict:
+    rotary = hasattr(config, "rope_parameters")
+    known = {*config.to_dict(), *config.attribute_map, *_OPTIONAL_KEYS, "num_labels"}
+    known |= {"output_attentions", *(_ROPE_KEYS if rotary else ())}
+    merged = dict(content)
+    for key, value in overrides.items():
+        if key in _OUR_SPELLING or key not in known:
+            near = [_OUR_SPELLING.get(key), *difflib.get_close_matches(key, sorted(known), 1)]
+            hint = next((f" Did you mean {name!r}?" for name in near if name), "")
+            raise TypeError(f"{key!r} is no option, nor a field of {type(config).__name__}.{hint}")
+        if key in config.sub_configs and isinstance(value, Mapping):
+            value = _overridden(content.get(key) or {}, getattr(config, key), value)
+        merged.pop(key, None)
+        merged[config.attribute_map.get(key, key)] = value
+    # What the file derived from the old values must be derived again.
+    if overrides.get("num_labels", config.num_labels) != config.num_labels:
+        merged |= {key: overrides.get(key) for key in ("id2label", "label2id")}
+    if "layer_types" not in overrides and overrides.keys() & _WINDOW_KEYS:
+        merged.pop("layer_types", None)
+    if overrides.keys() & _ROPE_KEYS:
+        given = (overrides[key] or {} for key in _ROPE_KEYS[1:] if key in overrides)
+        rope = {"rope_theta": config.rope_parameters["rope_theta"]}
+        rope |= next(given, config.rope_parameters)
+        rope |= {key: overrides[key] for key in _ROPE_KEYS[:1] if key in overrides}
+        merged = {k: v for k, v in merged.items() if k not in _ROPE_KEYS} | {
+            "rope_parameters": rope
+        }
+    return merged
+
+
+def config_content(config: Any, architecture: str, dtype: Any) -> dict[str, Any]:
+    """A config.json in the spellings of both transformers 4 and 5."""
+    content = json.loads(config.to_json_string()) | {"architectures": [architecture]}
+    content["tie_word_embeddings"] = getattr(config, "tie_word_embeddings", True)
+    if rope := content.get("rope_parameters"):
+        content["rope_theta"] = rope["rope_theta"]
+        if rope.get("rope_type", "default") != "default":
+            content["rope_scaling"] = {k: v for k, v in rope.items() if k != "rope_theta"}
+    return with_dtype(content, dtype)
+
+
+def with_dtype(content: dict[str, Any], dtype: Any) -> dict[str, Any]:
+    return (
+        content if dtype is None else content | dict.fromkeys(("dtype", "torch_dtype"), dtype.name)
+    )

@@ -1,0 +1,170 @@
+"""Building models: from a checkpoint, from a config, or with no weights at all."""
+
+import os
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from flax import nnx
+from jax.typing import DTypeLike
+
+from jaxshard.attention import backends
+from jaxshard.layers.attention import Attention
+from jaxshard.models.registry import check_supported, model_class
+from jaxshard.parallel.layout import Layout, MeshLike, Rules
+from jaxshard.trees import map_variables, named_variables
+from jaxshard.weights.configs import build_config
+from jaxshard.weights.matching import match_tensors, stored_dtype
+from jaxshard.weights.parameters import stored_parameters
+from jaxshard.weights.source import HUB_OPTIONS, Source
+from jaxshard.weights.tensors import progress, some
+
+_LAYOUT_OPTIONS = ("rules", "sequence_parallel", "pipeline_chunks")
+_MODEL_OPTIONS = ("dtype", "param_dtype", "attention", "remat", "vocab_multiple")
+
+
+def from_pretrained(
+    source: str | os.PathLike,
+    *,
+    mesh: MeshLike = None,
+    cls: Any = None,
+    dtype: DTypeLike | None = None,
+    param_dtype: DTypeLike | None = None,
+    attention: str = "auto",
+    remat: bool | str = False,
+    sequence_parallel: bool = False,
+    pipeline_chunks: int = 1,
+    vocab_multiple: int = 128,
+    rules: Rules | None = None,
+    rngs: nnx.Rngs | None = None,
+    **more: Any,
+) -> Any:
+    """Loads a checkpoint slice by slice into its shards, and returns the model in eval mode.
+
+    Args:
+        source: A hub id, a Hugging Face folder, or a folder from `jaxshard convert`.
+        cls: The model class; by default the one that the config names.
+        dtype: The type to compute in; by default `param_dtype`.
+        param_dtype: The type to hold the weights in; by default the stored one.
+        attention: A back end of `flash_attention`.
+        remat: What the backward pass recomputes: True or "block", "attention", or "mlp".
+        sequence_parallel: Splits norms, dropout and residuals along the length.
+        pipeline_chunks: Runs of layers on each stage, for the interleaved schedule.
+        vocab_multiple: The vocabulary is padded to a multiple of this, in memory only.
+        rules: Maps logical axes, or the standard mesh axes, to your mesh's axes.
+        rngs: Seeds dropout and any new head; by default `nnx.Rngs(0)`.
+        **more: Hub options (`revision`, `token`, `cache_dir`, `subfolder`, `local_files_only`)
+            and config overrides, such as `num_labels=3`.
+    """
+    layout = Layout.of(
+        mesh, rules=rules, sequence_parallel=sequence_parallel, pipeline_chunks=pipeline_chunks
+    )
+    found = Source.find(source, **{key: more.pop(key) for key in HUB_OPTIONS if key in more})
+    config = build_config(found.config, more)
+    cls = model_class(config, cls)
+    options: dict[str, Any] = {
+        "attention": attention,
+        "remat": remat,
+        "vocab_multiple": vocab_multiple,
+    }
+    options |= {"dtype": dtype, "param_dtype": param_dtype}
+
+    def build(rngs: nnx.Rngs) -> Any:
+        return cls(config, mesh=layout, rngs=rngs, **options)
+
+    model = _abstract(build)  # before the download, so that a bad option fails at once
+    tensors = match_tensors(model, found.tensors)
+    if param_dtype is None and stored_dtype(tensors) != model.param_dtype:
+        options["param_dtype"] = stored_dtype(tensors)
+        model = _abstract(build)
+    _check_attention(model)
+    tensors = {name: tensor.astype(model.param_dtype, name) for name, tensor in tensors.items()}
+    parameters = stored_parameters(model)
+    if new := [name for p in parameters for name in p.names if name not in tensors]:
+        warnings.warn(
+            f"The checkpoint has no {some(new)}: this head is new. Train it.", stacklevel=2
+        )
+    parameters = [parameter for parameter in parameters if parameter.names[0] in tensors]
+    sizes = (sum(tensors[name].nbytes for name in p.names) for p in parameters)
+    for parameter in progress(parameters, sizes, "Loading weights"):
+        sharding = parameter.variable.get_value().sharding
+        parameter.variable.set_value(parameter.load(tensors, sharding))
+    _initialise_rest(model, build, nnx.Rngs(0) if rngs is None else rngs)
+    model.origin.files = found.companions()
+    model.eval()
+    return model
+
+
+def from_config(
+    config: Any, *, rngs: nnx.Rngs, mesh: MeshLike = None, cls: Any = None, **more: Any
+) -> Any:
+    """A model from a transformers config, initialised straight into its shards, in eval mode.
+
+    It takes the options and config overrides of `from_pretrained`. The weights depend on `rngs`
+    and not on the mesh.
+    """
+    model = _builder(config, mesh, cls, more)(rngs)
+    _check_attention(model)
+    model.eval()
+    return model
+
+
+def abstract_model(config: Any, *, mesh: MeshLike = None, cls: Any = None, **more: Any) -> Any:
+    """`from_config` with shapes and shardings for weights, to compile for absent devices."""
+    model = _abstract(_builder(config, mesh, cls, more))
+    model.eval()
+    return model
+
+
+def _builder(config: Any, mesh: MeshLike, cls: Any, more: dict[str, Any]) -> Callable[..., Any]:
+    if not hasattr(config, "to_dict"):
+        raise TypeError(
+            f"The config is a {type(config).__name__}. Pass a transformers config, such as "
+            "GPT2Config(...) or AutoConfig.from_pretrained(...)."
+        )
+    check_supported(config.model_type, config.architectures)
+    layout = Layout.of(mesh, **{key: more.pop(key) for key in _LAYOUT_OPTIONS if key in more})
+    options = {key: more.pop(key) for key in _MODEL_OPTIONS if key in more}
+    config = build_config(config.to_dict(), more) if more else config
+    cls = model_class(config, cls)
+    return lambda rngs: cls(config, mesh=layout, rngs=rngs, **options)
+
+
+def _abstract(build: Callable[[nnx.Rngs], Any]) -> Any:
+    model = jax.eval_shape(lambda: build(nnx.Rngs(0)))
+
+    def described(variable: nnx.Variable) -> jax.ShapeDtypeStruct:
+        value, split = variable.get_value(), model.layout.storage_of(variable) or ()
+        return jax.ShapeDtypeStruct(
+            value.shape, value.dtype, sharding=model.layout.sharding(*split)
+        )
+
+    return map_variables(described, model)
+
+
+def _initialise_rest(model: Any, build: Callable[[nnx.Rngs], Any], rngs: nnx.Rngs) -> None:
+    """Fills what no checkpoint holds. The compiler drops the rest of the initialisation."""
+    empty = {
+        path: variable
+        for path, variable in named_variables(model)
+        if isinstance(variable.get_value(), jax.ShapeDtypeStruct)
+    }
+    if not empty:
+        return
+
+    def initialise(keys: dict[str, jax.Array]) -> dict[str, jax.Array]:
+        fresh = dict(named_variables(build(nnx.Rngs(**keys))))
+        return {path: fresh[path].get_value() for path in empty}
+
+    shardings = {path: variable.get_value().sharding for path, variable in empty.items()}
+    keys = {name: stream() for name, stream in rngs.items()}
+    for path, value in jax.jit(initialise, out_shardings=shardings)(keys).items():
+        empty[path].set_value(value)
+
+
+def _check_attention(model: Any) -> None:
+    device = backends.target_device(model.layout)
+    for _, layer in nnx.iter_modules(model):
+        if isinstance(layer, Attention):
+            backends.check_choice(layer.implementation, device, layer.dtype, layer.head_dim, False)

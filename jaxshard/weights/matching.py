@@ -1,0 +1,67 @@
+"""Accounting for every tensor of a checkpoint and every parameter of a model."""
+
+import fnmatch
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxshard.models.base import PretrainedModel
+from jaxshard.models.registry import architecture_of
+from jaxshard.weights.parameters import stored_parameters
+from jaxshard.weights.tensors import Tensor, some
+
+_OTHER_HEADS = ("lm_head.*", "score.*", "classifier.*", "qa_outputs.*", "multiple_choice_head.*")
+_WRAPPERS = ("module", "_orig_mod")  # what DistributedDataParallel and torch.compile put in names
+
+
+def match_tensors(model: PretrainedModel, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The checkpoint's tensors under the model's names. Only a new head's may be absent."""
+
+    def bare(name: str) -> str:
+        unwrapped = ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+        return unwrapped.removeprefix(f"{model.base_prefix}.")
+
+    shapes = {name: p.stored_shape for p in stored_parameters(model) for name in p.names}
+    ours = {bare(name): name for name in shapes} | model.tied_names()
+    found: dict[str, Tensor] = {}
+    unknown = []
+    for name, tensor in stored.items():
+        if (own := ours.get(bare(name))) is None:
+            if not any(fnmatch.fnmatchcase(bare(name), p) for p in model.buffers + _OTHER_HEADS):
+                unknown.append(name)
+            continue
+        _check_tensor(name, tensor, shapes[own])
+        if own in found and not np.array_equal(found[own].read(), tensor.read()):
+            raise ValueError(
+                f"The checkpoint holds {own!r} twice, once as {name!r}, with different values. If "
+                "the head is not tied to the embedding, pass tie_word_embeddings=False."
+            )
+        found[own] = tensor
+    same_class = architecture_of(model) in (model.config.architectures or ())
+    missing = [n for n in shapes if n not in found and (same_class or not model.is_head(n))]
+    if missing or unknown:
+        problems = [f"it lacks {some(missing)}"] * bool(missing)
+        problems += [f"nothing takes {some(unknown)}"] * bool(unknown)
+        raise ValueError(
+            f"The checkpoint does not fit {type(model).__name__}: {'; '.join(problems)}. Check "
+            "that config.json and any overrides belong to these weights."
+        )
+    return found
+
+
+def _check_tensor(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
+    if not jnp.issubdtype(tensor.dtype, jnp.floating):
+        raise ValueError(f"{name!r} is {tensor.dtype}, so quantised. Use unquantised weights.")
+    if tensor.shape != shape:
+        raise ValueError(
+            f"{name!r} has shape {tensor.shape} in the checkpoint, but the config makes it "
+            f"{shape}. Correct the sizes in config.json, or drop the override that changes them."
+        )
+
+
+def stored_dtype(tensors: Mapping[str, Tensor]) -> Any:
+    """The one type of the floating-point tensors or, if they differ, one that holds them all."""
+    types = {t.dtype for t in tensors.values() if jnp.issubdtype(t.dtype, jnp.floating)}
+    return types.pop() if len(types) == 1 and np.dtype("f8") not in types else np.dtype("f4")

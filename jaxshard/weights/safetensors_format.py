@@ -1,0 +1,128 @@
+"""Hugging Face's weight files: one safetensors file, or several with an index."""
+
+import functools
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from jaxshard.weights.json_files import json_bytes, read_json
+from jaxshard.weights.tensors import Region, Tensor, progress, some
+
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+_DTYPES = {
+    "BF16": jnp.dtype(jnp.bfloat16),
+    "BOOL": np.dtype(bool),
+    **{f"F{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
+    **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
+}
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+_UNITS = {"": 1} | {
+    f"{prefix}{infix}b": base**power
+    for power, prefix in enumerate("kmgt", start=1)
+    for infix, base in (("", 1000), ("i", 1024))
+}
+
+
+def file_names(folder: Path) -> list[str]:
+    """The weight files that a folder has or, by its index, should have."""
+    if (folder / SINGLE).exists() or not (folder / INDEX).exists():
+        return [SINGLE]
+    weight_map = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise ValueError(f"{folder / INDEX} has no weight_map. Fetch it again.")
+    for name in weight_map.values():
+        if not isinstance(name, str) or Path(name).is_absolute() or ".." in Path(name).parts:
+            raise ValueError(f"{folder / INDEX} points outside its folder, to {name!r}.")
+    return sorted(set(weight_map.values()))
+
+
+def read(folder: Path) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    for name in file_names(folder):
+        if not (folder / name).is_file():
+            raise FileNotFoundError(
+                f"{folder} has no {name!r}. Fetch it again; or, if the weights are in PyTorch's "
+                ".bin format, save them once with transformers' save_pretrained."
+            )
+        found = _read_header(folder / name)
+        if twice := found.keys() & tensors.keys():
+            raise ValueError(f"Two files in {folder} hold {some(twice)}. Save the model again.")
+        tensors |= found
+    return tensors
+
+
+def _read_header(path: Path) -> dict[str, Tensor]:
+    try:
+        with safe_open(path, "numpy") as file:
+            views = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+            header = {name: (view.get_shape(), view.get_dtype()) for name, view in views.items()}
+    except SafetensorError as error:
+        with path.open("rb") as raw:
+            if raw.read(23) == b"version https://git-lfs":
+                raise ValueError(f"{path} is only a Git LFS pointer. Run: git lfs pull") from None
+        raise ValueError(
+            f"{path} is cut short or damaged ({str(error)!r}). Fetch it again."
+        ) from None
+    if odd := [name for name, (_, code) in header.items() if code not in _DTYPES]:
+        raise ValueError(f"{path} has quantised tensors ({some(odd)}). Use unquantised weights.")
+    return {
+        name: Tensor(tuple(shape), _DTYPES[code], functools.partial(_read_region, path, name))
+        for name, (shape, code) in header.items()
+    }
+
+
+def _read_region(path: Path, name: str, region: Region) -> np.ndarray:
+    # Opened for each read: pages of a mapped file count as this process's memory until it closes.
+    with safe_open(path, "numpy") as file:
+        return file.get_slice(name)[region] if region else file.get_tensor(name)
+
+
+def shard_bytes(size: int | str) -> int:
+    match = re.fullmatch(r"(\d+\.?\d*) *([a-z]*)", str(size).strip().lower())
+    if match is None or match[2] not in _UNITS or not float(match[1]):
+        raise ValueError(f"max_shard_size={size!r}: give a number of bytes, or a size like '5GB'.")
+    return int(float(match[1]) * _UNITS[match[2]])
+
+
+def write(folder: Path, tensors: Mapping[str, Tensor], max_bytes: int) -> None:
+    """Writes the tensors, reading each once and in order."""
+    shards: list[dict[str, Tensor]] = [{}]
+    filled = 0
+    for name, tensor in tensors.items():
+        if shards[-1] and filled + tensor.nbytes > max_bytes:
+            shards, filled = [*shards, {}], 0
+        shards[-1][name], filled = tensor, filled + tensor.nbytes
+    count = len(shards)
+    files = [f"model-{number + 1:05}-of-{count:05}.safetensors" for number in range(count)]
+    for file, shard in zip(files if count > 1 else [SINGLE], shards, strict=True):
+        _write_file(folder / file, shard)
+    if count > 1:
+        where = {name: file for file, shard in zip(files, shards, strict=True) for name in shard}
+        total = sum(tensor.nbytes for tensor in tensors.values())
+        index = {"metadata": {"total_size": total}, "weight_map": where}
+        (folder / INDEX).write_bytes(json_bytes(index))
+
+
+def _write_file(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    # The safetensors library wants a whole file's tensors in memory; this needs one at a time.
+    header: dict[str, dict] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, tensor in tensors.items():
+        offsets = [end, end := end + tensor.nbytes]
+        header[name] = {
+            "dtype": _CODES[tensor.dtype],
+            "shape": tensor.shape,
+            "data_offsets": offsets,
+        }
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for tensor in progress(tensors.values(), (t.nbytes for t in tensors.values()), path.name):
+            file.write(tensor.read().reshape(-1).view(np.uint8).data)

@@ -1,0 +1,73 @@
+"""A tensor that is read only when, and only where, it is needed."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import jax.numpy as jnp
+import numpy as np
+from huggingface_hub.utils import tqdm
+
+T = TypeVar("T")
+Region = tuple[slice, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Tensor:
+    """A tensor of a checkpoint, in the shape that Hugging Face gives it."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    read_region: Callable[[Region], np.ndarray]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def read(self) -> np.ndarray:
+        whole = self.read_region(tuple(slice(0, extent) for extent in self.shape))
+        return np.asarray(whole, order="C")
+
+    def astype(self, dtype: Any, name: str) -> "Tensor":
+        """Casts a floating-point tensor as it is read. A value that overflows is an error."""
+        if dtype is None or dtype == self.dtype or not jnp.issubdtype(self.dtype, jnp.floating):
+            return self
+
+        def read_region(region: Region) -> np.ndarray:
+            values = self.read_region(region)
+            with np.errstate(over="ignore"):
+                cast = values.astype(dtype)
+            if dtype == np.float16 and (lost := np.isinf(cast) & np.isfinite(values)).any():
+                raise ValueError(
+                    f"{name!r} holds {values[lost][0]}, beyond float16's 65504. Use bfloat16 or "
+                    "float32."
+                )
+            return cast
+
+        return Tensor(self.shape, np.dtype(dtype), read_region)
+
+
+class ProgressBar(tqdm):
+    """A bar for terminals and notebooks, which stays out of logs."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(
+            *args, **kwargs | {"disable": kwargs.get("disable") or None, "leave": False}
+        )
+
+
+def progress(items: Iterable[T], sizes: Iterable[int], label: str) -> Iterator[T]:
+    """Yields the items under a bar of bytes."""
+    sizes = list(sizes)
+    with ProgressBar(total=sum(sizes), desc=label, unit="B", unit_scale=True) as bar:
+        for item, size in zip(items, sizes, strict=True):
+            yield item
+            bar.update(size)
+
+
+def some(names: Iterable[str], most: int = 8) -> str:
+    """A few names for a message. They come from a file, so control characters are escaped."""
+    names = list(names)
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(repr, names[:most])) + more
