@@ -1,0 +1,54 @@
+# Each target builds the environment that it needs. PYTHON picks the interpreter (3.11 or newer).
+PYTHON ?= python3
+PYTHON_LATEST ?= python3.12
+PYTEST = -m pytest -n 2 --dist worksteal
+ifeq ($(shell uname),Linux)
+  ON_THIS_SYSTEM = h100 or not h100
+else
+  # The CUDA plugin, which compiles for a GPU that is not there, exists for Linux only.
+  ON_THIS_SYSTEM = not h100
+endif
+DEMO_EXTRAS := $(shell nvidia-smi -L >/dev/null 2>&1 && echo '[cuda]')
+
+.PHONY: demo test test-latest lint
+
+demo: .venv-demo/ready
+	.venv-demo/bin/python examples/finetune.py $(ARGS)
+
+test: .venv/ready
+	.venv/bin/python $(PYTEST) -m "$(ON_THIS_SYSTEM)" $(ARGS)
+
+# The newest JAX, and no PyTorch.
+test-latest: .venv-latest/ready
+	.venv-latest/bin/python $(PYTEST) -m "not oracle and ($(ON_THIS_SYSTEM))" $(ARGS)
+
+lint: .venv/ready
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+# $(1): the interpreter; $(2): what pip installs.
+define environment
+	$(1) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --upgrade "pip>=25.1"
+	$(@D)/bin/pip install --quiet --no-compile $(2)
+endef
+
+define cuda_plugin
+	[ "$$(uname)" != Linux ] || $(@D)/bin/pip install --quiet nvidia-cuda-nvcc \
+	  "jax-cuda13-plugin==$$($(@D)/bin/python -c 'import jaxlib; print(jaxlib.__version__)')"
+endef
+
+.venv-demo/ready: pyproject.toml
+	$(call environment,$(PYTHON),--editable ".$(DEMO_EXTRAS)")
+	touch $@
+
+.venv/ready: pyproject.toml
+	$(call environment,$(PYTHON),--editable . --group test --group oracle --group lint)
+	$(cuda_plugin)
+	touch $@
+
+.venv-latest/ready: pyproject.toml
+	$(call environment,$(PYTHON_LATEST),--upgrade jax flax --editable . --group test)
+	$(cuda_plugin)
+	touch $@

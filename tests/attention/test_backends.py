@@ -1,0 +1,191 @@
+"""Every back end beside a float64 definition that shares no code with them."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import jaxshard as js
+from jaxshard.attention.terms import mask_terms
+from jaxshard.attention.tiles import live_range, live_tiles
+from tests.support import assert_close, mesh_of, relative_error
+
+
+def definition(
+    q, k, v, d_out, causal=False, window=None, key_mask=None, segment_ids=None, bias=None
+):
+    """The output, and the gradients of q, k, v and the bias."""
+    q, k, v, d_out = (np.asarray(array, np.float64) for array in (q, k, v, d_out))
+    (batch, queries, heads, size), (_, keys, kv_heads, _) = q.shape, k.shape
+    k, v = (np.repeat(array, heads // kv_heads, 2) for array in (k, v))
+    ahead = np.arange(keys) - np.arange(keys - queries, keys)[:, None]
+    seen = np.ones((batch, 1, queries, keys), bool)
+    seen &= (ahead <= 0 if causal else True) & (abs(ahead) < (window or np.inf))
+    if key_mask is not None:
+        seen &= key_mask[:, None, None]
+    if segment_ids is not None:
+        seen &= segment_ids[:, None, -queries:, None] == segment_ids[:, None, None]
+    scores = np.einsum("bqhd,bkhd->bhqk", q, k, optimize=True) / size**0.5
+    weights = np.exp(scores + (0 if bias is None else bias)) * seen
+    weights /= np.maximum(weights.sum(-1, keepdims=True), 1e-300)
+    d_weights = np.einsum("bqhd,bkhd->bhqk", d_out, v, optimize=True)
+    d_scores = weights * (d_weights - (weights * d_weights).sum(-1, keepdims=True))
+
+    def for_keys(left, right):
+        spread = np.einsum("bhqk,bqhd->bkhd", left, right, optimize=True)
+        return spread.reshape(batch, keys, kv_heads, -1, size).sum(3)
+
+    out = np.einsum("bhqk,bkhd->bqhd", weights, v, optimize=True)
+    dq = np.einsum("bhqk,bkhd->bqhd", d_scores, k, optimize=True) / size**0.5
+    d_bias = None
+    if bias is not None:
+        d_bias = d_scores.sum(tuple(np.flatnonzero(np.array(bias.shape) == 1)), keepdims=True)
+    return out, dq, for_keys(d_scores, q) / size**0.5, for_keys(weights, d_out), d_bias
+
+
+def run(q, k, v, d_out, bias=None, **options):
+    @jax.jit
+    def forward_and_back(q, k, v, d_out, bias):
+        def attend(q, k, v, bias):
+            return js.flash_attention(q, k, v, bias=bias, interpret=True, **options)
+
+        out, pull_back = jax.vjp(attend, q, k, v, bias)
+        return out, *pull_back(d_out)
+
+    return forward_and_back(q, k, v, d_out, bias)
+
+
+def case(queries, keys, size, heads=(2, 1), batch=2, features="", bias=None, dtype="float32"):
+    random = np.random.default_rng(0)
+    shapes = [(queries, heads[0]), (keys, heads[1]), (keys, heads[1]), (queries, heads[0])]
+    arrays = [random.normal(size=(batch, *shape, size)).astype(dtype) for shape in shapes]
+    options = {
+        "causal": True,
+        "window": max(2, keys // 3),
+        "key_mask": (random.random((batch, keys)) > 0.2) & (np.arange(keys) >= keys // 8),
+        "segment_ids": np.sort(random.integers(0, 3, (batch, keys))),
+    }
+    options = {name: options[name] for name in features.split()}
+    if bias is not None:
+        options["bias"] = random.normal(size=bias).astype("f")
+    return arrays, options
+
+
+ALL = "causal window key_mask segment_ids"
+CASES = {
+    "plain 196": case(196, 196, 80),
+    "everything 257": case(257, 257, 88, (4, 2), features=ALL, bias=(1, 4, 257, 257)),
+    "fewer queries": case(70, 300, 16, features="causal segment_ids", bias=(2, 1, 1, 300)),
+    "more queries": case(300, 40, 72, features="causal", bias=(2, 2, 300, 40)),
+    "two-sided window": case(600, 600, 16, batch=1, features="window"),
+    "one query": case(1, 33, 256, features="causal key_mask"),
+}
+
+
+@pytest.mark.parametrize("implementation", ["reference", "blockwise", "triton"])
+@pytest.mark.parametrize("name", CASES)
+def test_output_and_gradients(name, implementation):
+    arrays, options = CASES[name]
+    found = run(*arrays, implementation=implementation, **options)
+    assert_close(found, definition(*arrays, **options), 1e-5)
+
+
+@settings(max_examples=6)
+@given(
+    queries=st.integers(2, 300),
+    extra_keys=st.integers(0, 300),
+    heads=st.sampled_from([(1, 1), (3, 1), (4, 2), (3, 3)]),
+    batch=st.integers(1, 3),
+    features=st.sets(st.sampled_from(ALL.split())),
+)
+def test_random_shapes(queries, extra_keys, heads, batch, features):
+    arrays, options = case(queries, queries + extra_keys, 8, heads, batch, " ".join(features))
+    assert_close(run(*arrays, **options), definition(*arrays, **options), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("implementation", "dtype"), [("blockwise", "float16"), ("triton", "bfloat16")]
+)
+def test_sixteen_bits(implementation, dtype):
+    arrays, options = case(130, 130, 64, features="causal", dtype=dtype)
+    found = run(*arrays, implementation=implementation, **options)
+    assert {array.dtype.name for array in found[:4]} == {dtype}
+    assert_close(found, definition(*arrays, **options), float(jnp.finfo(dtype).eps))
+
+
+@pytest.mark.parametrize(
+    ("implementation", "mesh", "options"),
+    [
+        ("blockwise", "context=4,tensor=2", {"features": ALL}),
+        ("blockwise", "context=3", {"features": "key_mask"}),
+        ("triton", "data=2,context=2", {"features": ALL}),
+        ("blockwise", "data=2,context=2,tensor=2", {"features": "causal", "bias": (1, 1, 1, 75)}),
+    ],
+)
+def test_on_a_mesh(implementation, mesh, options):
+    (arrays, options), mesh = case(75, 75, 16, (4, 2), **options), mesh_of(mesh)
+    found = run(*arrays, implementation=implementation, mesh=mesh, **options)
+    assert_close(found, definition(*arrays, **options), 1e-5)
+
+
+def test_sharded_inputs_stay_on_their_devices():
+    mesh = js.make_mesh(data=2, tensor=2)
+    sharding = jax.NamedSharding(mesh, jax.P("data", None, "tensor"))
+    q = jax.device_put(case(8, 8, 16, (4, 4))[0][0], sharding)
+    program = jax.jit(lambda q: js.flash_attention(q, q, q, causal=True)).lower(q).compile()
+    assert "all-gather" not in program.as_text()
+    assert program(q).sharding.is_equivalent_to(sharding, 4)
+
+
+def test_dropout_is_the_same_everywhere():
+    arrays, options = case(70, 70, 16, features="causal")
+    options |= {"dropout_rate": 0.3, "dropout_key": jax.random.key(1)}
+    expected = run(*arrays, implementation="reference", **options)
+    assert relative_error(expected[0], definition(*arrays, causal=True)[0]) > 0.3
+    assert_close(run(*arrays, implementation="triton", **options), expected, 1e-5)
+    assert_close(run(*arrays, mesh=js.make_mesh(data=2, context=2), **options), expected, 1e-5)
+
+
+def test_dropout_keeps_the_right_share():
+    q, v = (
+        np.zeros((2, 64, 2, 64), "f"),
+        np.tile(np.eye(64, dtype="f")[None, :, None], (2, 1, 2, 1)),
+    )
+    first, second = (
+        np.asarray(js.flash_attention(q, q, v, dropout_rate=0.25, dropout_key=jax.random.key(seed)))
+        for seed in (0, 1)
+    )
+    np.testing.assert_allclose(np.unique(first), [0, 1 / 64 / 0.75], rtol=1e-6)
+    assert (first == 0).mean() == pytest.approx(0.25, abs=0.01)
+    for a, b in ((first, second), (first[0], first[1]), (first[:, :, 0], first[:, :, 1])):
+        assert ((a == 0) & (b == 0)).mean() == pytest.approx(0.25**2, abs=0.01)
+
+
+@pytest.mark.parametrize("implementation", ["blockwise", "triton"])
+def test_rows_under_a_huge_negative_bias(implementation):
+    arrays, _ = case(20, 20, 16)
+    bias = np.zeros((1, 1, 20, 20), "f")
+    bias[..., 3, :], bias[..., 4, :], bias[..., 5, :] = -1e9, -np.inf, np.finfo("f").min
+    found = run(*arrays, bias=bias, implementation=implementation)
+    assert not np.asarray(found[0])[:, 4:6].any()
+    assert_close(found, run(*arrays, bias=bias, implementation="reference"), 1e-5)
+
+
+def test_masked_tiles_are_not_visited():
+    def ranges(causal=False, window=None, key_mask=None, segment_ids=None):
+        terms = mask_terms(
+            64, 64, causal=causal, window=window, key_mask=key_mask, segment_ids=segment_ids
+        )
+        return np.stack(live_range(live_tiles(terms, 1, (4, 4))), -1)[0].tolist()
+
+    assert ranges(causal=True) == [[0, 1], [0, 2], [0, 3], [0, 4]]
+    assert ranges(causal=True, window=10) == [[0, 1], [0, 2], [1, 3], [2, 4]]
+    assert ranges(causal=True, key_mask=np.arange(64)[None] >= 32) == [
+        [0, 0],
+        [0, 0],
+        [2, 3],
+        [2, 4],
+    ]
+    assert ranges(segment_ids=(np.arange(64)[None] // 32,) * 2) == [[0, 2], [0, 2], [2, 4], [2, 4]]

@@ -1,0 +1,31 @@
+import os
+from importlib.metadata import version
+from pathlib import Path
+
+# Before JAX starts. The shapes are tiny, so the time goes into compiling: do that cheaply, once.
+_OLD_EMITTERS = " --xla_cpu_use_fusion_emitters=false" * version("jaxlib").startswith("0.10.")
+os.environ.update(
+    JAX_PLATFORMS="cpu",
+    JAX_NUM_CPU_DEVICES="8",
+    PJRT_NPROC="16",
+    XLA_FLAGS="--xla_backend_optimization_level=0" + _OLD_EMITTERS,
+    JAX_COMPILATION_CACHE_DIR=str(Path(__file__).parent.parent / ".cache" / "jax"),
+    JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.2",
+    JAX_DEFAULT_MATMUL_PRECISION="highest",
+    JAX_NUMPY_RANK_PROMOTION="raise",
+    OMP_NUM_THREADS="1",
+)
+
+import hypothesis
+import pytest
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    phases=[hypothesis.Phase.explicit, hypothesis.Phase.generate],
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+pytest.register_assert_rewrite("tests.support")

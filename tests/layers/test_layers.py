@@ -1,0 +1,127 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import jaxshard as js
+from jaxshard.layers.heads import HeadPlan
+from tests.support import assert_close, mesh_of, shard_shapes
+
+X = np.random.default_rng(0).normal(size=(4, 6, 16)).astype("f")
+
+
+def test_column_then_row():
+    options = {"mesh": js.make_mesh(data=2, tensor=4), "rngs": nnx.Rngs(0)}
+    column = js.layers.ColumnParallelLinear(16, 24, **options)
+    gathering = js.layers.ColumnParallelLinear(16, 24, gather_output=True, **options)
+    row = js.layers.RowParallelLinear(24, 8, **options)
+    row.bias[...] += 1
+    assert (shard_shapes(column.kernel[...]), shard_shapes(row.kernel[...])) == (
+        {(16, 6)},
+        {(6, 8)},
+    )
+    assert (shard_shapes(column(X)), shard_shapes(gathering(X))) == ({(2, 6, 6)}, {(2, 6, 24)})
+    expected = X @ np.asarray(column.kernel[...]) @ np.asarray(row.kernel[...]) + 1
+    assert_close(row(column(X)), expected, 1e-6)
+    assert_close(row(column(X[0, 0])), expected[0, 0], 1e-6)
+    with pytest.raises(ValueError, match=r"24 features.*\(4, 6, 16\)"):
+        row(X)
+
+
+@settings(max_examples=5)
+@given(
+    vocab=st.integers(2, 70),
+    multiple=st.sampled_from([1, 7, 128]),
+    chunk_size=st.sampled_from([None, 1, 5, 1000]),
+    mesh=st.sampled_from([None, "tensor=8", "fsdp=2,context=4", "pipeline=2,tensor=3"]),
+)
+def test_cross_entropy(vocab, multiple, chunk_size, mesh):
+    init = jax.nn.initializers.normal(3.0)
+    head = js.layers.VocabParallelEmbedding(
+        vocab,
+        16,
+        vocab_multiple=multiple,
+        embedding_init=init,
+        mesh=mesh_of(mesh),
+        rngs=nnx.Rngs(0),
+    )
+    assert len(head.embedding) % multiple == 0
+    labels = np.random.default_rng(vocab).integers(-1, vocab, (4, 6))
+    labels[labels < 0] = -100
+
+    def ours(head, x):
+        return js.layers.cross_entropy(x, head, labels, chunk_size=chunk_size).loss
+
+    def plain(head, x):
+        logits = x @ head.embedding[:vocab].T
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, np.maximum(labels, 0))
+        return (losses * (labels >= 0)).sum() / (labels >= 0).sum()
+
+    assert_close(*(jax.jit(jax.value_and_grad(f, (0, 1)))(head, X) for f in (ours, plain)), 1e-5)
+
+
+@pytest.mark.parametrize("after_norm", [False, True])
+def test_gpt_block_residuals(after_norm):
+    block = js.layers.GPTBlock(
+        16, 2, mlp_ratio=1.5, apply_post_layer_norm=after_norm, rngs=nnx.Rngs(0)
+    )
+    assert block.mlp.up.kernel.shape == (16, 24)
+
+    def by_parts(x):
+        for norm, branch in ((block.attention_norm, block.attention), (block.mlp_norm, block.mlp)):
+            x = (norm(x) if after_norm else x) + branch(norm(x))
+        return x
+
+    assert_close(jax.jit(block)(3 * X), jax.jit(by_parts)(3 * X), 1e-6)
+
+
+@pytest.mark.parametrize("norm", [js.layers.LayerNorm, js.layers.RMSNorm])
+def test_norms_do_not_overflow_float16(norm):
+    narrow, wide = (norm(16, dtype=dtype, rngs=nnx.Rngs(0)) for dtype in ("float16", "float32"))
+    assert_close(narrow(jnp.array(1000 * X, "float16")), wide(1000 * X), 1e-3)
+
+
+def test_dropout_masks_are_independent():
+    rngs = nnx.Rngs(0)
+    site, other = (js.layers.Dropout(0.25, rngs=rngs) for _ in range(2))
+    x = np.ones((16, 32, 64), "f")
+    first, later, elsewhere = (np.asarray(dropout(x)) == 0 for dropout in (site, site, other))
+    assert first.mean() == pytest.approx(0.25, abs=0.01)
+    for mask in (later, elsewhere, *(np.roll(first, 1, axis) for axis in range(3))):
+        assert (first & mask).mean() == pytest.approx(0.25**2, abs=0.01)
+    assert set(np.unique(site(x))) == {0, np.float32(1 / 0.75)}
+    site.eval()
+    assert site(x) is x
+
+
+def test_each_layer_of_a_stack_has_its_own_mask():
+    def layer(rngs):
+        return js.layers.Dropout(0.5, rngs=rngs)
+
+    stack = js.layers.LayerStack(layer, 3, rngs=nnx.Rngs(0))
+    assert (stack(np.ones((16, 32, 64), "f")) != 0).mean() == pytest.approx(0.5**3, abs=0.01)
+
+
+@given(st.integers(1, 8), st.integers(1, 8), st.integers(1, 16))
+def test_any_head_count_divides(kv_heads, group, shards):
+    heads = kv_heads * group
+    plan = HeadPlan.of(heads, kv_heads, shards)
+    assert plan.padded_kv_heads * plan.copies % shards == 0
+    assert plan.copies * plan.group >= group and plan.padded_kv_heads >= kv_heads
+    assert plan.is_identity or kv_heads % shards
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "shards", "computed"), [(28, 4, 8, 32), (14, 2, 4, 16), (9, 3, 2, 12)]
+)
+def test_spreading_heads(heads, kv_heads, shards, computed):
+    plan = HeadPlan.of(heads, kv_heads, shards)
+    queries = np.asarray(plan.spread_queries(jnp.arange(1, heads + 1)[None], 1))[0]
+    keys = np.repeat(plan.spread_keys(jnp.arange(kv_heads), 0), plan.group)
+    assert len(queries) == computed
+    assert list(keys[queries > 0]) == [head // (heads // kv_heads) for head in range(heads)]
+    assert list(plan.true_heads(queries[None])[0]) == list(range(1, heads + 1))

@@ -1,0 +1,176 @@
+"""Outputs and gradients beside PyTorch's, on checkpoints that transformers wrote."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import jaxshard as js
+from tests.support import assert_close, loss_and_grads, mesh_of, oracle, text_batch
+
+pytestmark = pytest.mark.oracle
+
+CLASSES = {
+    "GPT2Model": {},
+    "GPT2LMHeadModel": {},
+    "GPT2ForSequenceClassification": {"num_labels": 3, "pad_token_id": 0},
+    "Qwen2Model": {},
+    "Qwen2ForCausalLM": {},
+    "Qwen2ForSequenceClassification": {"num_labels": 3, "pad_token_id": 0},
+    "Qwen2ForTokenClassification": {"num_labels": 3},
+    "LlamaForCausalLM": {"tie_word_embeddings": True, "pad_token_id": 7},
+}
+
+
+def batch_for(architecture):
+    batch = text_batch()
+    # Padding is token 0 and nothing else is, so both libraries pool at the same place.
+    batch["input_ids"] = np.maximum(batch["input_ids"], 1) * batch["attention_mask"]
+    if "Sequence" in architecture:
+        batch["labels"] = np.array([0, 2, 1, -100, 2, 2, 0, 1])
+    elif "Token" in architecture:
+        batch["labels"] = np.where(batch["labels"] < 0, -100, batch["labels"] % 3)
+    return batch
+
+
+@pytest.mark.parametrize("mesh", ["data=2", "fsdp=2", "tensor=2", "data=2,fsdp=2,tensor=2"])
+@pytest.mark.parametrize("architecture", CLASSES)
+def test_loss_and_every_gradient(architecture, mesh):
+    theirs, folder = oracle.checkpoint(architecture, **CLASSES[architecture])
+    model, batch = js.from_pretrained(folder, mesh=mesh_of(mesh)), batch_for(architecture)
+    assert type(model).__name__ == architecture
+    if architecture in ("GPT2Model", "Qwen2Model"):
+        del batch["labels"]
+        expected = oracle.loss_and_grads(theirs, batch, lambda out: out[0].sin().sum())
+        found = loss_and_grads(model, batch, loss_fn=lambda out, _: (jnp.sin(out[0]).sum(), 1))
+    else:
+        expected, found = oracle.loss_and_grads(theirs, batch), loss_and_grads(model, batch)
+    assert_close(found, expected)
+
+
+def logits_beside_pytorch(architecture, config, batch, **overrides):
+    theirs, folder = oracle.checkpoint(architecture, **config)
+    ours = nnx.jit(lambda model, batch: model(**batch).logits)
+    found = ours(js.from_pretrained(folder, **overrides), batch)
+    return found, oracle.numpy(oracle.call(theirs, batch).logits)
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 0.1, "high_freq_factor": 1.0}
+SLIDING = {"use_sliding_window": True, "sliding_window": 3, "num_hidden_layers": 3}
+SWITCHES = [
+    ("GPT2LMHeadModel", {"scale_attn_weights": False, "n_inner": 20, "layer_norm_epsilon": 0.1}),
+    ("GPT2LMHeadModel", {"scale_attn_by_inverse_layer_idx": True, "reorder_and_upcast_attn": True}),
+    ("GPT2LMHeadModel", {"activation_function": "relu", "tie_word_embeddings": False}),
+    ("Qwen2ForCausalLM", SLIDING | {"max_window_layers": 2, "rope_parameters": YARN}),
+    (
+        "Qwen2ForCausalLM",
+        SLIDING | {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]},
+    ),
+    (
+        "LlamaForCausalLM",
+        {"attention_bias": True, "mlp_bias": True, "head_dim": 16, "rope_parameters": LLAMA3},
+    ),
+]
+
+
+@pytest.mark.parametrize(("architecture", "config"), SWITCHES)
+def test_config_switches(architecture, config):
+    batch = text_batch()
+    del batch["labels"]
+    real = batch["attention_mask"] == 1  # padding beyond a window's reach sees no key at all
+    assert_close(*(logits[real] for logits in logits_beside_pytorch(architecture, config, batch)))
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_type": "default", "rope_theta": 1e6},
+        {"rope_type": "linear", "factor": 3.0},
+        YARN | {"original_max_position_embeddings": 32768, "rope_theta": 1e6},
+        YARN | {"beta_fast": 2, "beta_slow": 0.1, "truncate": False, "attention_factor": 1.3},
+        YARN | {"mscale": 0.7, "mscale_all_dim": 1.1},
+        LLAMA3
+        | {
+            "original_max_position_embeddings": 8192,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+        },
+    ],
+)
+def test_rotary_frequencies(rope):
+    from transformers.models.qwen2.modeling_qwen2 import Qwen2RotaryEmbedding
+
+    config = oracle.config_for("Qwen2Model", head_dim=64, rope_parameters=dict(rope))
+    theirs, ours = Qwen2RotaryEmbedding(config), js.layers.Rotary.build(64, config.rope_parameters)
+    np.testing.assert_allclose(ours.frequencies, oracle.numpy(theirs.inv_freq), rtol=1e-6)
+    assert ours.gain == pytest.approx(theirs.attention_scaling)
+
+
+def test_activations():
+    import torch
+    from transformers.activations import ACT2FN
+
+    from jaxshard.layers.mlp import ACTIVATIONS
+
+    x = np.linspace(-8, 8, 65, dtype="f")
+    found = {name: activation(jnp.array(x)) for name, activation in ACTIVATIONS.items()}
+    assert_close(found, {name: oracle.numpy(ACT2FN[name](torch.tensor(x))) for name in found}, 1e-6)
+
+
+@pytest.mark.parametrize("architecture", ["GPT2LMHeadModel", "Qwen2ForCausalLM"])
+def test_every_output_field(architecture):
+    theirs, folder = oracle.checkpoint(architecture)
+    batch, wanted = text_batch(rows=3), {"output_hidden_states": True, "output_attentions": True}
+    found = js.from_pretrained(folder, mesh=js.make_mesh(data=2, tensor=4))(**batch, **wanted)
+    expected = oracle.call(theirs, batch, **wanted)
+    assert_close(found.logits, oracle.numpy(expected.logits))
+    for name in ("hidden_states", "attentions"):
+        assert_close(found[name], tuple(map(oracle.numpy, expected[name])))
+    log_probs = oracle.numpy(expected.logits.log_softmax(-1))[:, :-1]
+    targets = batch["labels"][:, 1:]
+    picked = np.take_along_axis(log_probs, np.maximum(targets, 0)[..., None], -1)[..., 0]
+    assert_close(found.token_log_probs, np.pad(picked * (targets >= 0), ((0, 0), (1, 0))))
+    assert found.loss_count == (targets >= 0).sum()
+    assert_close((found.loss, found.loss_sum / found.loss_count), (expected.loss.item(),) * 2)
+
+
+def test_embeddings_token_types_and_given_positions():
+    random = np.random.default_rng(0)
+    batch = {
+        "inputs_embeds": random.normal(size=(2, 6, 32)).astype("f"),
+        "token_type_ids": random.integers(0, 9, (2, 6)),
+        "position_ids": np.arange(3, 15, 2)[None],
+        "attention_mask": np.ones((2, 6), int),
+    }
+    assert_close(*logits_beside_pytorch("GPT2LMHeadModel", {}, batch))
+
+
+def test_square_mask_replaces_the_causal_one():
+    prefix_visible = np.tri(7, dtype=bool) | (np.arange(7) < 3)
+    mask = np.where(prefix_visible, 0, np.finfo("f").min).astype("f")
+    batch = {
+        "input_ids": text_batch(2, 7)["input_ids"],
+        "attention_mask": np.tile(mask, (2, 1, 1, 1)),
+    }
+    assert_close(*logits_beside_pytorch("Qwen2ForCausalLM", {}, batch))
+
+
+@pytest.mark.parametrize(
+    ("config", "labels"),
+    [
+        ({"num_labels": 1}, np.linspace(-1, 1, 8)),
+        ({"num_labels": 3, "problem_type": "regression"}, np.linspace(-1, 1, 24).reshape(8, 3)),
+        ({"num_labels": 3, "pad_token_id": 0, "hidden_act": "gelu"}, np.eye(8, 3)),
+    ],
+    ids=["regression", "vector regression", "multi-label"],
+)
+def test_other_classification_problems(config, labels):
+    architecture = "Qwen2ForSequenceClassification"
+    theirs, folder = oracle.checkpoint(architecture, **{"pad_token_id": 0} | config)
+    batch = {
+        "input_ids": batch_for(architecture)["input_ids"],
+        "labels": labels,
+    }  # pooled by pad id
+    found = loss_and_grads(js.from_pretrained(folder), batch, microbatches=2)
+    assert_close(found, oracle.loss_and_grads(theirs, batch))

@@ -1,0 +1,141 @@
+"""What the compiler makes of the library for H100s. Nothing here runs."""
+
+import jax
+import pytest
+
+import jaxshard as js
+from tests.support import config_for, h100
+
+pytestmark = pytest.mark.h100
+
+WIDE = {"hidden_size": 512, "num_attention_heads": 8, "num_key_value_heads": 4}
+QWEN2 = config_for(
+    "Qwen2ForCausalLM", **WIDE, intermediate_size=1536, vocab_size=4096, num_hidden_layers=16
+)
+GPT2 = config_for("GPT2LMHeadModel", n_embd=512, n_head=8, vocab_size=50257, n_positions=1024)
+
+
+def report(**sizes):
+    """The figures in the docs; pytest shows them with -rP."""
+    print(", ".join(f"{name} {size / 1e6:.0f} MB" for name, size in sizes.items()))
+
+
+@pytest.mark.parametrize(
+    ("length", "head_dim", "dtype"),
+    [
+        (196, 80, "bfloat16"),
+        (257, 88, "float16"),
+        (1024, 256, "bfloat16"),
+        (5, 16, "float32"),
+        (300, 256, "float32"),
+    ],
+)
+def test_the_kernels_compile_with_every_feature(length, head_dim, dtype):
+    mesh = h100.mesh(data=2, tensor=2)
+    q, k = (
+        h100.array(mesh, (2, length, n, head_dim), dtype, "data", None, "tensor") for n in (4, 2)
+    )
+    bias, ids = (
+        h100.array(mesh, (2, 4, length, length), dtype, "data", "tensor"),
+        h100.array(mesh, (2, length), "int32", "data"),
+    )
+
+    def loss(q, k, v, bias, ids):
+        masks = {"causal": True, "window": 99, "key_mask": ids > 0, "segment_ids": ids}
+        noise = {"dropout_rate": 0.1, "dropout_key": jax.random.key(0)}
+        return js.flash_attention(q, k, v, bias=bias, mesh=mesh, **masks, **noise).astype("f").sum()
+
+    program = h100.compiled(jax.grad(loss, (0, 1, 2, 3)), q, k, k, bias, ids)
+    for kernel in ("forward", "query_gradient", "key_gradient", "bias_gradient"):
+        assert f"flash_{kernel}" in program.as_text()
+    assert h100.collectives(program) == []
+
+
+@pytest.mark.parametrize("config", [GPT2, QWEN2], ids=["gpt2", "qwen2"])
+def test_a_block_has_two_all_reduces_and_gathers_no_weight(config):
+    model = h100.model(config, h100.mesh(tensor=4))
+    hidden = h100.array(model.mesh, (2, 256, 512), "bfloat16")
+    found = h100.collectives(h100.compiled(lambda stack, x: stack(x), model.model.stack, hidden))
+    assert [(c.kind, c.size, c.in_loop) for c in found] == [("all-reduce", hidden.size, True)] * 2
+
+
+def test_the_loss_neither_gathers_nor_holds_logits():
+    rows, length = 8, 1024
+    model = h100.model(GPT2, h100.mesh(tensor=4), remat=True)
+    program = h100.gradient_step(model, rows, length)
+    found = h100.collectives(program)
+    assert {c.kind for c in found} == {"all-reduce"}
+    assert max(c.size for c in found) == rows * length * 512
+    assert h100.temporary_bytes(program) < rows * length * 50257 / 4 * 4  # one shard's logits
+
+
+def test_rematerialisation_saves_memory():
+    def memory(remat):
+        return h100.temporary_bytes(
+            h100.gradient_step(h100.model(QWEN2, h100.mesh(), remat=remat), 4, 1024)
+        )
+
+    none, attention, mlp, block = map(memory, (False, "attention", "mlp", True))
+    report(none=none, attention=attention, mlp=mlp, block=block)
+    assert block < min(attention, mlp) and max(attention, mlp) < 0.9 * none
+
+
+def test_fsdp_keeps_no_gathered_weights():
+    config = config_for("Qwen2ForCausalLM", **WIDE, intermediate_size=4096, num_hidden_layers=32)
+    model = h100.model(config, h100.mesh(fsdp=8))
+    program = h100.gradient_step(model, 8, 16)
+    assert h100.temporary_bytes(program) < 0.5 * 2 * js.summary(model).parameters
+    gathers = [c for c in h100.collectives(program) if c.kind == "all-gather" and c.in_loop]
+    assert {c.dtype for c in gathers} == {"bf16"}
+
+
+def test_sequence_parallelism_scatters_and_saves_memory():
+    plain, split = (
+        h100.gradient_step(h100.model(QWEN2, h100.mesh(tensor=4), sequence_parallel=on), 2, 4096)
+        for on in (False, True)
+    )
+    in_layers = [c for c in h100.collectives(split) if c.in_loop and c.size >= 2 * 1024 * 512]
+    assert {c.kind for c in in_layers} == {"reduce-scatter", "all-gather"}
+    report(plain=h100.temporary_bytes(plain), split=h100.temporary_bytes(split))
+    assert h100.temporary_bytes(split) < 0.8 * h100.temporary_bytes(plain)
+
+
+def test_context_parallelism_divides_activation_memory():
+    whole, split = (
+        h100.temporary_bytes(h100.gradient_step(h100.model(QWEN2, h100.mesh(context=n)), 1, 32768))
+        for n in (1, 4)
+    )
+    report(whole=whole, split=split)
+    assert split <= 0.35 * whole
+
+
+def test_1f1b_memory_does_not_grow_with_microbatches():
+    model = h100.model(QWEN2, h100.mesh(pipeline=4, tensor=2))
+    few, many = (
+        h100.gradient_step(model, 2 * count, 1024, microbatches=count) for count in (8, 32)
+    )
+    assert "flash_key_gradient" in many.as_text()
+    report(few=h100.temporary_bytes(few), many=h100.temporary_bytes(many))
+    assert h100.temporary_bytes(many) <= 1.1 * h100.temporary_bytes(few)
+    assert not [c for c in h100.collectives(many) if c.kind == "all-gather"]
+
+
+def test_interleaved_ring_attention_compiles():
+    model = h100.model(QWEN2, h100.mesh(pipeline=2, context=2, tensor=2), pipeline_chunks=2)
+    program = h100.gradient_step(model, 4, 1024, microbatches=4, schedule="interleaved")
+    assert "flash_key_gradient" in program.as_text()
+    assert not [c for c in h100.collectives(program) if c.kind == "all-gather" and c.dtype != "s32"]
+
+
+@pytest.mark.parametrize(("pipeline", "microbatches"), [(1, 1), (1, 4), (2, 4)])
+def test_replicas_reduce_gradients_once_in_float32(pipeline, microbatches):
+    model = h100.model(QWEN2, h100.mesh(data=2, pipeline=pipeline))
+    program = h100.gradient_step(model, 8, 24, microbatches=microbatches)
+    reductions = [c for c in h100.collectives(program) if c.kind == "all-reduce" and c.size >= 256]
+    # A pipeline also sums activations and softmax statistics, which are small beside any matrix.
+    in_loop = [c for c in reductions if c.in_loop]
+    assert all(c.size <= 24 * 512 for c in in_loop) and (pipeline > 1 or not in_loop)
+    once = [c for c in reductions if not c.in_loop]
+    assert {c.dtype for c in once} == {"f32"}
+    held = sum(row.bytes_per_device for row in js.summary(model).rows) // 4
+    assert 0 <= sum(c.size for c in once) - held <= 2  # the loss and its count may ride along

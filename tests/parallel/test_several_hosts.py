@@ -1,0 +1,82 @@
+"""Two real processes, on loopback."""
+
+import concurrent.futures
+import json
+import re
+import socket
+
+import pytest
+from safetensors.numpy import load_file
+
+import jaxshard as js
+from tests.support import assert_close, on_one_device, run_python, tiny
+from tests.support.text import language_model_folder
+
+
+@pytest.fixture
+def port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def in_two_processes(start):
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        results = list(pool.map(start, range(2)))
+    assert not any(r.returncode for r in results), "".join(r.stderr for r in results)
+    return results
+
+
+def test_loading_training_and_saving(tmp_path, port):
+    model = tiny()
+    js.save_pretrained(model, tmp_path / "source")
+    in_two_processes(
+        lambda rank: run_python(
+            *("-m", "tests.parallel.two_processes", rank, f"127.0.0.1:{port}", tmp_path),
+            check=False,
+            JAX_NUM_CPU_DEVICES="2",
+            JAX_COMPILATION_CACHE_DIR=None,
+        )
+    )
+    loss, grads = on_one_device()
+    for rank in range(2):
+        report = json.loads((tmp_path / f"{rank}.json").read_text())
+        assert report["loss"] == pytest.approx(loss, rel=1e-5)
+        assert report["read"] < 0.55 * js.summary(model).parameters
+    expected = {name: value - 0.1 * grads[name] for name, value in js.state_dict(model).items()}
+    assert_close(load_file(tmp_path / "trained/model.safetensors"), expected)
+
+
+def test_the_example_under_slurm(tmp_path, port):
+    source, text = language_model_folder(tmp_path)
+    options = ("--model", source, "--text", text, "--out", tmp_path / "out", "--length", 16)
+
+    def task(rank):
+        return run_python(
+            *(
+                "examples/finetune.py",
+                *options,
+                "--learning-rate",
+                0.01,
+                "--mesh",
+                "fsdp=2,tensor=2",
+            ),
+            check=False,
+            SLURM_JOB_ID="1",
+            SLURM_STEP_NODELIST="127.0.0.1",
+            SLURM_NTASKS="2",
+            SLURM_STEP_NUM_TASKS="2",
+            SLURM_STEP_NUM_NODES="1",
+            SLURM_PROCID=str(rank),
+            SLURM_LOCALID=str(rank),
+            JAX_COORDINATOR_PORT=str(port),
+            JAX_COORDINATOR_BIND_ADDRESS=f"127.0.0.1:{port}",
+            JAX_NUM_CPU_DEVICES=None,
+            JAX_COMPILATION_CACHE_DIR=None,
+        )
+
+    first, second = in_two_processes(task)
+    losses = [float(loss) for loss in re.findall(r"fixed batches: (\S+)", first.stdout)]
+    assert losses[-1] < losses[0] / 2
+    assert "loss" not in second.stdout
+    assert js.summary(js.from_pretrained(tmp_path / "out")).parameters > 0

@@ -1,0 +1,61 @@
+"""One of two processes, with two devices each: RANK ADDRESS FOLDER"""
+
+import json
+import sys
+from pathlib import Path
+
+import jax
+import optax
+import pytest
+from flax import nnx
+
+import jaxshard as js
+from jaxshard.weights import safetensors_format
+from tests.support import text_batch
+
+rank, address, folder = int(sys.argv[1]), sys.argv[2], Path(sys.argv[3])
+jax.distributed.initialize(
+    address, 2, rank, coordinator_bind_address=address, cluster_detection_method="deactivate"
+)
+batch = text_batch()
+own_rows = {name: rows[4 * rank : 4 * rank + 4] for name, rows in batch.items()}
+report = {"read": 0}
+
+
+def counting(read):
+    def read_region(*arguments):
+        values = read(*arguments)
+        report["read"] += values.size
+        return values
+
+    return read_region
+
+
+safetensors_format._read_region = counting(safetensors_format._read_region)
+with pytest.raises(ValueError, match="must cover all"):
+    js.make_mesh(tensor=2)
+
+# Rows lie with their process on the first mesh, and on both processes on the second.
+for mesh in (js.make_mesh(data=2, tensor=2), js.make_mesh(pipeline=2, tensor=2)):
+    local, whole = js.shard_batch(own_rows, mesh, local=True), js.shard_batch(batch, mesh)
+    assert all((local[name] == whole[name]).all() for name in batch)
+with pytest.raises(ValueError, match="same shapes"):
+    js.shard_batch(text_batch(length=5 + rank), mesh, local=True)
+
+model = js.from_pretrained(folder / "source", mesh=mesh)
+optimizer = js.place(nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param), mesh)
+
+
+@nnx.jit(donate_argnums=(0, 1))
+def step(model, optimizer, batch):
+    loss, grads = js.value_and_grad(model, batch, microbatches=2)
+    optimizer.update(model, grads)
+    return loss
+
+
+report["loss"] = float(step(model, optimizer, local))
+with pytest.raises(OSError, match="holds no model|first process"):
+    js.save_pretrained(model, folder)
+js.save_pretrained(model, folder / "trained")
+assert (folder / "trained/config.json").exists()
+(folder / f"{rank}.json").write_text(json.dumps(report))

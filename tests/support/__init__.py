@@ -1,0 +1,105 @@
+"""Tiny models and batches, and the comparisons that the tests share."""
+
+import functools
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import transformers
+from flax import nnx
+
+import jaxshard as js
+
+ROOT = Path(__file__).parent.parent.parent
+VOCAB = 101
+_GPT2 = {"n_embd": 32, "n_head": 4, "n_layer": 2, "n_positions": 24}
+_NO_DROPOUT = {"attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0}
+_QWEN2 = {
+    "hidden_size": 32,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "num_hidden_layers": 2,
+    "intermediate_size": 48,
+    "max_position_embeddings": 64,
+}
+DROPOUT = {"attn_pdrop": 0.2, "resid_pdrop": 0.2, "embd_pdrop": 0.2}
+
+
+def config_for(architecture, **overrides):
+    common = {"vocab_size": VOCAB, "bos_token_id": 1, "eos_token_id": 2}
+    common["architectures"] = [architecture]
+    if architecture.startswith("GPT2"):
+        return transformers.GPT2Config(**common | _GPT2 | _NO_DROPOUT | overrides)
+    kind = (
+        transformers.LlamaConfig if architecture.startswith("Llama") else transformers.Qwen2Config
+    )
+    return kind(**common | _QWEN2 | overrides)
+
+
+def mesh_of(text):
+    return js.parse_mesh(text) if text else None
+
+
+def tiny(architecture="GPT2LMHeadModel", mesh=None, config=None, **options):
+    """A model whose weights are large enough for every part of it to matter."""
+    config = config_for(architecture, initializer_range=0.2, **config or {})
+    return js.from_config(config, mesh=mesh_of(mesh), rngs=nnx.Rngs(0), **options)
+
+
+def text_batch(rows=8, length=11, seed=0):
+    """Rows of unequal length, padded on the right, with their own tokens as labels."""
+    random = np.random.default_rng(seed)
+    ids = random.integers(0, VOCAB, (rows, length))
+    lengths = random.integers(2, length + 1, (rows, 1))
+    lengths[0] = length
+    mask = (np.arange(length) < lengths).astype(np.int64)
+    return {"input_ids": ids, "attention_mask": mask, "labels": np.where(mask, ids, -100)}
+
+
+def relative_error(found, expected):
+    found, expected = np.asarray(found, np.float64), np.asarray(expected, np.float64)
+    assert found.shape == expected.shape
+    return np.linalg.norm(found - expected) / max(np.linalg.norm(expected), 1e-30)
+
+
+def assert_close(found, expected, tolerance=1e-4):
+    """Each array of two pytrees agrees in relative norm."""
+    assert jax.tree.structure(found) == jax.tree.structure(expected)
+    pairs = zip(jax.tree.leaves_with_path(found), jax.tree.leaves(expected), strict=True)
+    errors = {jax.tree_util.keystr(path): relative_error(a, b) for (path, a), b in pairs}
+    assert errors
+    assert {name: error for name, error in errors.items() if not error <= tolerance} == {}
+
+
+def loss_and_grads(model, batch, **options):
+    loss, grads = js.value_and_grad(model, js.shard_batch(batch, model.layout), **options)
+    return float(loss), js.state_dict(grads)
+
+
+@functools.cache
+def on_one_device(architecture="GPT2LMHeadModel"):
+    return loss_and_grads(tiny(architecture), text_batch())
+
+
+def shard_shapes(array):
+    return {shard.data.shape for shard in array.addressable_shards}
+
+
+def bytes_by_device(tree):
+    held = {}
+    for array in jax.tree.leaves(tree):
+        for shard in array.addressable_shards:
+            held[shard.device.id] = held.get(shard.device.id, 0) + shard.data.nbytes
+    return held
+
+
+def run_python(*arguments, check=True, **environment):
+    """A new interpreter that starts with the tests' settings; None unsets a variable."""
+    env = {name: value for name, value in (os.environ | environment).items() if value is not None}
+    command = [sys.executable, *map(str, arguments)]
+    result = subprocess.run(command, env=env, cwd=ROOT, capture_output=True, text=True, timeout=600)
+    assert not (check and result.returncode), result.stdout + result.stderr
+    return result

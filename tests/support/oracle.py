@@ -1,0 +1,69 @@
+"""PyTorch transformers, the reference. It is imported late: other tests run without it."""
+
+import functools
+import json
+import tempfile
+
+import numpy as np
+import transformers
+
+from tests.support import config_for
+
+_FOLDERS = tempfile.TemporaryDirectory()
+
+
+def randomise(model):
+    """Gives every tensor a value that matters: transformers starts biases at 0 and norms at 1."""
+    import torch
+
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        is_gain = parameter.ndim == 1 and name.endswith("weight")
+        parameter.data = is_gain + 0.2 * noise
+    return model.eval()
+
+
+def checkpoint(architecture, **overrides):
+    """A random PyTorch model, and the folder that transformers saved it in."""
+    return _checkpoint(architecture, json.dumps(overrides, sort_keys=True))
+
+
+@functools.cache
+def _checkpoint(architecture, overrides):
+    config = config_for(architecture, attn_implementation="eager", **json.loads(overrides))
+    model = randomise(getattr(transformers, architecture)(config))
+    folder = tempfile.mkdtemp(dir=_FOLDERS.name)
+    model.save_pretrained(folder)
+    return model, folder
+
+
+def call(model, batch, **options):
+    import torch
+
+    def tensor(array):
+        array = np.array(array)
+        return torch.from_numpy(array.astype("f") if array.dtype == np.float64 else array)
+
+    return model(**{name: tensor(array) for name, array in batch.items()}, **options)
+
+
+def numpy(tensor):
+    return tensor.detach().float().numpy().copy()
+
+
+def loss_and_grads(model, batch, loss_of=lambda output: output.loss):
+    model.zero_grad()
+    loss = loss_of(call(model, batch))
+    loss.backward()
+    grads = {name: numpy(p.grad) for name, p in model.named_parameters() if p.grad is not None}
+    return loss.item(), grads
+
+
+def reopen(folder, architecture):
+    """Loads a folder, which must have no missing or unexpected key."""
+    model, report = getattr(transformers, architecture).from_pretrained(
+        folder, output_loading_info=True
+    )
+    assert not any(report.values()), report
+    return model

@@ -1,0 +1,167 @@
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import jaxshard as js
+from tests.support import (
+    DROPOUT,
+    assert_close,
+    loss_and_grads,
+    on_one_device,
+    relative_error,
+    text_batch,
+    tiny,
+)
+
+
+def pair_loss(output, part):
+    """Rows 2i and 2i + 1 belong together."""
+    first, second = output.token_log_probs.sum(1).reshape(-1, 2).T
+    weights = part["extra"]["weight"][::2] * part["extra"]["gain"]
+    return (
+        (weights * jnp.tanh((first - second) / 20)).sum(),
+        len(first),
+        {"won": (first > second).sum()},
+    )
+
+
+@pytest.mark.parametrize("mesh", ["data=2", "data=2,pipeline=2"])
+def test_a_loss_over_pairs_with_extras_and_metrics(mesh):
+    batch = text_batch() | {"extra": {"weight": np.arange(8.0), "gain": 0.5}}
+
+    def plain(model):
+        total, count, metrics = pair_loss(model(**text_batch()), batch)
+        return total / count, metrics
+
+    expected, expected_grads = nnx.jit(nnx.value_and_grad(plain, has_aux=True))(tiny())
+    # Each replica holds one row of a pair, and loss_fn must still see both.
+    found, grads = js.value_and_grad(
+        tiny(mesh=mesh), batch, microbatches=4, loss_fn=pair_loss, has_aux=True
+    )
+    assert_close((found, js.state_dict(grads)), (expected, js.state_dict(expected_grads)))
+
+
+def test_a_loss_fn_sees_the_present_value_of_what_it_closes_over():
+    model, gain = tiny(config={"n_layer": 1}), [1.0]
+
+    def loss_fn(output, _):
+        return gain[0] * output.loss_sum, output.loss_count
+
+    first, _ = js.value_and_grad(model, text_batch(), loss_fn=loss_fn)
+    gain[0] = 2.0
+    assert js.value_and_grad(model, text_batch(), loss_fn=loss_fn)[0] == pytest.approx(2 * first)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "mesh", "tolerance"),
+    [("bfloat16", "pipeline=2,tensor=2", 0.1), ("float16", "fsdp=2", 0.02)],
+)
+def test_sixteen_bit_compute_over_float32_parameters(dtype, mesh, tolerance):
+    model = tiny(mesh=mesh, dtype=dtype)
+    output = nnx.eval_shape(lambda model: model(**text_batch()), model)
+    assert (output.logits.dtype, output.loss.dtype) == (dtype, "float32")
+    loss, grads = loss_and_grads(model, text_batch(), microbatches=2)
+    assert {grad.dtype.name for grad in grads.values()} == {"float32"}
+    assert_close((loss, grads), on_one_device(), tolerance)
+    assert relative_error(loss, on_one_device()[0]) > 0
+
+
+def test_differentiating_sixteen_bit_parameters_warns_once():
+    model = tiny(param_dtype="bfloat16", config={"n_layer": 1})
+    for gradient in (
+        lambda model: js.value_and_grad(model, text_batch()),
+        nnx.grad(lambda model: model(**text_batch()).loss),
+    ):
+        with pytest.warns(UserWarning, match="param_dtype=jnp.float32") as caught:
+            nnx.eval_shape(gradient, model)
+        assert len([warning for warning in caught if warning.category is UserWarning]) == 1
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        nnx.eval_shape(lambda model: model(**text_batch()), model)
+
+
+def test_dropout_moves_on_each_step_unless_given_a_key():
+    model, batch = tiny(config=DROPOUT), text_batch()
+
+    def loss(**options):
+        return float(js.value_and_grad(model, batch, **options)[0])
+
+    model.train()
+    keyed = loss(rngs=jax.random.key(1))
+    assert len({loss(), loss(), keyed, loss(rngs=nnx.Rngs(dropout=2))}) == 4
+    assert loss(rngs=jax.random.key(1)) == keyed
+    closed_over = jax.jit(lambda key: model(**batch, rngs=key).loss)
+    assert closed_over(jax.random.key(1)) == pytest.approx(keyed, rel=1e-6)
+    model.eval()
+    assert model(**batch).loss == model(**batch).loss
+
+
+def test_a_subclass_keeps_its_own_call():
+    class Doubled(js.GPT2LMHeadModel):
+        def __call__(self, **batch):
+            output = super().__call__(**batch)
+            output.loss_sum *= 2
+            return output
+
+    loss, grads = loss_and_grads(tiny(mesh="pipeline=2", cls=Doubled), text_batch(), microbatches=2)
+    assert_close((loss, grads), jax.tree.map(lambda value: 2 * value, on_one_device()))
+
+
+def test_select_trains_only_what_it_names():
+    model, wrt = (
+        tiny(mesh="data=2,pipeline=2"),
+        js.select("*.mlp.c_fc.*", "transformer.ln_f.weight"),
+    )
+    adamw = optax.adamw(0.1, mask=js.decay_mask(model))
+    optimizer = nnx.Optimizer(model, adamw, wrt=wrt)
+    before = js.state_dict(model)
+    _, grads = js.value_and_grad(model, text_batch(), wrt=wrt, microbatches=2)
+    nnx.jit(lambda model, optimizer, grads: optimizer.update(model, grads))(model, optimizer, grads)
+    grads, after = js.state_dict(grads), js.state_dict(model)
+    assert len(grads) == 5
+    assert_close(grads, {name: on_one_device()[1][name] for name in grads})
+    assert {name for name in before if (before[name] != after[name]).any()} == set(grads)
+
+
+@pytest.mark.parametrize(
+    ("patterns", "message"),
+    [
+        (["*.mlp.*", "lm_haed.*"], "'lm_haed.*' matches no tensor"),
+        (["transformer.h.0.*"], "picks transformer.h.0.* but not transformer.h.1"),
+    ],
+)
+def test_select_is_never_widened_or_empty(patterns, message):
+    with pytest.raises(ValueError, match=message):
+        nnx.Optimizer(tiny(), optax.sgd(0.1), wrt=js.select(*patterns))
+
+
+def test_decay_mask_spares_norms_and_biases():
+    model = tiny()
+    params = jax.tree.map(jnp.ones_like, nnx.state(model, nnx.Param))
+    decay = optax.add_decayed_weights(1.0, js.decay_mask(model))
+    updates, _ = decay.update(jax.tree.map(jnp.zeros_like, params), decay.init(params), params)
+    for name, update in js.state_dict(updates).items():
+        assert update.any() == (name.endswith("weight") and ".ln_" not in name), name
+
+
+@pytest.mark.parametrize(
+    ("batch", "options", "message"),
+    [
+        (text_batch(6), {"microbatches": 2}, "6 rows.*2 microbatches on 2 data shards.*such as 8"),
+        (text_batch(), {"microbatches": 0}, "microbatches=0"),
+        (text_batch(), {"schedule": "fast"}, "Unknown schedule"),
+        (text_batch() | {"labels": None}, {}, "Add labels"),
+        (text_batch() | {"extra": np.ones(4)}, {"microbatches": 2}, "extra has 4 rows"),
+        (text_batch(), {"loss_fn": lambda output, _: output.loss}, r"must return \(sum, count\)"),
+        (text_batch(), {"wrt": nnx.BatchStat}, "matches no variable"),
+        (text_batch() | {"input_ids": np.full((8, 11), 500)}, {}, "holds 500"),
+    ],
+)
+def test_bad_arguments(batch, options, message):
+    with pytest.raises(ValueError, match=message):
+        js.value_and_grad(tiny(mesh="data=2"), batch, **options)

@@ -1,0 +1,181 @@
+import dataclasses
+import json
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import jaxshard as js
+from jaxshard.weights.configs import build_config
+from jaxshard.weights.parameters import stored_parameters
+from jaxshard.weights.source import Source
+from tests.support import assert_close, config_for, run_python
+
+EMBEDDING, BIAS = "transformer.wte.weight", "transformer.h.1.ln_1.bias"
+
+
+def rewrite(folder, change):
+    save_file(change(load_file(folder / "model.safetensors")), folder / "model.safetensors")
+
+
+def reconfigure(folder, encoding="utf-8", **changes):
+    config = json.loads((folder / "config.json").read_text()) | changes
+    (folder / "config.json").write_text(json.dumps(config, indent=1), encoding, newline="\r\n")
+
+
+def test_each_shard_reads_only_its_slice(saved):
+    model = js.from_pretrained(saved[0], mesh=js.make_mesh(data=2, pipeline=2, tensor=2))
+    assert_close(js.state_dict(model), saved[1], 0)
+    read = []
+
+    def watched(tensor):
+        def read_region(region):
+            values = tensor.read_region(region)
+            read.append(values.size)
+            return values
+
+        return dataclasses.replace(tensor, read_region=read_region)
+
+    tensors = {name: watched(tensor) for name, tensor in Source.find(saved[0]).tensors.items()}
+    for parameter in stored_parameters(model):
+        parameter.load(tensors, parameter.variable[...].sharding)
+    assert sum(read) == sum(tensor.size for tensor in saved[1].values())
+    assert max(read) == 32 * 128 // 2
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda t: {name.removeprefix("transformer."): value for name, value in t.items()},
+        lambda t: {f"module._orig_mod.{name}": value for name, value in t.items()},
+        lambda t: t | {"transformer.h.0.attn.bias": np.ones((1, 1, 4, 4), bool)},
+        lambda t: t | {"lm_head.weight": t[EMBEDDING]},
+        lambda t: {name.replace(EMBEDDING, "lm_head.weight"): value for name, value in t.items()},
+        lambda t: t | {"score.weight": np.ones((2, 32), "f")},
+    ],
+    ids=["no prefix", "wrapped", "buffer", "tied twice", "tied as head", "another head"],
+)
+def test_other_spellings_of_the_same_weights(saved, folder, change):
+    rewrite(folder, change)
+    assert_close(js.state_dict(js.from_pretrained(folder)), saved[1], 0)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_saved_on_windows_with_no_architecture(saved, folder, encoding, monkeypatch):
+    reconfigure(folder, encoding, architectures=None)
+    monkeypatch.setenv("HOME", str(folder.parent))
+    assert type(js.from_pretrained("~/a model")) is js.GPT2LMHeadModel
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda t: {n: v for n, v in t.items() if n != BIAS}, f"lacks '{BIAS}'"),
+        (lambda t: t | {"adapter\x1b[2J": t[BIAS]}, r"nothing takes 'adapter\\x1b"),
+        (lambda t: t | {BIAS: t[BIAS][:5]}, r"\(5,\) in the checkpoint.*\(32,\)"),
+        (lambda t: t | {BIAS: t[BIAS].astype("int8")}, "quantised"),
+        (lambda t: t | {"lm_head.weight": t[EMBEDDING] + 1}, "tie_word_embeddings=False"),
+    ],
+)
+def test_weights_that_do_not_fit(folder, change, message):
+    rewrite(folder, change)
+    with pytest.raises(ValueError, match=message):
+        js.from_pretrained(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("model.safetensors", lambda old: old[:-9], "cut short"),
+        (
+            "model.safetensors",
+            lambda _: b"version https://git-lfs.github.com/spec/v1",
+            "git lfs pull",
+        ),
+        ("config.json", lambda old: old[:-9], "not valid JSON"),
+        ("config.json", lambda _: b'{"model_type": "bert"}', "'bert'.*gpt2, qwen2, llama"),
+        ("config.json", lambda _: b'{"model_type": "gpt2", "n_embd": "wide"}', "n_embd"),
+    ],
+)
+def test_files_that_cannot_be_used(folder, name, content, message):
+    (folder / name).write_bytes(content((folder / name).read_bytes()))
+    with pytest.raises(ValueError, match=message):
+        js.from_pretrained(folder)
+
+
+def test_missing_things(folder):
+    with pytest.raises(FileNotFoundError, match="There is no folder"):
+        js.from_pretrained(folder / "nowhere")
+    with pytest.raises(FileNotFoundError, match="could not be fetched"):
+        js.from_pretrained("nobody/nothing", local_files_only=True)
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(FileNotFoundError, match="has no 'model.safetensors'"):
+        js.from_pretrained(folder)
+    (folder / "model.safetensors.index.json").write_text('{"weight_map": {"a": "../elsewhere"}}')
+    with pytest.raises(ValueError, match="outside its folder"):
+        js.from_pretrained(folder)
+
+
+def test_a_new_head_is_reported(saved):
+    with pytest.warns(UserWarning, match="'score.weight': this head is new"):
+        model = js.from_pretrained(saved[0], cls=js.GPT2ForSequenceClassification, num_labels=3)
+    weights = js.state_dict(model)
+    assert weights.pop("score.weight").std() == pytest.approx(0.2, abs=0.05)
+    assert model.config.num_labels == 3
+    assert_close(weights, saved[1], 0)
+
+
+def test_a_lost_head_is_not_new(folder):
+    reconfigure(folder, tie_word_embeddings=False)
+    with pytest.raises(ValueError, match="lacks 'lm_head.weight'"):
+        js.from_pretrained(folder)
+
+
+def test_types(folder):
+    rewrite(folder, lambda t: {name: value.astype(jnp.bfloat16) for name, value in t.items()})
+    model = js.from_pretrained(folder)
+    assert model.dtype == model.model.norm.scale.dtype == jnp.bfloat16
+    model = js.from_pretrained(folder, param_dtype=jnp.float32, dtype="fp16")
+    assert (model.dtype, model.model.norm.scale.dtype) == (jnp.float16, jnp.float32)
+    rewrite(folder, lambda t: t | {BIAS: np.full(32, 1e6, "f")})
+    assert js.from_pretrained(folder).param_dtype == jnp.float32
+    with pytest.raises(ValueError, match="beyond float16"):
+        js.from_pretrained(folder, param_dtype="float16")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"n_layers": 1}, "Did you mean 'n_layer'"),
+        ({"torch_dtype": "float16"}, "Did you mean 'dtype'"),
+        ({"remat": "all"}, "'attention' or 'mlp'"),
+        ({"dtype": "int8"}, "float32, bfloat16 or float16"),
+        ({"cls": js.Qwen2Model}, "type 'qwen2', but got 'gpt2'"),
+    ],
+)
+def test_bad_options(saved, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        js.from_pretrained(saved[0], **options)
+
+
+def test_overrides_reach_what_is_derived_from_them():
+    content = config_for("Qwen2Model", rope_theta=5e5, num_labels=4).to_dict()
+    window = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
+    assert build_config(content, window).layer_types == ["full_attention", "sliding_attention"]
+    assert build_config(content, {"num_labels": 2}).num_labels == 2
+    assert build_config(content, {"rope_theta": 7.0}).rope_parameters["rope_theta"] == 7
+    rope = build_config(
+        content, {"rope_scaling": {"type": "linear", "factor": 2.0}}
+    ).rope_parameters
+    assert (rope["rope_type"], rope["factor"], rope["rope_theta"]) == ("linear", 2, 5e5)
+
+
+def test_loading_and_saving_need_no_pytorch(saved, tmp_path):
+    program = (
+        "import sys; sys.modules['torch'] = None\n"
+        "import jaxshard as js\n"
+        "js.save_pretrained(js.from_pretrained(sys.argv[1]), sys.argv[2])"
+    )
+    run_python("-c", program, saved[0], tmp_path)
+    assert_close(load_file(tmp_path / "model.safetensors"), saved[1], 0)
