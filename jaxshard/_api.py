@@ -2,7 +2,7 @@
 
 import jaxshard.layers as layers
 import jaxshard.models as models
-from jaxshard.attention import flash_attention
+from jaxshard.attention import FactoredBias, flash_attention
 from jaxshard.layers import GPTBlock, Qwen2DecoderLayer
 from jaxshard.models.gpt import GPT2ForSequenceClassification, GPT2LMHeadModel, GPT2Model
 from jaxshard.models.qwen2 import (
@@ -15,6 +15,14 @@ from jaxshard.models.qwen2 import (
     Qwen2ForTokenClassification,
     Qwen2Model,
 )
+from jaxshard.models.sam import SamModel, SamPredictor, SamVisionModel
+from jaxshard.models.siglip import (
+    SiglipForImageClassification,
+    SiglipModel,
+    SiglipTextModel,
+    SiglipVisionModel,
+    VisionTransformer,
+)
 from jaxshard.overview import summary
 from jaxshard.parallel import Layout, Schedule
 from jaxshard.parallel.mesh import make_mesh, parse_mesh
@@ -26,6 +34,7 @@ from jaxshard.weights.parameters import state_dict
 from jaxshard.weights.save import save_pretrained
 
 __all__ = [
+    "FactoredBias",
     "GPT2ForSequenceClassification",
     "GPT2LMHeadModel",
     "GPT2Model",
@@ -40,7 +49,15 @@ __all__ = [
     "Qwen2ForSequenceClassification",
     "Qwen2ForTokenClassification",
     "Qwen2Model",
+    "SamModel",
+    "SamPredictor",
+    "SamVisionModel",
     "Schedule",
+    "SiglipForImageClassification",
+    "SiglipModel",
+    "SiglipTextModel",
+    "SiglipVisionModel",
+    "VisionTransformer",
     "decay_mask",
     "flash_attention",
     "from_config",

@@ -1,3 +1,4 @@
+import gc
 import os
 from importlib.metadata import version
 from pathlib import Path
@@ -8,13 +9,17 @@ os.environ.update(
     JAX_PLATFORMS="cpu",
     JAX_NUM_CPU_DEVICES="8",
     PJRT_NPROC="16",
-    XLA_FLAGS="--xla_backend_optimization_level=0" + _OLD_EMITTERS,
+    XLA_FLAGS="--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+    + _OLD_EMITTERS,
     JAX_COMPILATION_CACHE_DIR=str(Path(__file__).parent.parent / ".cache" / "jax"),
     JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.2",
     JAX_DEFAULT_MATMUL_PRECISION="highest",
     JAX_NUMPY_RANK_PROMOTION="raise",
+    JAX_TRACEBACK_IN_LOCATIONS_LIMIT="0",
     OMP_NUM_THREADS="1",
 )
+
+gc.set_threshold(200_000, 50, 100)  # tracing makes millions of objects, and few of them garbage
 
 import hypothesis
 import pytest

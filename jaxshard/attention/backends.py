@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxshard.attention import blockwise, sharded
+from jaxshard.attention.factored import FactoredBias
 from jaxshard.attention.terms import Settings, Terms, mask_terms
 from jaxshard.noise import noise_factors
 from jaxshard.parallel.layout import Layout
@@ -52,8 +53,8 @@ def choose(name: str, device: Any, q: jax.Array, terms: Terms, settings: Setting
     if name == "auto":
         if _obstacle("triton", device, q.dtype, q.shape[3], interpret=False):
             return blockwise
-        features = (terms.bias is not None, bool(settings.dropout_rate))
-        if _can_run(device) and not _triton_works(device, q.dtype, q.shape[3], *features):
+        features = (terms.bias is not None, terms.factors is not None, bool(settings.dropout_rate))
+        if _can_run(device) and not _triton_works(device, q.dtype, q.shape[3], features):
             return blockwise
     return _triton()
 
@@ -92,11 +93,11 @@ def _can_run(device: Any) -> bool:
 
 
 @functools.cache
-def _triton_works(device: Any, dtype: Any, head_dim: int, biased: bool, dropout: bool) -> bool:
+def _triton_works(device: Any, dtype: Any, head_dim: int, features: tuple[bool, ...]) -> bool:
     """Compares the kernel with the blockwise path, once for each kind of call."""
     # Another thread is outside any trace that the caller is in.
     with concurrent.futures.ThreadPoolExecutor(1) as worker:
-        outcome = worker.submit(_compare, _triton(), device, dtype, head_dim, biased, dropout)
+        outcome = worker.submit(_compare, _triton(), device, dtype, head_dim, *features)
     if error := outcome.exception():
         warnings.warn(
             f"The Triton attention kernel failed its check on {device.device_kind} "
@@ -107,7 +108,7 @@ def _triton_works(device: Any, dtype: Any, head_dim: int, biased: bool, dropout:
 
 
 def _compare(
-    backend: Any, device: Any, dtype: Any, head_dim: int, biased: bool, dropout: bool
+    backend: Any, device: Any, dtype: Any, head_dim: int, dense: bool, factored: bool, dropout: bool
 ) -> None:
     length, heads = 200, 2  # several tiles, the last one ragged
     settings = Settings(head_dim**-0.5, 0.25 * dropout, device.platform, device.platform == "cpu")
@@ -122,11 +123,12 @@ def _compare(
         if dropout:
             terms = terms.with_noise(*noise_factors(jnp.ones(2, "uint32"), jnp.ones(1), bias.shape))
 
-        def run(q: Any, k: Any, v: Any, bias: Any) -> jax.Array:
-            biased_terms = terms._replace(bias=bias)
-            return sharded.attend(q, k, v, biased_terms, settings, backend, Layout(), True)
+        def run(q: Any, k: Any, v: Any, biases: Terms) -> jax.Array:
+            return sharded.attend(q, k, v, terms.updated(biases), settings, backend, Layout(), True)
 
-        out, pull_back = jax.vjp(run, q, k, v, bias if biased else None)
+        factors = FactoredBias(bias[..., :10], bias[..., 10:30])
+        biases = Terms(bias=bias if dense else None, factors=factors if factored else None)
+        out, pull_back = jax.vjp(run, q, k, v, biases)
         return jax.tree.leaves((out, pull_back(d_out)))
 
     found, expected = (jax.jit(results, static_argnums=0)(b, *inputs) for b in (backend, blockwise))

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxshard.attention.factored import FactoredBias
 from jaxshard.attention.terms import (
     Settings,
     Terms,
@@ -15,6 +16,7 @@ from jaxshard.attention.terms import (
     apply_terms,
     pad_axis,
     pad_terms,
+    round_up,
 )
 from jaxshard.attention.tiles import (
     Softmax,
@@ -23,6 +25,7 @@ from jaxshard.attention.tiles import (
     live_tiles,
     pad_statistics,
     tile_gradient,
+    unpad,
 )
 
 T = TypeVar("T")
@@ -40,31 +43,37 @@ class _Tiling:
     sizes: tuple[int, int, int, int]  # of a tile of scores
     counts: tuple[int, int, int, int]
     group: int  # query heads for each key head
+    grid_width: int  # under a factored bias, tiles hold whole rows of the keys' grid
 
     @classmethod
-    def of(cls, q: jax.Array, k: jax.Array, platform: str) -> "_Tiling":
+    def of(cls, q: jax.Array, k: jax.Array, terms: Terms, platform: str) -> "_Tiling":
         side, budget = _CPU_TILE if platform == "cpu" else _ACCELERATOR_TILE
         (batch, queries, heads, _), (_, keys, kv_heads, _) = q.shape, k.shape
         group = heads // kv_heads
         query_tiles = -(-queries // side)
         height = -(-queries // query_tiles)
         key_tiles = -(-keys // (side * side // height))
-        width = -(-keys // key_tiles)
+        grid_width = 1 if terms.factors is None else terms.factors.columns.shape[3]
+        width = round_up(-(-keys // key_tiles), grid_width)
+        key_tiles = -(-keys // width)
         tile_heads = group * _largest_divisor(kv_heads, budget // (group * height * width))
         rows = _largest_divisor(batch, budget // (tile_heads * height * width))
         counts = (batch // rows, heads // tile_heads, query_tiles, key_tiles)
-        return cls((rows, tile_heads, height, width), counts, group)
+        return cls((rows, tile_heads, height, width), counts, group, grid_width)
 
     @property
     def lengths(self) -> tuple[int, int]:
         return self.sizes[2] * self.counts[2], self.sizes[3] * self.counts[3]
 
     def region(self, array: jax.Array, tile: Tile, kind: str) -> tuple[list[Any], list[int]]:
-        """Start and size of a tile in an array shaped like the `queries`, `keys` or `scores`."""
+        """Start and size of a tile in an array shaped like the `queries`, `keys`, `scores`, or
+        the `grid rows` of a factored bias."""
         numbers, sizes = list(tile), list(self.sizes)
         if kind == "keys":
             numbers[2], sizes[1], sizes[2] = numbers[3], sizes[1] // self.group, sizes[3]
-        if kind != "scores":
+        if kind == "grid rows":
+            sizes[3] //= self.grid_width
+        elif kind != "scores":
             sizes[3] = array.shape[3]
         sizes = [min(size, extent) for size, extent in zip(sizes, array.shape, strict=True)]
         places = zip(numbers, sizes, array.shape, strict=True)
@@ -81,6 +90,16 @@ class _Tiling:
         old = self.take(array, tile, kind)
         shared = tuple(axis for axis, extent in enumerate(old.shape) if extent == 1)
         return self.put(array, tile, kind, old + value.sum(shared, keepdims=True))
+
+    def pad_terms(self, terms: Terms, q: jax.Array, k: jax.Array) -> Terms:
+        terms = pad_terms(terms, (q.shape[1], k.shape[1]), self.lengths)
+        if terms.factors is None:
+            return terms
+        rows = pad_axis(terms.factors.rows, 3, self.lengths[1] // self.grid_width)
+        return terms._replace(factors=terms.factors._replace(rows=rows))
+
+    def take_terms(self, terms: Terms, tile: Tile) -> Terms:
+        return jax.tree.map(lambda term, kind: self.take(term, tile, kind), terms, _kinds(terms))
 
     def loop(self, terms: Terms, visit: Callable[[Any, Any, T], T], carry: T) -> T:
         """Calls `visit(place, (start, stop), carry)` for each row of tiles and its live range."""
@@ -108,6 +127,11 @@ class _Tiling:
         return result.reshape(rows, heads, height, -1) if "q" in output else result
 
 
+def _kinds(terms: Terms) -> Terms:
+    kinds = jax.tree.map(lambda _: "scores", terms)
+    return kinds._replace(factors=terms.factors and FactoredBias("grid rows", "queries"))
+
+
 def _largest_divisor(number: int, limit: int) -> int:
     return max(d for d in range(1, max(1, min(number, limit)) + 1) if number % d == 0)
 
@@ -125,8 +149,8 @@ def _restore(array: jax.Array, like: jax.Array) -> jax.Array:
 def forward(
     q: jax.Array, k: jax.Array, v: jax.Array, terms: Terms, settings: Settings
 ) -> tuple[jax.Array, Softmax]:
-    tiling = _Tiling.of(q, k, settings.platform)
-    terms = pad_terms(terms, (q.shape[1], k.shape[1]), tiling.lengths)
+    tiling = _Tiling.of(q, k, terms, settings.platform)
+    terms = tiling.pad_terms(terms, q, k)
     queries = _heads_first(q, tiling.lengths[0], settings)
     keys_values = tuple(_heads_first(array, tiling.lengths[1], settings) for array in (k, v))
 
@@ -136,7 +160,7 @@ def forward(
         def step(key_tile: Any, carry: Any) -> Any:
             out, softmax = carry
             k_tile, v_tile = tiling.take(keys_values, (*place, key_tile), "keys")
-            local = tiling.take(terms, (*place, key_tile), "scores")
+            local = tiling.take_terms(terms, (*place, key_tile))
             scores = tiling.matmul("bhqd,bhkd->bhqk", q_tile, k_tile) * settings.scale
             softmax, weights, decay = absorb(softmax, apply_terms(scores, local))
             weights = apply_dropout(weights, local, settings.dropout_rate).astype(v_tile.dtype)
@@ -164,9 +188,9 @@ def backward(
     softmax: Softmax,
     delta: jax.Array,
     d_out: jax.Array,
-) -> tuple[jax.Array, jax.Array, jax.Array, Any]:
-    tiling = _Tiling.of(q, k, settings.platform)
-    bias, terms = terms.bias, pad_terms(terms, (q.shape[1], k.shape[1]), tiling.lengths)
+) -> tuple[jax.Array, jax.Array, jax.Array, Terms]:
+    tiling = _Tiling.of(q, k, terms, settings.platform)
+    biases, terms = terms.biases, tiling.pad_terms(terms, q, k)
     queries, d_out = (_heads_first(array, tiling.lengths[0], settings) for array in (q, d_out))
     keys, values = (_heads_first(array, tiling.lengths[1], settings) for array in (k, v))
     softmax, delta = pad_statistics(softmax, delta, tiling.lengths[0])
@@ -180,7 +204,7 @@ def backward(
             dq_tile, dk, dv, d_bias = carry
             tile = (*place, key_tile)
             k_tile, v_tile = tiling.take((keys, values), tile, "keys")
-            local = tiling.take(terms, tile, "scores")
+            local = tiling.take_terms(terms, tile)
             scores = tiling.matmul("bhqd,bhkd->bhqk", q_tile, k_tile) * settings.scale
             d_weights = tiling.matmul("bhqd,bhkd->bhqk", d_out_tile, v_tile)
             weights, d_scores = tile_gradient(
@@ -191,8 +215,12 @@ def backward(
                 local,
                 settings.dropout_rate,
             )
-            if d_bias is not None:
-                d_bias = tiling.add(d_bias, tile, "scores", d_scores)
+            d_bias = jax.tree.map(
+                lambda total, kind, part: tiling.add(total, tile, kind, part),
+                d_bias,
+                _kinds(d_bias),
+                _bias_gradients(local, d_scores),
+            )
             weights, d_scores = weights.astype(q_tile.dtype), d_scores.astype(q_tile.dtype)
             dq_tile += tiling.matmul("bhqk,bhkd->bhqd", d_scores, k_tile)
             dk = tiling.add(dk, tile, "keys", tiling.matmul("bhqk,bhqd->bhkd", d_scores, q_tile))
@@ -205,12 +233,18 @@ def backward(
         )
         return tiling.put(dq, (*place, 0), "queries", dq_tile), *rest
 
-    blank = jax.tree.map(_wide_zeros, (queries, keys, values, terms.bias))
+    blank = jax.tree.map(_wide_zeros, (queries, keys, values, terms.biases))
     dq, dk, dv, d_bias = tiling.loop(terms, visit, blank)
-    if bias is not None:
-        d_bias = d_bias[:, :, : bias.shape[2], : bias.shape[3]].astype(bias.dtype)
     dq, dk = _restore(dq * settings.scale, q), _restore(dk * settings.scale, k)
-    return dq, dk, _restore(dv, v), d_bias
+    return dq, dk, _restore(dv, v), unpad(d_bias, biases)
+
+
+def _bias_gradients(terms: Terms, d_scores: jax.Array) -> Terms:
+    grads = Terms(bias=None if terms.bias is None else d_scores)
+    if terms.factors is None:
+        return grads
+    on_grid = d_scores.reshape(*terms.factors.rows.shape, -1)
+    return grads._replace(factors=FactoredBias(on_grid.sum(-1), on_grid.sum(-2)))
 
 
 def _wide_zeros(like: jax.Array) -> jax.Array:

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxshard.attention import backends, reference, sharded
+from jaxshard.attention.factored import FactoredBias
 from jaxshard.attention.terms import Settings, Terms, mask_terms
 from jaxshard.noise import check_rate, noise_factors, seed_from
 from jaxshard.parallel.layout import Layout, MeshLike
@@ -26,7 +27,7 @@ def flash_attention(
     key_mask: ArrayLike | None = None,
     segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
     window: int | None = None,
-    bias: ArrayLike | None = None,
+    bias: ArrayLike | FactoredBias | None = None,
     dropout_rate: float = 0.0,
     dropout_key: Array | None = None,
     implementation: str = "auto",
@@ -43,7 +44,8 @@ def flash_attention(
         segment_ids: `[batch, keys]`: a query sees the keys that share its id. Fewer queries take
             the last ids; or pass a pair, the queries' and the keys'.
         window: The keys that a query sees, itself included; without `causal`, to each side.
-        bias: Added to the scores. It broadcasts to `[batch, heads, queries, keys]`.
+        bias: Added to the scores. It broadcasts to `[batch, heads, queries, keys]`, or is a
+            `FactoredBias`.
         dropout_rate: Drops attention weights. Every back end gets the same mask from `dropout_key`.
         implementation: "auto", "reference", "blockwise" or "triton".
         interpret: Runs a GPU kernel in Pallas's interpreter, on any device.
@@ -120,6 +122,8 @@ def build_terms(
     )
     if bias is None:
         return terms
+    if isinstance(bias, FactoredBias):
+        return terms._replace(factors=_factors(bias, scores))
     return terms._replace(bias=_dense_bias(bias, scores))
 
 
@@ -174,6 +178,17 @@ def _dense_bias(value: Any, scores: tuple[int, ...]) -> jax.Array:
             "For a mask, pass jnp.where(mask, 0.0, -jnp.inf)."
         )
     return bias.reshape(shape)
+
+
+def _factors(bias: FactoredBias, scores: tuple[int, ...]) -> FactoredBias:
+    height, width = (np.shape(factor)[-1] for factor in bias)
+    if height * width != scores[3]:
+        raise ValueError(
+            f"The factored bias is for a grid of {height} by {width} keys, but there are "
+            f"{scores[3]}."
+        )
+    shapes = ((*scores[:3], height), (*scores[:3], width))
+    return FactoredBias(*map(jnp.broadcast_to, map(_dense_bias, bias, shapes), shapes))
 
 
 def _mesh_of(q: Any) -> Any:

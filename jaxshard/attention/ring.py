@@ -59,7 +59,7 @@ class Ring:
         softmax: Softmax,
         delta: jax.Array,
         d_out: jax.Array,
-    ) -> tuple[jax.Array, jax.Array, jax.Array, None]:
+    ) -> tuple[jax.Array, jax.Array, jax.Array, Terms]:
         q, staying, travelling = self._start(q, k, v, terms)
         rest = (settings, *self._deal((softmax, delta), 2), self._deal(d_out, 1))
 
@@ -73,7 +73,7 @@ class Ring:
         zeros = (jnp.zeros(array.shape, jnp.float32) for array in (q, k, v))
         (_, *grads), _ = lax.scan(step, (travelling, *zeros), length=self.size)
         dq, dk, dv = (self._gather(grad.astype(q.dtype), 1) for grad in grads)
-        return dq, dk, dv, None
+        return dq, dk, dv, Terms()
 
     def _start(self, q: Any, k: Any, v: Any, terms: Terms) -> tuple[jax.Array, Terms, Any]:
         q, k, v = self._deal((q, k, v), 1)

@@ -57,7 +57,7 @@ def attend(
     if query_axes:
         padded = (round_up(queries, 2 * shards), keys)
         # With a bias, or keys from another sequence, each shard gathers all the keys instead.
-        if queries == keys and terms.bias is None:
+        if queries == keys and terms.bias is None and terms.factors is None:
             backend, key_axes = Ring(backend, query_axes, shards, causal), query_axes
             padded = (padded[0], padded[0])
         terms = pad_terms(terms, (queries, keys), padded)
@@ -84,7 +84,7 @@ def _forward(plan: _Plan, q: Any, k: Any, v: Any, terms: Terms) -> tuple[jax.Arr
 
 def _backward(plan: _Plan, saved: Any, d_out: jax.Array) -> Any:
     queries, keys, statistics = plan.specs
-    bias = saved[3].bias
+    biases = saved[3].biases
 
     def on_shard(q: Any, k: Any, v: Any, terms: Terms, out: Any, softmax: Any, d_out: Any) -> Any:
         delta = (out.astype(jnp.float32) * d_out).sum(-1, keepdims=True).swapaxes(1, 2)
@@ -93,17 +93,17 @@ def _backward(plan: _Plan, saved: Any, d_out: jax.Array) -> Any:
         )
         if not plan.split[3]:
             dk, dv = psum(dk, plan.split[2]), psum(dv, plan.split[2])
-        if bias is not None:
-            dims = zip(plan.split, bias.shape, strict=True)
-            d_bias = psum(d_bias, sum((axes for axes, extent in dims if extent == 1), ()))
-        return dq, dk, dv, d_bias
+        return dq, dk, dv, jax.tree.map(sum_over_sharers, d_bias, biases)
 
-    *grads, d_bias = plan.layout.per_shard(
+    def sum_over_sharers(grad: jax.Array, whole: jax.Array) -> jax.Array:
+        dims = zip(plan.split, whole.shape, strict=True)
+        return psum(grad, sum((axes for axes, extent in dims if extent == 1), ()))
+
+    return plan.layout.per_shard(
         on_shard,
         (queries, keys, keys, plan.like_scores(saved[3]), queries, statistics, queries),
-        (queries, keys, keys, plan.like_scores(bias)),
+        (queries, keys, keys, plan.like_scores(biases)),
     )(*saved, d_out)
-    return *grads, Terms(bias=d_bias)
 
 
 _attend.defvjp(_forward, _backward)

@@ -26,6 +26,12 @@ class Terms(NamedTuple):
     key_segment: Any = None
     key_noise: Any = None
     bias: Any = None
+    factors: Any = None  # a FactoredBias, whose last axes are not the keys
+
+    @property
+    def biases(self) -> "Terms":
+        """The terms that have gradients."""
+        return Terms(bias=self.bias, factors=self.factors)
 
     def with_noise(self, query_noise: jax.Array, key_noise: jax.Array) -> "Terms":
         return self._replace(query_noise=query_noise, key_noise=key_noise)
@@ -81,6 +87,8 @@ def mask_terms(
 
 def apply_terms(scores: jax.Array, terms: Terms) -> jax.Array:
     """Adds the bias, and sets the scores of keys that are not seen to minus infinity."""
+    if terms.factors is not None:
+        scores += terms.factors.dense()
     if terms.bias is not None:
         scores += terms.bias.astype(scores.dtype)
     visible = None
@@ -122,7 +130,9 @@ def pad_terms(terms: Terms, lengths: tuple[int, int], padded: tuple[int, int]) -
             term = term if term.shape[axis] == 1 else pad_axis(term, axis, size, mode="edge")
         return term
 
-    return jax.tree.map(extend, terms._replace(key_index=None))._replace(key_index=index)
+    factors = jax.tree.map(lambda factor: pad_axis(factor, 2, padded[0]), terms.factors)
+    extended = jax.tree.map(extend, terms._replace(key_index=None, factors=None))
+    return extended._replace(key_index=index, factors=factors)
 
 
 def round_up(size: int, multiple: int) -> int:

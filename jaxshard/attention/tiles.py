@@ -1,7 +1,7 @@
 """What the tiled back ends share: which tiles to visit, and the softmax on one tile."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -87,6 +87,13 @@ def live_range(live: jax.Array) -> tuple[jax.Array, jax.Array]:
     index = jnp.arange(live.shape[-1], dtype=jnp.int32)
     stop = jnp.where(live, index + 1, 0).max(-1)
     return jnp.minimum(jnp.where(live, index, _INT_MAX).min(-1), stop), stop
+
+
+def unpad(tree: Any, like: Any) -> Any:
+    """Cuts and casts each array back to its counterpart in `like`."""
+    return jax.tree.map(
+        lambda a, true: a[tuple(map(slice, true.shape))].astype(true.dtype), tree, like
+    )
 
 
 def pad_statistics(softmax: Softmax, delta: jax.Array, queries: int) -> tuple[Softmax, jax.Array]:

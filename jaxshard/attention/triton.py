@@ -15,6 +15,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pl_triton
 
+from jaxshard.attention.factored import selectors
 from jaxshard.attention.terms import (
     Settings,
     Terms,
@@ -31,9 +32,14 @@ from jaxshard.attention.tiles import (
     live_tiles,
     pad_statistics,
     tile_gradient,
+    unpad,
 )
 
 _SMALLEST_SIDE = 16  # of a tensor-core product
+
+
+def _side(size: int) -> int:
+    return max(_SMALLEST_SIDE, pl.next_power_of_2(size))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,10 +57,11 @@ class _Kernel:
     group: int
     warps: int
     stages: int
+    grid_width: int  # of a factored bias
 
     @classmethod
-    def of(cls, q: Any, k: Any, settings: Settings, backwards: bool) -> "_Kernel":
-        depth = max(_SMALLEST_SIDE, pl.next_power_of_2(q.shape[3]))
+    def of(cls, q: Any, k: Any, terms: Terms, settings: Settings, backwards: bool) -> "_Kernel":
+        depth = _side(q.shape[3])
         row_bytes = depth * q.dtype.itemsize
         # Sized for 100 KB of shared memory, the least that a supported GPU has.
         if row_bytes <= 256:
@@ -64,12 +71,13 @@ class _Kernel:
         if row_bytes > 512:
             height, width = height // 2, width // 2
         height, width = (
-            min(side, max(_SMALLEST_SIDE, pl.next_power_of_2(length)))
-            for side, length in ((height, q.shape[1]), (width, k.shape[1]))
+            min(side, _side(length)) for side, length in ((height, q.shape[1]), (width, k.shape[1]))
         )
         lengths = (round_up(q.shape[1], height), round_up(k.shape[1], width))
         warps = 8 if depth >= 128 or height == 128 else 4
-        return cls(settings, height, width, depth, lengths, q.shape[2] // k.shape[2], warps, 2)
+        grid_width = 0 if terms.factors is None else terms.factors.columns.shape[3]
+        group = q.shape[2] // k.shape[2]
+        return cls(settings, height, width, depth, lengths, group, warps, 2, grid_width)
 
     @property
     def counts(self) -> tuple[int, int]:
@@ -77,6 +85,11 @@ class _Kernel:
 
     def pad(self, array: jax.Array, side: int) -> jax.Array:
         return pad_axis(pad_axis(array, 1, self.lengths[side]), 3, self.depth)
+
+    def pad_terms(self, terms: Terms, q: jax.Array, k: jax.Array) -> Terms:
+        terms = pad_terms(terms, (q.shape[1], k.shape[1]), self.lengths)
+        widened = jax.tree.map(lambda f: pad_axis(f, 3, _side(f.shape[3])), terms.factors)
+        return terms._replace(factors=widened)
 
     def queries(self, tile: Any) -> Any:
         return pl.ds(tile * self.height, self.height)
@@ -95,16 +108,34 @@ class _Kernel:
 
         return jax.tree.map(read, refs)
 
+    def load_terms(self, refs: Terms, row: Any, head: Any, query_tile: Any, key_tile: Any) -> Terms:
+        """A tile of the terms, a factored bias multiplied out."""
+        terms = self.load(refs._replace(factors=None), row, head, query_tile, key_tile)
+        if refs.factors is None:
+            return terms
+        rows, columns = (
+            _dot(ref[row, head, self.queries(query_tile), :], picks.T)
+            for ref, picks in zip(refs.factors, self.selectors(refs.factors, key_tile), strict=True)
+        )
+        return terms._replace(
+            bias=rows + columns if terms.bias is None else rows + columns + terms.bias
+        )
+
+    def selectors(self, factors: Any, key_tile: Any) -> Any:
+        picks = selectors(key_tile * self.width, self.width, self.grid_width, factors)
+        return jax.tree.map(lambda one_hot, ref: one_hot.astype(ref.dtype), picks, factors)
+
     def scores(self, q: jax.Array, k: jax.Array, terms: Terms) -> jax.Array:
         return apply_terms(_dot(q, k.T) * self.settings.scale, terms)
 
     def gradient(self, inputs: Any, row: Any, head: Any, query_tile: Any, key_tile: Any) -> Any:
         """A tile's weights and score gradient, and the q, k and d_out that they multiply."""
-        q_ref, k_ref, v_ref, d_out_ref, *small = inputs
+        q_ref, k_ref, v_ref, d_out_ref, term_refs, *statistics = inputs
         q, d_out = (ref[row, self.queries(query_tile), head, :] for ref in (q_ref, d_out_ref))
         kv_head = lax.div(head, jnp.int32(self.group))
         k, v = (ref[row, self.keys(key_tile), kv_head, :] for ref in (k_ref, v_ref))
-        terms, softmax, delta = self.load(small, row, head, query_tile, key_tile)
+        terms = self.load_terms(term_refs, row, head, query_tile, key_tile)
+        softmax, delta = self.load(statistics, row, head, query_tile, key_tile)
         weights, d_scores = tile_gradient(
             self.scores(q, k, terms),
             _dot(d_out, v.T),
@@ -149,7 +180,7 @@ def _forward(kernel: _Kernel, inputs: Any, ranges: Any, out_ref: Any, softmax_re
     def step(key_tile: Any, carry: Any) -> Any:
         out, softmax = carry
         k, v = (ref[row, kernel.keys(key_tile), kv_head, :] for ref in (k_ref, v_ref))
-        terms = kernel.load(term_refs, row, head, tile, key_tile)
+        terms = kernel.load_terms(term_refs, row, head, tile, key_tile)
         softmax, weights, decay = absorb(softmax, kernel.scores(q, k, terms), on_gpu=True)
         weights = apply_dropout(weights, terms, kernel.settings.dropout_rate)
         return out * decay + _dot(weights, v), softmax
@@ -161,16 +192,25 @@ def _forward(kernel: _Kernel, inputs: Any, ranges: Any, out_ref: Any, softmax_re
         ref[row, head, kernel.queries(tile), :] = value
 
 
-def _query_gradient(kernel: _Kernel, inputs: Any, ranges: Any, dq_ref: Any) -> None:
+def _query_gradient(
+    kernel: _Kernel, inputs: Any, ranges: Any, dq_ref: Any, factor_refs: Any
+) -> None:
+    """The gradients of what each query has for itself: q, and the factors of its bias."""
     row, head, tile = _place(kernel.counts[0])
 
-    def step(key_tile: Any, dq: jax.Array) -> jax.Array:
+    def step(key_tile: Any, grads: Any) -> Any:
         _, d_scores, _, k, _ = kernel.gradient(inputs, row, head, tile, key_tile)
-        return dq + _dot(d_scores, k)
+        picks = factor_refs and kernel.selectors(factor_refs, key_tile)
+        return jax.tree.map(lambda grad, right: grad + _dot(d_scores, right), grads, (k, picks))
 
-    start = jnp.zeros((kernel.height, kernel.depth), jnp.float32)
-    dq = lax.fori_loop(ranges[0][row, tile], ranges[1][row, tile], step, start)
+    def zeros(ref: Any) -> jax.Array:
+        return jnp.zeros((kernel.height, ref.shape[3]), jnp.float32)
+
+    start = jax.tree.map(zeros, (dq_ref, factor_refs))
+    dq, d_factors = lax.fori_loop(ranges[0][row, tile], ranges[1][row, tile], step, start)
     dq_ref[row, kernel.queries(tile), head, :] = (dq * kernel.settings.scale).astype(dq_ref.dtype)
+    for ref, grad in zip(factor_refs or (), d_factors or (), strict=True):
+        ref[row, head, kernel.queries(tile), :] = grad.astype(ref.dtype)
 
 
 def _key_gradient(kernel: _Kernel, inputs: Any, ranges: Any, dk_ref: Any, dv_ref: Any) -> None:
@@ -208,16 +248,12 @@ def _bias_gradient(kernel: _Kernel, inputs: Any, d_bias_ref: Any) -> None:
     d_bias_ref[row, head, kernel.queries(query_tile), kernel.keys(key_tile)] = total
 
 
-def _unpad(array: jax.Array, like: jax.Array) -> jax.Array:
-    return array[tuple(map(slice, like.shape))]
-
-
 def forward(
     q: jax.Array, k: jax.Array, v: jax.Array, terms: Terms, settings: Settings
 ) -> tuple[jax.Array, Softmax]:
-    kernel = _Kernel.of(q, k, settings, backwards=False)
+    kernel = _Kernel.of(q, k, terms, settings, backwards=False)
     batch, length, heads, _ = q.shape
-    terms = pad_terms(terms, (length, k.shape[1]), kernel.lengths)
+    terms = kernel.pad_terms(terms, q, k)
     inputs = (kernel.pad(q, 0), kernel.pad(k, 1), kernel.pad(v, 1), terms)
     statistic: Any = jax.ShapeDtypeStruct((batch, heads, kernel.lengths[0], 1), jnp.float32)
     out, softmax = kernel.launch(
@@ -227,7 +263,7 @@ def forward(
         inputs,
         live_range(live_tiles(terms, batch, kernel.counts)),
     )
-    return _unpad(out, q), jax.tree.map(lambda array: array[:, :, :length], softmax)
+    return unpad(out, q), jax.tree.map(lambda array: array[:, :, :length], softmax)
 
 
 def backward(
@@ -239,23 +275,25 @@ def backward(
     softmax: Softmax,
     delta: jax.Array,
     d_out: jax.Array,
-) -> tuple[jax.Array, jax.Array, jax.Array, Any]:
-    kernel = _Kernel.of(q, k, settings, backwards=True)
-    batch, length, heads, _ = q.shape
+) -> tuple[jax.Array, jax.Array, jax.Array, Terms]:
+    kernel = _Kernel.of(q, k, terms, settings, backwards=True)
+    batch, _, heads, _ = q.shape
     query_tiles, key_tiles = kernel.counts
-    bias, terms = terms.bias, pad_terms(terms, (length, k.shape[1]), kernel.lengths)
+    biases, terms = terms.biases, kernel.pad_terms(terms, q, k)
     large = (kernel.pad(q, 0), kernel.pad(k, 1), kernel.pad(v, 1), kernel.pad(d_out, 0))
     inputs = (*large, terms, *pad_statistics(softmax, delta, kernel.lengths[0]))
     live = live_tiles(terms, batch, kernel.counts)
     grid = (batch * query_tiles, heads)
-    dq = kernel.launch(_query_gradient, grid, large[0], inputs, live_range(live))
+    dq, d_factors = kernel.launch(
+        _query_gradient, grid, (large[0], terms.factors), inputs, live_range(live)
+    )
     grid = (batch * key_tiles, k.shape[2])
     dk, dv = kernel.launch(_key_gradient, grid, large[1:3], inputs, live_range(live.swapaxes(1, 2)))
-    d_bias = None
+    d_bias, bias = None, biases.bias
     if bias is not None:  # a launch of its own, which the compiler drops for a constant mask
         grid = (len(bias) * query_tiles * key_tiles, bias.shape[1])
         whole = jax.ShapeDtypeStruct((*bias.shape[:2], *kernel.lengths), jnp.float32)
         d_bias = kernel.launch(_bias_gradient, grid, whole, inputs)
         shared = tuple(axis for axis in (2, 3) if bias.shape[axis] == 1)
-        d_bias = _unpad(d_bias.sum(shared, keepdims=True), bias).astype(bias.dtype)
-    return _unpad(dq, q), _unpad(dk, k), _unpad(dv, v), d_bias
+        d_bias = d_bias.sum(shared, keepdims=True)
+    return unpad((dq, dk, dv, Terms(bias=d_bias, factors=d_factors)), (q, k, v, biases))

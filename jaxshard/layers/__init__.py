@@ -6,6 +6,7 @@ Each takes plain sizes, then `rngs` and optionally `mesh`, `dtype` and `param_dt
 from jaxshard.layers.attention import Attention
 from jaxshard.layers.base import Layer
 from jaxshard.layers.block import TransformerBlock
+from jaxshard.layers.convolution import Conv, ConvTranspose
 from jaxshard.layers.decoder_blocks import GPTBlock, Qwen2DecoderLayer
 from jaxshard.layers.dropout import Dropout
 from jaxshard.layers.embedding import Embedding, VocabParallelEmbedding
@@ -20,6 +21,8 @@ __all__ = [
     "MLP",
     "Attention",
     "ColumnParallelLinear",
+    "Conv",
+    "ConvTranspose",
     "Dropout",
     "Embedding",
     "GPTBlock",

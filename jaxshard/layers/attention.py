@@ -1,11 +1,13 @@
 """The attention layer of every family: projections split by head, round flash attention."""
 
+from collections.abc import Callable
 from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
 
 from jaxshard.attention.backends import check_name
+from jaxshard.attention.factored import FactoredBias
 from jaxshard.attention.front import attend, build_terms
 from jaxshard.attention.terms import Terms
 from jaxshard.layers.base import Initializer, Layer, LayerOptions
@@ -92,11 +94,15 @@ class Attention(Layer):
         hidden: jax.Array,
         attention_mask: Any = None,
         *,
+        keys: jax.Array | None = None,
+        values: jax.Array | None = None,
         position_ids: Any = None,
         segment_ids: Any = None,
         causal: bool | None = None,
         scale: Any = None,
         window: Any = None,
+        query_bias: Callable[[jax.Array], FactoredBias] | None = None,
+        pieces: int = 1,
         output_attentions: bool = False,
     ) -> Any:
         """Returns the output or, with `output_attentions`, the output and the weights.
@@ -104,6 +110,9 @@ class Attention(Layer):
         Args:
             attention_mask: `[batch, keys]` with 1 to keep, or four axes that broadcast against
                 the scores: booleans, or floats to add.
+            keys, values: What to project k and v from; by default `hidden`, and `keys`.
+            query_bias: Makes a bias from the projected `[batch, length, heads, head_dim]` queries.
+            pieces: The rows that each example fills, such as an image's windows.
             position_ids: For rotary embeddings. By default they follow from the mask.
             causal, scale, window: Override the layer's own. The last two may be traced, which is
                 how the layers of a stack differ.
@@ -112,7 +121,7 @@ class Attention(Layer):
             raise ValueError(f"Attention takes [batch, length, hidden], not shape {hidden.shape}.")
         key_mask, bias = split_mask(attention_mask)
         causal = self.causal if causal is None else causal
-        q, k, v = self._project(hidden)
+        q, k, v = self._project(hidden, keys, values)
         if self.rotary is not None:
             if position_ids is None:
                 position_ids = positions_from(hidden.shape[1], key_mask, segment_ids)
@@ -121,12 +130,13 @@ class Attention(Layer):
         window = self.window if window is None else window
         terms = build_terms(scores, causal, window, key_mask, segment_ids, bias)
         if self.dropout.active:
-            terms = terms.with_noise(*self.dropout.noise(scores))
+            terms = terms.with_noise(*self.dropout.noise(scores, pieces))
+        terms = self._spread(terms)._replace(factors=query_bias and query_bias(q))
         out, weights = attend(
             q,
             k,
             v,
-            self._spread(terms),
+            terms,
             self.layout,
             implementation="reference" if output_attentions else self.implementation,
             scale=self.scale if scale is None else scale,
@@ -142,12 +152,18 @@ class Attention(Layer):
         plan = self.head_plan
         return (None, None) if plan.is_identity else (plan.spread_queries, plan.spread_keys)
 
-    def _project(self, hidden: jax.Array) -> list[jax.Array]:
-        queries, keys = self._arrangements
+    def _project(self, hidden: jax.Array, keys: Any, values: Any) -> list[jax.Array]:
+        for_queries, for_keys = self._arrangements
+        keys = hidden if keys is None else keys
+        sources = (hidden, keys, keys if values is None else values)
         if self.fused:
-            flat = jnp.unstack(self.qkv(hidden, keys), axis=2)
+            distinct = {id(source): source for source in sources}
+            fused = {key: self.qkv(source, for_keys) for key, source in distinct.items()}
+            parts = {key: jnp.unstack(projected, axis=2) for key, projected in fused.items()}
+            flat = [parts[id(source)][part] for part, source in enumerate(sources)]
         else:
-            flat = (self.query(hidden, queries), self.key(hidden, keys), self.value(hidden, keys))
+            flat = [self.query(hidden, for_queries)]
+            flat += [self.key(sources[1], for_keys), self.value(sources[2], for_keys)]
         split = (array.reshape(*array.shape[:2], -1, self.head_dim) for array in flat)
         return [self.layout.constrain(array, "batch", "length", "heads") for array in split]
 

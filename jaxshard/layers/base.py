@@ -36,6 +36,14 @@ class Normal:
         return (self.std * normal(key, shape)).astype(dtype)
 
 
+@dataclasses.dataclass(frozen=True)
+class Constant:
+    value: float
+
+    def __call__(self, key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+        return jnp.full(shape, self.value, dtype)
+
+
 class Layer(nnx.Module):
     """The base of the layers. Subclass it for a layer with parameters of its own."""
 

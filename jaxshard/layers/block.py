@@ -40,13 +40,13 @@ class TransformerBlock(Layer):
         """Takes the arguments of `Attention`, and returns as it does."""
 
         def attend(block: Any, hidden: jax.Array) -> Any:
-            normed = block.attention_norm(hidden)
+            normed = block._pin(block.attention_norm(hidden))
             result = block.attention(normed, attention_mask, **inputs)
             update, *weights = result if isinstance(result, tuple) else (result,)
             return block._add(hidden, normed, block.attention_dropout(update)), *weights
 
         def feed_forward(block: Any, hidden: jax.Array) -> jax.Array:
-            normed = block.mlp_norm(hidden)
+            normed = block._pin(block.mlp_norm(hidden))
             return block._add(hidden, normed, block.mlp_dropout(block.mlp(normed)))
 
         hidden, *weights = self._run("attention", attend, self._pin(hidden.astype(self.dtype)))

@@ -33,6 +33,9 @@ _REMAT = {
 _FIXED = (nnx.Param, dropout.DropoutState)  # what a call leaves as it is, or only steps
 
 
+Builder = Callable[[nnx.Rngs], nnx.Module]
+
+
 class StackOutput(NamedTuple):
     """The last layer's output, then, if asked for, a tuple with an entry for each layer."""
 
@@ -45,18 +48,18 @@ class LayerStack(nnx.Module):
     """`num_layers` layers of one shape, compiled once, their weights stacked on a first axis.
 
     On a pipeline mesh that axis is ordered by stage and padded to even the stages out; `slots`
-    says which layer lies where.
+    says which layer, or which repeat of a list of layers, lies where.
 
     Args:
         make_layer: Builds a layer from an `nnx.Rngs`. A layer maps `[batch, length, ...]` to the
-            same shape.
+            same shape. Layers of several shapes take a list of builders, which repeats.
         remat: Recomputes in the backward pass: True or "block", "attention", or "mlp".
         per_layer: Keyword arguments that differ between layers, with a number for each layer.
     """
 
     def __init__(
         self,
-        make_layer: Callable[[nnx.Rngs], nnx.Module],
+        make_layer: Builder | Sequence[Builder],
         num_layers: int,
         *,
         rngs: nnx.Rngs,
@@ -73,9 +76,22 @@ class LayerStack(nnx.Module):
         for name, values in self.per_layer:
             if len(values) != num_layers:
                 raise ValueError(f"{name} has {len(values)} values for {num_layers} layers.")
-        self.slots = layer_slots(num_layers, self.stages, self.layout.pipeline_chunks)
-        self.microbatches: int | None = None  # of a plain call on a pipeline; None chooses
-        self.layers = _build(make_layer, self.slots, self.layout, rngs)
+        builders = [make_layer] if callable(make_layer) else list(make_layer)
+        self.period = len(builders)
+        if not builders or num_layers % self.period:
+            raise ValueError(
+                f"A list of {self.period} builders cannot repeat to {num_layers} layers."
+            )
+        self.slots = layer_slots(
+            num_layers // self.period, self.stages, self.layout.pipeline_chunks
+        )
+        self.microbatches: int | None = None  # None: one, or on a pipeline a good number
+        streams = {name: stream() for name, stream in rngs.items()}
+        members = [
+            _build(builder, self._layers_of(member), self.layout, streams)
+            for member, builder in enumerate(builders)
+        ]
+        self.layers: Any = members[0] if self.period == 1 else nnx.List(members)
         if self.remat in ("attention", "mlp"):
             if not any(hasattr(node, "remat_part") for _, node in nnx.iter_modules(self.layers)):
                 raise ValueError(f"remat={remat!r} needs a TransformerBlock. Use remat=True.")
@@ -84,6 +100,9 @@ class LayerStack(nnx.Module):
     @property
     def stages(self) -> int:
         return self.layout.size("layers")
+
+    def _layers_of(self, member: int) -> tuple[int, ...]:
+        return tuple(-1 if slot < 0 else slot * self.period + member for slot in self.slots)
 
     def __len__(self) -> int:
         return self.num_layers
@@ -108,37 +127,53 @@ class LayerStack(nnx.Module):
     @jit_arrays
     def _run(self, hidden: jax.Array, arguments: Any, keep: bool) -> tuple[StackOutput, Any]:
         hidden = self.layout.constrain(hidden, "batch", "sequence")
-        if self.stages == 1:
-            hidden, (*gathered, changed) = self._scan(self._stacked(), hidden, arguments, keep)
+        changed: Any = {}
+        if self.stages > 1 or (self.microbatches or 1) > 1:
+            hidden, gathered = self._in_microbatches(hidden, arguments, keep)
         else:
-            (hidden, gathered), changed = self._pipeline(hidden, arguments, keep), {}
+            hidden, (gathered, changed) = self._scan(self._stacked(), hidden, arguments, keep)
 
-        def by_layer(stacked: Any) -> Any:
-            slots = map(self.slots.index, range(self.num_layers))
-            return tuple(jax.tree.map(lambda a, slot=slot: a[slot], stacked) for slot in slots)
+        def of_layer(layer: int) -> Any:
+            repeat, member = divmod(layer, self.period)
+            return jax.tree.map(lambda array: array[self.slots.index(repeat)], gathered[member])
 
-        return StackOutput(hidden, *(None if g is None else by_layer(g) for g in gathered)), changed
+        inputs, extras = zip(*map(of_layer, range(self.num_layers)), strict=True)
+        return StackOutput(
+            hidden, inputs if keep else None, None if extras[0] is None else extras
+        ), changed
 
     def _stacked(self) -> tuple[Any, dict[str, jax.Array], jax.Array | None]:
         """What is scanned: the layers, their own arguments, and which slots hold a layer."""
         slots = np.array(self.slots)
-        settings = {name: jnp.array(values)[slots] for name, values in self.per_layer}
+        settings = {
+            name: jnp.array(values).reshape(-1, self.period)[slots]
+            for name, values in self.per_layer
+        }
         layers = dropout.forked(self.layout.pin_variables(self.layers))
         return layers, settings, jnp.array(slots >= 0) if (slots < 0).any() else None
 
     def _scan(self, stacked: Any, hidden: jax.Array, arguments: Any, keep: bool) -> Any:
         args, kwargs = arguments
 
-        def step(hidden: jax.Array, slot: Any) -> tuple[jax.Array, Any]:
-            layer, settings, filled = slot
+        def apply(layer: Any, hidden: jax.Array, settings: Any) -> tuple[jax.Array, Any, Any]:
             result = layer(hidden, *args, **kwargs, **settings)
             result, extra = result if isinstance(result, tuple) else (result, None)
-            result = result.astype(hidden.dtype)
-            result = result if filled is None else jnp.where(filled, result, hidden)
-            return result, (hidden if keep else None, extra, nnx.state(layer, nnx.Not(_FIXED)))
+            return result.astype(hidden.dtype), extra, nnx.state(layer, nnx.Not(_FIXED))
 
-        if self.remat == "block":
-            step = jax.checkpoint(step, prevent_cse=False)
+        if self.remat == "block":  # a scan keeps the compiler from undoing it, but only if alone
+            apply = jax.checkpoint(apply, prevent_cse=self.period > 1)
+
+        def step(start: jax.Array, slot: Any) -> tuple[jax.Array, Any]:
+            layers, settings, filled = slot
+            hidden, gathered, changed = start, [], {}
+            for member, layer in enumerate([layers] if self.period == 1 else layers):
+                own = {name: values[member] for name, values in settings.items()}
+                result, extra, changed[member] = apply(layer, hidden, own)
+                gathered.append((hidden if keep else None, extra))
+                hidden = result
+            hidden = hidden if filled is None else jnp.where(filled, hidden, start)
+            return hidden, (gathered, changed[0] if self.period == 1 else changed)
+
         return jax.lax.scan(step, hidden, stacked)
 
     def run_stages(
@@ -167,20 +202,23 @@ class LayerStack(nnx.Module):
             chunk = work.chunk if chunks > 1 else 0
             stacked = jax.tree.map(lambda array: array[chunk], stacked)
             stacked = dropout.for_rows(stacked, *rows_of(work.microbatch))
-            hidden, (*gathered, _) = self._scan(
-                stacked, hidden, arguments_of(work.microbatch), keep
-            )
+            hidden, (gathered, _) = self._scan(stacked, hidden, arguments_of(work.microbatch), keep)
             return hidden, gathered
 
         def by_stage(array: jax.Array) -> jax.Array:
             return array.reshape(self.stages, chunks, -1, *array.shape[1:])
 
         stacked = jax.tree.map(by_stage, self._stacked())
-        return jax.vmap(stage, spmd_axis_name=self.layout.axes("layers"))(stacked, hidden, work)
+        axes = self.layout.axes("layers") or None
+        return jax.vmap(stage, spmd_axis_name=axes)(stacked, hidden, work)
 
-    def _pipeline(self, hidden: jax.Array, arguments: Any, keep: bool) -> tuple[jax.Array, Any]:
+    def _in_microbatches(
+        self, hidden: jax.Array, arguments: Any, keep: bool
+    ) -> tuple[jax.Array, Any]:
+        """GPipe. With one stage it still saves memory, as each microbatch is recomputed alone."""
         rows = len(hidden)
-        count = self.microbatches or self._default_microbatches(rows)
+        asked = self.microbatches
+        count = asked if asked and rows % asked == 0 else self._default_microbatches(rows)
 
         def split(array: jax.Array) -> jax.Array:
             # Every `count`-th row, so that no row leaves the devices that hold it.
@@ -217,10 +255,9 @@ class LayerStack(nnx.Module):
 
 
 def _build(
-    make_layer: Callable[[nnx.Rngs], Any], slots: tuple[int, ...], layout: Layout, rngs: nnx.Rngs
+    make_layer: Builder, slots: tuple[int, ...], layout: Layout, streams: dict[str, jax.Array]
 ) -> Any:
     """The stacked layers, with values that depend on a layer's number and not on its slot."""
-    streams = {name: stream() for name, stream in rngs.items()}
 
     def one(streams: dict[str, jax.Array], index: jax.Array) -> Any:
         keys = {name: jax.random.fold_in(key, index) for name, key in streams.items()}
@@ -231,7 +268,7 @@ def _build(
             shape = variable[...].shape
             axes = metadata(variable, "axes", (None,) * len(shape))
             true_shape = metadata(variable, "true_shape", shape)
-            variable.set_metadata(axes=axes, true_shape=true_shape, slots=slots)
+            variable.set_metadata(axes=axes, true_shape=true_shape, slots=slots, path_in_layer=path)
 
         def blank_if_spare(variable: nnx.Variable) -> jax.Array:
             value = variable[...]

@@ -2,13 +2,20 @@
 
 import copy
 import dataclasses
-from typing import Any, ClassVar, NotRequired, Unpack
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, NotRequired, Unpack
 
 import jax
+import numpy as np
+from flax import nnx
 
+from jaxshard.layers import dropout
 from jaxshard.layers.base import Layer, LayerOptions
+from jaxshard.layers.precision import warn_if_differentiating_16_bits
 from jaxshard.layers.stack import LayerStack
 from jaxshard.models.naming import WeightTable
+from jaxshard.models.outputs import NOT_GATHERED, ByLayer
+from jaxshard.trees import is_traced, jit_arrays
 
 
 class ModelOptions(LayerOptions):
@@ -37,9 +44,14 @@ class PretrainedModel(Layer):
     """A model that has a transformers config and a weight table."""
 
     model_type: ClassVar[str]
-    base_prefix: ClassVar[str]  # what a checkpoint with a head puts before the base model's names
     table: ClassVar[WeightTable]
-    buffers: ClassVar[tuple[str, ...]] = ()  # globs for stored tensors that are no weights
+    base_prefix: ClassVar[str] = ""  # what some checkpoints put before the base model's names
+    file_prefix: ClassVar[str] = ""  # what saving puts before all names
+    unused: ClassVar[tuple[str, ...]] = ()  # globs for stored buffers and other models' parts
+    sub_config: ClassVar[str | None] = None  # where a composite config keeps this model's
+    positional: ClassVar[tuple[str, ...]]  # the arguments of a call that need no name
+    # If the loss ties rows together, these arguments ask for it, and batches are never cut.
+    whole_batch_loss: ClassVar[Mapping[str, Any]] = {}
 
     def __init__(
         self,
@@ -51,6 +63,7 @@ class PretrainedModel(Layer):
         **options: Unpack[LayerOptions],
     ) -> None:
         super().__init__(**options)
+        config = getattr(config, self.sub_config or "", config)
         if getattr(config, "model_type", None) != self.model_type:
             raise ValueError(
                 f"{type(self).__name__} needs a transformers config of type {self.model_type!r}, "
@@ -68,6 +81,57 @@ class PretrainedModel(Layer):
     def mesh(self) -> Any:
         return self.layout.mesh
 
+    def __call__(
+        self, *args: Any, rngs: nnx.Rngs | jax.Array | None = None, **arguments: Any
+    ) -> Any:
+        """Runs the model, under transformers' argument names.
+
+        `rngs` is the dropout key for this call; the model's own random state then stays as it is.
+        """
+        named = dict(zip(self.positional, args, strict=False))
+        if len(args) > len(named):
+            raise TypeError(f"Pass the arguments after {', '.join(self.positional)} by name.")
+        inputs = self.prepare(**named, **arguments)
+        warn_if_differentiating_16_bits(self)
+        return (self if rngs is None else dropout.reseeded(self, rngs)).execute(inputs)
+
+    def has_standard_call(self) -> bool:
+        """False if a subclass has a `__call__` of its own, which `run` would bypass."""
+        return type(self).__call__ is PretrainedModel.__call__
+
+    def prepare(self, **arguments: Any) -> Any:
+        """Checks a call's arguments. Every array in the result has one row for each example."""
+        raise NotImplementedError
+
+    def run(self, inputs: Any) -> Any:
+        """The mathematics, on what `prepare` returned."""
+        raise NotImplementedError
+
+    def execute(self, inputs: Any) -> Any:
+        """`run`, compiled as a whole even if the caller is not."""
+        output = _compiled_run(self, inputs)
+        dropout.advance(self)
+        return output
+
+    def wanted_outputs(self, arguments: dict[str, Any], known: Sequence[str] = ()) -> "Wanted":
+        """Takes out the switches that all models have, and refuses arguments not `known`."""
+        switches = {name: arguments.pop(name, None) for name in Wanted._fields}
+        for name, harmless in (("use_cache", False), ("return_dict", True)):
+            if arguments.get(name) is harmless:
+                del arguments[name]
+        for name in [name for name in arguments if name not in known]:
+            if arguments.pop(name) is not None:
+                raise TypeError(
+                    f"{type(self).__name__} does not take {name}. Leave it out, or put it under "
+                    "batch['extra'] if it is for your loss_fn."
+                )
+        return Wanted(
+            *(
+                switch(getattr(self.config, name, False) if value is None else value, name)
+                for name, value in switches.items()
+            )
+        )
+
     def is_head(self, name: str) -> bool:
         """Whether a checkpoint of another class of this family may lack the tensor."""
         return False
@@ -76,24 +140,38 @@ class PretrainedModel(Layer):
         """Names that a checkpoint may have for a tensor, to the name that we hold it under."""
         return {}
 
+    def resized(self, name: str, stored: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
+        """A position table fitted to an overridden image size; None for any other tensor."""
+        return None
 
-class SingleStack:
-    """A model whose call is `head(stack(embed(inputs)), inputs)`, each row on its own.
 
-    Training runs these parts itself, to pipeline them and to keep replicas' gradients apart.
+@jit_arrays
+def _compiled_run(model: PretrainedModel, inputs: Any) -> Any:
+    return model.run(inputs)
+
+
+class Wanted(NamedTuple):
+    """What a call gathers layer by layer."""
+
+    output_hidden_states: bool = False
+    output_attentions: bool = False
+
+
+def switch(value: Any, name: str) -> bool:
+    """An argument that decides what is computed, and so cannot be traced."""
+    if is_traced(value):
+        raise ValueError(
+            f"{name} decides what is computed, so it cannot pass through jit as an array. Add it "
+            f"inside the jitted function, as in {{**batch, {name!r}: True}}."
+        )
+    return bool(value)
+
+
+class SingleStack(PretrainedModel):
+    """A model whose call is `head(stack(embed(inputs)), inputs)`.
+
+    A 1F1B pipeline runs these parts itself. The inputs have a field `wanted`.
     """
-
-    def has_standard_call(self) -> bool:
-        """False if a subclass has a `__call__` of its own, which the parts would bypass."""
-        raise NotImplementedError
-
-    def can_cut(self, inputs: Any) -> bool:
-        """False if the output needs more of the stack than its last hidden states."""
-        raise NotImplementedError
-
-    def prepare(self, **arguments: Any) -> Any:
-        """Checks a call's arguments. Every array in the result has one row for each example."""
-        raise NotImplementedError
 
     def embed(self, inputs: Any) -> jax.Array:
         raise NotImplementedError
@@ -102,12 +180,21 @@ class SingleStack:
         raise NotImplementedError
 
     def layer_arguments(self, inputs: Any) -> dict[str, Any]:
-        """What travels beside the activations: masks and positions."""
+        """What travels beside the activations, such as masks and positions."""
+        return {}
+
+    def head(self, hidden: jax.Array, inputs: Any, by_layer: ByLayer = NOT_GATHERED) -> Any:
         raise NotImplementedError
 
-    def head(self, hidden: jax.Array, inputs: Any) -> Any:
-        raise NotImplementedError
+    def can_cut(self, inputs: Any) -> bool:
+        """False if the output needs more of the stack than its last hidden states."""
+        return not any(inputs.wanted)
 
     def run(self, inputs: Any) -> Any:
-        """The three parts in a row."""
-        raise NotImplementedError
+        hidden, *by_layer = self.get_stack().run(
+            self.embed(inputs),
+            keep_layer_inputs=inputs.wanted.output_hidden_states,
+            output_attentions=inputs.wanted.output_attentions,
+            **self.layer_arguments(inputs),
+        )
+        return self.head(hidden, inputs, ByLayer(*by_layer))

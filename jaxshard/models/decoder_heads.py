@@ -30,7 +30,7 @@ class DecoderWithHead(DecoderModel):
         super().__init_subclass__(**kwargs)
         if base is not None:
             cls.base_class, cls.model_type = base, base.model_type
-            cls.base_prefix, cls.buffers = base.base_prefix, base.buffers
+            cls.base_prefix, cls.unused = base.base_prefix, base.unused
             heads = {"lm_head": "lm_head", "score": "score"}
             cls.table = nested(base.table, f"{base.base_prefix}.", "model.") | heads
 

@@ -1,7 +1,8 @@
 """Weight tables: the two-way map between Hugging Face's tensors and a model's parameters.
 
-A table maps the name of a transformers module to the path of ours; `{}` stands for the number of
-a layer in a stack. Each parameter is labelled with its entry. Gradients and optimizer state
+A table maps the name of a transformers module or tensor to the path of ours. The longest path that
+fits applies, and what follows it is kept. `{}` stands for a number in a list or a layer stack.
+Each parameter is labelled with its entry. Gradients and optimizer state
 inherit the label, so they too can be read under Hugging Face's names.
 """
 
@@ -15,7 +16,14 @@ from jaxshard.trees import metadata, named_variables
 
 WeightTable = Mapping[str, str]
 
-_LEAF_NAMES = {"kernel": "weight", "embedding": "weight", "scale": "weight", "bias": "bias"}
+_LEAF_NAMES = dict.fromkeys(("kernel", "embedding", "scale"), "weight")
+
+
+class Buffer(nnx.Variable):
+    """A tensor that checkpoints hold and that is not trained by default."""
+
+
+WEIGHTS = (nnx.Param, Buffer)
 
 
 class InputsFirst(str):
@@ -35,18 +43,21 @@ class Stored:
 
 
 def label_weights(model: nnx.Module, table: WeightTable) -> None:
-    """Labels every parameter. Entries for parts that this model lacks are passed over."""
+    """Labels every weight. Entries for parts that this model lacks are passed over."""
     entries = {str(path): (name, path) for name, path in table.items()}
     labels = []
-    for path, variable in named_variables(nnx.state(model, nnx.Param)):
-        module, _, leaf = path.rpartition(".")
-        if path in entries:
-            name, transposed = entries[path][0], False
-        else:
-            name = f"{entries[module][0]}.{_LEAF_NAMES[leaf]}"
-            transposed = leaf == "kernel" and not isinstance(entries[module][1], InputsFirst)
-        layers = max(metadata(variable, "slots", (0,))) + 1
-        labels.append((variable, tuple(map(name.format, range(layers))), transposed))
+    for path, variable in named_variables(nnx.state(model, WEIGHTS)):
+        layers = layers_of(variable)
+        parts = _with_layer_gap(path, variable).split(".") if layers else path.split(".")
+        numbers = [part for part in parts if part.isdecimal() or part == "{}"]
+        parts = ["{}" if part.isdecimal() else part for part in parts]
+        end = max(end for end in range(len(parts) + 1) if ".".join(parts[:end]) in entries)
+        (name, entry), rest = entries[".".join(parts[:end])], parts[end:]
+        name = ".".join([name, *rest[:-1], *(_LEAF_NAMES.get(leaf, leaf) for leaf in rest[-1:])])
+        transposed = parts[-1] == "kernel" and not isinstance(entry, InputsFirst)
+        labels.append(
+            (variable, tuple(map(name.format(*numbers).format, layers or [0])), transposed)
+        )
     all_names = frozenset(name for _, names, _ in labels for name in names)
     for variable, names, transposed in labels:
         variable.set_metadata(stored=Stored(names, transposed, all_names))
@@ -61,9 +72,18 @@ def stored_as(path: str, variable: nnx.Variable) -> Stored:
     """A variable's label. One outside any table goes by its path, with the layer number in it."""
     if (stored := metadata(variable, "stored")) is not None:
         return stored
-    slots, stack = metadata(variable, "slots"), ".layers."
-    if slots is None:
-        return Stored((path,), transposed=False)
-    before, _, after = f".{path}".rpartition(stack)
-    names = (f"{before}{stack}{layer}.{after}"[1:] for layer in range(max(slots) + 1))
-    return Stored(tuple(names), transposed=False)
+    layers = layers_of(variable)
+    names = tuple(map(_with_layer_gap(path, variable).format, layers)) if layers else (path,)
+    return Stored(names, transposed=False)
+
+
+def layers_of(variable: nnx.Variable) -> list[int]:
+    """The layers that a stacked variable holds, in order; none for another variable."""
+    return sorted(layer for layer in metadata(variable, "slots", ()) if layer >= 0)
+
+
+def _with_layer_gap(path: str, variable: nnx.Variable) -> str:
+    """A stacked variable's path with `{}` for its layer, in place of any place in a list."""
+    inside = metadata(variable, "path_in_layer")
+    stack = path.removesuffix(inside).rstrip(".0123456789")
+    return f"{stack}.{{}}.{inside}"

@@ -1,25 +1,49 @@
 """What the models return, under transformers' field names."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 from jaxshard.layers.outputs import Output
 
-ByLayer = tuple[jax.Array, ...] | None
+Layers = tuple[jax.Array, ...] | None
+
+
+class ByLayer(NamedTuple):
+    """What a stack gathered: each layer's input and attention weights, if they were wanted."""
+
+    inputs: Any = None
+    attentions: Any = None
+
+    def fields(self, last: jax.Array) -> dict[str, Layers]:
+        """`hidden_states`, which end with `last`, and `attentions`."""
+        return {
+            "hidden_states": self.inputs and (*self.inputs, last),
+            "attentions": self.attentions,
+        }
+
+
+NOT_GATHERED = ByLayer()
 
 
 class BaseModelOutput(Output):
     last_hidden_state: jax.Array
-    hidden_states: ByLayer = None
-    attentions: ByLayer = None
+    hidden_states: Layers = None
+    attentions: Layers = None
+
+
+class PooledOutput(Output):
+    last_hidden_state: jax.Array
+    pooler_output: Any = None
+    hidden_states: Layers = None
+    attentions: Layers = None
 
 
 class ClassifierOutput(Output):
     loss: Any = None
     logits: jax.Array
-    hidden_states: ByLayer = None
-    attentions: ByLayer = None
+    hidden_states: Layers = None
+    attentions: Layers = None
     loss_sum: Any = None
     loss_count: Any = None
 
@@ -29,8 +53,8 @@ class CausalLMOutput(Output):
 
     loss: Any = None
     logits: Any
-    hidden_states: ByLayer = None
-    attentions: ByLayer = None
+    hidden_states: Layers = None
+    attentions: Layers = None
     loss_sum: Any = None
     loss_count: Any = None
     token_log_probs: Any = None

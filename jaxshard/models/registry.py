@@ -2,20 +2,25 @@
 
 from typing import Any
 
-from jaxshard.models import gpt, qwen2
+from jaxshard.models import gpt, qwen2, sam, siglip
 from jaxshard.models.base import PretrainedModel
 
 CLASSES: dict[str, type[PretrainedModel]] = {
     name: getattr(family, name)
-    for family in (gpt, qwen2)
+    for family in (gpt, qwen2, sam, siglip)
     for name in family.__all__
-    if issubclass(getattr(family, name), PretrainedModel)
+    if PretrainedModel in getattr(getattr(family, name), "__mro__", ())
 }
 # For a config that names no architecture.
 DEFAULT_CLASSES = {
     "gpt2": "GPT2LMHeadModel",
     "qwen2": "Qwen2ForCausalLM",
     "llama": "LlamaForCausalLM",
+    "sam": "SamModel",
+    "sam_vision_model": "SamVisionModel",
+    "siglip": "SiglipModel",
+    "siglip_vision_model": "SiglipVisionModel",
+    "siglip_text_model": "SiglipTextModel",
 }
 
 

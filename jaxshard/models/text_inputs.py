@@ -23,8 +23,7 @@ class TextInputs(NamedTuple):
     segment_ids: Any = None  # 0 for padding
     labels: Any = None
     for_head: Any = None  # whatever else a head has worked out from the arguments
-    output_hidden_states: bool = False
-    output_attentions: bool = False
+    wanted: Any = None
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -144,7 +144,7 @@ class Layout:
         """`constrain` by mesh axes."""
         if self.mesh is None:
             return array
-        _refuse_explicit_axes(array)
+        check_not_explicit(array, "An input")
         return _constrain(array, self.sharding(*split))
 
     def storage(self, shape: Sequence[int], logical: LogicalAxes) -> tuple[MeshAxes, ...]:
@@ -225,17 +225,13 @@ def _constrain(array: jax.Array, sharding: NamedSharding) -> jax.Array:
     return jax.lax.with_sharding_constraint(array, sharding)
 
 
-def _refuse_explicit_axes(array: jax.Array) -> None:
+def check_not_explicit(array: jax.Array, name: str) -> None:
     if jax.sharding.get_abstract_mesh().explicit_axes:
         raise ValueError(
             "jaxshard cannot run inside jax.set_mesh of a mesh with Explicit axes. Leave that "
             "context, which it does not need, or build the mesh with js.make_mesh or with "
             "axis_types=(jax.sharding.AxisType.Auto, ...)."
         )
-    check_not_explicit(array, "An input")
-
-
-def check_not_explicit(array: jax.Array, name: str) -> None:
     if jax.typeof(array).sharding.mesh.explicit_axes:
         raise ValueError(
             f"{name} lies on a mesh with Explicit axes, and jaxshard works on Auto axes. Place it "

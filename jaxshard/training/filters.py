@@ -10,7 +10,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from jaxshard.models.naming import stored_as
+from jaxshard.models.naming import WEIGHTS, stored_as
 from jaxshard.trees import dotted, is_variable, metadata, named_variables
 
 
@@ -32,7 +32,7 @@ class _Selection:
         return f"select({', '.join(map(repr, self.patterns))})"
 
     def __call__(self, path: tuple[Any, ...], variable: Any) -> bool:
-        if not isinstance(variable, nnx.Param):
+        if not isinstance(variable, WEIGHTS):
             return False
         stored = stored_as(dotted(path), variable)
         if stored.all_names:
@@ -66,7 +66,7 @@ def decay_mask(model: nnx.Module) -> Callable[[Any], Any]:
     decays = {
         path: len(metadata(variable, "true_shape", variable.shape)) > 1
         and path.rpartition(".")[2] != "bias"
-        for path, variable in named_variables(nnx.state(model, nnx.Param))
+        for path, variable in named_variables(nnx.state(model, WEIGHTS))
     }
 
     def mask(params: Any) -> Any:

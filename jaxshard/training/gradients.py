@@ -1,7 +1,7 @@
 """`value_and_grad`: the same loss and gradients on every mesh, schedule and microbatch count."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,8 @@ from jaxshard.layers import dropout
 from jaxshard.layers.outputs import mean_of
 from jaxshard.layers.precision import warn_16_bits
 from jaxshard.layers.stack import LayerStack
-from jaxshard.models.base import SingleStack
+from jaxshard.models.base import PretrainedModel, SingleStack
+from jaxshard.models.naming import WEIGHTS
 from jaxshard.parallel.layout import Layout
 from jaxshard.parallel.pipeline import run_forward_backward
 from jaxshard.parallel.placement import as_arrays
@@ -20,6 +21,14 @@ from jaxshard.training.microbatches import Microbatches, check_rows
 from jaxshard.training.objective import Objective
 from jaxshard.training.replicas import Replicas
 from jaxshard.trees import Static, jit_arrays
+
+
+class _Way(NamedTuple):
+    """How a step runs the model."""
+
+    prepared: bool  # it is one of ours, and its inputs are checked already
+    one_f_one_b: bool
+    whole: bool  # one call takes the whole batch, and the stacks make the microbatches
 
 
 def value_and_grad(
@@ -53,18 +62,25 @@ def value_and_grad(
     plan = Schedule(schedule, layout.size("layers"), microbatches, layout.pipeline_chunks)
     _check_trainable(model, wrt)
     arguments = {name: value for name, value in batch.items() if name != "extra"}
-    staged = isinstance(model, SingleStack) and model.has_standard_call()
-    inputs = model.prepare(**arguments) if staged else arguments  # type: ignore[attr-defined]
+    ours: Any = model if isinstance(model, PretrainedModel) and model.has_standard_call() else None
+    whole_batch_loss = getattr(model, "whole_batch_loss", {})
+    arguments = {**whole_batch_loss, **arguments} if loss_fn is None else arguments
+    inputs = arguments if ours is None else ours.prepare(**arguments)
+    cut = plan.stages > 1 and plan.name != "gpipe"
+    cut = cut and isinstance(ours, SingleStack) and ours.can_cut(inputs)
+    # Otherwise each stack of a pipeline cuts the batch itself, under plain autodiff.
+    whole = not cut and (plan.stages > 1 or bool(whole_batch_loss))
+    way = _Way(prepared=ours is not None, one_f_one_b=cut, whole=whole)
     graphdef, state = nnx.split(model if rngs is None else dropout.reseeded(model, rngs))
-    objective = Objective(loss_fn, has_aux, in_pieces=microbatches > 1 and plan.stages == 1)
+    objective = Objective(loss_fn, has_aux, in_pieces=microbatches > 1 and not whole)
     # A loss_fn may close over values that have changed, so its compilation is never reused.
     step = _compiled_step if loss_fn is None else jit_arrays(lambda *args: _step(*args))
     loss, metrics, grads, changed = step(
-        Static((graphdef, wrt, layout, plan, objective, staged, rows)), state, inputs, batch
+        Static((graphdef, wrt, layout, plan, objective, way, rows)), state, inputs, batch
     )
     if rngs is not None:
         changed = changed.filter(nnx.Not(dropout.DropoutState))
-    elif staged:
+    elif way.prepared:
         dropout.advance(model)
     nnx.update(model, changed)
     return ((loss, metrics) if has_aux else loss), grads
@@ -84,23 +100,21 @@ def _check_trainable(model: nnx.Module, wrt: Any) -> None:
 
 
 def _step(static: Static, state: Any, inputs: Any, batch: Any) -> Any:
-    graphdef, wrt, layout, plan, objective, staged, rows = static.value
+    graphdef, wrt, layout, plan, objective, way, rows = static.value
     model = nnx.merge(graphdef, state, copy=True)
-    one_f_one_b = plan.stages > 1 and plan.name != "gpipe" and staged and model.can_cut(inputs)
-    count = plan.microbatches
-    if plan.stages > 1 and not one_f_one_b:  # each stack cuts the batch itself, under autodiff
-        count = 1
-        for _, module in nnx.iter_modules(model):
-            if isinstance(module, LayerStack):
-                module.microbatches = plan.microbatches
+    count = 1 if way.whole else plan.microbatches
+    for _, module in nnx.iter_modules(model):
+        if way.whole and isinstance(module, LayerStack):
+            module.microbatches = plan.microbatches
     # Only where rows are known to be independent can replicas run apart.
-    replicas = Replicas(model, wrt, layout, layout.replica_axes if staged else ())
+    apart = way.prepared and not model.whole_batch_loss
+    replicas = Replicas(model, wrt, layout, layout.replica_axes if apart else ())
     inputs, batch = (Microbatches(tree, rows, count, layout) for tree in (inputs, batch))
-    if one_f_one_b:
+    if way.one_f_one_b:
         (total, totals), grads = _pipelined(replicas, plan, inputs, batch, objective)
         changed: Any = nnx.State({})
     else:
-        (total, totals), grads, changed = _accumulated(replicas, inputs, batch, objective, staged)
+        (total, totals), grads, changed = _accumulated(replicas, inputs, batch, objective, way)
     grads = replicas.finish(grads, lambda grad: mean_of(grad, totals.counted))
     return mean_of(total, totals.counted), totals.metrics, grads, changed
 
@@ -113,21 +127,21 @@ def _accumulated(
     inputs: Microbatches,
     batch: Microbatches,
     objective: Objective,
-    staged: bool,
+    way: _Way,
 ) -> Any:
     """Sums over the microbatches, one after the other. Also returns the state that changed."""
     params = replicas.params
-    sites, frozen, mutable = replicas.rest.split(dropout.DropoutState, nnx.Param, ...)
+    sites, frozen, mutable = replicas.rest.split(dropout.DropoutState, WEIGHTS, ...)
 
     def loss(params: Any, mutable: Any, number: Any) -> Any:
         first_row = number * inputs.size
-        if staged:
+        if way.prepared:
             output = replicas.call(lambda model, x: model.run(x), params, first_row, inputs[number])
             after: Any = (nnx.State({}), mutable)
         else:  # a user's model may have state of any kind, which each microbatch hands on
             model = replicas.model(params, nnx.merge_state(sites, frozen, mutable), first_row)
             output = model(**inputs[number])
-            ran, _, mutable = replicas.rest_of(model).split(dropout.DropoutState, nnx.Param, ...)
+            ran, _, mutable = replicas.rest_of(model).split(dropout.DropoutState, WEIGHTS, ...)
             after = (dropout.with_steps_of(sites, ran), mutable)
         total, totals = objective(output, batch[number])
         return total, (totals, after)

@@ -8,6 +8,9 @@ from typing import Any
 
 from huggingface_hub.errors import StrictDataclassError
 
+from jaxshard.layers.images import pair
+from jaxshard.weights.json_files import json_bytes
+
 _ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_parameters")
 _OPTIONAL_KEYS = ("classifier_dropout", "head_dim")  # read by some models, declared by no config
 _WINDOW_KEYS = ("num_hidden_layers", "use_sliding_window", "sliding_window", "max_window_layers")
@@ -30,6 +33,10 @@ def _construct(content: Mapping[str, Any]) -> Any:
 
 
 def _overridden(content: Mapping[str, Any], config: Any, overrides: Mapping[str, Any]) -> dict:
+    if "image_size" in overrides and "vision_config" in config.sub_configs:
+        overrides = dict(overrides)
+        size = {"image_size": overrides.pop("image_size")}
+        overrides["vision_config"] = size | overrides.get("vision_config", {})
     rotary = hasattr(config, "rope_parameters")
     known = {*config.to_dict(), *config.attribute_map, *_OPTIONAL_KEYS, "num_labels"}
     known |= {"output_attentions", *(_ROPE_KEYS if rotary else ())}
@@ -62,7 +69,8 @@ def _overridden(content: Mapping[str, Any], config: Any, overrides: Mapping[str,
 def config_content(config: Any, architecture: str, dtype: Any) -> dict[str, Any]:
     """A config.json in the spellings of both transformers 4 and 5."""
     content = json.loads(config.to_json_string()) | {"architectures": [architecture]}
-    content["tie_word_embeddings"] = getattr(config, "tie_word_embeddings", True)
+    if hasattr(config, "tie_word_embeddings"):
+        content["tie_word_embeddings"] = config.tie_word_embeddings
     if rope := content.get("rope_parameters"):
         content["rope_theta"] = rope["rope_theta"]
         if rope.get("rope_type", "default") != "default":
@@ -74,3 +82,24 @@ def with_dtype(content: dict[str, Any], dtype: Any) -> dict[str, Any]:
     return (
         content if dtype is None else content | dict.fromkeys(("dtype", "torch_dtype"), dtype.name)
     )
+
+
+def with_image_size(files: Mapping[str, bytes], config: Any) -> dict[str, bytes]:
+    """A checkpoint's other files, with the image processor set to the config's image size."""
+    vision = getattr(config, "vision_config", config)
+    size = pair(vision.image_size)
+    mask_size = [
+        4 * (side // patch) for side, patch in zip(size, pair(vision.patch_size), strict=True)
+    ]
+    files = dict(files)
+    for name in files.keys() & {"preprocessor_config.json", "processor_config.json"}:
+        content = json.loads(files[name])
+        processor = content.get("image_processor", content)
+        if "longest_edge" in processor.get("size", {}):  # SAM's, which pads images and masks
+            for prefix, (height, width) in (("", size), ("mask_", mask_size)):
+                processor[f"{prefix}size"] = {"longest_edge": max(height, width)}
+                processor[f"{prefix}pad_size"] = {"height": height, "width": width}
+        elif "size" in processor:
+            processor["size"] = {"height": size[0], "width": size[1]}
+        files[name] = json_bytes(content)
+    return files

@@ -14,7 +14,7 @@ from jaxshard.layers.attention import Attention
 from jaxshard.models.registry import check_supported, model_class
 from jaxshard.parallel.layout import Layout, MeshLike, Rules
 from jaxshard.trees import map_variables, named_variables
-from jaxshard.weights.configs import build_config
+from jaxshard.weights.configs import build_config, with_image_size
 from jaxshard.weights.matching import match_tensors, stored_dtype
 from jaxshard.weights.parameters import stored_parameters
 from jaxshard.weights.source import HUB_OPTIONS, Source
@@ -74,7 +74,8 @@ def from_pretrained(
         return cls(config, mesh=layout, rngs=rngs, **options)
 
     model = _abstract(build)  # before the download, so that a bad option fails at once
-    tensors = match_tensors(model, found.tensors)
+    resized = "image_size" in more or "image_size" in (more.get("vision_config") or ())
+    tensors = match_tensors(model, found.tensors, may_resize=resized)
     if param_dtype is None and stored_dtype(tensors) != model.param_dtype:
         options["param_dtype"] = stored_dtype(tensors)
         model = _abstract(build)
@@ -92,6 +93,8 @@ def from_pretrained(
         parameter.variable.set_value(parameter.load(tensors, sharding))
     _initialise_rest(model, build, nnx.Rngs(0) if rngs is None else rngs)
     model.origin.files = found.companions()
+    if resized:
+        model.origin.files = with_image_size(model.origin.files, model.config)
     model.eval()
     return model
 

@@ -16,8 +16,13 @@ _OTHER_HEADS = ("lm_head.*", "score.*", "classifier.*", "qa_outputs.*", "multipl
 _WRAPPERS = ("module", "_orig_mod")  # what DistributedDataParallel and torch.compile put in names
 
 
-def match_tensors(model: PretrainedModel, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The checkpoint's tensors under the model's names. Only a new head's may be absent."""
+def match_tensors(
+    model: PretrainedModel, stored: Mapping[str, Tensor], may_resize: bool = False
+) -> dict[str, Tensor]:
+    """The checkpoint's tensors under the model's names. Only a new head's may be absent.
+
+    With `may_resize`, position tables are fitted to the model's image size.
+    """
 
     def bare(name: str) -> str:
         unwrapped = ".".join(part for part in name.split(".") if part not in _WRAPPERS)
@@ -29,9 +34,11 @@ def match_tensors(model: PretrainedModel, stored: Mapping[str, Tensor]) -> dict[
     unknown = []
     for name, tensor in stored.items():
         if (own := ours.get(bare(name))) is None:
-            if not any(fnmatch.fnmatchcase(bare(name), p) for p in model.buffers + _OTHER_HEADS):
+            if not any(fnmatch.fnmatchcase(bare(name), p) for p in model.unused + _OTHER_HEADS):
                 unknown.append(name)
             continue
+        if may_resize and tensor.shape != shapes[own]:
+            tensor = _resized(model, own, tensor, shapes[own])
         _check_tensor(name, tensor, shapes[own])
         if own in found and not np.array_equal(found[own].read(), tensor.read()):
             raise ValueError(
@@ -49,6 +56,13 @@ def match_tensors(model: PretrainedModel, stored: Mapping[str, Tensor]) -> dict[
             "that config.json and any overrides belong to these weights."
         )
     return found
+
+
+def _resized(model: PretrainedModel, name: str, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    values = model.resized(name, tensor.read().astype(np.float32), shape)
+    if values is None:
+        return tensor
+    return Tensor(values.shape, tensor.dtype, values.astype(tensor.dtype).__getitem__)
 
 
 def _check_tensor(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:

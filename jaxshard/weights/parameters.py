@@ -13,7 +13,7 @@ import numpy as np
 from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxshard.models.naming import stored_as
+from jaxshard.models.naming import WEIGHTS, layers_of, stored_as
 from jaxshard.trees import is_traced, metadata, named_variables
 from jaxshard.weights.tensors import Region, Tensor
 
@@ -25,6 +25,7 @@ class StoredParameter:
         self.variable, stored = variable, stored_as(path, variable)
         self.names, self.transposed = stored.names, stored.transposed
         self.slots = metadata(variable, "slots")
+        self.name_of = dict(zip(layers_of(variable) or [0], self.names, strict=True))
         self.true_shape = metadata(variable, "true_shape", variable.get_value().shape)
         self.fused = metadata(variable, "fused", False)
         shape = self.true_shape
@@ -56,7 +57,7 @@ class StoredParameter:
         if all(part.stop for part in filled):
             for slot, layer in enumerate(layers):
                 if layer >= 0:
-                    by_layer[slot][filled] = self._read(tensors[self.names[layer]], region)
+                    by_layer[slot][filled] = self._read(tensors[self.name_of[layer]], region)
         return shard
 
     def _read(self, tensor: Tensor, region: Region) -> np.ndarray:
@@ -86,7 +87,7 @@ class StoredParameter:
 
         return {
             name: Tensor(self.stored_shape, array.dtype, functools.partial(read_region, layer))
-            for layer, name in enumerate(self.names)
+            for layer, name in self.name_of.items()
         }
 
 
@@ -120,7 +121,7 @@ def _replicate(mesh: Any) -> Callable[..., jax.Array]:
 def stored_parameters(tree: Any) -> list[StoredParameter]:
     """The parameters of a model, or the entries of its gradients."""
     variables = named_variables(tree)
-    return [StoredParameter(path, v) for path, v in variables if isinstance(v, nnx.Param)]
+    return [StoredParameter(path, v) for path, v in variables if isinstance(v, WEIGHTS)]
 
 
 def stored_tensors(tree: Any) -> dict[str, Tensor]:

@@ -43,7 +43,9 @@ def save_pretrained(
             "model inside it, or take js.state_dict(model)."
         )
     target, max_bytes = Path(folder).expanduser(), safetensors_format.shard_bytes(max_shard_size)
-    tensors = _cast(stored_tensors(model), dtype)
+    tensors = {
+        model.file_prefix + name: t for name, t in _cast(stored_tensors(model), dtype).items()
+    }
     config = config_content(model.config, architecture_of(model), stored_dtype(tensors))
 
     def write(tensors: Mapping[str, Tensor]) -> None:

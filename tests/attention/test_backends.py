@@ -130,6 +130,27 @@ def test_on_a_mesh(implementation, mesh, options):
     assert_close(found, definition(*arrays, **options), 1e-5)
 
 
+@pytest.mark.parametrize(
+    ("implementation", "grid", "mesh"),
+    [
+        ("reference", (3, 5), None),
+        ("blockwise", (23, 19), None),
+        ("blockwise", (5, 7), "data=2,context=2,tensor=2"),
+        ("triton", (5, 19), None),
+    ],
+)
+def test_a_factored_bias_equals_its_dense_form(implementation, grid, mesh):
+    keys, random = grid[0] * grid[1], np.random.default_rng(1)
+    arrays, options = case(keys, keys, 16, (4, 2), features="key_mask")
+    rows, columns = (random.normal(size=(2, 4, keys, side)).astype("f") for side in grid)
+    dense = np.repeat(rows, grid[1], -1) + np.tile(columns, grid[0])
+    *expected, d_dense = definition(*arrays, bias=dense, **options)
+    d_dense = d_dense.reshape(2, 4, keys, *grid)
+    bias = js.FactoredBias(rows, columns)
+    found = run(*arrays, bias=bias, implementation=implementation, mesh=mesh_of(mesh), **options)
+    assert_close(found, (*expected, js.FactoredBias(d_dense.sum(-1), d_dense.sum(-2))), 1e-5)
+
+
 def test_sharded_inputs_stay_on_their_devices():
     mesh = js.make_mesh(data=2, tensor=2)
     sharding = jax.NamedSharding(mesh, jax.P("data", None, "tensor"))

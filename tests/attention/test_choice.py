@@ -97,6 +97,10 @@ def test_a_model_refuses_a_back_end_that_cannot_run():
         ({"key_mask": np.ones((2, 7), bool)}, r"must be \(2, 8\)"),
         ({"bias": np.ones((3, 8, 8), "f")}, "does not broadcast"),
         ({"bias": np.ones((8, 8), bool)}, "jnp.where"),
+        (
+            {"bias": js.FactoredBias(np.ones((8, 3)), np.ones((8, 3)))},
+            "3 by 3 keys, but there are 8",
+        ),
         ({"window": 0}, "window=0"),
         ({"dropout_rate": 0.1}, "needs dropout_key"),
         ({"dropout_rate": 1.0}, "not including, 1"),

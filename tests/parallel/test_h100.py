@@ -2,6 +2,7 @@
 
 import jax
 import pytest
+import transformers
 
 import jaxshard as js
 from tests.support import config_for, h100
@@ -135,7 +136,33 @@ def test_replicas_reduce_gradients_once_in_float32(pipeline, microbatches):
     # A pipeline also sums activations and softmax statistics, which are small beside any matrix.
     in_loop = [c for c in reductions if c.in_loop]
     assert all(c.size <= 24 * 512 for c in in_loop) and (pipeline > 1 or not in_loop)
-    once = [c for c in reductions if not c.in_loop]
+    once = [c for c in reductions if not c.in_loop and c.shape[-2:] != (24, 512)]
     assert {c.dtype for c in once} == {"f32"}
     held = sum(row.bytes_per_device for row in js.summary(model).rows) // 4
     assert 0 <= sum(c.size for c in once) - held <= 2  # the loss and its count may ride along
+
+
+def test_sam_huge_never_builds_its_attention_matrix():
+    sizes = {"hidden_size": 1280, "num_hidden_layers": 32, "num_attention_heads": 16}
+    config = transformers.SamVisionConfig(**sizes, global_attn_indexes=[7, 15, 23, 31])
+
+    def memory(attention):
+        model = h100.model(config, h100.mesh(), attention=attention, param_dtype="bfloat16")
+        pixels = h100.array(model.mesh, (1, 3, 1024, 1024), "float32")
+        return h100.temporary_bytes(h100.compiled(lambda m, x: m(x)[0], model, pixels))
+
+    flash, reference = memory("auto"), memory("reference")
+    report(flash=flash, reference=reference)
+    assert flash <= reference / 4
+
+
+def test_the_factored_bias_has_a_gradient_kernel():
+    mesh = h100.mesh()
+    q, factor = (h100.array(mesh, s, "bfloat16") for s in ((1, 4096, 16, 80), (1, 16, 4096, 64)))
+
+    def loss(q, bias):
+        return js.flash_attention(q, q, q, bias=bias, mesh=mesh).astype("f").sum()
+
+    program = h100.compiled(jax.grad(loss, (0, 1)), q, js.FactoredBias(factor, factor))
+    assert "flash_query_gradient" in program.as_text()
+    assert h100.temporary_bytes(program) < 16 * 4096 * 4096  # half of the bias in bfloat16

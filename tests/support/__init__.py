@@ -12,6 +12,7 @@ import transformers
 from flax import nnx
 
 import jaxshard as js
+from tests.support.vision import vision_config
 
 ROOT = Path(__file__).parent.parent.parent
 VOCAB = 101
@@ -29,6 +30,8 @@ DROPOUT = {"attn_pdrop": 0.2, "resid_pdrop": 0.2, "embd_pdrop": 0.2}
 
 
 def config_for(architecture, **overrides):
+    if architecture.startswith(("Sam", "Siglip")):
+        return vision_config(architecture, **overrides)
     common = {"vocab_size": VOCAB, "bos_token_id": 1, "eos_token_id": 2}
     common["architectures"] = [architecture]
     if architecture.startswith("GPT2"):

@@ -47,7 +47,8 @@ def array(on, shape, dtype, *spec):
 def compiled(function, *arguments):
     with jax.default_matmul_precision(None):
         lowered = jax.jit(function).lower(*arguments)
-    return lowered.compile({"xla_backend_optimization_level": 3})
+    # Matrix products go to cuBLAS: generating them is slow, and changes no collective.
+    return lowered.compile({"xla_gpu_enable_triton_gemm": False})
 
 
 def model(config, on, **options):

@@ -7,7 +7,7 @@ import tempfile
 import numpy as np
 import transformers
 
-from tests.support import config_for
+from tests.support import assert_close, config_for
 
 _FOLDERS = tempfile.TemporaryDirectory()
 
@@ -42,6 +42,8 @@ def call(model, batch, **options):
     import torch
 
     def tensor(array):
+        if isinstance(array, bool):
+            return array
         array = np.array(array)
         return torch.from_numpy(array.astype("f") if array.dtype == np.float64 else array)
 
@@ -58,6 +60,20 @@ def loss_and_grads(model, batch, loss_of=lambda output: output.loss):
     loss.backward()
     grads = {name: numpy(p.grad) for name, p in model.named_parameters() if p.grad is not None}
     return loss.item(), grads
+
+
+def assert_same_gradients(found, expected):
+    """`assert_close`, but for gradients that are truly zero, where both sides hold only rounding.
+
+    PyTorch gives an unused parameter none; a key's bias moves all of a query's scores alike.
+    """
+    (loss, grads), (their_loss, theirs) = found, expected
+    largest = max(abs(grad).max() for grad in theirs.values())
+    zero = [name for name in grads if name not in theirs or name.endswith("k_proj.bias")]
+    for name in zero:
+        assert abs(grads[name]).max() <= (1e-5 * largest if name in theirs else 0), name
+    rest = ({name: g for name, g in side.items() if name not in zero} for side in (grads, theirs))
+    assert_close(*zip((loss, their_loss), rest, strict=True))
 
 
 def reopen(folder, architecture):

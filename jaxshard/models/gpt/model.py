@@ -25,7 +25,7 @@ from jaxshard.models.text_inputs import TextInputs
 class GPT2Model(Decoder):
     """GPT-2 with no head. Its scores are always float32, as `reorder_and_upcast_attn` asks."""
 
-    model_type, base_prefix, table, buffers = "gpt2", "transformer", TABLE, BUFFERS
+    model_type, base_prefix, table, unused = "gpt2", "transformer", TABLE, BUFFERS
     arguments = (*Decoder.arguments, "token_type_ids")
 
     def __init__(self, config: Any, **options: Unpack[ModelOptions]) -> None:

@@ -13,7 +13,7 @@ _BLOCK = {
 TABLE = {
     "wte": "token_embedding",
     "wpe": "position_embedding",
-    **nested(_BLOCK, "h.{}.", "stack.layers."),
+    **nested(_BLOCK, "h.{}.", "stack.layers.{}."),
     "ln_f": "norm",
 }
 BUFFERS = ("*.attn.bias", "*.attn.masked_bias")

@@ -18,7 +18,7 @@ _NO_WINDOW = 2**30
 class Qwen2Model(Decoder):
     """Qwen2 with no head."""
 
-    model_type, base_prefix, table, buffers = "qwen2", "model", TABLE, BUFFERS
+    model_type, base_prefix, table, unused = "qwen2", "model", TABLE, BUFFERS
 
     def __init__(self, config: Any, **options: Unpack[ModelOptions]) -> None:
         super().__init__(config, **options)

@@ -15,7 +15,7 @@ _LAYER = {
 }
 TABLE = {
     "embed_tokens": "token_embedding",
-    **nested(_LAYER, "layers.{}.", "stack.layers."),
+    **nested(_LAYER, "layers.{}.", "stack.layers.{}."),
     "norm": "norm",
 }
 BUFFERS = ("*rotary_emb.inv_freq", "*rotary_emb.cos_cached", "*rotary_emb.sin_cached")

@@ -1,0 +1,39 @@
+"""A bias over keys that lie on a grid, given as its two factors so that it is never built."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+
+class FactoredBias(NamedTuple):
+    """The bias `rows[..., q, i] + columns[..., q, j]` for the key at `(i, j)` of a row-major grid.
+
+    Batch, heads and queries broadcast.
+    """
+
+    rows: Float[Array, "batch heads queries grid_height"]
+    columns: Float[Array, "batch heads queries grid_width"]
+
+    def dense(self) -> jax.Array:
+        """The bias of whole rows of the grid."""
+        rows, columns = (factor.astype(jnp.promote_types(factor.dtype, "f")) for factor in self)
+        return lax.collapse(rows[..., :, None] + columns[..., None, :], rows.ndim - 1)
+
+
+def selectors(first_key: jax.Array, keys: int, grid_width: int, like: FactoredBias) -> FactoredBias:
+    """For each factor, the one-hot `[keys, size]` matrix that picks a run of keys' entries.
+
+    A kernel, which cannot gather, multiplies by these.
+    """
+
+    def one_hot(coordinate: jax.typing.ArrayLike, size: int) -> jax.Array:
+        return coordinate == lax.broadcasted_iota(jnp.int32, (keys, size), 1)
+
+    key, width = first_key + lax.broadcasted_iota(jnp.int32, (keys, 1), 0), jnp.int32(grid_width)
+    row_count, column_count = (factor.shape[-1] for factor in like)
+    return FactoredBias(
+        one_hot(lax.div(key, width), row_count), one_hot(lax.rem(key, width), column_count)
+    )

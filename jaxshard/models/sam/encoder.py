@@ -1,0 +1,148 @@
+"""SAM's image encoder."""
+
+import functools
+from typing import Any, Unpack
+
+import jax
+import numpy as np
+from flax import nnx
+
+from jaxshard.layers import MLP, Conv, LayerNorm, LayerStack, TransformerBlock
+from jaxshard.layers.base import LayerOptions
+from jaxshard.layers.images import pair, resize_grid, resize_matrix
+from jaxshard.models.base import ModelOptions, SingleStack
+from jaxshard.models.naming import label_weights
+from jaxshard.models.outputs import NOT_GATHERED, BaseModelOutput, ByLayer
+from jaxshard.models.pixels import ImageInputs, channels_last
+from jaxshard.models.sam.grid_attention import GridAttention
+from jaxshard.models.sam.table import VISION
+
+CHANNEL_NORM_EPSILON = 1e-6  # of the norms between convolutions, whatever the config says
+
+
+class SamVisionLayer(TransformerBlock):
+    """A pre-norm block on `[batch, rows * columns, hidden]`, called with `grid=(rows, columns)`.
+
+    Args:
+        window_size: The side of the square windows, or 0 to attend globally.
+        table_size: The grid that relative positions are learned for, or None for none. They are
+            resized for any other.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        num_heads: int,
+        *,
+        intermediate_size: int,
+        window_size: int = 0,
+        table_size: tuple[int, int] | None = None,
+        activation: str = "gelu",
+        norm_epsilon: float = 1e-6,
+        qkv_bias: bool = True,
+        attention_dropout: float = 0.0,
+        attention: str = "auto",
+        **options: Unpack[LayerOptions],
+    ) -> None:
+        super().__init__(
+            attention_norm=LayerNorm(hidden_size, epsilon=norm_epsilon, **options),
+            attention=GridAttention(
+                hidden_size,
+                num_heads,
+                window_size=window_size,
+                table_size=table_size,
+                qkv_bias=qkv_bias,
+                dropout=attention_dropout,
+                implementation=attention,
+                **options,
+            ),
+            mlp_norm=LayerNorm(hidden_size, epsilon=norm_epsilon, **options),
+            mlp=MLP(hidden_size, intermediate_size, activation=activation, **options),
+            **options,
+        )
+
+
+class SamVisionModel(SingleStack):
+    """Maps `pixel_values` to `[batch, channels, rows, columns]`. It also loads from a whole SAM."""
+
+    model_type, sub_config, table = "sam_vision_model", "vision_config", VISION
+    unused = ("prompt_encoder.*", "mask_decoder.*", "shared_image_embedding.*")
+    positional = ("pixel_values",)
+
+    def __init__(self, config: Any, **options: Unpack[ModelOptions]) -> None:
+        super().__init__(config, **options)
+        config, rngs = self.config, options["rngs"]
+        width, channels, shared = config.hidden_size, config.output_channels, self.options(rngs)
+        (height, across), patch = pair(config.image_size), pair(config.patch_size)
+        self.grid = (height // patch[0], across // patch[1])
+
+        def layer(window: int, rngs: nnx.Rngs) -> SamVisionLayer:
+            return SamVisionLayer(
+                width,
+                config.num_attention_heads,
+                intermediate_size=config.mlp_dim,
+                window_size=window,
+                table_size=((window, window) if window else self.grid)
+                if config.use_rel_pos
+                else None,
+                activation=config.hidden_act,
+                norm_epsilon=config.layer_norm_eps,
+                qkv_bias=config.qkv_bias,
+                attention_dropout=config.attention_dropout,
+                attention=self.attention,
+                **self.options(rngs),
+            )
+
+        depth = config.num_hidden_layers
+        windows = [config.window_size * (i not in config.global_attn_indexes) for i in range(depth)]
+        period = min(n for n in range(1, depth + 1) if windows == windows[:n] * (depth // n))
+        builders = [functools.partial(layer, window) for window in windows[:period]]
+        self.patch_embedding = Conv(config.num_channels, width, patch, patches=True, **shared)
+        if config.use_abs_pos:
+            zeros, axes = jax.nn.initializers.zeros, (None, None, None, "embed")
+            self.positions = self.parameter(zeros, (1, *self.grid, width), axes, rngs)
+        self.stack = LayerStack(builders, depth, remat=self.remat, mesh=self.layout, rngs=rngs)
+        self.narrow = Conv(width, channels, 1, use_bias=False, **shared)
+        self.narrow_norm = LayerNorm(channels, epsilon=CHANNEL_NORM_EPSILON, **shared)
+        self.smooth = Conv(channels, channels, 3, use_bias=False, **shared)
+        self.smooth_norm = LayerNorm(channels, epsilon=CHANNEL_NORM_EPSILON, **shared)
+        label_weights(self, self.table)
+
+    def prepare(self, pixel_values: Any = None, **arguments: Any) -> ImageInputs:
+        hint = ", or load the model with image_size=..."
+        return ImageInputs(
+            channels_last(pixel_values, self.config, hint=hint), self.wanted_outputs(arguments)
+        )
+
+    def embed(self, inputs: Any) -> jax.Array:
+        patches = self.patch_embedding(inputs.images)
+        if self.config.use_abs_pos:
+            patches += self.read(self.positions)
+        return jax.lax.collapse(patches, 1, 3)
+
+    def get_stack(self) -> LayerStack:
+        return self.stack
+
+    def layer_arguments(self, inputs: Any) -> dict[str, Any]:
+        return {"grid": self.grid}
+
+    def head(
+        self, hidden: jax.Array, inputs: Any, by_layer: ByLayer = NOT_GATHERED
+    ) -> BaseModelOutput:
+        def on_grid(tokens: jax.Array) -> jax.Array:
+            return self.layout.constrain(tokens, "batch").reshape(len(tokens), *self.grid, -1)
+
+        features = self.smooth_norm(self.smooth(self.narrow_norm(self.narrow(on_grid(hidden)))))
+        gathered = by_layer.fields(hidden)
+        return BaseModelOutput(
+            last_hidden_state=features.transpose(0, 3, 1, 2),
+            hidden_states=jax.tree.map(on_grid, gathered["hidden_states"]),
+            attentions=jax.tree.map(lambda a: jax.lax.collapse(a, 0, 2), gathered["attentions"]),
+        )
+
+    def resized(self, name: str, stored: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
+        if name.endswith("pos_embed"):
+            return resize_grid(stored[0], self.grid)[None]
+        return (
+            resize_matrix(len(stored), shape[0], "linear") @ stored if ".rel_pos_" in name else None
+        )

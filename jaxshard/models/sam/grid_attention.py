@@ -1,0 +1,108 @@
+"""Attention over a grid of patches: in windows or globally, with decomposed relative positions."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxshard.attention import FactoredBias
+from jaxshard.layers import Attention
+from jaxshard.layers.images import resize_matrix
+
+
+def offset_vectors(table: jax.Array, queries: int, keys: int) -> jax.Array:
+    """`[queries, keys, head_dim]`: the table's entry for each offset along one axis of the grid.
+
+    The table is resized linearly to the longer axis, and a shorter one is stretched to that.
+    """
+    longer = max(queries, keys)
+    if len(table) != 2 * longer - 1:
+        resize = resize_matrix(len(table), 2 * longer - 1, "linear")
+        table = jnp.matmul(resize, table, precision="highest").astype(table.dtype)
+    query, key = (np.arange(count, dtype="f") * (longer / count) for count in (queries, keys))
+    return table[(query[:, None] - key + np.float32((keys - 1) * (longer / keys))).astype(int)]
+
+
+class GridAttention(Attention):
+    """Self-attention on `[batch, rows * columns, hidden]`, called with `grid=(rows, columns)`.
+
+    Args:
+        window_size: The side of the square windows, or 0 to attend globally.
+        table_size: The grid that the relative positions are learned for, or None for none.
+    """
+
+    def __init__(
+        self, hidden_size: int, num_heads: int, *, window_size: int, table_size: Any, **more: Any
+    ) -> None:
+        super().__init__(hidden_size, num_heads, fused=True, **more)
+        self.window_size, self.relative = window_size, table_size is not None
+        if self.relative:
+            zeros = jax.nn.initializers.zeros
+            self.row_offsets, self.column_offsets = (
+                self.parameter(zeros, (2 * side - 1, self.head_dim), (None, None), more["rngs"])
+                for side in table_size
+            )
+
+    def __call__(  # type: ignore[override]
+        self,
+        hidden: jax.Array,
+        attention_mask: None = None,
+        *,
+        grid: tuple[int, int],
+        output_attentions: bool = False,
+    ) -> Any:
+        """The attention weights come as `[batch, windows * heads, tokens, tokens]`."""
+        if attention_mask is not None:
+            raise ValueError("Attention over a grid takes no mask.")
+        window = (self.window_size, self.window_size) if self.window_size else grid
+        windows = self._cut(hidden, grid, window)
+        result = super().__call__(
+            windows,
+            query_bias=functools.partial(self._bias, window) if self.relative else None,
+            pieces=len(windows) // len(hidden),
+            output_attentions=output_attentions,
+        )
+        if not output_attentions:
+            return self._join(result, grid, window)
+        windows, weights = result
+        return self._join(windows, grid, window), weights.reshape(
+            len(hidden), -1, *weights.shape[2:]
+        )
+
+    def _bias(self, window: tuple[int, int], q: jax.Array) -> FactoredBias:
+        on_grid = q.reshape(len(q), *window, *q.shape[2:])
+        rows = offset_vectors(self.read(self.row_offsets), window[0], window[0])
+        columns = offset_vectors(self.read(self.column_offsets), window[1], window[1])
+        factors = (
+            jnp.einsum("brchd,rkd->bhrck", on_grid, rows),
+            jnp.einsum("brchd,ckd->bhrck", on_grid, columns),
+        )
+        return FactoredBias(*(jax.lax.collapse(factor, 2, 4) for factor in factors))
+
+    def _cut(self, hidden: jax.Array, grid: tuple[int, int], window: tuple[int, int]) -> jax.Array:
+        """`[batch * windows, tokens, hidden]`. The zeros in the edge windows are attended to."""
+        if grid == window:
+            return hidden
+        batch, _, width = hidden.shape
+        image = self.layout.constrain(hidden, "batch").reshape(batch, *grid, width)
+        image = jnp.pad(
+            image, ((0, 0), (0, -grid[0] % window[0]), (0, -grid[1] % window[1]), (0, 0))
+        )
+        cut = image.reshape(batch, -1, window[0], image.shape[2] // window[1], window[1], width)
+        return self.layout.constrain(
+            cut.swapaxes(2, 3).reshape(-1, window[0] * window[1], width), "batch"
+        )
+
+    def _join(
+        self, windows: jax.Array, grid: tuple[int, int], window: tuple[int, int]
+    ) -> jax.Array:
+        if grid == window:
+            return windows
+        down, across, width = -(-grid[0] // window[0]), -(-grid[1] // window[1]), windows.shape[2]
+        cut = self.layout.constrain(windows, "batch").reshape(-1, down, across, *window, width)
+        image = cut.swapaxes(2, 3).reshape(-1, down * window[0], across * window[1], width)
+        return self.layout.constrain(
+            jax.lax.collapse(image[:, : grid[0], : grid[1]], 1, 3), "batch"
+        )

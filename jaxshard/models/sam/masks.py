@@ -1,0 +1,76 @@
+"""From SAM's low-resolution logits to masks over the original image, in NumPy."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxshard.layers.images import pair, resize_matrix
+
+
+def post_process_masks(
+    pred_masks: Any,
+    original_sizes: Any,
+    reshaped_input_sizes: Any,
+    mask_threshold: float = 0.0,
+    binarize: bool = True,
+    pad_size: Any = None,
+) -> list[np.ndarray]:
+    """For each image, its `[prompts, masks, height, width]` masks at the original size.
+
+    Args:
+        original_sizes, reshaped_input_sizes: Each image's (height, width), from the processor.
+        binarize: If false, gives logits.
+        pad_size: The model's image size. By default the longer side of the reshaped input, which
+            is what the processor makes it.
+    """
+    sizes = (np.asarray(original_sizes), np.asarray(reshaped_input_sizes))
+    if any(size.shape != (len(pred_masks), 2) for size in sizes):
+        raise ValueError(
+            f"pred_masks is for {len(pred_masks)} images, so both sizes must be "
+            f"[{len(pred_masks)}, 2], but they are {sizes[0].shape} and {sizes[1].shape}."
+        )
+    if pad_size is not None and not isinstance(pad_size, int | Sequence):
+        pad_size = (pad_size["height"], pad_size["width"])
+    results = []
+    for logits, original, reshaped in zip(pred_masks, *sizes, strict=True):
+        full = upscale(logits, original, reshaped, pair(pad_size or max(reshaped)))
+        results.append(full > mask_threshold if binarize else full)
+    return results
+
+
+@functools.lru_cache(maxsize=8)
+def _axis_matrix(low: int, padded: int, kept: int, final: int) -> np.ndarray:
+    return resize_matrix(kept, final, "linear") @ resize_matrix(low, padded, "linear")[:kept]
+
+
+def upscale(logits: Any, original: Any, reshaped: Any, padded: tuple[int, int]) -> np.ndarray:
+    """Resizes to the padded input, drops the padding and resizes to the original, in one go."""
+    logits = np.asarray(logits, np.float32)
+    down, across = map(_axis_matrix, logits.shape[-2:], padded, reshaped, original)
+    return down @ logits @ across.T
+
+
+def stability(logits: np.ndarray, offset: float = 1.0) -> float:
+    """The IoU of the masks at thresholds `offset` above and below zero."""
+    return np.count_nonzero(logits > offset) / max(np.count_nonzero(logits > -offset), 1)
+
+
+def bounding_box(mask: np.ndarray) -> tuple[int, int, int, int]:
+    """(left, top, right, bottom) of a mask that is not empty; right and bottom lie just outside."""
+    rows, columns = np.flatnonzero(mask.any(1)), np.flatnonzero(mask.any(0))
+    return int(columns[0]), int(rows[0]), int(columns[-1]) + 1, int(rows[-1]) + 1
+
+
+def suppress_overlaps(boxes: np.ndarray, scores: np.ndarray, max_overlap: float) -> list[int]:
+    """The boxes, best first, whose IoU with every better kept one is at most `max_overlap`."""
+    areas, kept = (boxes[:, 2:] - boxes[:, :2]).prod(1), []
+    for index in np.argsort(-scores, kind="stable").tolist():
+        sides = np.minimum(boxes[kept, 2:], boxes[index, 2:]) - np.maximum(
+            boxes[kept, :2], boxes[index, :2]
+        )
+        shared = sides.clip(0).prod(1)
+        if (shared <= max_overlap * (areas[kept] + areas[index] - shared)).all():
+            kept.append(index)
+    return kept

@@ -1,0 +1,191 @@
+"""Segmenting one image interactively or automatically, in its own pixel coordinates."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from flax import nnx
+from PIL import Image, ImageOps
+
+from jaxshard.models.sam.masks import bounding_box, stability, suppress_overlaps, upscale
+from jaxshard.models.sam.model import SamModel
+from jaxshard.models.sam.prompts import PADDING, pad_prompts
+
+_IMAGENET = {"image_mean": (0.485, 0.456, 0.406), "image_std": (0.229, 0.224, 0.225)}
+_POINT_BUCKET = 16  # points are padded to a multiple of this, so that a click compiles nothing
+
+
+class Prediction(NamedTuple):
+    masks: np.ndarray  # [masks, height, width], boolean
+    scores: np.ndarray  # [masks], the predicted IoU
+    logits: np.ndarray  # at low resolution; pass one back as `mask` to refine it
+
+
+class Segment(NamedTuple):
+    mask: np.ndarray  # [height, width], boolean
+    score: float
+    stability: float
+    box: tuple[int, int, int, int]  # left, top, right, bottom
+    point: tuple[float, float]  # the (x, y) that prompted it
+
+
+class SamPredictor:
+    """Encodes an image once, then answers prompts. It uses the model's weights in eval mode.
+
+    An image is a path, a PIL image, or a `[height, width, channels]` uint8 array.
+    """
+
+    def __init__(self, model: SamModel, image: Any = None) -> None:
+        if not isinstance(model, SamModel):
+            raise TypeError(f"SamPredictor needs a SamModel, not a {type(model).__name__}.")
+        self.model = nnx.merge(*nnx.split(model))  # the same variables, under a mode of its own
+        self.model.eval()
+        self.side = model.prompt_encoder.image_size
+        self.image_embeddings: Any = None
+        if image is not None:
+            self.set_image(image)
+
+    def set_image(self, image: Any) -> None:
+        picture = _as_picture(image)
+        original = (picture.height, picture.width)
+        reshaped = tuple(max(1, int(n * self.side / max(original) + 0.5)) for n in original)
+        resized = picture.resize((reshaped[1], reshaped[0]), Image.Resampling.BILINEAR)
+        mean, std = self._normalisation()
+        pixels = np.zeros((self.side, self.side, 3), np.float32)
+        pixels[: reshaped[0], : reshaped[1]] = (np.asarray(resized) / 255 - mean) / std
+        self.image_embeddings = self.model.get_image_embeddings(pixels.transpose(2, 0, 1)[None])
+        self._original, self._reshaped = original, reshaped
+
+    def _normalisation(self) -> list[Any]:
+        files, settings = self.model.origin.files, dict(_IMAGENET)
+        for name in ("preprocessor_config.json", "processor_config.json"):
+            content = json.loads(files.get(name, "{}"))
+            settings |= content.get("image_processor", content)
+        return [settings[name] for name in _IMAGENET]
+
+    def predict(
+        self,
+        points: Any = None,
+        labels: Any = None,
+        box: Any = None,
+        *,
+        mask: Any = None,
+        multimask_output: bool = True,
+    ) -> Prediction:
+        """The masks for one prompt.
+
+        Args:
+            points: One (x, y) or a list of them, in the image's pixels.
+            labels: For each point 1 (foreground, the default) or 0 (background).
+            box: (left, top, right, bottom).
+            mask: One of an earlier prediction's `logits`.
+        """
+        self._check_ready()
+        points = np.asarray([] if points is None else points, np.float32)
+        points = points[None] if points.shape == (2,) else points
+        if not len(points) and box is None and mask is None:
+            raise ValueError(
+                "Give points, a box or a mask; or call automatic_masks for everything."
+            )
+        prompt = pad_prompts([[points]], None if labels is None else [[np.ravel(labels)]], [[box]])
+        self._check_inside(points, box)
+        spare = -prompt["input_labels"].shape[2] % _POINT_BUCKET
+        for name in ("input_points", "input_labels"):
+            widths = [(0, spare * (axis == 2)) for axis in range(prompt[name].ndim)]
+            prompt[name] = np.pad(prompt[name], widths, constant_values=PADDING)
+        if mask is not None:
+            prompt["input_masks"] = np.asarray(mask, np.float32)[None]
+        logits, scores = self._decode(prompt, multimask_output)
+        return Prediction(self._upscale(logits[0]) > 0, scores[0], logits[0])
+
+    def automatic_masks(
+        self,
+        *,
+        points_per_side: int = 32,
+        points_per_batch: int = 32,
+        min_score: float = 0.88,
+        min_stability: float = 0.95,
+        max_overlap: float = 0.7,
+    ) -> list[Segment]:
+        """Everything that a grid of points finds, best score first.
+
+        Args:
+            min_score: The least predicted IoU.
+            min_stability: The least IoU between a mask thresholded at +1 and at -1.
+            max_overlap: The most IoU that a mask's box may have with a better mask's.
+        """
+        self._check_ready()
+        if min(points_per_side, points_per_batch) < 1:
+            raise ValueError("points_per_side and points_per_batch must be at least 1.")
+        steps = (np.arange(points_per_side) + 0.5) / points_per_side
+        grid = np.stack(np.meshgrid(steps, steps), -1).reshape(-1, 2) * self._original[::-1]
+        size, found = min(points_per_batch, len(grid)), []
+        for start in range(0, len(grid), size):
+            points = grid[start : start + size]
+            full_batch = np.resize(points, (1, size, 1, 2))  # one shape, so one compilation
+            logits, scores = self._decode({"input_points": full_batch}, True)
+            for index in zip(*np.nonzero(scores[: len(points)] >= min_score), strict=True):
+                full = self._upscale(logits[index])
+                if (steady := stability(full)) >= min_stability and full.max() > 0:
+                    point = tuple(points[index[0]].tolist())
+                    # The small logits stand in for the mask until it is known to be kept.
+                    found.append(
+                        Segment(
+                            logits[index].copy(),
+                            float(scores[index]),
+                            steady,
+                            bounding_box(full > 0),
+                            point,
+                        )
+                    )
+        boxes = np.reshape([segment.box for segment in found], (-1, 4))
+        kept = suppress_overlaps(boxes, np.array([segment.score for segment in found]), max_overlap)
+        return [found[i]._replace(mask=self._upscale(found[i].mask) > 0) for i in kept]
+
+    def _check_ready(self) -> None:
+        if self.image_embeddings is None:
+            raise ValueError("There is no image yet. Call set_image first.")
+
+    def _check_inside(self, points: np.ndarray, box: Any) -> None:
+        height, width = self._original
+        for x, y in points:
+            if not (0 <= x <= width and 0 <= y <= height):
+                raise ValueError(
+                    f"The point ({x:g}, {y:g}) lies outside the image, which is {width} wide and "
+                    f"{height} high. Points are (x, y), in pixels."
+                )
+        if box is not None and not (max(box[0], 0) <= box[2] and max(box[1], 0) <= box[3]):
+            raise ValueError(f"The box {box} is empty. Give (left, top, right, bottom), in pixels.")
+
+    def _decode(self, prompt: dict[str, Any], multimask: bool) -> tuple[np.ndarray, np.ndarray]:
+        scale = (np.array(self._reshaped) / self._original)[::-1]
+        for name in prompt.keys() & {"input_points", "input_boxes"}:
+            prompt[name] = prompt[name] * np.resize(scale, prompt[name].shape[-1])
+        output = self.model(
+            image_embeddings=self.image_embeddings, multimask_output=multimask, **prompt
+        )
+        return np.asarray(output.pred_masks, np.float32)[0], np.asarray(
+            output.iou_scores, np.float32
+        )[0]
+
+    def _upscale(self, logits: np.ndarray) -> np.ndarray:
+        return upscale(logits, self._original, self._reshaped, (self.side, self.side))
+
+
+def _as_picture(image: Any) -> Image.Image:
+    if isinstance(image, str | os.PathLike):
+        with Image.open(Path(image).expanduser()) as opened:
+            return _as_picture(ImageOps.exif_transpose(opened))  # upright, as a viewer shows it
+    if isinstance(image, Image.Image):
+        if image.mode.startswith("I;16"):  # converting would clip it at 255
+            return _as_picture((np.asarray(image) >> 8).astype(np.uint8))
+        return image.convert("RGB")
+    array = np.asarray(image)
+    if array.dtype != np.uint8 or array.ndim < 2 or array.shape[2:] not in ((), (1,), (3,), (4,)):
+        raise ValueError(
+            f"The image is {array.dtype} of shape {array.shape}. Give uint8 [height, width, 3], a "
+            "PIL image, or a path."
+        )
+    return Image.fromarray(array.squeeze(2) if array.shape[2:] == (1,) else array).convert("RGB")

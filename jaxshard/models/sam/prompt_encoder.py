@@ -1,0 +1,82 @@
+"""SAM's prompt encoder: points and boxes become tokens, and a mask is added to the image."""
+
+from typing import Any, Unpack
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jaxshard.layers import Conv, Embedding, Layer, LayerNorm
+from jaxshard.layers.base import LayerOptions, Normal
+from jaxshard.layers.mlp import get_activation
+from jaxshard.models.naming import Buffer
+from jaxshard.models.sam.prompts import BACKGROUND, FOREGROUND, NO_POINT, PADDING, Prompts
+
+_FIRST_CORNER = 2  # among the kinds of point, after background and foreground
+
+
+class PromptEncoder(Layer):
+    def __init__(self, config: Any, **options: Unpack[LayerOptions]) -> None:
+        super().__init__(**options)
+        width, channels = config.hidden_size, config.mask_input_channels
+        self.image_size, self.side = config.image_size, config.image_embedding_size
+        self.activation = config.hidden_act
+        fourier = self.parameter(Normal(1.0), (2, width // 2), (None, None), options["rngs"])
+        self.fourier = Buffer(fourier[...], **fourier.get_metadata())
+        self.kinds = nnx.List(
+            [Embedding(1, width, **options) for _ in range(config.num_point_embeddings)]
+        )
+        self.no_point, self.no_mask = Embedding(1, width, **options), Embedding(1, width, **options)
+        self.mask_halve = Conv(1, channels // 4, 2, patches=True, **options)
+        self.mask_halve_norm = LayerNorm(channels // 4, epsilon=config.layer_norm_eps, **options)
+        self.mask_quarter = Conv(channels // 4, channels, 2, patches=True, **options)
+        self.mask_quarter_norm = LayerNorm(channels, epsilon=config.layer_norm_eps, **options)
+        self.mask_widen = Conv(channels, width, 1, **options)
+
+    def waves(self, places: Any) -> jax.Array:
+        """Fourier features of `[..., 2]` places, given as (x, y) from 0 to 1."""
+        matrix = self.read(self.fourier, jnp.float32)
+        angles = 2 * np.pi * jnp.matmul(2 * places - 1, matrix, precision="highest")
+        return jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], -1).astype(self.dtype)
+
+    def image_positions(self) -> jax.Array:
+        """`[rows * columns, hidden]`, at the patches' centres."""
+        centres = (np.arange(self.side, dtype=np.float32) + 0.5) / self.side
+        return self.waves(np.stack(np.meshgrid(centres, centres), -1).reshape(-1, 2))
+
+    def sparse(self, prompts: Prompts, batch: int) -> tuple[jax.Array, jax.Array]:
+        """`[batch, prompts, tokens, hidden]`, and which of the tokens are no padding."""
+        shape = (batch, prompts.count)
+        places, kinds = jnp.zeros((*shape, 0, 2)), jnp.zeros((*shape, 0), jnp.int32)
+        if prompts.points is not None:
+            places, kinds = prompts.points, prompts.labels
+        # Points with no box end in one token that says so.
+        ending = jnp.where((kinds != PADDING).any(-1, keepdims=True), NO_POINT, PADDING)
+        if prompts.boxes is not None:
+            unboxed = jnp.concatenate([ending, jnp.full_like(ending, PADDING)], -1)
+            corners = _FIRST_CORNER + np.arange(2).reshape(1, 1, 2)
+            ending = jnp.where(prompts.has_box[..., None], corners, unboxed)
+            places = jnp.concatenate([places, prompts.boxes.reshape(*shape, 2, 2)], 2)
+            kinds = jnp.concatenate([kinds, ending], 2)
+        elif prompts.points is not None:
+            places = jnp.concatenate([places, jnp.zeros((*shape, 1, 2))], 2)
+            kinds = jnp.concatenate([kinds, ending], 2)
+        learned = jnp.concatenate(
+            [self.read(row.embedding) for row in (self.no_point, *self.kinds)]
+        )
+        tokens = jnp.where((kinds >= 0)[..., None], self.waves((places + 0.5) / self.image_size), 0)
+        tokens += jax.nn.one_hot(kinds - NO_POINT, len(learned), dtype=self.dtype) @ learned
+        if prompts.points is not None:  # under jit a label of no known kind cannot raise
+            known = jnp.isin(prompts.labels, np.array([FOREGROUND, BACKGROUND, NO_POINT, PADDING]))
+            tokens = jnp.where(known.all(-1)[..., None, None], tokens, jnp.nan)
+        return tokens, kinds != PADDING
+
+    def dense(self, masks: Any) -> jax.Array:
+        """What is added to the image's `[batch, rows * columns, hidden]` features."""
+        if masks is None:
+            return self.read(self.no_mask.embedding)[None]
+        activation = get_activation(self.activation)
+        halved = activation(self.mask_halve_norm(self.mask_halve(masks)))
+        quartered = activation(self.mask_quarter_norm(self.mask_quarter(halved)))
+        return jax.lax.collapse(self.mask_widen(quartered), 1, 3)

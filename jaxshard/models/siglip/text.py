@@ -1,0 +1,89 @@
+"""SigLIP's text tower."""
+
+import warnings
+from typing import Any, Unpack
+
+import jax
+import numpy as np
+from flax import nnx
+
+from jaxshard.layers import Embedding, LayerNorm, LayerStack, Linear, VocabParallelEmbedding
+from jaxshard.layers.base import Normal
+from jaxshard.models.base import ModelOptions, SingleStack
+from jaxshard.models.naming import label_weights
+from jaxshard.models.outputs import NOT_GATHERED, ByLayer, PooledOutput
+from jaxshard.models.siglip.table import BUFFERS, LOGITS, TEXT
+from jaxshard.models.siglip.transformer import SiglipEncoderLayer
+from jaxshard.models.siglip.vision import encoder_sizes
+from jaxshard.models.text_inputs import TextInputs, text_inputs
+
+
+class SiglipTextModel(SingleStack):
+    """Pools at the last position, padding or not. It also loads from a whole SigLIP."""
+
+    model_type, sub_config, table = "siglip_text_model", "text_config", TEXT
+    base_prefix, file_prefix = "text_model", "text_model."
+    unused = (*BUFFERS, *LOGITS, "vision_model.*")
+    positional = ("input_ids", "attention_mask")
+
+    def __init__(self, config: Any, **options: Unpack[ModelOptions]) -> None:
+        super().__init__(config, **options)
+        config, rngs = self.config, options["rngs"]
+        width, shared = config.hidden_size, self.options(rngs)
+        init = Normal(width**-0.5)
+
+        def layer(rngs: nnx.Rngs) -> SiglipEncoderLayer:
+            return SiglipEncoderLayer(
+                attention=self.attention, **encoder_sizes(config), **self.options(rngs)
+            )
+
+        self.token_embedding = VocabParallelEmbedding(
+            config.vocab_size,
+            width,
+            vocab_multiple=self.vocab_multiple,
+            embedding_init=init,
+            **shared,
+        )
+        self.position_embedding = Embedding(
+            config.max_position_embeddings, width, embedding_init=init, **shared
+        )
+        self.stack = LayerStack(
+            layer, config.num_hidden_layers, remat=self.remat, mesh=self.layout, rngs=rngs
+        )
+        self.norm = LayerNorm(width, epsilon=config.layer_norm_eps, **shared)
+        self.projection = Linear(width, config.projection_size, kernel_init=init, **shared)
+        label_weights(self, self.table)
+
+    def prepare(self, **arguments: Any) -> TextInputs:
+        wanted = self.wanted_outputs(arguments, ("input_ids", "attention_mask", "position_ids"))
+        trained = self.config.max_position_embeddings
+        inputs = text_inputs(self.config, trained, **arguments)
+        if (length := inputs.shape[1]) < trained:
+            warnings.warn(
+                f"The text has {length} tokens, but SigLIP was trained on {trained} and pools at "
+                "the last, so accuracy will be poor. Tokenize with padding='max_length'.",
+                stacklevel=3,
+            )
+        if arguments.get("position_ids") is None:  # here padding has positions too
+            inputs = inputs._replace(
+                position_ids=np.broadcast_to(np.arange(length, dtype="i"), inputs.shape)
+            )
+        return inputs._replace(wanted=wanted)
+
+    def embed(self, inputs: TextInputs) -> jax.Array:
+        return self.token_embedding(inputs.input_ids) + self.position_embedding(inputs.position_ids)
+
+    def get_stack(self) -> LayerStack:
+        return self.stack
+
+    def layer_arguments(self, inputs: TextInputs) -> dict[str, Any]:
+        return {"attention_mask": inputs.key_mask if inputs.bias is None else inputs.bias}
+
+    def head(
+        self, hidden: jax.Array, inputs: Any, by_layer: ByLayer = NOT_GATHERED
+    ) -> PooledOutput:
+        normed = self.norm(hidden)
+        pooled = self.projection(normed[:, -1])
+        return PooledOutput(
+            last_hidden_state=normed, pooler_output=pooled, **by_layer.fields(hidden)
+        )

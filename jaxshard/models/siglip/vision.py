@@ -1,0 +1,128 @@
+"""SigLIP's vision tower under transformers' interface, alone and with a classifier."""
+
+import math
+from typing import Any, Unpack
+
+import jax
+import numpy as np
+
+from jaxshard.layers import LayerStack, Linear
+from jaxshard.layers.base import Normal
+from jaxshard.layers.images import resize_grid
+from jaxshard.models.base import ModelOptions, SingleStack, switch
+from jaxshard.models.classification import classification_loss, sequence_labels
+from jaxshard.models.naming import label_weights
+from jaxshard.models.outputs import NOT_GATHERED, ByLayer, ClassifierOutput, PooledOutput
+from jaxshard.models.pixels import ImageInputs, channels_last
+from jaxshard.models.siglip.table import BUFFERS, CLASSIFIER, LOGITS, VISION
+from jaxshard.models.siglip.transformer import VisionTransformer
+
+
+def encoder_sizes(config: Any) -> dict[str, Any]:
+    """What both towers' configs say about their layers."""
+    return {
+        "hidden_size": config.hidden_size,
+        "num_heads": config.num_attention_heads,
+        "intermediate_size": config.intermediate_size,
+        "activation": config.hidden_act,
+        "norm_epsilon": config.layer_norm_eps,
+        "attention_dropout": config.attention_dropout,
+    }
+
+
+class SiglipVisionModel(SingleStack):
+    """Takes `pixel_values` and `interpolate_pos_encoding`. It also loads from a whole SigLIP."""
+
+    model_type, sub_config, table = "siglip_vision_model", "vision_config", VISION
+    base_prefix, file_prefix = "vision_model", "vision_model."
+    unused = (*BUFFERS, *LOGITS, "text_model.*")
+    positional = ("pixel_values",)
+
+    def __init__(self, config: Any, **options: Unpack[ModelOptions]) -> None:
+        super().__init__(config, **options)
+        config = self.config
+        self.transformer = VisionTransformer(
+            image_size=config.image_size,
+            patch_size=config.patch_size,
+            num_channels=config.num_channels,
+            num_layers=config.num_hidden_layers,
+            pooling_head=getattr(config, "vision_use_head", True),
+            attention=self.attention,
+            remat=self.remat,
+            **encoder_sizes(config),
+            **self.options(options["rngs"]),
+        )
+        label_weights(self, self.table)
+
+    def prepare(
+        self, pixel_values: Any = None, interpolate_pos_encoding: Any = False, **arguments: Any
+    ) -> ImageInputs:
+        any_size = switch(interpolate_pos_encoding, "interpolate_pos_encoding")
+        hint = ", or pass interpolate_pos_encoding=True"
+        images = channels_last(pixel_values, self.config, any_size=any_size, hint=hint)
+        return ImageInputs(images, self.wanted_outputs(arguments))
+
+    def embed(self, inputs: ImageInputs) -> jax.Array:
+        return self.transformer.embed(inputs.images)
+
+    def get_stack(self) -> LayerStack:
+        return self.transformer.stack
+
+    def head(
+        self, hidden: jax.Array, inputs: Any, by_layer: ByLayer = NOT_GATHERED
+    ) -> PooledOutput:
+        return self.transformer.head(hidden, by_layer)
+
+    def resized(self, name: str, stored: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
+        side = math.isqrt(len(stored))
+        in_this_tower = not name.startswith("text_model.")
+        if not (in_this_tower and name.endswith("position_embedding.weight")) or side**2 != len(
+            stored
+        ):
+            return None
+        return resize_grid(stored.reshape(side, side, -1), self.transformer.grid).reshape(
+            shape[0], -1
+        )
+
+
+class SiglipForImageClassification(SingleStack):
+    """A linear classifier on the mean of the patches."""
+
+    model_type, table, positional = "siglip", CLASSIFIER, ("pixel_values", "labels")
+    unused = (*BUFFERS, *LOGITS, "text_model.*")
+
+    def __init__(self, config: Any, **options: Unpack[ModelOptions]) -> None:
+        super().__init__(config, **options)
+        width = config.vision_config.hidden_size
+        self.vision_model = SiglipVisionModel(config, **options)
+        init = Normal(width**-0.5 * config.initializer_factor)
+        self.classifier = Linear(
+            width, config.num_labels, kernel_init=init, **self.options(options["rngs"])
+        )
+        label_weights(self, self.table)
+
+    def prepare(self, labels: Any = None, **arguments: Any) -> ImageInputs:
+        inputs = self.vision_model.prepare(**arguments)
+        if labels is None:
+            return inputs
+        labels, problem = sequence_labels(labels, len(inputs.images), self.config)
+        return inputs._replace(labels=labels, problem=problem)
+
+    def embed(self, inputs: ImageInputs) -> jax.Array:
+        return self.vision_model.embed(inputs)
+
+    def get_stack(self) -> LayerStack:
+        return self.vision_model.get_stack()
+
+    def head(
+        self, hidden: jax.Array, inputs: Any, by_layer: ByLayer = NOT_GATHERED
+    ) -> ClassifierOutput:
+        logits = self.classifier(self.vision_model.transformer.norm(hidden).mean(1))
+        loss = classification_loss(logits, inputs.labels, inputs.problem) if inputs.problem else {}
+        return ClassifierOutput(logits=logits, **loss, **by_layer.fields(hidden))
+
+    def is_head(self, name: str) -> bool:
+        return name.startswith("classifier.")
+
+    def resized(self, name: str, stored: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
+        return self.vision_model.resized(name, stored, shape)

@@ -1,0 +1,191 @@
+"""What surrounds SAM: ragged prompts, the predictor, automatic masks. None of it needs PyTorch."""
+
+import contextlib
+
+import jax
+import numpy as np
+import pytest
+import transformers
+from flax import nnx
+from PIL import Image
+from skimage import data
+
+import jaxshard as js
+from jaxshard.models import sam
+from jaxshard.models.sam.masks import bounding_box, stability, suppress_overlaps
+from tests.support import assert_close, config_for
+from tests.support.vision import pixels
+
+PHOTOGRAPH = data.chelsea()[::10, ::10]  # 30 high, 46 wide
+EMBEDDINGS = np.random.default_rng(0).normal(size=(2, 32, 5, 5)).astype("f")
+
+
+@pytest.fixture(scope="module")
+def model():
+    model = js.from_config(
+        config_for("SamModel", vision={"attention_dropout": 0.5}), rngs=nnx.Rngs(0)
+    )
+    random = np.random.default_rng(0)
+    noisy = jax.tree.map(
+        lambda a: np.asarray(a) + 0.2 * random.normal(size=a.shape).astype("f"),
+        nnx.state(model, nnx.Param),
+    )
+    nnx.update(model, jax.device_put(noisy))
+    return model
+
+
+def test_ragged_prompts_give_what_each_gives_alone(model):
+    points = [[[(3, 4), (9, 9), (15, 2)], []], [[(7, 7)]]]
+    labels, boxes = [[[1, 0, 1], []], [[1]]], [[None, (2, 2, 12, 17)], [None]]
+    true = np.random.default_rng(0).integers(0, 2, (2, 2, 20, 20))
+    together = model(
+        image_embeddings=EMBEDDINGS, labels=true, **sam.pad_prompts(points, labels, boxes)
+    )
+    alone = {
+        (0, 0): {"input_points": [points[0][0]], "input_labels": [labels[0][0]]},
+        (0, 1): {"input_boxes": [[boxes[0][1]]]},
+        (1, 0): {"input_points": [points[1][0]]},
+    }
+    losses = []
+    for (image, number), prompt in alone.items():
+        one = model(
+            image_embeddings=EMBEDDINGS[image, None], labels=true[image, number, None], **prompt
+        )
+        assert_close(together.pred_masks[image, number], one.pred_masks[0, 0], 1e-5)
+        assert_close(together.iou_scores[image, number], one.iou_scores[0, 0], 1e-5)
+        losses.append(one.loss)
+    assert together.loss == pytest.approx(np.mean(losses), rel=1e-5)
+
+
+def test_the_processor_output_with_labels_trains_all_but_the_fourier_matrix(model):
+    sizes = {"size": {"longest_edge": 20}, "pad_size": {"height": 20, "width": 20}}
+    sizes |= {f"mask_{name}": size for name, size in sizes.items()}
+    processor = transformers.SamProcessor(transformers.SamImageProcessorPil(**sizes))
+    true = 255 * (PHOTOGRAPH[..., 0] > 150).astype("uint8")
+    batch = processor(
+        PHOTOGRAPH, segmentation_maps=true, input_points=[[[9, 9]]], return_tensors="np"
+    )
+    loss, grads = nnx.eval_shape(lambda model: js.value_and_grad(model, batch), model)
+    assert loss.shape == ()
+    assert len(jax.tree.leaves(grads)) == len(jax.tree.leaves(nnx.state(model, nnx.Param)))
+    assert "fourier" not in grads["prompt_encoder"]
+    assert "shared_image_embedding.positional_embedding" in js.state_dict(model)
+    masks = sam.post_process_masks(
+        model(**batch).pred_masks, batch["original_sizes"], batch["reshaped_input_sizes"]
+    )
+    assert np.mean(masks[0][0] == js.SamPredictor(model, PHOTOGRAPH).predict((9, 9)).masks) > 0.999
+
+
+def test_attention_dropout_does_not_depend_on_the_mesh():
+    def dropped(mesh, microbatches):
+        config = config_for(
+            "SamVisionModel", vision={"attention_dropout": 0.5, "num_hidden_layers": 2}
+        )
+        encoder = js.from_config(config, mesh=mesh, rngs=nnx.Rngs(0))
+        encoder.train()
+        encoder.stack.microbatches = microbatches
+        return np.asarray(encoder(pixels(4, 20), output_attentions=True).attentions[0])
+
+    alone = dropped(None, 1)
+    assert (alone == 0).mean() == pytest.approx(0.5, abs=0.03)
+    assert_close(dropped(js.make_mesh(data=2, tensor=2), 2), alone)
+
+
+@contextlib.contextmanager
+def compilations():
+    seen = []
+
+    def listen(event, *_, **__):
+        seen.extend([event] * event.endswith("backend_compile_duration"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def test_a_click_compiles_nothing(model):
+    predictor = js.SamPredictor(model, PHOTOGRAPH)
+    with compilations() as first:
+        before = predictor.predict((5, 5), multimask_output=False)
+    with compilations() as later:
+        predictor.predict([(5, 5), (20, 9), (40, 25)], [1, 0, 1], multimask_output=False)
+        predictor.predict(box=(3, 3, 30, 20), multimask_output=False)
+        predictor.set_image(PHOTOGRAPH[:, :20])
+        after = predictor.predict((5, 5), box=(3, 3, 15, 20), multimask_output=False)
+    assert first and not later
+    assert (before.masks.shape, after.masks.shape) == ((1, 30, 46), (1, 30, 20))
+    refined = predictor.predict((5, 5), mask=after.logits[0], multimask_output=False)
+    assert (refined.logits != predictor.predict((5, 5), multimask_output=False).logits).any()
+
+
+def test_images_as_people_have_them(model, tmp_path):
+    turned, orientation = Image.fromarray(np.rot90(PHOTOGRAPH)), Image.Exif()
+    orientation[0x0112] = 6
+    turned.save(tmp_path / "from a phone.png", exif=orientation)
+    grey = PHOTOGRAPH[..., 0]
+    for image, same in (
+        (tmp_path / "from a phone.png", PHOTOGRAPH),
+        (Image.fromarray(PHOTOGRAPH).convert("RGBA"), PHOTOGRAPH),
+        (Image.fromarray(grey.astype("uint16") * 257), np.stack([grey] * 3, -1)),
+    ):
+        assert_close(*(js.SamPredictor(model, each).image_embeddings for each in (image, same)), 0)
+
+
+def test_automatic_masks_pass_every_filter(model):
+    predictor = js.SamPredictor(model, PHOTOGRAPH)
+    grid = {"points_per_side": 3, "points_per_batch": 4}
+    everything = predictor.automatic_masks(**grid, min_score=-99, min_stability=0, max_overlap=1)
+    assert len(everything) == 27
+    best = everything[0]
+    clicked = predictor.predict(best.point)
+    assert (clicked.masks[clicked.scores.argmax()] == best.mask).all()
+    score, steady = (
+        np.median([getattr(s, name) for s in everything]) for name in ("score", "stability")
+    )
+    some = predictor.automatic_masks(**grid, min_score=score, min_stability=steady, max_overlap=1)
+    assert [s[1:] for s in some] == [
+        s[1:] for s in everything if s.score >= score and s.stability >= steady
+    ]
+    assert (
+        len(predictor.automatic_masks(**grid, min_score=-99, min_stability=0, max_overlap=0.3)) < 27
+    )
+    assert predictor.automatic_masks(**grid, min_score=99) == []
+
+
+def test_mask_arithmetic():
+    logits = np.array([[-3, 0.5, 2], [-3, -0.5, 2], [-3, -3, -3]])
+    assert (stability(logits), bounding_box(logits > 0)) == (0.5, (1, 0, 3, 2))
+    boxes = np.array([[0, 0, 10, 10], [0, 0, 10, 8], [0, 0, 10, 5], [20, 20, 30, 30]])
+    assert suppress_overlaps(boxes, np.array([0.8, 0.9, 0.7, 0.95]), 0.7) == [3, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"input_points": np.ones((2, 2))}, r"\[2, prompts, points, 2\]"),
+        (
+            {"input_points": np.ones((2, 3, 2)), "input_boxes": np.ones((2, 3, 4))},
+            r"\[2, 3, points, 2\]",
+        ),
+        ({"input_points": np.ones((2, 3, 3, 2)), "input_labels": np.ones((2, 3))}, r"\(2, 3, 3\)"),
+        ({"input_points": np.ones((2, 1, 2)), "input_labels": [[2], [1]]}, r"holds \[1, 2\]"),
+        ({"input_boxes": np.ones((2, 4))}, r"\[2, prompts, 4\]"),
+        ({"input_masks": np.ones((2, 1, 5, 5))}, r"\[2, 1, 20, 20\]"),
+        ({"input_boxes": np.ones((2, 3, 4)), "labels": np.ones((2, 20, 20))}, r"\(2, 3, 20, 20\)"),
+        ({"image_embeddings": None, "pixel_values": pixels(1, 24)}, r"\[batch, 3, 20, 20\]"),
+        ({"image_embeddings": None, "pixel_values": np.ones((1, 20, 20, 3))}, "channels-last"),
+        ({"image_embeddings": EMBEDDINGS.T}, r"\[batch, 32, 5, 5\]"),
+    ],
+)
+def test_bad_shapes(model, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        model(**{"image_embeddings": EMBEDDINGS} | arguments)
+
+
+def test_bad_clicks(model):
+    with pytest.raises(ValueError, match="set_image"):
+        js.SamPredictor(model).predict((1, 1))
+    with pytest.raises(ValueError, match=r"uint8 \[height, width, 3\]"):
+        js.SamPredictor(model, PHOTOGRAPH / 255)
+    with pytest.raises(ValueError, match="46 wide and 30 high"):
+        js.SamPredictor(model, PHOTOGRAPH).predict((20, 40))

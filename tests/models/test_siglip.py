@@ -1,0 +1,159 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import transformers
+from flax import nnx
+from skimage import data
+
+import jaxshard as js
+from tests.support import assert_close, config_for, loss_and_grads, mesh_of, oracle, shard_shapes
+from tests.support.vision import pixels
+
+PAIRS = {
+    "input_ids": np.random.default_rng(0).integers(0, 50, (8, 6)),
+    "pixel_values": pixels(8, 14),
+}
+BASE = "google/siglip-base-patch16-224"
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize(
+    ("mesh", "microbatches"), [("data=2,tensor=2", 1), ("fsdp=2", 4), ("data=2,pipeline=2", 2)]
+)
+def test_the_loss_covers_the_global_batch(mesh, microbatches):
+    theirs, folder = oracle.checkpoint("SiglipModel")
+    expected = oracle.loss_and_grads(theirs, PAIRS | {"return_loss": True})
+    model = js.from_pretrained(folder, mesh=mesh_of(mesh))
+    oracle.assert_same_gradients(loss_and_grads(model, PAIRS, microbatches=microbatches), expected)
+
+
+@pytest.mark.oracle
+def test_the_classifier_on_a_pipeline():
+    theirs, folder = oracle.checkpoint("SiglipForImageClassification", num_labels=3)
+    batch = {"pixel_values": PAIRS["pixel_values"], "labels": np.arange(8) % 3}
+    model = js.from_pretrained(folder, mesh=js.make_mesh(pipeline=2, tensor=2))
+    assert shard_shapes(model.get_stack().layers.mlp.up.kernel[...]) == {(1, 24, 10)}
+    found = loss_and_grads(model, batch, microbatches=2)
+    oracle.assert_same_gradients(found, oracle.loss_and_grads(theirs, batch))
+
+
+@pytest.mark.oracle
+def test_the_towers_alone_and_their_exports(tmp_path):
+    theirs, folder = oracle.checkpoint("SiglipModel")
+    wanted = {"output_hidden_states": True, "output_attentions": True}
+    text = {"input_ids": PAIRS["input_ids"], "attention_mask": np.tile([0, 1, 1, 1, 1, 0], (8, 1))}
+    image = {"pixel_values": pixels(2, 9, 22), "interpolate_pos_encoding": True}
+    towers = {
+        "SiglipTextModel": (theirs.text_model, text),
+        "SiglipVisionModel": (theirs.vision_model, image),
+    }
+    for name, (tower, batch) in towers.items():
+        model, expected = (
+            js.from_pretrained(folder, cls=getattr(js, name)),
+            oracle.call(tower, batch, **wanted),
+        )
+        assert_close({**model(**batch, **wanted)}, jax.tree.map(oracle.numpy, dict(expected)))
+        js.save_pretrained(model, tmp_path / name)
+        reopened = oracle.call(oracle.reopen(tmp_path / name, name), batch)
+        assert_close(*(oracle.numpy(output.pooler_output) for output in (reopened, expected)), 1e-5)
+        assert_close(js.state_dict(js.from_pretrained(tmp_path / name)), js.state_dict(model), 0)
+
+
+@pytest.mark.oracle
+def test_so400m_shapes_and_another_image_size():
+    vision = {"hidden_size": 144, "num_attention_heads": 2, "image_size": 384, "patch_size": 14}
+    theirs, folder = oracle.checkpoint(
+        "SiglipVisionModel", vision=vision | {"num_hidden_layers": 1}
+    )
+    for size, overrides in ((384, {}), (70, {"image_size": 70})):
+        batch = {"pixel_values": pixels(1, size) / 10}
+        found = js.from_pretrained(folder, **overrides)(**batch)
+        expected = oracle.call(theirs, batch, interpolate_pos_encoding=bool(overrides))
+        assert found.last_hidden_state.shape == (1, (size // 14) ** 2, 144)
+        assert_close(found.pooler_output, oracle.numpy(expected.pooler_output))
+
+
+@pytest.mark.oracle
+def test_real_weights_name_the_photographs():
+    captions = ["a photo of a cat", "a photo of an astronaut", "a photo of a cup of coffee"]
+    photographs = [data.chelsea(), data.astronaut(), data.coffee()]
+    processor = transformers.AutoProcessor.from_pretrained(BASE)
+    batch = processor(text=captions, images=photographs, padding="max_length", return_tensors="np")
+    found = js.from_pretrained(BASE, mesh=js.make_mesh(tensor=2))(**batch).logits_per_image
+    expected = oracle.call(transformers.SiglipModel.from_pretrained(BASE), batch).logits_per_image
+    assert_close(found, oracle.numpy(expected))
+    assert found.argmax(1).tolist() == [0, 1, 2]
+
+
+@pytest.fixture(scope="module")
+def model():
+    return js.from_config(config_for("SiglipModel"), rngs=nnx.Rngs(0))
+
+
+def test_features_and_a_flag_that_came_through_jit(model):
+    output = nnx.jit(lambda model, batch: model(**batch))(model, PAIRS | {"return_loss": True})
+    text = model.get_text_features(PAIRS["input_ids"]).pooler_output
+    image = model.get_image_features(PAIRS["pixel_values"]).pooler_output
+    assert_close(
+        (output.text_model_output.pooler_output, output.vision_model_output.pooler_output),
+        (text, image),
+    )
+    assert output.loss > 0
+
+
+def test_unpadded_text_gets_a_warning(model):
+    with pytest.warns(UserWarning, match="4 tokens.*trained on 6.*padding='max_length'"):
+        model.prepare(**PAIRS | {"input_ids": PAIRS["input_ids"][:, :4]})
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (
+            {"pixel_values": pixels(8, 14).transpose(0, 2, 3, 1)},
+            r"\[batch, 3, 14, 14\].*channels-last",
+        ),
+        ({"pixel_values": pixels(8, 16)}, r"\[batch, 3, 14, 14\].*interpolate_pos_encoding"),
+        ({"pixel_values": pixels(8, 14).astype("uint8")}, "normalise"),
+        ({"pixel_values": pixels(3, 14), "return_loss": True}, "got 8 for 3"),
+    ],
+)
+def test_bad_input(model, change, message):
+    with pytest.raises(ValueError, match=message):
+        model(**PAIRS | change)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "activation"), [("float16", "gelu"), ("bfloat16", "gelu_pytorch_tanh")]
+)
+def test_a_vision_transformer_of_ones_own_learns(dtype, activation):
+    sizes = {"image_size": (8, 12), "patch_size": 4, "num_channels": 5, "hidden_size": 16}
+    mesh = js.make_mesh(tensor=2)
+    model = js.VisionTransformer(
+        **sizes,
+        num_layers=2,
+        num_heads=2,
+        activation=activation,
+        dtype=dtype,
+        mesh=mesh,
+        rngs=nnx.Rngs(0),
+    )
+    images = np.random.default_rng(0).normal(size=(4, 8, 12, 5))
+    optimizer = js.place(nnx.Optimizer(model, optax.sgd(0.05), wrt=nnx.Param), mesh)
+
+    def loss_fn(output, _):
+        assert output.pooler_output.dtype == dtype
+        return jnp.square(output.pooler_output.astype("f") - np.eye(4, 16)).sum(), 64
+
+    @nnx.jit
+    def step(model, optimizer):
+        loss, grads = js.value_and_grad(model, {"images": images}, loss_fn=loss_fn)
+        optimizer.update(model, grads)
+        return loss
+
+    losses = [step(model, optimizer) for _ in range(10)]
+    assert losses[-1] < losses[0] / 4
+    with pytest.raises(ValueError, match=r"\[batch, 8, 12, 5\], channels last"):
+        model(images.transpose(0, 3, 1, 2))
