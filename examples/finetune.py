@@ -31,14 +31,19 @@ def parse_arguments() -> argparse.Namespace:
     )
     add = parser.add_argument
     add("--model", default="distilbert/distilgpt2", help="a hub id or a folder")
-    add("--text", type=Path, help="a text file; by default Python's language reference")
+    add(
+        "--text",
+        type=Path,
+        help="documents between blank lines; by default Python's language reference",
+    )
     add("--mesh", help="like data=2,tensor=2; by default pairs of devices share each layer")
     add("--out", type=Path, default=Path("out/finetuned"), help="the folder to write")
     add("--steps", type=int, default=15)
     add("--batch", type=int, default=4, help="rows in the global batch")
     add("--length", type=int, default=64, help="tokens in a row")
     add("--microbatches", type=int, default=1)
-    add("--learning-rate", type=float, default=2e-4)
+    add("--lora", type=int, nargs="?", const=8, metavar="RANK", help="train adapters only")
+    add("--learning-rate", type=float, help="by default 2e-4, and 2e-3 with --lora")
     add("--dtype", default="float32", help="the type to compute in; bfloat16 on a GPU or TPU")
     return parser.parse_args()
 
@@ -70,32 +75,37 @@ def read_text(path: Path | None) -> str:
 def main(args: argparse.Namespace) -> None:
     mesh = start_devices(args.mesh)
     log = print if jax.process_index() == 0 else lambda *_, **__: None
-    text = read_text(args.text)
+    paragraphs = [part for part in re.split(r"\n\s*\n", read_text(args.text)) if part.strip()]
+    if not paragraphs:
+        raise ValueError(f"{args.text} is empty.")
     model = js.from_pretrained(args.model, mesh=mesh, param_dtype="float32", dtype=args.dtype)
-    tokens = np.array(AutoTokenizer.from_pretrained(args.model)(text, verbose=False)["input_ids"])
-    if len(tokens) < args.length:
-        raise ValueError(f"The text has {len(tokens)} tokens, fewer than --length {args.length}.")
-    log(f"{len(tokens):,} tokens; mesh {dict(mesh.shape)} of {mesh.devices.flat[0].device_kind}")
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+    documents = [ids + end for ids in tokenizer(paragraphs, verbose=False)["input_ids"]]
+    rows = js.pack(documents, args.length)
+    count, device = len(rows["input_ids"]), mesh.devices.flat[0].device_kind
+    log(f"{len(documents):,} documents in {count:,} rows; mesh {dict(mesh.shape)} of {device}")
 
-    rate = optax.linear_schedule(args.learning_rate, args.learning_rate / 10, args.steps)
+    wrt = nnx.LoRAParam if args.lora else nnx.Param
+    if args.lora:
+        js.add_lora(model, rank=args.lora, alpha=2 * args.lora, rngs=nnx.Rngs(0))
+    peak = args.learning_rate or (2e-3 if args.lora else 2e-4)
+    rate = optax.linear_schedule(peak, peak / 10, args.steps)
     adamw = optax.adamw(rate, weight_decay=0.01, mask=js.decay_mask(model))
-    optimizer = nnx.Optimizer(
-        model, optax.chain(optax.clip_by_global_norm(1), adamw), wrt=nnx.Param
-    )
+    optimizer = nnx.Optimizer(model, optax.chain(optax.clip_by_global_norm(1), adamw), wrt=wrt)
     optimizer = js.place(optimizer, mesh)
 
     @nnx.jit(donate_argnums=(0, 1))
     def step(model: Any, optimizer: nnx.Optimizer, batch: dict) -> jax.Array:
-        loss, grads = js.value_and_grad(model, batch, microbatches=args.microbatches)
+        loss, grads = js.value_and_grad(model, batch, microbatches=args.microbatches, wrt=wrt)
         optimizer.update(model, grads)
         return loss
 
     random = np.random.default_rng(0)  # every process draws the same global batches
 
     def draw_batch() -> dict:
-        starts = random.integers(len(tokens) - args.length + 1, size=(args.batch, 1))
-        rows = tokens[starts + np.arange(args.length)]
-        return js.shard_batch({"input_ids": rows, "labels": rows}, mesh)
+        drawn = random.integers(count, size=args.batch)
+        return js.shard_batch({name: array[drawn] for name, array in rows.items()}, mesh)
 
     loss_of = nnx.jit(lambda model, batch: model(**batch).loss)
     fixed = [draw_batch() for _ in range(3)]
@@ -112,6 +122,10 @@ def main(args: argparse.Namespace) -> None:
         log(f"  step {number}: loss {loss:.3f}, {time.perf_counter() - started:.1f} s", flush=True)
         if number % max(5, args.steps // 10) == 0 or number == args.steps:
             evaluate()
+    if args.lora:
+        js.save_lora(model, f"{args.out}-lora")
+        js.merge_lora(model)
+        log(f"wrote {args.out}-lora")
     js.save_pretrained(model, args.out)
     log(f"wrote {args.out}")
 

@@ -3,7 +3,8 @@
 import jaxshard.layers as layers
 import jaxshard.models as models
 from jaxshard.attention import FactoredBias, flash_attention
-from jaxshard.layers import GPTBlock, Qwen2DecoderLayer
+from jaxshard.generation.generate import generate
+from jaxshard.layers import GPTBlock, KVCache, Qwen2DecoderLayer
 from jaxshard.models.gpt import GPT2ForSequenceClassification, GPT2LMHeadModel, GPT2Model
 from jaxshard.models.qwen2 import (
     LlamaForCausalLM,
@@ -29,8 +30,12 @@ from jaxshard.parallel.mesh import make_mesh, parse_mesh
 from jaxshard.parallel.placement import place, shard_batch, shardings
 from jaxshard.training.filters import decay_mask, select
 from jaxshard.training.gradients import value_and_grad
+from jaxshard.training.lora import add_lora, merge_lora, without_lora
+from jaxshard.training.packing import pack
+from jaxshard.training.vocabulary import resize_token_embeddings
 from jaxshard.weights.load import from_config, from_pretrained
 from jaxshard.weights.parameters import state_dict
+from jaxshard.weights.peft_format import load_lora, save_lora
 from jaxshard.weights.save import save_pretrained
 
 __all__ = [
@@ -39,6 +44,7 @@ __all__ = [
     "GPT2LMHeadModel",
     "GPT2Model",
     "GPTBlock",
+    "KVCache",
     "Layout",
     "LlamaForCausalLM",
     "LlamaForSequenceClassification",
@@ -58,15 +64,22 @@ __all__ = [
     "SiglipTextModel",
     "SiglipVisionModel",
     "VisionTransformer",
+    "add_lora",
     "decay_mask",
     "flash_attention",
     "from_config",
     "from_pretrained",
+    "generate",
     "layers",
+    "load_lora",
     "make_mesh",
+    "merge_lora",
     "models",
+    "pack",
     "parse_mesh",
     "place",
+    "resize_token_embeddings",
+    "save_lora",
     "save_pretrained",
     "select",
     "shard_batch",
@@ -74,4 +87,5 @@ __all__ = [
     "state_dict",
     "summary",
     "value_and_grad",
+    "without_lora",
 ]

@@ -129,7 +129,7 @@ class _Tiling:
 
 def _kinds(terms: Terms) -> Terms:
     kinds = jax.tree.map(lambda _: "scores", terms)
-    return kinds._replace(factors=terms.factors and FactoredBias("grid rows", "queries"))
+    return kinds._replace(factors=terms.factors and FactoredBias._make(("grid rows", "queries")))
 
 
 def _largest_divisor(number: int, limit: int) -> int:

@@ -96,7 +96,13 @@ _tiled = jit_arrays(sharded.attend)
 
 
 def build_terms(
-    scores: tuple[int, ...], causal: bool, window: Any, key_mask: Any, segment_ids: Any, bias: Any
+    scores: tuple[int, ...],
+    causal: bool,
+    window: Any,
+    key_mask: Any,
+    segment_ids: Any,
+    bias: Any,
+    order: Any = None,
 ) -> Terms:
     """Checks the masks and the bias against the shape of the scores, and gives them one form."""
     batch, _, queries, keys = scores
@@ -118,7 +124,13 @@ def build_terms(
             for ids, length in zip(segment_ids, (queries, keys), strict=True)
         )
     terms = mask_terms(
-        queries, keys, causal=causal, window=window, key_mask=key_mask, segment_ids=segment_ids
+        queries,
+        keys,
+        causal=causal,
+        window=window,
+        key_mask=key_mask,
+        segment_ids=segment_ids,
+        order=order,
     )
     if bias is None:
         return terms

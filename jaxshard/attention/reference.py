@@ -11,13 +11,18 @@ def attend(
     q: jax.Array, k: jax.Array, v: jax.Array, terms: Terms, settings: Settings
 ) -> tuple[jax.Array, jax.Array]:
     """The output, and the `[batch, heads, queries, keys]` weights after dropout."""
-    k, v = (jnp.repeat(array, q.shape[2] // k.shape[2], axis=2) for array in (k, v))
+    (batch, queries, heads, _), (_, keys, kv_heads, _) = q.shape, k.shape
     wide = jnp.promote_types(q.dtype, jnp.float32)
-    scores = jnp.einsum("bqhd,bkhd->bhqk", q, k, preferred_element_type=wide)
+    # Heads first, as a cache lies: else the compiler transposes the whole cache at every token.
+    k, v = k.swapaxes(1, 2), v.swapaxes(1, 2)
+    grouped = q.swapaxes(1, 2).reshape(batch, kv_heads, -1, q.shape[3])
+    scores = jnp.einsum("bhqd,bhkd->bhqk", grouped, k, preferred_element_type=wide)
+    scores = scores.reshape(batch, heads, queries, keys)
     scores = apply_terms(scores * settings.scale, terms)
     top = jax.lax.stop_gradient(jnp.maximum(scores.max(-1, keepdims=True), LOWEST))
     weights = jnp.exp(scores - top)
     weights *= Softmax(top, weights.sum(-1, keepdims=True)).scale
     weights = apply_dropout(weights, terms, settings.dropout_rate).astype(v.dtype)
-    out = jnp.einsum("bhqk,bkhd->bqhd", weights, v, preferred_element_type=wide)
-    return out.astype(q.dtype), weights
+    grouped = weights.reshape(batch, kv_heads, -1, keys)
+    out = jnp.einsum("bhqk,bhkd->bhqd", grouped, v, preferred_element_type=wide)
+    return out.reshape(batch, heads, queries, -1).swapaxes(1, 2).astype(q.dtype), weights

@@ -64,14 +64,18 @@ def mask_terms(
     window: Any,
     key_mask: jax.Array | None,
     segment_ids: tuple[jax.Array, jax.Array] | None,
+    order: tuple[jax.Array, jax.Array] | None = None,
 ) -> Terms:
-    """The terms of a mask. The last query is aligned with the last key."""
-    terms = Terms()
-    if causal or window is not None or key_mask is not None:
-        index = jnp.arange(keys, dtype=jnp.int32)[None]
+    """The terms of a mask.
+
+    The last query is aligned with the last key, unless `order` gives each row's queries and keys
+    their places, with `HIDDEN` for a key that is not seen.
+    """
+    own, index = order or (jnp.arange(keys - queries, keys)[None], jnp.arange(keys)[None])
+    own, terms = own.astype(jnp.int32)[:, None, :, None], Terms()
+    if causal or window is not None or key_mask is not None or order:
         index = index if key_mask is None else jnp.where(key_mask, index, HIDDEN)
-        terms = terms._replace(key_index=index[:, None, None])
-    own = jnp.arange(keys - queries, keys, dtype=jnp.int32).reshape(1, 1, queries, 1)
+        terms = terms._replace(key_index=index.astype(jnp.int32)[:, None, None])
     if window is not None:
         reach = jnp.minimum(window, queries + keys).astype(jnp.int32) - 1
         terms = terms._replace(first_key=jnp.maximum(own - reach, 0), last_key=own + reach)

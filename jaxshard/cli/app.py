@@ -12,7 +12,7 @@ import jaxshard
 from jaxshard.text import printable
 
 app = typer.Typer(
-    help="Move transformer weights between Hugging Face and JAX.",
+    help="Move transformer weights between Hugging Face and JAX, and try a model out.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -95,6 +95,48 @@ def export(
     _report(target, devices)
 
 
+@app.command()
+def generate(
+    source: Source,
+    prompt: Annotated[str, typer.Option(help="The text to continue, or with --chat to answer.")],
+    chat: Annotated[bool, typer.Option("--chat", help="Apply the model's chat template.")] = False,
+    max_new_tokens: int = 64,
+    temperature: Annotated[float | None, typer.Option(help="Sample; 0 is greedy.")] = None,
+    top_k: Annotated[int | None, typer.Option(help="Sample from the likeliest k.")] = None,
+    top_p: Annotated[float | None, typer.Option(help="Sample from this much probability.")] = None,
+    min_p: Annotated[
+        float | None, typer.Option(help="Sample above this share of the best.")
+    ] = None,
+    repetition_penalty: float | None = None,
+    num_beams: Annotated[
+        int | None, typer.Option(help="Beam search, which prints at the end.")
+    ] = None,
+    seed: int | None = None,
+    dtype: Annotated[
+        str | None, typer.Option(help="By default the stored type; float32 on a CPU.")
+    ] = None,
+    mesh: Annotated[str | None, typer.Option(help="Like data=2,tensor=2.")] = None,
+    simulate: Simulate = None,
+) -> None:
+    """Print a model's continuation of a prompt as it comes."""
+    devices = _start(mesh, simulate)
+    from jaxshard.cli.streaming import print_continuation
+
+    sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
+    options: dict[str, Any] = sampling | {
+        "repetition_penalty": repetition_penalty,
+        "num_beams": num_beams,
+    }
+    if temperature == 0 or (num_beams or 1) > 1:
+        options["do_sample"] = False
+    elif any(value is not None for value in sampling.values()):
+        options["do_sample"] = True
+    given = {name: value for name, value in options.items() if value is not None}
+    print_continuation(
+        source, prompt, chat, devices, dtype, max_new_tokens=max_new_tokens, seed=seed, **given
+    )
+
+
 def _start(mesh: str | None, simulate: int | None) -> Any:
     import jax
 
@@ -114,6 +156,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Runs a command. An expected failure is one message and exit status 1."""
     try:
         app(arguments, prog_name="jaxshard")
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, FloatingPointError) as error:
         print(printable(f"Error: {error}"), file=sys.stderr)
         sys.exit(1)

@@ -6,6 +6,7 @@ Each takes plain sizes, then `rngs` and optionally `mesh`, `dtype` and `param_dt
 from jaxshard.layers.attention import Attention
 from jaxshard.layers.base import Layer
 from jaxshard.layers.block import TransformerBlock
+from jaxshard.layers.cache import KVCache
 from jaxshard.layers.convolution import Conv, ConvTranspose
 from jaxshard.layers.decoder_blocks import GPTBlock, Qwen2DecoderLayer
 from jaxshard.layers.dropout import Dropout
@@ -26,6 +27,7 @@ __all__ = [
     "Dropout",
     "Embedding",
     "GPTBlock",
+    "KVCache",
     "Layer",
     "LayerNorm",
     "LayerStack",

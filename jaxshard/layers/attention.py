@@ -11,6 +11,7 @@ from jaxshard.attention.factored import FactoredBias
 from jaxshard.attention.front import attend, build_terms
 from jaxshard.attention.terms import Terms
 from jaxshard.layers.base import Initializer, Layer, LayerOptions
+from jaxshard.layers.cache import LayerCache
 from jaxshard.layers.dropout import Dropout
 from jaxshard.layers.heads import HeadPlan
 from jaxshard.layers.linear import ColumnParallelLinear, RowParallelLinear
@@ -102,7 +103,7 @@ class Attention(Layer):
         scale: Any = None,
         window: Any = None,
         query_bias: Callable[[jax.Array], FactoredBias] | None = None,
-        pieces: int = 1,
+        cache: LayerCache | None = None,
         output_attentions: bool = False,
     ) -> Any:
         """Returns the output or, with `output_attentions`, the output and the weights.
@@ -112,7 +113,7 @@ class Attention(Layer):
                 the scores: booleans, or floats to add.
             keys, values: What to project k and v from; by default `hidden`, and `keys`.
             query_bias: Makes a bias from the projected `[batch, length, heads, head_dim]` queries.
-            pieces: The rows that each example fills, such as an image's windows.
+            cache: The past keys and values, which also hold the mask. It is returned second.
             position_ids: For rotary embeddings. By default they follow from the mask.
             causal, scale, window: Override the layer's own. The last two may be traced, which is
                 how the layers of a stack differ.
@@ -126,11 +127,17 @@ class Attention(Layer):
             if position_ids is None:
                 position_ids = positions_from(hidden.shape[1], key_mask, segment_ids)
             q, k = self.rotary(position_ids, q, k)
+        implementation, order = "reference" if output_attentions else self.implementation, None
+        if cache is not None:
+            k, v, cache = cache.extended(k, v)
+            order = (cache.query_order, cache.key_order)
+            if q.shape[1] == 1:  # one row of scores needs no tiles, and tiling would copy the cache
+                implementation = "reference"
         scores = (len(q), self.head_plan.heads, q.shape[1], k.shape[1])
         window = self.window if window is None else window
-        terms = build_terms(scores, causal, window, key_mask, segment_ids, bias)
+        terms = build_terms(scores, causal, window, key_mask, segment_ids, bias, order)
         if self.dropout.active:
-            terms = terms.with_noise(*self.dropout.noise(scores, pieces))
+            terms = terms.with_noise(*self.dropout.noise(scores))
         terms = self._spread(terms)._replace(factors=query_bias and query_bias(q))
         out, weights = attend(
             q,
@@ -138,13 +145,15 @@ class Attention(Layer):
             v,
             terms,
             self.layout,
-            implementation="reference" if output_attentions else self.implementation,
+            implementation=implementation,
             scale=self.scale if scale is None else scale,
             dropout_rate=self.dropout.rate if self.dropout.active else 0.0,
             causal=causal,
             interpret=self.interpret,
         )
         out = self.output(out.reshape(*out.shape[:2], -1), self._arrangements[0])
+        if cache is not None:
+            return out, cache
         return (out, self.head_plan.true_heads(weights)) if output_attentions else out
 
     @property

@@ -42,16 +42,16 @@ class TransformerBlock(Layer):
         def attend(block: Any, hidden: jax.Array) -> Any:
             normed = block._pin(block.attention_norm(hidden))
             result = block.attention(normed, attention_mask, **inputs)
-            update, *weights = result if isinstance(result, tuple) else (result,)
-            return block._add(hidden, normed, block.attention_dropout(update)), *weights
+            update, *more = result if isinstance(result, tuple) else (result,)
+            return block._add(hidden, normed, block.attention_dropout(update)), *more
 
         def feed_forward(block: Any, hidden: jax.Array) -> jax.Array:
             normed = block._pin(block.mlp_norm(hidden))
             return block._add(hidden, normed, block.mlp_dropout(block.mlp(normed)))
 
-        hidden, *weights = self._run("attention", attend, self._pin(hidden.astype(self.dtype)))
+        hidden, *more = self._run("attention", attend, self._pin(hidden.astype(self.dtype)))
         hidden = self._run("mlp", feed_forward, hidden)
-        return (hidden, *weights) if weights else hidden
+        return (hidden, *more) if more else hidden
 
     def _run(self, part: str, function: Any, hidden: jax.Array) -> Any:
         return (jax.checkpoint(function) if part == self.remat_part else function)(self, hidden)

@@ -15,11 +15,11 @@ from jaxshard.trees import jit_arrays, map_variables, metadata, named_variables
 
 T = TypeVar("T")
 
-_SEED, _STEP, _FIRST_ROW, _ROW_STRIDE = slice(0, 2), 2, 3, 4
+_SEED, _STEP, _FIRST_ROW, _ROW_STRIDE, _PIECES = slice(0, 2), 2, 3, 4, 5
 
 
 class DropoutState(nnx.RngState):
-    """Five words: a seed of two, the step, and where the rows in hand lie in the whole batch."""
+    """Six words: a seed of two, the step, and where the rows in hand lie in the whole batch."""
 
 
 class Dropout(nnx.Module):
@@ -44,10 +44,11 @@ class Dropout(nnx.Module):
     def active(self) -> bool:
         return bool(self.rate) and not self.deterministic
 
-    def noise(self, shape: tuple[int, ...], pieces: int = 1) -> tuple[jax.Array, jax.Array]:
-        """Takes a step and returns its mask's factors. An example may fill `pieces` rows."""
+    def noise(self, shape: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
+        """Takes a step and returns its mask's factors."""
         state = self.state[...]
         self.advance()
+        pieces = state[_PIECES]
         example, piece = jnp.divmod(jnp.arange(shape[0], dtype=jnp.uint32), pieces)
         rows = (state[_FIRST_ROW] + example * state[_ROW_STRIDE]) * pieces + piece
         return noise_factors(_step_seed(state), rows, shape)
@@ -56,18 +57,19 @@ class Dropout(nnx.Module):
         self.state[...] = _next_step(self.state[...])
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        if not self.active:
-            return x
+        return self.apply(x, self.noise(x.shape)) if self.active else x
+
+    def apply(self, x: jax.Array, noise: tuple[jax.Array, jax.Array]) -> jax.Array:
         rate = self.rate
         drop = recomputed(
             lambda x, noise: jnp.where(keeps(noise[0], noise[1], rate), x / (1 - rate), 0)
         )
-        return drop(x, self.noise(x.shape))
+        return drop(x, noise)
 
 
 @jit_arrays
 def _first_state(key: jax.Array, layout: Layout) -> jax.Array:
-    return layout.pin(jnp.concatenate([seed_from(key), jnp.array([0, 0, 1], jnp.uint32)]))
+    return layout.pin(jnp.concatenate([seed_from(key), jnp.array([0, 0, 1, 1], jnp.uint32)]))
 
 
 @jax.jit
@@ -112,6 +114,11 @@ def for_rows(tree: T, first: Any, stride: int = 1) -> T:
         return state.at[..., _FIRST_ROW].add(offset).at[..., _ROW_STRIDE].multiply(stride)
 
     return _map_states(narrow, tree)
+
+
+def in_pieces(tree: T, pieces: int) -> T:
+    """A copy for a call in which each row is cut into several, such as an image's windows."""
+    return _map_states(lambda variable: variable[...].at[..., _PIECES].multiply(pieces), tree)
 
 
 def with_steps_of(tree: T, other: T) -> T:

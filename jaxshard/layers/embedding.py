@@ -5,6 +5,7 @@ from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 
 from jaxshard.attention.terms import round_up
 from jaxshard.layers.base import Initializer, Layer, LayerOptions, Normal
@@ -49,7 +50,7 @@ class Embedding(Layer):
     ) -> None:
         super().__init__(**options)
         self.num_embeddings, self.features = num_embeddings, features
-        rows, axis = self._rows()
+        rows, axis = self.held_rows()
         self.embedding = self.parameter(
             embedding_init or Normal(),
             (num_embeddings, features),
@@ -58,7 +59,8 @@ class Embedding(Layer):
             padded=(rows, features),
         )
 
-    def _rows(self) -> tuple[int, str | None]:
+    def held_rows(self) -> tuple[int, str | None]:
+        """The rows in memory, and their logical axis."""
         return self.num_embeddings, None
 
     def __call__(self, ids: Any) -> jax.Array:
@@ -96,10 +98,11 @@ class VocabParallelEmbedding(Embedding):
         if not isinstance(vocab_multiple, int) or vocab_multiple < 1:
             raise ValueError(f"vocab_multiple={vocab_multiple!r}: give a whole number from 1 up.")
         self.vocab_multiple = vocab_multiple
+        self.adapter: Any = nnx.data(None)  # of the head; look-ups do not use it
         self.padding_idx = None if padding_idx is None else padding_idx % num_embeddings
         super().__init__(num_embeddings, features, embedding_init=embedding_init, **options)
 
-    def _rows(self) -> tuple[int, str]:
+    def held_rows(self) -> tuple[int, str]:
         multiple = math.lcm(self.vocab_multiple, self.layout.size("vocab"))
         return round_up(self.num_embeddings, multiple), "vocab"
 
@@ -110,10 +113,28 @@ class VocabParallelEmbedding(Embedding):
         is_padding = jnp.asarray(ids)[..., None] == self.padding_idx
         return jnp.where(is_padding, jax.lax.stop_gradient(rows), rows)
 
-    @jit_arrays
     def attend(self, hidden: jax.Array, dtype: Any = None) -> jax.Array:
         """The logits of `[batch, ..., features]` over the true vocabulary."""
-        hidden = self.layout.constrain_features(hidden.astype(self.dtype), "length", None)
-        table = self.read(self.embedding)
-        logits = jnp.einsum("...e,ve->...v", hidden, table, preferred_element_type=dtype)
+        return self._logits(self.head_inputs(hidden), dtype)
+
+    @jit_arrays
+    def _logits(self, hidden: jax.Array, dtype: Any) -> jax.Array:
+        hidden = self.layout.constrain_features(hidden, "length", None)
+        logits = jnp.einsum(
+            "...e,ve->...v", hidden, self.head_table(), preferred_element_type=dtype
+        )
         return self.layout.constrain_features(logits, "length", "vocab")[..., : self.num_embeddings]
+
+    def head_inputs(self, hidden: jax.Array) -> jax.Array:
+        """What multiplies `head_table`. An adapter adds its features to both."""
+        hidden, adapter = hidden.astype(self.dtype), self.adapter
+        if adapter is None or not adapter.enabled:
+            return hidden
+        narrow = adapter.narrow(hidden, self.read(adapter.down), adapter.noise(hidden))
+        return jnp.concatenate([hidden, narrow], -1)
+
+    def head_table(self) -> jax.Array:
+        table, adapter = self.read(self.embedding), self.adapter
+        if adapter is None or not adapter.enabled:
+            return table
+        return jnp.concatenate([table, self.read(adapter.up).T], -1)

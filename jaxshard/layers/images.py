@@ -29,7 +29,7 @@ def resize_matrix(old: int, new: int, method: str) -> np.ndarray:
     return matrix.astype(np.float32)
 
 
-def resize_grid(grid: Any, size: tuple[int, int]) -> Any:
+def resize_grid(grid: Any, size: tuple[int, ...]) -> Any:
     """A `[height, width, features]` table, of NumPy or JAX, resized bicubically."""
     if grid.shape[:2] == size:
         return grid

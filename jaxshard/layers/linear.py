@@ -38,6 +38,7 @@ class Linear(Layer):
         self.in_features, self.out_features = in_features, out_features
         self.in_axis, self.out_axis = (None if axis == "embed" else axis for axis in axes)
         self.gather_output = False
+        self.adapter: Any = nnx.data(None)
         outputs = (out_features,) if parts is None else (parts, out_features)
         fused = (None,) * (len(outputs) - 1)
         rngs = options["rngs"]
@@ -57,9 +58,14 @@ class Linear(Layer):
                 f"{type(self).__name__} takes {self.in_features} features on the last axis, but "
                 f"got shape {x.shape}."
             )
-        return recomputed(lambda layer, x: layer._project(x, arrange))(self, x)
+        noise = self.adapter.noise(x, arrange if self.in_axis else None) if self._adapted else None
+        return recomputed(lambda layer, *args: layer._project(*args, arrange))(self, x, noise)
 
-    def _project(self, x: jax.Array, arrange: Arrange | None) -> jax.Array:
+    @property
+    def _adapted(self) -> bool:
+        return self.adapter is not None and self.adapter.enabled
+
+    def _project(self, x: jax.Array, noise: Any, arrange: Arrange | None) -> jax.Array:
         x = x.astype(self.dtype)
         if self.in_axis or self.out_axis:
             x = self.layout.constrain_features(x, "length", self.in_axis)
@@ -70,8 +76,14 @@ class Linear(Layer):
             y = self.layout.constrain_features(y, "sequence", *fused, None)
         else:
             y = self.layout.constrain_features(y, "length", *fused, self.out_axis)
+        for_inputs, for_outputs = (
+            arrange if axis else None for axis in (self.in_axis, self.out_axis)
+        )
+        if self._adapted:
+            narrow = self.adapter.narrow(x, self._arranged(self.adapter.down, for_inputs), noise)
+            y += jnp.tensordot(narrow, self._arranged(self.adapter.up, for_outputs), 1)
         if self.bias is not None:
-            bias = self._arranged(self.bias, arrange if self.out_axis else None)
+            bias = self._arranged(self.bias, for_outputs)
             y += jnp.broadcast_to(bias, y.shape)
         return (
             self.layout.constrain_features(y, "sequence", *fused, None) if self.gather_output else y

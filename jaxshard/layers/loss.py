@@ -60,7 +60,7 @@ def cross_entropy(
         )
     if chunk_size is not None and chunk_size < 1:
         raise ValueError(f"chunk_size={chunk_size}: give a positive number of vocabulary rows.")
-    return _cross_entropy(hidden, head, labels, shift, chunk_size)
+    return _cross_entropy(head.head_inputs(hidden), head, labels, shift, chunk_size)
 
 
 @jit_arrays
@@ -70,9 +70,9 @@ def _cross_entropy(
     layout, length = head.layout, labels.shape[1]
     padded = round_up(length, layout.size("length"))
     targets = pad_axis(labels[:, int(shift) :], 1, padded, constant_values=IGNORED)
-    hidden = pad_axis(hidden.astype(head.dtype), 1, padded)
+    hidden = pad_axis(hidden, 1, padded)
     plan = _Plan(layout, layout.dividing("batch", len(labels)), head.num_embeddings, chunk_size)
-    log_probs = _log_probs(plan, hidden, head.read(head.embedding), targets)
+    log_probs = _log_probs(plan, hidden, head.head_table(), targets)
     counted = targets != IGNORED
     # Multiplied in, so that the gradients of a bad label are NaN as well.
     poison = jnp.where(counted & ((targets < 0) | (targets >= head.num_embeddings)), jnp.nan, 1)

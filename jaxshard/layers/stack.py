@@ -88,7 +88,7 @@ class LayerStack(nnx.Module):
         self.microbatches: int | None = None  # None: one, or on a pipeline a good number
         streams = {name: stream() for name, stream in rngs.items()}
         members = [
-            _build(builder, self._layers_of(member), self.layout, streams)
+            build_stacked(builder, self._layers_of(member), self.layout, streams)
             for member, builder in enumerate(builders)
         ]
         self.layers: Any = members[0] if self.period == 1 else nnx.List(members)
@@ -131,7 +131,7 @@ class LayerStack(nnx.Module):
         if self.stages > 1 or (self.microbatches or 1) > 1:
             hidden, gathered = self._in_microbatches(hidden, arguments, keep)
         else:
-            hidden, (gathered, changed) = self._scan(self._stacked(), hidden, arguments, keep)
+            hidden, (gathered, changed) = self._scan(self.scanned_inputs(), hidden, arguments, keep)
 
         def of_layer(layer: int) -> Any:
             repeat, member = divmod(layer, self.period)
@@ -142,7 +142,7 @@ class LayerStack(nnx.Module):
             hidden, inputs if keep else None, None if extras[0] is None else extras
         ), changed
 
-    def _stacked(self) -> tuple[Any, dict[str, jax.Array], jax.Array | None]:
+    def scanned_inputs(self) -> tuple[Any, dict[str, jax.Array], jax.Array | None]:
         """What is scanned: the layers, their own arguments, and which slots hold a layer."""
         slots = np.array(self.slots)
         settings = {
@@ -208,7 +208,7 @@ class LayerStack(nnx.Module):
         def by_stage(array: jax.Array) -> jax.Array:
             return array.reshape(self.stages, chunks, -1, *array.shape[1:])
 
-        stacked = jax.tree.map(by_stage, self._stacked())
+        stacked = jax.tree.map(by_stage, self.scanned_inputs())
         axes = self.layout.axes("layers") or None
         return jax.vmap(stage, spmd_axis_name=axes)(stacked, hidden, work)
 
@@ -254,7 +254,7 @@ class LayerStack(nnx.Module):
         return max(count for count in range(1, 4 * self.stages + 1) if local % count == 0)
 
 
-def _build(
+def build_stacked(
     make_layer: Builder, slots: tuple[int, ...], layout: Layout, streams: dict[str, jax.Array]
 ) -> Any:
     """The stacked layers, with values that depend on a layer's number and not on its slot."""

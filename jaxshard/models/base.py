@@ -32,6 +32,7 @@ class Origin:
 
     config: Any
     files: dict[str, bytes] = dataclasses.field(default_factory=dict)
+    name: str | None = None  # the hub id or folder
 
     def __hash__(self) -> int:
         return hash(self.config.model_type)
@@ -64,7 +65,8 @@ class PretrainedModel(Layer):
     ) -> None:
         super().__init__(**options)
         config = getattr(config, self.sub_config or "", config)
-        if getattr(config, "model_type", None) != self.model_type:
+        # By its class: older files give a sub-config an empty model_type.
+        if getattr(type(config), "model_type", None) != self.model_type:
             raise ValueError(
                 f"{type(self).__name__} needs a transformers config of type {self.model_type!r}, "
                 f"but got {getattr(config, 'model_type', type(config).__name__)!r}. Choose a class "

@@ -3,12 +3,18 @@
 from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
 
-from jaxshard.layers.embedding import VocabParallelEmbedding
+from jaxshard.layers.cache import KVCache
+from jaxshard.layers.decoding import run_cached
+from jaxshard.layers.embedding import VocabParallelEmbedding, checked_ids
 from jaxshard.layers.stack import LayerStack
 from jaxshard.models.base import SingleStack
 from jaxshard.models.outputs import NOT_GATHERED, BaseModelOutput, ByLayer
 from jaxshard.models.text_inputs import TextInputs, text_inputs
+from jaxshard.trees import jit_arrays
+
+_empty_cache = jit_arrays(KVCache.empty)
 
 
 class DecoderModel(SingleStack):
@@ -18,9 +24,9 @@ class DecoderModel(SingleStack):
         attention_mask: `[batch, length]`, 1 for real tokens; positions follow from it. Or four
             axes, added to the scores: `[batch, 1, 1, length]` on top of the causal mask, and
             `[batch, 1, length, length]` in its place.
-        **arguments: `position_ids`, `inputs_embeds`, `segment_ids`, `output_hidden_states`,
-            `output_attentions`; with a head, `labels`; for a language model, `logits_to_keep`;
-            for GPT-2, `token_type_ids`.
+        **arguments: `position_ids`, `inputs_embeds`, `segment_ids`, `cache`,
+            `output_hidden_states`, `output_attentions`; with a head, `labels`; for a language
+            model, `logits_to_keep`; for GPT-2, `token_type_ids`.
     """
 
     positional = ("input_ids", "attention_mask")
@@ -29,13 +35,64 @@ class DecoderModel(SingleStack):
     def decoder(self) -> "Decoder":
         raise NotImplementedError
 
-    def prepare(self, **arguments: Any) -> TextInputs:
+    def init_cache(self, batch_size: int, capacity: int) -> KVCache:
+        """An empty cache with room for `capacity` tokens a row, padding included.
+
+        Pass it as `cache=` with the new tokens only; the output's `cache` then holds them too.
+        """
+        if min(batch_size, capacity) < 1:
+            raise ValueError(f"A cache of {batch_size} rows and {capacity} tokens holds nothing.")
+        return _empty_cache(self.get_stack(), batch_size, capacity)
+
+    def prepare(self, *, cache: KVCache | None = None, **arguments: Any) -> TextInputs:
         wanted = self.wanted_outputs(arguments, self.decoder.arguments)
+        if cache is not None:
+            return self._prepare_cached(cache, wanted, arguments)
         inputs = text_inputs(self.config, self.decoder.max_positions, **arguments)
         return inputs._replace(wanted=wanted)
 
+    def _prepare_cached(self, cache: KVCache, wanted: Any, arguments: dict[str, Any]) -> TextInputs:
+        if not isinstance(cache, KVCache):
+            raise TypeError(f"cache is a {type(cache).__name__}. Make one with model.init_cache.")
+        inputs, limit = text_inputs(self.config, None, **arguments), self.decoder.max_positions
+        if any(wanted) or inputs.bias is not None or arguments.get("segment_ids") is not None:
+            raise ValueError(
+                "With a cache there are no outputs by layer, no additive mask and no segment_ids. "
+                "Leave those out, or the cache."
+            )
+        cache.check_room(*inputs.shape)
+        real = jnp.ones(inputs.shape, bool) if inputs.key_mask is None else inputs.key_mask
+        positions = inputs.position_ids
+        if arguments.get("position_ids") is None:
+            positions = jnp.maximum(cache.order_of(real), 0)
+        if limit is not None:
+            positions = checked_ids(positions, limit, "position_ids", "the position table")
+        return inputs._replace(
+            key_mask=real, position_ids=positions, segment_ids=None, wanted=wanted, cache=cache
+        )
+
     def execute(self, inputs: TextInputs) -> Any:
+        if inputs.cache is not None:
+            return super().execute(inputs)
         return self.run(inputs)  # compiled part by part, so that logits can wait to be read
+
+    def run(self, inputs: TextInputs) -> Any:
+        if inputs.cache is None:
+            return super().run(inputs)
+        hidden, cache = self.extend(inputs)
+        output = self.head(hidden, inputs)
+        output.cache = cache
+        return output
+
+    def extend(self, inputs: TextInputs) -> tuple[jax.Array, KVCache]:
+        """The stack's output for new tokens, and the cache with them in it."""
+        return run_cached(
+            self.get_stack(),
+            self.embed(inputs),
+            inputs.cache,
+            inputs.key_mask,
+            position_ids=inputs.position_ids,
+        )
 
     def embed(self, inputs: TextInputs) -> jax.Array:
         return self.decoder.embed(inputs)

@@ -48,6 +48,11 @@ class DecoderWithHead(DecoderModel):
     def decoder(self) -> Decoder:
         return self.model
 
+    def prepare(self, *, cache: Any = None, **arguments: Any) -> TextInputs:
+        if cache is not None and not isinstance(self, CausalLM):
+            raise TypeError(f"{type(self).__name__} scores whole sequences, and takes no cache.")
+        return super().prepare(cache=cache, **arguments)
+
     def is_head(self, name: str) -> bool:
         return not name.startswith(f"{self.base_prefix}.")
 
@@ -73,8 +78,12 @@ class CausalLM(DecoderWithHead):
         embedding = self.get_input_embeddings().embedding.get_metadata()["stored"].names[0]
         return {"lm_head.weight": embedding} if self.tied else {}
 
-    def prepare(self, labels: Any = None, logits_to_keep: Any = 0, **arguments: Any) -> TextInputs:
+    def prepare(
+        self, *, labels: Any = None, logits_to_keep: Any = 0, **arguments: Any
+    ) -> TextInputs:
         inputs = super().prepare(**arguments)
+        if labels is not None and inputs.cache is not None:
+            raise ValueError("A loss needs whole sequences. Pass labels or a cache, not both.")
         if labels is not None:
             labels = per_token(labels, "labels", inputs.shape)
             size = self.config.vocab_size
@@ -115,7 +124,7 @@ class SequenceClassifier(DecoderWithHead):
             config.hidden_size, config.num_labels, use_bias=False, kernel_init=init, **options
         )
 
-    def prepare(self, labels: Any = None, **arguments: Any) -> TextInputs:
+    def prepare(self, *, labels: Any = None, **arguments: Any) -> TextInputs:
         if arguments.get("segment_ids") is not None:
             raise ValueError("A sequence classifier scores whole rows. Give each document its own.")
         inputs = super().prepare(**arguments)
@@ -155,7 +164,7 @@ class TokenClassifier(DecoderWithHead):
             **options,
         )
 
-    def prepare(self, labels: Any = None, **arguments: Any) -> TextInputs:
+    def prepare(self, *, labels: Any = None, **arguments: Any) -> TextInputs:
         inputs = super().prepare(**arguments)
         if labels is not None:
             labels = per_token(labels, "labels", inputs.shape)

@@ -58,9 +58,18 @@ def label_weights(model: nnx.Module, table: WeightTable) -> None:
         labels.append(
             (variable, tuple(map(name.format(*numbers).format, layers or [0])), transposed)
         )
-    all_names = frozenset(name for _, names, _ in labels for name in names)
     for variable, names, transposed in labels:
-        variable.set_metadata(stored=Stored(names, transposed, all_names))
+        variable.set_metadata(stored=Stored(names, transposed))
+    recatalogue(model)
+
+
+def recatalogue(model: nnx.Module) -> None:
+    """Tells every labelled weight the names that the model has now."""
+    variables = [variable for _, variable in named_variables(model)]
+    labelled = [(v, stored) for v in variables if (stored := metadata(v, "stored")) is not None]
+    all_names = frozenset(name for _, stored in labelled for name in stored.names)
+    for variable, stored in labelled:
+        variable.set_metadata(stored=dataclasses.replace(stored, all_names=all_names))
 
 
 def nested(table: WeightTable, name_prefix: str, path_prefix: str) -> dict[str, Any]:

@@ -30,6 +30,7 @@ class BaseModelOutput(Output):
     last_hidden_state: jax.Array
     hidden_states: Layers = None
     attentions: Layers = None
+    cache: Any = None
 
 
 class PooledOutput(Output):
@@ -58,3 +59,4 @@ class CausalLMOutput(Output):
     loss_sum: Any = None
     loss_count: Any = None
     token_log_probs: Any = None
+    cache: Any = None

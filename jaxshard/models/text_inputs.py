@@ -24,6 +24,7 @@ class TextInputs(NamedTuple):
     labels: Any = None
     for_head: Any = None  # whatever else a head has worked out from the arguments
     wanted: Any = None
+    cache: Any = None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -58,7 +59,7 @@ def text_inputs(
     segment_ids: Any = None,
 ) -> TextInputs:
     """Checks the arguments. `max_positions` is the size of the position table, if there is one."""
-    inputs = _tokens(config, input_ids, inputs_embeds)
+    inputs = checked_tokens(config, input_ids, inputs_embeds)
     shape = inputs.shape
     key_mask, bias = split_mask(attention_mask)
     if key_mask is not None:
@@ -94,7 +95,7 @@ def text_inputs(
     )
 
 
-def _tokens(config: Any, input_ids: Any, inputs_embeds: Any) -> TextInputs:
+def checked_tokens(config: Any, input_ids: Any, inputs_embeds: Any) -> TextInputs:
     if (input_ids is None) == (inputs_embeds is None):
         raise ValueError("Pass either input_ids or inputs_embeds.")
     if input_ids is None:

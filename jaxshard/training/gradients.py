@@ -1,5 +1,6 @@
 """`value_and_grad`: the same loss and gradients on every mesh, schedule and microbatch count."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -95,6 +96,12 @@ def _check_trainable(model: nnx.Module, wrt: Any) -> None:
     params = jax.tree.leaves(nnx.state(model, wrt))
     if not params:
         raise ValueError(f"wrt={wrt!r} matches no variable. js.state_dict(model) lists the names.")
+    if wrt is nnx.Param and jax.tree.leaves(nnx.state(model, nnx.LoRAParam)):
+        warnings.warn(
+            "The model has LoRA adapters, but wrt=nnx.Param trains every weight. Pass "
+            "wrt=nnx.LoRAParam here and to the optimizer.",
+            stacklevel=3,
+        )
     if narrow := [param.dtype for param in params if param.dtype.itemsize == 2]:
         warn_16_bits(narrow[0])
 

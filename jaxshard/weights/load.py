@@ -92,7 +92,10 @@ def from_pretrained(
         sharding = parameter.variable.get_value().sharding
         parameter.variable.set_value(parameter.load(tensors, sharding))
     _initialise_rest(model, build, nnx.Rngs(0) if rngs is None else rngs)
-    model.origin.files = found.companions()
+    model.origin.files, model.origin.name = (
+        found.companions(),
+        found.repository or str(found.folder),
+    )
     if resized:
         model.origin.files = with_image_size(model.origin.files, model.config)
     model.eval()

@@ -13,6 +13,7 @@ from jaxshard.weights.parameters import stored_parameters
 from jaxshard.weights.tensors import Tensor, some
 
 _OTHER_HEADS = ("lm_head.*", "score.*", "classifier.*", "qa_outputs.*", "multiple_choice_head.*")
+_SHAPE_CURE = "Correct the sizes in config.json, or drop the override that changes them."
 _WRAPPERS = ("module", "_orig_mod")  # what DistributedDataParallel and torch.compile put in names
 
 
@@ -39,7 +40,7 @@ def match_tensors(
             continue
         if may_resize and tensor.shape != shapes[own]:
             tensor = _resized(model, own, tensor, shapes[own])
-        _check_tensor(name, tensor, shapes[own])
+        check_tensor(name, tensor, shapes[own], _SHAPE_CURE)
         if own in found and not np.array_equal(found[own].read(), tensor.read()):
             raise ValueError(
                 f"The checkpoint holds {own!r} twice, once as {name!r}, with different values. If "
@@ -65,13 +66,13 @@ def _resized(model: PretrainedModel, name: str, tensor: Tensor, shape: tuple[int
     return Tensor(values.shape, tensor.dtype, values.astype(tensor.dtype).__getitem__)
 
 
-def _check_tensor(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
+def check_tensor(name: str, tensor: Tensor, shape: tuple[int, ...], cure: str) -> None:
     if not jnp.issubdtype(tensor.dtype, jnp.floating):
         raise ValueError(f"{name!r} is {tensor.dtype}, so quantised. Use unquantised weights.")
     if tensor.shape != shape:
         raise ValueError(
             f"{name!r} has shape {tensor.shape} in the checkpoint, but the config makes it "
-            f"{shape}. Correct the sizes in config.json, or drop the override that changes them."
+            f"{shape}. {cure}"
         )
 
 

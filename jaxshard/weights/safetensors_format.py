@@ -50,14 +50,14 @@ def read(folder: Path) -> dict[str, Tensor]:
                 f"{folder} has no {name!r}. Fetch it again; or, if the weights are in PyTorch's "
                 ".bin format, save them once with transformers' save_pretrained."
             )
-        found = _read_header(folder / name)
+        found = read_file(folder / name)
         if twice := found.keys() & tensors.keys():
             raise ValueError(f"Two files in {folder} hold {some(twice)}. Save the model again.")
         tensors |= found
     return tensors
 
 
-def _read_header(path: Path) -> dict[str, Tensor]:
+def read_file(path: Path) -> dict[str, Tensor]:
     try:
         with safe_open(path, "numpy") as file:
             views = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
@@ -101,7 +101,7 @@ def write(folder: Path, tensors: Mapping[str, Tensor], max_bytes: int) -> None:
     count = len(shards)
     files = [f"model-{number + 1:05}-of-{count:05}.safetensors" for number in range(count)]
     for file, shard in zip(files if count > 1 else [SINGLE], shards, strict=True):
-        _write_file(folder / file, shard)
+        write_file(folder / file, shard)
     if count > 1:
         where = {name: file for file, shard in zip(files, shards, strict=True) for name in shard}
         total = sum(tensor.nbytes for tensor in tensors.values())
@@ -109,7 +109,7 @@ def write(folder: Path, tensors: Mapping[str, Tensor], max_bytes: int) -> None:
         (folder / INDEX).write_bytes(json_bytes(index))
 
 
-def _write_file(path: Path, tensors: Mapping[str, Tensor]) -> None:
+def write_file(path: Path, tensors: Mapping[str, Tensor]) -> None:
     # The safetensors library wants a whole file's tensors in memory; this needs one at a time.
     header: dict[str, dict] = {"__metadata__": {"format": "pt"}}
     end = 0

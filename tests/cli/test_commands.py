@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import transformers
 from safetensors.numpy import load_file
 
 import jaxshard as js
@@ -43,6 +44,21 @@ def test_a_failure_is_one_line(arguments, message, tmp_path, monkeypatch, capsys
     assert not list(tmp_path.iterdir())
 
 
+def test_generate_streams_and_chats(tmp_path, capsys):
+    source, _ = language_model_folder(tmp_path)
+    tokenizer, model = (
+        transformers.AutoTokenizer.from_pretrained(source),
+        js.from_pretrained(source),
+    )
+    for flags, prompt, shown_from in (([], "so it", 0), (["--chat"], "Qso itA", 7)):
+        with pytest.raises(SystemExit) as stopped:
+            main(["generate", str(source), "--prompt", "so it", "--max-new-tokens", "9", *flags])
+        ids = js.generate(model, **tokenizer([prompt], return_tensors="np"), max_new_tokens=9)
+        expected = tokenizer.decode(ids[0, shown_from:], skip_special_tokens=True)
+        assert len(expected) > len(prompt) - shown_from
+        assert (stopped.value.code, capsys.readouterr().out) == (0, expected + "\n")
+
+
 def test_help_needs_no_jax():
     result = run_python("-X", "importtime", "-m", "jaxshard", "--help")
     assert "convert" in result.stdout and "export" in result.stdout
@@ -51,7 +67,7 @@ def test_help_needs_no_jax():
 
 def test_the_example_lowers_the_loss_and_writes_a_model(tmp_path):
     source, text = language_model_folder(tmp_path, encoding="utf-16")
-    options = ("--model", source, "--text", text, "--out", tmp_path / "out", "--length", 16)
+    options = ("--model", source, "--text", text, "--out", tmp_path / "out", "--length", 24)
     result = run_python(
         "examples/finetune.py", *options, "--learning-rate", 0.01, JAX_NUM_CPU_DEVICES=None
     )

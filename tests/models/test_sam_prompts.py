@@ -1,7 +1,5 @@
 """What surrounds SAM: ragged prompts, the predictor, automatic masks. None of it needs PyTorch."""
 
-import contextlib
-
 import jax
 import numpy as np
 import pytest
@@ -13,7 +11,7 @@ from skimage import data
 import jaxshard as js
 from jaxshard.models import sam
 from jaxshard.models.sam.masks import bounding_box, stability, suppress_overlaps
-from tests.support import assert_close, config_for
+from tests.support import assert_close, compilations, config_for
 from tests.support.vision import pixels
 
 PHOTOGRAPH = data.chelsea()[::10, ::10]  # 30 high, 46 wide
@@ -89,18 +87,6 @@ def test_attention_dropout_does_not_depend_on_the_mesh():
     alone = dropped(None, 1)
     assert (alone == 0).mean() == pytest.approx(0.5, abs=0.03)
     assert_close(dropped(js.make_mesh(data=2, tensor=2), 2), alone)
-
-
-@contextlib.contextmanager
-def compilations():
-    seen = []
-
-    def listen(event, *_, **__):
-        seen.extend([event] * event.endswith("backend_compile_duration"))
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    yield seen
-    jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def test_a_click_compiles_nothing(model):

@@ -12,6 +12,8 @@ import jaxshard as js
 from tests.support import assert_close, on_one_device, run_python, tiny
 from tests.support.text import language_model_folder
 
+PROMPT = [[5, 9, 14]]
+
 
 @pytest.fixture
 def port():
@@ -38,10 +40,11 @@ def test_loading_training_and_saving(tmp_path, port):
             JAX_COMPILATION_CACHE_DIR=None,
         )
     )
-    loss, grads = on_one_device()
+    (loss, grads), trained = on_one_device(), js.from_pretrained(tmp_path / "trained")
     for rank in range(2):
         report = json.loads((tmp_path / f"{rank}.json").read_text())
         assert report["loss"] == pytest.approx(loss, rel=1e-5)
+        assert report["generated"] == js.generate(trained, PROMPT, max_new_tokens=3).tolist()
         assert report["read"] < 0.55 * js.summary(model).parameters
     expected = {name: value - 0.1 * grads[name] for name, value in js.state_dict(model).items()}
     assert_close(load_file(tmp_path / "trained/model.safetensors"), expected)
@@ -49,7 +52,17 @@ def test_loading_training_and_saving(tmp_path, port):
 
 def test_the_example_under_slurm(tmp_path, port):
     source, text = language_model_folder(tmp_path)
-    options = ("--model", source, "--text", text, "--out", tmp_path / "out", "--length", 16)
+    options = (
+        "--model",
+        source,
+        "--text",
+        text,
+        "--out",
+        tmp_path / "out",
+        "--length",
+        24,
+        "--lora",
+    )
 
     def task(rank):
         return run_python(
@@ -77,6 +90,9 @@ def test_the_example_under_slurm(tmp_path, port):
 
     first, second = in_two_processes(task)
     losses = [float(loss) for loss in re.findall(r"fixed batches: (\S+)", first.stdout)]
-    assert losses[-1] < losses[0] / 2
+    assert losses[-1] < 0.75 * losses[0]
     assert "loss" not in second.stdout
-    assert js.summary(js.from_pretrained(tmp_path / "out")).parameters > 0
+    adapted = js.from_pretrained(source)
+    js.load_lora(adapted, tmp_path / "out-lora")
+    js.merge_lora(adapted)
+    assert_close(js.state_dict(adapted), load_file(tmp_path / "out/model.safetensors"), 1e-6)

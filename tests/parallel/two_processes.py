@@ -54,6 +54,7 @@ def step(model, optimizer, batch):
 
 
 report["loss"] = float(step(model, optimizer, local))
+report["generated"] = js.generate(model, [[5, 9, 14]], max_new_tokens=3).tolist()
 with pytest.raises(OSError, match="holds no model|first process"):
     js.save_pretrained(model, folder)
 js.save_pretrained(model, folder / "trained")

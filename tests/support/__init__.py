@@ -1,5 +1,6 @@
 """Tiny models and batches, and the comparisons that the tests share."""
 
+import contextlib
 import functools
 import os
 import subprocess
@@ -97,6 +98,19 @@ def bytes_by_device(tree):
         for shard in array.addressable_shards:
             held[shard.device.id] = held.get(shard.device.id, 0) + shard.data.nbytes
     return held
+
+
+@contextlib.contextmanager
+def compilations():
+    """Collects an entry for each program that is compiled, or read from the cache."""
+    seen = []
+
+    def listen(event, *_, **__):
+        seen.extend([event] * event.endswith("backend_compile_duration"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def run_python(*arguments, check=True, **environment):

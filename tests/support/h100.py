@@ -44,9 +44,9 @@ def array(on, shape, dtype, *spec):
     return jax.ShapeDtypeStruct(shape, dtype, sharding=jax.NamedSharding(on, jax.P(*spec)))
 
 
-def compiled(function, *arguments):
+def compiled(function, *arguments, donate=()):
     with jax.default_matmul_precision(None):
-        lowered = jax.jit(function).lower(*arguments)
+        lowered = jax.jit(function, donate_argnums=donate).lower(*arguments)
     # Matrix products go to cuBLAS: generating them is slow, and changes no collective.
     return lowered.compile({"xla_gpu_enable_triton_gemm": False})
 

@@ -82,7 +82,7 @@ def test_a_failed_save_changes_nothing(folder, tmp_path, monkeypatch):
         path.write_bytes(b"half")
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(safetensors_format, "_write_file", full_disk)
+    monkeypatch.setattr(safetensors_format, "write_file", full_disk)
     for target in (folder, tmp_path / "new"):
         with pytest.raises(OSError, match="No space"):
             js.save_pretrained(model, target)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxshard.attention import FactoredBias
-from jaxshard.layers import Attention
+from jaxshard.layers import Attention, dropout
 from jaxshard.layers.images import resize_matrix
 
 
@@ -58,12 +58,13 @@ class GridAttention(Attention):
             raise ValueError("Attention over a grid takes no mask.")
         window = (self.window_size, self.window_size) if self.window_size else grid
         windows = self._cut(hidden, grid, window)
-        result = super().__call__(
+        result = Attention.__call__(
+            dropout.in_pieces(self, len(windows) // len(hidden)),
             windows,
             query_bias=functools.partial(self._bias, window) if self.relative else None,
-            pieces=len(windows) // len(hidden),
             output_attentions=output_attentions,
         )
+        dropout.advance(self)
         if not output_attentions:
             return self._join(result, grid, window)
         windows, weights = result

@@ -54,7 +54,7 @@ def upscale(logits: Any, original: Any, reshaped: Any, padded: tuple[int, int]) 
 
 def stability(logits: np.ndarray, offset: float = 1.0) -> float:
     """The IoU of the masks at thresholds `offset` above and below zero."""
-    return np.count_nonzero(logits > offset) / max(np.count_nonzero(logits > -offset), 1)
+    return int(np.count_nonzero(logits > offset)) / max(int(np.count_nonzero(logits > -offset)), 1)
 
 
 def bounding_box(mask: np.ndarray) -> tuple[int, int, int, int]:
@@ -65,7 +65,8 @@ def bounding_box(mask: np.ndarray) -> tuple[int, int, int, int]:
 
 def suppress_overlaps(boxes: np.ndarray, scores: np.ndarray, max_overlap: float) -> list[int]:
     """The boxes, best first, whose IoU with every better kept one is at most `max_overlap`."""
-    areas, kept = (boxes[:, 2:] - boxes[:, :2]).prod(1), []
+    areas = (boxes[:, 2:] - boxes[:, :2]).prod(1)
+    kept: Any = []
     for index in np.argsort(-scores, kind="stable").tolist():
         sides = np.minimum(boxes[kept, 2:], boxes[index, 2:]) - np.maximum(
             boxes[kept, :2], boxes[index, :2]

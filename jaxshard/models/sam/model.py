@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxshard.layers import LayerStack
+from jaxshard.layers import LayerStack, dropout
 from jaxshard.layers.images import pair
 from jaxshard.layers.outputs import Output, loss_fields
 from jaxshard.models.base import ModelOptions, SingleStack, switch
@@ -110,13 +110,13 @@ class SamModel(SingleStack):
                 )
         batch = len(embeddings if images is None else images)  # type: ignore[arg-type]
         prompts = checked_prompts(batch, self.mask_size, *map(arguments.get, _PROMPTS))
-        rows = (batch, prompts.count)
+        rows = (batch, prompts.per_image)
         return _Inputs(
             images,
             embeddings,
             prompts,
             _by_prompt(
-                attention_similarity, "attention_similarity", (batch * prompts.count,), rows
+                attention_similarity, "attention_similarity", (batch * prompts.per_image,), rows
             ),
             _by_prompt(target_embedding, "target_embedding", rows, rows),
             None if labels is None else self._true_masks(labels, rows),
@@ -162,12 +162,12 @@ class SamModel(SingleStack):
 
     def _decode(self, vision: BaseModelOutput, inputs: _Inputs) -> SamOutput:
         prompts, features = inputs.prompts, vision.last_hidden_state.transpose(0, 2, 3, 1)
-        batch, count = len(features), prompts.count
+        batch, count = len(features), prompts.per_image
         image = jax.lax.collapse(features.astype(self.dtype), 1, 3) + self.prompt_encoder.dense(
             prompts.masks
         )
         by_prompt = (*self.prompt_encoder.sparse(prompts, batch), inputs.similarity, inputs.target)
-        masks, scores, updates = self.mask_decoder(
+        masks, scores, updates = dropout.in_pieces(self.mask_decoder, count)(
             jnp.repeat(image.reshape(features.shape), count, axis=0),
             self.prompt_encoder.image_positions()[None],
             *jax.tree.map(lambda array: jax.lax.collapse(array, 0, 2), by_prompt),

@@ -47,7 +47,7 @@ class PromptEncoder(Layer):
 
     def sparse(self, prompts: Prompts, batch: int) -> tuple[jax.Array, jax.Array]:
         """`[batch, prompts, tokens, hidden]`, and which of the tokens are no padding."""
-        shape = (batch, prompts.count)
+        shape = (batch, prompts.per_image)
         places, kinds = jnp.zeros((*shape, 0, 2)), jnp.zeros((*shape, 0), jnp.int32)
         if prompts.points is not None:
             places, kinds = prompts.points, prompts.labels

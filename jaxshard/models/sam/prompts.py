@@ -21,7 +21,7 @@ class Prompts(NamedTuple):
     masks: Any = None  # [batch, height, width, 1]
 
     @property
-    def count(self) -> int:
+    def per_image(self) -> int:
         given = self.boxes if self.points is None else self.points
         return 1 if given is None else given.shape[1]
 
@@ -64,7 +64,7 @@ def checked_prompts(
             raise ValueError(
                 f"input_boxes has shape {boxes.shape}, but must be [{batch}, prompts, 4]."
             )
-        if prompts.points is not None and prompts.count != boxes.shape[1]:
+        if prompts.points is not None and prompts.per_image != boxes.shape[1]:
             raise ValueError(
                 f"There are {boxes.shape[1]} boxes an image, so input_points must be [{batch}, "
                 f"{boxes.shape[1]}, points, 2], with each box's points, but it is {given.shape}."
@@ -116,7 +116,8 @@ def pad_prompts(
     images = [*(points or ()), *(boxes or ())]
     if not images or (points and boxes and len(points) != len(boxes)):
         raise ValueError("Give points, boxes or both, with one entry for each image.")
-    count, padded = max(map(len, images)), {}
+    count = max(map(len, images))
+    padded: dict[str, np.ndarray] = {}
     if points:
         most = max(len(prompt) for image in points for prompt in image)
         coordinates = np.full((len(points), count, max(most, 1), 2), PADDING, np.float32)

@@ -73,7 +73,7 @@ class SiglipModel(PretrainedModel):
         """The vision tower's output; `pooler_output` is the embedding, not yet normalised."""
         return self.vision_model(*args, **arguments)
 
-    def prepare(self, return_loss: Any = False, **arguments: Any) -> _Inputs:
+    def prepare(self, *, return_loss: Any = False, **arguments: Any) -> _Inputs:
         for_text = ("input_ids", "attention_mask", "position_ids")
         for_images = ("pixel_values", "interpolate_pos_encoding")
         wanted = self.wanted_outputs(arguments, for_text + for_images)._asdict()

@@ -101,7 +101,7 @@ class SiglipForImageClassification(SingleStack):
         )
         label_weights(self, self.table)
 
-    def prepare(self, labels: Any = None, **arguments: Any) -> ImageInputs:
+    def prepare(self, *, labels: Any = None, **arguments: Any) -> ImageInputs:
         inputs = self.vision_model.prepare(**arguments)
         if labels is None:
             return inputs

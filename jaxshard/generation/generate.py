@@ -1,0 +1,138 @@
+"""`generate`."""
+
+import secrets
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from flax import nnx
+from jax.experimental import multihost_utils
+
+from jaxshard.attention.backends import target_device
+from jaxshard.generation import loop
+from jaxshard.generation.options import Options
+from jaxshard.generation.prompts import bucket, checked_prompts, left_padded
+from jaxshard.generation.sampling import Filters
+from jaxshard.generation.searches import BeamSearch, Sampler
+from jaxshard.models.decoder_heads import CausalLM
+
+
+class Generated(NamedTuple):
+    sequences: np.ndarray  # the prompt, then the new tokens
+    log_probs: np.ndarray  # [rows, new tokens]: the model's own, before any filter; 0 after the end
+    sequences_scores: np.ndarray | None  # of beam search
+
+
+def generate(
+    model: Any,
+    input_ids: Any = None,
+    attention_mask: Any = None,
+    *,
+    inputs_embeds: Any = None,
+    seed: int | jax.Array | None = None,
+    output_log_probs: bool = False,
+    streamer: Any = None,
+    **options: Any,
+) -> Any:
+    """Continues prompts, with dropout off, and returns each prompt followed by its new tokens.
+
+    Rows may be padded on either side. A row that ends early is filled with the padding token.
+
+    Args:
+        inputs_embeds: In place of ids. Only the new tokens are then returned.
+        seed: An integer or a key that makes sampling repeatable; by default a fresh one.
+        output_log_probs: Returns a `Generated`, with each new token's log-probability.
+        streamer: Gets `put(ids)` with the prompt and with each step's tokens, then `end()`.
+        **options: Under transformers' names, over the checkpoint's generation_config.json:
+            `max_new_tokens`, `min_new_tokens`, `do_sample`, `temperature`, `top_k`, `top_p`,
+            `min_p`, `repetition_penalty`, `num_beams`, `length_penalty`, `early_stopping`,
+            `num_return_sequences`, `eos_token_id` (one or several) and `pad_token_id`.
+    """
+    if not isinstance(model, CausalLM):
+        raise ValueError(f"{type(model).__name__} cannot generate. Load a language model's class.")
+    chosen = Options.of(model, options)
+    prompts = checked_prompts(model.config, input_ids, attention_mask, inputs_embeds)
+    fewest, most = chosen.new_tokens(prompts.shape[1])
+    _check_positions(model, int(prompts.key_mask.sum(1).max()), most)
+    if streamer is not None and chosen.num_beams > 1:
+        raise ValueError("Beam search knows no token until it ends, so it cannot stream.")
+    prefix = np.zeros((prompts.shape[0], 0), np.int32) if input_ids is None else prompts.input_ids
+    search = _search(chosen, Filters.of(chosen, fewest), most, seed)
+    if streamer is not None:
+        streamer.put(prefix)
+    progress = _run(model, search, left_padded(prompts), most, streamer)
+    if progress.broken:
+        raise FloatingPointError(
+            f"The logits became NaN at new token {progress.step}. Check the weights, or compute in "
+            "bfloat16 or float32."
+        )
+    rows, scores = jax.device_get(search.result(progress.search))
+    length = rows.lengths.max()
+    sequences = np.hstack([prefix.repeat(chosen.num_return_sequences, 0), rows.tokens[:, :length]])
+    if output_log_probs or chosen.return_dict_in_generate:
+        return Generated(sequences, rows.log_probs[:, :length], scores)
+    return sequences
+
+
+def _check_positions(model: Any, longest: int, new_tokens: int) -> None:
+    limit = model.decoder.max_positions
+    # The last new token is never fed back, and so needs no position.
+    if limit is not None and longest + new_tokens - 1 > limit:
+        room = limit + 1 - longest
+        cure = f"Use max_new_tokens={room} at most, or shorten" if room > 0 else "Shorten"
+        raise ValueError(
+            f"A prompt of {longest} tokens and {new_tokens} new ones outrun the model's {limit} "
+            f"positions. {cure} the prompt."
+        )
+
+
+def _search(options: Options, filters: Filters, new_tokens: int, seed: Any) -> Sampler | BeamSearch:
+    filler = np.int32(options.filler)
+    if options.num_beams > 1:
+        return BeamSearch(
+            filters,
+            filler,
+            options.num_beams,
+            options.num_return_sequences,
+            options.length_penalty,
+            options.early_stopping,
+            np.int32(new_tokens),
+        )
+    if not options.do_sample:
+        return Sampler(filters, filler, None, 1)
+    if seed is None:
+        seed = np.int32(secrets.randbits(31))
+        seed = int(multihost_utils.broadcast_one_to_all(seed) if jax.process_count() > 1 else seed)
+    key = jax.random.key(seed) if isinstance(seed, int | np.integer) else seed
+    return Sampler(
+        filters, filler, np.asarray(jax.random.key_data(key)), options.num_return_sequences
+    )
+
+
+def _run(model: Any, search: Any, prompts: Any, new_tokens: int, streamer: Any) -> loop.Progress:
+    model = nnx.merge(*nnx.split(model))  # the same variables, under a mode of its own
+    model.eval()
+    capacity = bucket(prompts.shape[1] + bucket(new_tokens))
+    progress = loop.prefill(model, search, prompts, capacity, bucket(new_tokens))
+    decode = None
+    for until in [new_tokens] if streamer is None else range(1, new_tokens + 1):
+        going = search.unfinished(progress.search) if decode is None else True
+        if until > 1 and going:
+            if decode is None:
+                progress = _prepare_decoding(model, progress)
+                decode = loop.decoder_for(model, search)
+            progress, going = decode(progress, np.int32(until))
+        if streamer is not None and not progress.broken:
+            streamer.put(np.asarray(search.result(progress.search)[0].tokens)[:, until - 1])
+        if not going:
+            break
+    if streamer is not None:
+        streamer.end()
+    return progress
+
+
+def _prepare_decoding(model: Any, progress: loop.Progress) -> loop.Progress:
+    if target_device(model.layout).platform != "cpu" or model.get_stack().stages > 1:
+        return progress
+    model.decoder.stack, cache = loop.unstack(model.get_stack(), progress.cache)
+    return progress._replace(cache=cache)

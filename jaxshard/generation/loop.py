@@ -1,0 +1,88 @@
+"""The compiled parts of generation: the prompt in one pass, then one loop over tokens."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxshard.layers.cache import KVCache
+from jaxshard.layers.decoding import Unstacked
+from jaxshard.models.text_inputs import TextInputs
+from jaxshard.trees import hide_static, jit_arrays, show_static
+
+
+class Progress(NamedTuple):
+    search: Any  # the search's state
+    tokens: jax.Array  # chosen, and not yet in the cache
+    cache: KVCache
+    step: jax.Array  # tokens chosen so far
+    broken: jax.Array  # whether any logit has been NaN
+
+
+def _next_logits(model: Any, inputs: TextInputs) -> tuple[jax.Array, KVCache]:
+    positions = jnp.maximum(inputs.cache.order_of(inputs.key_mask), 0)
+    hidden, cache = model.extend(inputs._replace(position_ids=positions))
+    logits = model.get_output_embeddings().attend(model.decoder.norm(hidden[:, -1:]), jnp.float32)
+    return model.layout.constrain(logits[:, 0], "batch"), cache
+
+
+def _choose(model: Any, search: Any, before: Progress, logits: jax.Array) -> Progress:
+    state, tokens, rows = search.advance(before.search, logits, before.step)
+    cache = before.cache if rows is None else before.cache.select_rows(rows)
+    after = Progress(state, tokens, cache, before.step + 1, before.broken | jnp.isnan(logits).any())
+    # All but the cache is small, and every process reads it.
+    shared = jax.tree.map(model.layout.constrain, after._replace(cache=None))  # type: ignore[arg-type]
+    return shared._replace(cache=cache.pinned(model.layout))
+
+
+@jit_arrays
+def prefill(model: Any, search: Any, prompt: TextInputs, capacity: int, room: int) -> Progress:
+    """Reads left-padded prompts, and chooses each row's first token."""
+    count = prompt.shape[0]
+    cache = KVCache.empty(model.get_stack(), count, capacity)
+    logits, cache = _next_logits(model, prompt._replace(cache=cache))
+    seen = None
+    if search.filters.repetition_penalty is not None:
+        seen = jnp.zeros(logits.shape, bool)
+        if prompt.input_ids is not None:
+            seen = seen.at[jnp.arange(count)[:, None], prompt.input_ids].max(prompt.key_mask)
+    if search.width > 1:
+        rows = jnp.arange(count * search.width) // search.width
+        (logits, seen), cache = (
+            jax.tree.map(lambda a: a[rows], (logits, seen)),
+            cache.select_rows(rows),
+        )
+    state = search.start(len(logits), room, seen)
+    start = Progress(
+        state, jnp.zeros(len(logits), jnp.int32), cache, jnp.int32(0), jnp.array(False)
+    )
+    return _choose(model, search, start, logits)
+
+
+@functools.partial(jax.jit, donate_argnums=1)
+def _decode(fixed: Any, progress: Progress, until: jax.Array) -> tuple[Progress, jax.Array]:
+    model, search = show_static(fixed)
+
+    def going(progress: Progress) -> jax.Array:
+        return search.unfinished(progress.search) & ~progress.broken
+
+    def step(progress: Progress) -> Progress:
+        tokens = progress.tokens[:, None]
+        inputs = TextInputs(tokens, key_mask=jnp.ones(tokens.shape, bool), cache=progress.cache)
+        logits, cache = _next_logits(model, inputs)
+        return _choose(model, search, progress._replace(cache=cache), logits)
+
+    progress = jax.lax.while_loop(lambda now: going(now) & (now.step < until), step, progress)
+    return progress, going(progress)
+
+
+def decoder_for(model: Any, search: Any) -> Any:
+    """`decode(progress, until)`, which returns the progress and whether any row is unfinished."""
+    return functools.partial(_decode, hide_static((model, search)))
+
+
+@jit_arrays
+def unstack(stack: Any, cache: KVCache) -> tuple[Unstacked, KVCache]:
+    layers = Unstacked(stack)
+    return layers, layers.cache_from(cache).pinned(stack.layout)

@@ -1,0 +1,150 @@
+"""Choosing tokens: one row at a time, or by beam search. Neither knows the model.
+
+A search has `start`, `advance`, `unfinished` and `result`. `advance` takes a step's logits and
+returns the new state, the tokens to feed next, and the cache rows that they continue.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxshard.generation.sampling import Filters
+
+_NEVER = -1e9  # a beam's score that loses to any real one, yet stays finite
+
+
+class Rows(NamedTuple):
+    """What has been generated. The arrays share their leading axes."""
+
+    tokens: jax.Array  # [..., room]
+    log_probs: jax.Array  # [..., room]
+    lengths: jax.Array
+
+    @classmethod
+    def empty(cls, shape: tuple[int, ...], room: int, filler: Any) -> "Rows":
+        tokens = jnp.full((*shape, room), filler, jnp.int32)
+        return cls(tokens, jnp.zeros(tokens.shape, jnp.float32), jnp.zeros(shape, jnp.int32))
+
+    def appended(self, step: Any, tokens: jax.Array, log_probs: jax.Array) -> "Rows":
+        return Rows(
+            self.tokens.at[..., step].set(tokens),
+            self.log_probs.at[..., step].set(log_probs),
+            self.lengths + 1,
+        )
+
+
+def _mark(seen: Any, tokens: jax.Array) -> Any:
+    return seen if seen is None else seen | (tokens[:, None] == jnp.arange(seen.shape[1])[None])
+
+
+class Sampler(NamedTuple):
+    """Greedy with no key, else sampling. Each prompt gives `width` rows."""
+
+    filters: Filters
+    filler: Any
+    key: Any
+    width: int
+
+    def start(self, rows: int, room: int, seen: Any) -> Any:
+        return Rows.empty((rows,), room, self.filler), jnp.zeros(rows, bool), seen
+
+    def advance(self, state: Any, logits: jax.Array, step: Any) -> tuple[Any, jax.Array, None]:
+        rows, ended, seen = state
+        scores = self.filters(logits, seen, step)
+        if self.key is None:
+            tokens = scores.argmax(1)
+        else:
+            tokens = jax.random.categorical(jax.random.fold_in(self.key, step), scores)
+        tokens = tokens.astype(jnp.int32)
+        picked = jnp.take_along_axis(logits, tokens[:, None], 1)[:, 0] - jax.nn.logsumexp(logits, 1)
+        longer = rows.appended(
+            step, jnp.where(ended, self.filler, tokens), jnp.where(ended, 0, picked)
+        )
+        rows = longer._replace(lengths=rows.lengths + ~ended)
+        return (rows, ended | self.filters.is_end(tokens), _mark(seen, tokens)), tokens, None
+
+    def unfinished(self, state: Any) -> jax.Array:
+        return ~state[1].all()
+
+    def result(self, state: Any) -> tuple[Rows, None]:
+        return state[0], None
+
+
+class _Beams(NamedTuple):
+    """For each prompt, `width` beams that go on and the `width` best that have ended."""
+
+    running: Rows
+    running_scores: jax.Array
+    ended: Rows
+    ended_scores: jax.Array  # divided by the length penalty; `_NEVER` where there is none yet
+    open: jax.Array  # [prompts]: whether a better beam may still come
+    seen: Any
+
+
+class BeamSearch(NamedTuple):
+    filters: Filters
+    filler: Any
+    width: int
+    returned: int
+    length_penalty: float
+    early_stopping: bool | str
+    max_new_tokens: Any
+
+    def start(self, rows: int, room: int, seen: Any) -> _Beams:
+        shape = (rows // self.width, self.width)
+        blank, none = Rows.empty(shape, room, self.filler), jnp.full(shape, _NEVER, jnp.float32)
+        # A prompt's beams are all alike at first, so only one of them may spread.
+        return _Beams(blank, none.at[:, 0].set(0), blank, none, jnp.ones(shape[0], bool), seen)
+
+    def advance(self, state: _Beams, logits: jax.Array, step: Any) -> tuple[_Beams, Any, Any]:
+        prompts, vocabulary = len(state.open), logits.shape[1]
+        log_probs = jax.nn.log_softmax(logits)
+        totals = self.filters(log_probs, state.seen, step) + state.running_scores.reshape(-1, 1)
+        # Enough candidates that `width` of them go on, however many end.
+        count = min(self.width * max(2, 1 + len(self.filters.end_tokens)), self.width * vocabulary)
+        scores, flat = lax.top_k(totals.reshape(prompts, -1), count)
+        parents, tokens = jnp.divmod(flat, vocabulary)
+        picked = jnp.take_along_axis(log_probs.reshape(prompts, -1), flat, 1)
+        candidates = _pick(state.running, parents).appended(step, tokens, picked)
+        ends = self.filters.is_end(tokens) | (step + 1 >= self.max_new_tokens)
+
+        may_end = ends & (jnp.arange(count) < self.width)[None] & state.open[:, None]
+        final = jnp.where(may_end, scores / self._penalty(step + 1), _NEVER)
+        ended_scores, best = lax.top_k(jnp.concatenate([state.ended_scores, final], 1), self.width)
+        pooled = jax.tree.map(lambda *both: jnp.concatenate(both, 1), state.ended, candidates)
+
+        running_scores, going = lax.top_k(jnp.where(ends, _NEVER, scores), self.width)
+        running, tokens, parents = _pick((candidates, tokens, parents), going)
+        cache_rows = (parents + self.width * jnp.arange(prompts)[:, None]).ravel()
+        seen = _mark(None if state.seen is None else state.seen[cache_rows], tokens.ravel())
+        is_open = state.open & self._may_improve(
+            running_scores[:, 0], ended_scores[:, -1], step + 1
+        )
+        state = _Beams(running, running_scores, _pick(pooled, best), ended_scores, is_open, seen)
+        return state, tokens.ravel(), cache_rows
+
+    def _penalty(self, length: Any) -> jax.Array:
+        return jnp.float32(length) ** jnp.float32(self.length_penalty)
+
+    def _may_improve(
+        self, best_running: jax.Array, worst_ended: jax.Array, length: Any
+    ) -> jax.Array:
+        if self.early_stopping is True:
+            return worst_ended <= _NEVER
+        if self.early_stopping == "never" and self.length_penalty > 0:
+            length = self.max_new_tokens
+        return best_running / self._penalty(length) > worst_ended
+
+    def unfinished(self, state: _Beams) -> jax.Array:
+        return state.open.any()
+
+    def result(self, state: _Beams) -> tuple[Rows, jax.Array]:
+        best = (state.ended, state.ended_scores)
+        return jax.tree.map(lambda array: lax.collapse(array[:, : self.returned], 0, 2), best)
+
+
+def _pick(tree: Any, beams: jax.Array) -> Any:
+    """For each prompt, the given beams of `[prompts, beams, ...]` arrays."""
+    return jax.tree.map(lambda array: jax.vmap(lambda own, wanted: own[wanted])(array, beams), tree)

@@ -1,0 +1,117 @@
+"""Running a layer stack over a cache: scanned, down a pipeline, or layer by layer."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import lax
+
+from jaxshard.attention.terms import HIDDEN
+from jaxshard.layers import dropout
+from jaxshard.layers.cache import KVCache, LayerCache
+from jaxshard.layers.stack import LayerStack
+from jaxshard.trees import jit_arrays
+
+
+class Unstacked(nnx.Module):
+    """A stack with each layer's weights in arrays of their own, for decoding on a CPU.
+
+    There, reading a layer out of stacked weights copies it at every token, which is two to three
+    times slower. This is a second copy of the weights. Its cache has a tuple of arrays by layer.
+    """
+
+    def __init__(self, stack: LayerStack) -> None:
+        self.layout, self.per_layer = stack.layout, stack.per_layer
+        self.layers = nnx.List(
+            [jax.tree.map(lambda array, i=i: array[i], stack.layers) for i in range(len(stack))]
+        )
+        self.layers = self.layout.pin_variables(self.layers)
+
+    def cache_from(self, cache: KVCache) -> KVCache:
+        keys, values = (tuple(jnp.split(array, len(self.layers))) for array in cache[:2])
+        return cache._replace(keys=keys, values=values)
+
+
+def run_cached(
+    stack: LayerStack | Unstacked,
+    hidden: jax.Array,
+    cache: KVCache,
+    real: jax.Array,
+    **arguments: Any,
+) -> tuple[jax.Array, KVCache]:
+    """Runs new tokens through the layers and into the cache. `real` is false for padding."""
+    order = cache.order_of(real)
+    all_order = lax.dynamic_update_slice(
+        cache.order, jnp.where(real, order, HIDDEN), (0, cache.length)
+    )
+    view = LayerCache(cache.keys, cache.values, 0, cache.length, all_order, order)
+    if isinstance(stack, Unstacked):
+        hidden, keys, values = _unrolled(stack, hidden, view, arguments)
+    else:
+        run = _scanned if stack.stages == 1 else _pipelined
+        hidden, keys, values = run(stack, stack.scanned_inputs(), hidden, view, arguments)
+        dropout.advance(stack)
+    length = cache.length + real.shape[1]
+    hidden = jnp.where(length > cache.capacity, jnp.nan, hidden)  # under jit nothing can raise
+    return hidden, KVCache(keys, values, all_order, length).pinned(stack.layout)
+
+
+@jit_arrays
+def _apply(layer: Any, hidden: jax.Array, view: LayerCache, arguments: Any) -> Any:
+    return layer(hidden, cache=view, **arguments)
+
+
+def _unrolled(stack: Unstacked, hidden: jax.Array, view: LayerCache, arguments: Any) -> Any:
+    keys, values = [], []
+    for index, layer in enumerate(stack.layers):
+        own = {name: np.asarray(settings)[index] for name, settings in stack.per_layer}
+        held = view._replace(keys=view.keys[index], values=view.values[index])
+        hidden, held = _apply(layer, hidden, held, arguments | own)
+        keys.append(held.keys)
+        values.append(held.values)
+    return hidden, tuple(keys), tuple(values)
+
+
+def _scanned(
+    stack: LayerStack, stacked: Any, hidden: jax.Array, view: LayerCache, arguments: Any
+) -> Any:
+    def step(carry: Any, slot: Any) -> tuple[Any, None]:
+        (hidden, keys, values, index), (layer, settings, filled) = carry, slot
+        own = {name: values[0] for name, values in settings.items()}
+        held = view._replace(keys=keys, values=values, slot=index)
+        result, held = layer(hidden, cache=held, **arguments, **own)
+        hidden = result if filled is None else jnp.where(filled, result, hidden)
+        return (hidden, held.keys, held.values, index + 1), None
+
+    return lax.scan(step, (hidden, view.keys, view.values, jnp.int32(view.slot)), stacked)[0][:3]
+
+
+def _pipelined(
+    stack: LayerStack, stacked: Any, hidden: jax.Array, view: LayerCache, arguments: Any
+) -> Any:
+    """The stages take turns. All compute at every tick, but only one writes to its cache."""
+    layout, stages, chunks = stack.layout, stack.stages, stack.layout.pipeline_chunks
+    stacked = jax.tree.map(lambda a: a.reshape(stages, chunks, -1, *a.shape[1:]), stacked)
+    chunk_size = len(stack.slots) // stages // chunks
+
+    def tick(number: Any, carry: Any) -> Any:
+        chunk, turn = jnp.divmod(number, stages)
+
+        def stage(stacked: Any, index: Any, hidden: Any, keys: Any, values: Any) -> Any:
+            held = view._replace(
+                keys=keys, values=values, slot=chunk * chunk_size, writes=index == turn
+            )
+            own = jax.tree.map(lambda array: array[chunk if chunks > 1 else 0], stacked)
+            return _scanned(stack, own, hidden, held, arguments)
+
+        on_stages = jax.vmap(stage, spmd_axis_name=layout.axes("layers"))
+        hidden, *held = on_stages(stacked, jnp.arange(stages), *carry)
+        held = [layout.constrain(array, "layers", None, "batch", "heads") for array in held]
+        return layout.constrain(jnp.roll(hidden, 1, 0), "layers", "batch", "sequence"), *held
+
+    by_stage = (array.reshape(stages, -1, *array.shape[1:]) for array in view[:2])
+    start = (jnp.broadcast_to(hidden, (stages, *hidden.shape)), *by_stage)
+    hidden, keys, values = lax.fori_loop(0, stages * chunks, tick, start)
+    return hidden[0], lax.collapse(keys, 0, 2), lax.collapse(values, 0, 2)

@@ -1,0 +1,178 @@
+"""Adding, switching off and merging LoRA adapters."""
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxshard.layers.lora import Adapter
+from jaxshard.layers.stack import build_stacked
+from jaxshard.models.decoder_heads import CausalLM
+from jaxshard.models.naming import Stored, recatalogue, stored_as
+from jaxshard.noise import check_rate
+from jaxshard.training.lora_sites import Site, sites_of
+from jaxshard.trees import jit_arrays, metadata, named_variables
+
+T = TypeVar("T")
+
+CLASSIFIER_HEADS = ("score", "classifier")
+
+
+class WholeParam(nnx.LoRAParam):
+    """A parameter that trains beside the adapters and is saved with them: a classifier's head."""
+
+
+def add_lora(
+    model: nnx.Module,
+    *,
+    rank: int,
+    alpha: float,
+    targets: str | Sequence[str] | None = None,
+    dropout: float = 0.0,
+    rngs: nnx.Rngs,
+) -> None:
+    """Adds float32 adapters in place, sharded like their layers. Train with `wrt=nnx.LoRAParam`.
+
+    A classifier's head becomes an `nnx.LoRAParam` too, so that it trains and is saved.
+
+    Args:
+        alpha: The update is scaled by `alpha / rank`.
+        targets: As in PEFT: a list of endings of transformers' module names, such as "q_proj", or
+            one regular expression for whole names. By default every linear layer but the head.
+    """
+    if not isinstance(rank, int) or rank < 1:
+        raise ValueError(f"rank={rank!r}: give a whole number from 1 up.")
+    check_rate(dropout)
+    attach(model, _targeted(sites_of(model), targets), rank, alpha / rank, dropout, rngs)
+
+
+def _targeted(sites: list[Site], targets: str | Sequence[str] | None) -> list[Site]:
+    sites = [site for site in sites if site.is_called]
+    if targets is None or targets == "all-linear":
+        return [site for site in sites if site.names[0] not in ("lm_head", *CLASSIFIER_HEADS)]
+    patterns = [targets] if isinstance(targets, str) else list(targets)
+
+    def matches(pattern: str, name: str) -> bool:
+        ends = f".{name}".endswith(f".{pattern}")
+        return ends or (isinstance(targets, str) and re.fullmatch(pattern, name) is not None)
+
+    for pattern in patterns or [""]:
+        if not any(matches(pattern, name) for site in sites for name in site.names):
+            endings = sorted({site.names[0].rpartition(".")[2] for site in sites})
+            raise ValueError(
+                f"No linear layer is called {pattern!r}. There are {', '.join(endings)}."
+            )
+    chosen = []
+    for site in sites:
+        picked = [any(matches(pattern, name) for pattern in patterns) for name in site.names]
+        if any(picked) and not all(picked):
+            raise ValueError(
+                f"targets picks {site.names[picked.index(True)]} but not "
+                f"{site.names[picked.index(False)]}. A stack's layers are adapted together, so "
+                "leave the layer's number out."
+            )
+        chosen += [site] * all(picked)
+    return chosen
+
+
+def attach(
+    model: Any, sites: list[Site], rank: int, scale: float, dropout: float, rngs: nnx.Rngs
+) -> None:
+    """Gives each site a new adapter."""
+    if adapted(model):
+        raise ValueError(
+            "The model has adapters already. Call js.merge_lora first, or load it again."
+        )
+    if not sites:
+        raise ValueError(f"{type(model).__name__} has no linear layer from js.layers to adapt.")
+    training = any(not getattr(m, "deterministic", True) for _, m in nnx.iter_modules(model))
+    for site in sites:
+        site.layer.adapter = _new_adapter(site, rank, scale, dropout, rngs)
+        site.layer.adapter.dropout.deterministic = not training
+    for name in CLASSIFIER_HEADS:
+        head: Any = getattr(model, name, None)
+        if hasattr(head, "adapter") and head.adapter is None:
+            _retype(head, nnx.Param, WholeParam)
+    recatalogue(model)
+
+
+def _new_adapter(site: Site, rank: int, scale: float, dropout: float, rngs: nnx.Rngs) -> Adapter:
+    layer = site.layer
+
+    def make(rngs: nnx.Rngs) -> Adapter:
+        options: Any = layer.options(rngs) | {"param_dtype": jnp.float32}
+        return Adapter(site.shape, site.axes, rank, scale, dropout, site.padded_outputs, **options)
+
+    if (slots := metadata(site.weight, "slots")) is None:
+        adapter = make(rngs)
+    else:
+        streams = {name: stream() for name, stream in rngs.items()}
+        adapter = build_stacked(make, slots, layer.layout, streams)
+        inside = metadata(site.weight, "path_in_layer").removesuffix("kernel")
+        for path, variable in named_variables(adapter):
+            variable.set_metadata(path_in_layer=f"{inside}adapter.{path}")
+    for variable, letter in ((adapter.down, "A"), (adapter.up, "B")):
+        names = tuple(f"{name}.lora_{letter}.weight" for name in site.names)
+        variable.set_metadata(stored=Stored(names, transposed=True))
+    return adapter
+
+
+def _retype(module: Any, old: type, new: type) -> None:
+    for name, variable in list(vars(module).items()):
+        if type(variable) is old:
+            setattr(module, name, new(variable.get_value(), **variable.get_metadata()))  # type: ignore[attr-defined]
+
+
+def adapted(model: nnx.Module) -> list[Site]:
+    return [site for site in sites_of(model) if site.layer.adapter is not None]
+
+
+def without_lora(model: T) -> T:
+    """The model with its adapters switched off, over the same weights: a reference for DPO."""
+    view: Any = nnx.merge(*nnx.split(model))
+    for site in adapted(view):
+        site.layer.adapter.enabled = False
+    return view
+
+
+def merge_lora(model: Any) -> None:
+    """Adds each adapter into its weight and removes it, in place."""
+    sites = adapted(model)
+    if not sites:
+        raise ValueError("The model has no adapters to merge. Add some, or call js.load_lora.")
+    for site in sites:
+        layer, adapter = site.layer, site.layer.adapter
+        layer.adapter = nnx.data(None)
+        if site.padded_outputs is not None and isinstance(model, CausalLM) and model.tied:
+            layer = _untie(model)  # the adapter changed the head, and not the embedding
+        weight = layer.kernel if site.padded_outputs is None else layer.embedding
+        weight.set_value(_merged(weight, adapter, site.padded_outputs is not None))
+    for _, module in nnx.iter_modules(model):
+        _retype(module, WholeParam, nnx.Param)
+    recatalogue(model)
+
+
+def _untie(model: Any) -> Any:
+    model.lm_head = nnx.clone(model.get_input_embeddings())
+    stored = stored_as("", model.lm_head.embedding)
+    model.lm_head.embedding.set_metadata(
+        stored=dataclasses.replace(stored, names=("lm_head.weight",))
+    )
+    model.tied = model.config.tie_word_embeddings = False
+    return model.lm_head
+
+
+@jit_arrays
+def _merged(weight: nnx.Variable, adapter: Adapter, outputs_first: bool) -> jax.Array:
+    def product(down: jax.Array, up: jax.Array) -> jax.Array:
+        update = jnp.tensordot(down, up, 1, precision="highest") * adapter.scale
+        return update.T if outputs_first else update
+
+    stacked = metadata(weight, "slots") is not None
+    update = (jax.vmap(product) if stacked else product)(adapter.down[...], adapter.up[...])
+    merged = weight.replace((weight[...] + update).astype(weight.dtype))
+    return adapter.layout.pin_variables(merged)[...]

@@ -1,0 +1,56 @@
+"""Changing the size of a model's vocabulary."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxshard.attention.terms import pad_axis
+from jaxshard.layers.embedding import VocabParallelEmbedding
+from jaxshard.models.base import PretrainedModel
+from jaxshard.parallel.layout import Layout
+from jaxshard.trees import jit_arrays, metadata
+
+
+def resize_token_embeddings(model: Any, size: int) -> None:
+    """Gives the embedding and the head `size` rows, in place. Do it before building an optimizer.
+
+    New rows start at the mean of the old ones, so an added token begins as an unremarkable one.
+    """
+    tables = [m for _, m in nnx.iter_modules(model) if isinstance(m, VocabParallelEmbedding)]
+    if not tables:
+        raise ValueError(f"{type(model).__name__} has no token embedding.")
+    if not isinstance(size, int) or size < 1:
+        raise ValueError(f"size={size!r}: give the number of tokens, such as len(tokenizer).")
+    for table in tables:
+        if table.adapter is not None:
+            raise ValueError("The head has a LoRA adapter of the old size. Resize before add_lora.")
+        if (table.padding_idx or 0) >= size:
+            raise ValueError(f"{size} tokens would cut off pad_token_id={table.padding_idx}.")
+    for table in tables:
+        old, table.num_embeddings = table.num_embeddings, size
+        weight = table.embedding
+        value = _resized(
+            weight[...], old, size, table.held_rows()[0], table.layout, metadata(weight, "axes")
+        )
+        changed = {
+            "true_shape": (size, table.features),
+            "resized": metadata(weight, "resized") or size != old,
+        }
+        table.embedding = type(weight)(value, **{**weight.get_metadata(), **changed})
+    for _, module in nnx.iter_modules(model):
+        if isinstance(module, PretrainedModel):
+            for config in (module.config, getattr(module.config, "text_config", module.config)):
+                if hasattr(config, "vocab_size"):
+                    config.vocab_size = size
+
+
+@jit_arrays
+def _resized(
+    table: jax.Array, old: int, new: int, held: int, layout: Layout, axes: Any
+) -> jax.Array:
+    mean = table[:old].mean(0, keepdims=True, dtype=jnp.float32).astype(table.dtype)
+    rows = jnp.concatenate([table[: min(old, new)], jnp.repeat(mean, max(new - old, 0), 0)])
+    rows = pad_axis(rows, 0, held)
+    return layout.pin(rows, *layout.storage(rows.shape, axes))

@@ -1,0 +1,189 @@
+"""LoRA adapters in PEFT's folders."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from flax import nnx
+
+from jaxshard.models.registry import architecture_of
+from jaxshard.training import lora
+from jaxshard.training.lora_sites import Site, sites_of
+from jaxshard.trees import metadata
+from jaxshard.weights import safetensors_format
+from jaxshard.weights.folders import ADAPTER, write_folder
+from jaxshard.weights.json_files import json_bytes, read_json
+from jaxshard.weights.matching import check_tensor
+from jaxshard.weights.parameters import StoredParameter, stored_parameters
+from jaxshard.weights.tensors import Tensor, some
+
+_PREFIX = "base_model.model."
+_TASKS = {
+    "CAUSAL_LM": ("ForCausalLM", "LMHeadModel"),
+    "SEQ_CLS": ("ForSequenceClassification",),
+    "TOKEN_CLS": ("ForTokenClassification",),
+}
+# Settings that do not change what the saved tensors compute. Any other must be off.
+_UNDERSTOOD = (
+    *("peft_type", "peft_version", "task_type", "auto_mapping", "inference_mode"),
+    *("base_model_name_or_path", "revision", "r", "lora_alpha", "lora_dropout", "use_rslora"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "bias"),
+    *("modules_to_save", "fan_in_fan_out", "init_lora_weights", "ensure_weight_tying"),
+    *("megatron_core", "qalora_group_size", "eva_config"),
+)
+_LEAVE_THE_BASE_ALONE = (True, False, "gaussian", "eva", "orthogonal")
+_SHAPE_CURE = "Load the model that the adapter was trained on, with its labels and vocabulary."
+
+
+def save_lora(model: Any, folder: str | os.PathLike, *, overwrite: bool = False) -> None:
+    """Writes the adapters as PEFT does, with a classifier's head and any resized embedding.
+
+    With several processes all must call this, and the first one writes.
+    """
+    sites = lora.adapted(model)
+    if not sites:
+        raise ValueError("The model has no adapters. Call js.add_lora, or use js.save_pretrained.")
+    tensors: dict[str, Tensor] = {}
+    adapted_names = {name for site in sites for name in site.names}
+    for parameter in stored_parameters(model):
+        if isinstance(parameter.variable, nnx.LoRAParam) or metadata(parameter.variable, "resized"):
+            tensors |= parameter.tensors()
+        elif parameter.names[0].rpartition(".")[0] in adapted_names & set(lora.CLASSIFIER_HEADS):
+            tensors |= parameter.tensors()  # a new head under its adapter exists nowhere else
+    for module in adapted_names:  # PEFT moves an adapted module's own weights down a level
+        for leaf in ("weight", "bias"):
+            if f"{module}.{leaf}" in tensors:
+                tensors[f"{module}.base_layer.{leaf}"] = tensors.pop(f"{module}.{leaf}")
+
+    def write(staging: Path, tensors: Mapping[str, Tensor]) -> None:
+        safetensors_format.write_file(staging / ADAPTER.weights[0], tensors)
+
+    files = {ADAPTER.config: json_bytes(_config(model, sites))}
+    prefixed = {_PREFIX + name: tensor for name, tensor in tensors.items()}
+    write_folder(Path(folder).expanduser(), ADAPTER, files, prefixed, write, overwrite)
+
+
+def _config(model: Any, sites: list[Site]) -> dict[str, Any]:
+    adapter, architecture = sites[0].layer.adapter, architecture_of(model)
+    rank, names = adapter.down.shape[-1], {name for site in sites for name in site.names}
+    endings = {name.rpartition(".")[2] for name in names}
+    by_ending = {
+        n for site in sites_of(model) for n in site.names if n.rpartition(".")[2] in endings
+    }
+    short = by_ending == names and not any(
+        ending.isdecimal() or ending == "proj" for ending in endings
+    )
+    heads = [name for name in lora.CLASSIFIER_HEADS if hasattr(model, name) and name not in names]
+    alpha = round(adapter.scale * rank, 9)
+    return {
+        "peft_type": "LORA",
+        "task_type": next(
+            (task for task, ends in _TASKS.items() if architecture.endswith(ends)), None
+        ),
+        "base_model_name_or_path": getattr(getattr(model, "origin", None), "name", None),
+        "r": rank,
+        "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
+        "lora_dropout": adapter.dropout.rate,
+        "target_modules": sorted(endings if short else names),
+        "modules_to_save": heads or None,
+        "fan_in_fan_out": architecture.startswith("GPT2"),
+        "bias": "none",
+        "inference_mode": True,
+    }
+
+
+def load_lora(model: Any, folder: str | os.PathLike, *, rngs: nnx.Rngs | None = None) -> None:
+    """Adds a PEFT folder's adapters to the model, in place. `rngs` seeds their dropout."""
+    source = Path(folder).expanduser()
+    for name in (ADAPTER.config, ADAPTER.weights[0]):
+        if not (source / name).is_file():
+            raise FileNotFoundError(
+                f"{source} has no {name}. Give a folder that save_lora or PEFT wrote."
+            )
+    config = _checked(read_json(source / ADAPTER.config), source)
+    stored = safetensors_format.read_file(source / ADAPTER.weights[0])
+    tensors = {n.removeprefix(_PREFIX).replace(".base_layer.", "."): t for n, t in stored.items()}
+    rank = config["r"]
+    scale = config.get("lora_alpha", 8) / (rank**0.5 if config.get("use_rslora") else rank)
+
+    def adapt(model: Any) -> Any:
+        sites = [
+            s for s in sites_of(model) if any(f"{n}.lora_A.weight" in tensors for n in s.names)
+        ]
+        if not sites:
+            raise ValueError(
+                f"{source} adapts {some(tensors, 2)}, which {type(model).__name__} does not have. "
+                "Load the model, and the class, that the adapter was trained on."
+            )
+        seeds = nnx.Rngs(0) if rngs is None else rngs
+        lora.attach(model, sites, rank, scale, config.get("lora_dropout") or 0.0, seeds)
+        return model
+
+    # On a copy first, so that a folder that does not fit leaves the model as it was.
+    trial = adapt(nnx.clone(model))
+    loaded = {p.names: p.load(found, _sharding(p)) for p, found in _matched(trial, tensors, source)}
+    for parameter in stored_parameters(adapt(model)):
+        if parameter.names in loaded:
+            parameter.variable.set_value(loaded[parameter.names])
+
+
+def _sharding(parameter: StoredParameter) -> Any:
+    sharding = parameter.variable.get_value().sharding
+    return sharding if hasattr(sharding, "mesh") else None
+
+
+def _checked(config: dict[str, Any], source: Path) -> dict[str, Any]:
+    unsupported = [name for name, value in config.items() if value and name not in _UNDERSTOOD]
+    if config.get("peft_type", "LORA") != "LORA":
+        unsupported = [f"peft_type={config['peft_type']}"]
+    elif config.get("init_lora_weights", True) not in _LEAVE_THE_BASE_ALONE:
+        unsupported = [f"init_lora_weights={config['init_lora_weights']}"]
+    if unsupported:
+        raise ValueError(
+            f"{source} uses {some(unsupported)}, and only plain LoRA is supported. Merge it with "
+            "PEFT's merge_and_unload, and load the result."
+        )
+    if not isinstance(config.get("r"), int) or config["r"] < 1:
+        raise ValueError(
+            f"{source / ADAPTER.config} must give the rank as r, but has {config.get('r')!r}."
+        )
+    return config
+
+
+def _matched(
+    model: Any, stored: dict[str, Tensor], source: Path
+) -> list[tuple[StoredParameter, Any]]:
+    """Each parameter that the file fills, with the tensors to fill it from."""
+    tensors = dict(stored)
+    for alias, own in (model.tied_names() if hasattr(model, "tied_names") else {}).items():
+        if (tensor := tensors.pop(alias, None)) is not None:
+            held = (
+                tensors.get(own)
+                or next(p for p in stored_parameters(model) if own in p.names).tensors()[own]
+            )
+            if not np.array_equal(tensor.read().astype(held.dtype), held.read()):
+                raise ValueError(
+                    f"{source} holds an {alias!r} that differs from the {own!r} it is tied to."
+                )
+    matched = []
+    for parameter in stored_parameters(model):
+        own = {name: tensors.pop(name) for name in parameter.names if name in tensors}
+        for name in parameter.names:
+            other = (
+                name.replace(".lora_A.", ".lora_B.")
+                if ".lora_A." in name
+                else name.replace(".lora_B.", ".lora_A.")
+            )
+            if name in own:
+                check_tensor(name, own[name], parameter.stored_shape, _SHAPE_CURE)
+            elif other != name and other not in stored:  # a layer that PEFT left unadapted
+                zeros = np.zeros(parameter.stored_shape, np.float32)
+                own[name] = Tensor(zeros.shape, zeros.dtype, zeros.__getitem__)
+            elif own or other != name:
+                raise ValueError(f"{source} lacks {name!r}. Save the adapter again.")
+        matched += [(parameter, own)] * bool(own)
+    if tensors:
+        raise ValueError(f"{source} holds {some(tensors)}, which nothing in this model takes.")
+    return matched

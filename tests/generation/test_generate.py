@@ -1,0 +1,152 @@
+import functools
+import types
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+import jaxshard as js
+from tests.support import DROPOUT, VOCAB, assert_close, compilations, h100, shard_shapes, tiny
+
+IDS = np.array([[5, 9, 14, 8, 77, 3], [4, 4, 60, 61, 62, 7]])
+
+
+@functools.cache
+def shared():
+    return tiny(config={"n_positions": 80})
+
+
+def generate(*arguments, model=None, **options):
+    return js.generate(
+        model or shared(), *arguments, **{"max_new_tokens": 8, "eos_token_id": None} | options
+    )
+
+
+def test_padding_on_either_side_changes_nothing():
+    mask = np.array([[0, 0, 1, 1, 1, 1], [1, 1, 1, 0, 0, 0]])
+    together = generate(IDS, mask)
+    assert (together[:, :6] == IDS).all()
+    assert together[0, 6:].tolist() == generate(IDS[:1, 2:])[0, 4:].tolist()
+    assert together[1, 6:].tolist() == generate(IDS[1:, :3])[0, 3:].tolist()
+    embeds = shared().get_input_embeddings()(IDS)
+    assert (generate(inputs_embeds=embeds, attention_mask=mask) == together[:, 6:]).all()
+
+
+def test_twenty_lengths_compile_a_few_times():
+    with compilations() as compiled:
+        for length in range(3, 63, 3):
+            assert (
+                generate(np.full((1, length), 7), max_new_tokens=1 + length % 8).shape[1] > length
+            )
+    assert len(compiled) <= 10  # three buckets, each with a prefill, an unstacking and a loop
+
+
+def test_sampling_is_seeded_and_follows_the_model():
+    options = {"do_sample": True, "top_k": 0, "num_return_sequences": 500, "output_log_probs": True}
+    first, again, other = (generate(IDS[:1], seed=seed, **options) for seed in (1, 1, None))
+    assert (first.sequences == again.sequences).all() and (first.sequences != other.sequences).any()
+    assert first.sequences.max() < VOCAB  # the table has 128 rows
+    scored = shared()(first.sequences, labels=first.sequences)
+    assert_close(first.log_probs, scored.token_log_probs[:, 6:])
+    probabilities = jax.nn.softmax(scored.logits[0, 5])
+    counts = np.bincount(first.sequences[:, 6], minlength=VOCAB)
+    assert (abs(counts - 500 * probabilities) <= 4 * np.sqrt(500 * probabilities) + 1).all()
+
+
+def test_the_live_model_samples_without_dropout_and_stays_as_it_was():
+    model = tiny(mesh="pipeline=2,tensor=2", config=DROPOUT | {"n_positions": 80})
+    model.train()
+    before = jax.device_get(jax.tree.leaves(model))
+    found = generate(IDS, model=model, num_beams=2)
+    assert all(map(np.array_equal, jax.tree.leaves(model), before))
+    assert not model.model.embedding_dropout.deterministic
+    alone = tiny(config=DROPOUT | {"n_positions": 80})
+    assert (found == generate(IDS, model=alone, num_beams=2)).all()
+
+
+def test_streaming_stops_when_every_row_has_ended():
+    whole, received = generate(IDS), []
+    streamer = types.SimpleNamespace(put=received.append, end=lambda: received.append("end"))
+    ends = [int(whole[0, 7]), int(whole[1, 9])]
+    stopped = generate(IDS, eos_token_id=ends, pad_token_id=0, streamer=streamer)
+    assert received.pop() == "end"
+    assert np.column_stack(received).tolist() == stopped.tolist()
+    assert stopped.shape[1] <= 10 and stopped[0, 8:].sum() == 0
+    assert (stopped == generate(IDS, eos_token_id=ends, pad_token_id=0)).all()
+
+
+def test_defaults_come_from_the_checkpoint():
+    model = tiny(config={"n_positions": 80})
+    model.origin.files["generation_config.json"] = b'{"max_new_tokens": 3, "typical_p": 1.0}'
+    assert js.generate(model, IDS, eos_token_id=None).shape == (2, 9)
+    assert js.generate(model, IDS, eos_token_id=None, max_length=7).shape == (2, 7)
+    model.origin.files["generation_config.json"] = b'{"no_repeat_ngram_size": 3}'
+    with pytest.raises(ValueError, match="no_repeat_ngram_size=3.*no_repeat_ngram_size=None"):
+        generate(IDS, model=model)
+    assert generate(IDS, model=model, no_repeat_ngram_size=None).shape == (2, 14)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"input_ids": [[]]}, "at least one token"),
+        ({"attention_mask": [[1] * 6, [0] * 6]}, "Prompt 1 is empty"),
+        ({"max_new_tokens": 76}, "6 tokens and 76 new.*80 positions.*max_new_tokens=75"),
+        ({"max_new_tokens": 0}, "from 1"),
+        ({"bad_words_ids": [[0]]}, "does not support bad_words_ids"),
+        ({"forced_eos_token_id": 0}, "does not support forced_eos_token_id"),
+        ({"temprature": 0}, "does not support temprature"),
+        ({"do_sample": True, "temperature": 0}, "do_sample=False is greedy"),
+        ({"do_sample": True, "num_beams": 2}, "does not sample"),
+        ({"num_return_sequences": 2}, "needs do_sample=True"),
+    ],
+)
+def test_errors_come_before_anything_compiles(arguments, message):
+    shared()
+    with compilations() as compiled, pytest.raises(ValueError, match=message):
+        generate(**{"input_ids": IDS} | arguments)
+    assert not compiled
+
+
+def test_nan_weights_raise():
+    model = nnx.clone(shared())
+    model.model.norm.scale[...] *= np.nan
+    with pytest.raises(FloatingPointError, match="NaN"):
+        generate(IDS, model=model)
+
+
+def test_a_loop_of_ones_own():
+    window = {"use_sliding_window": True, "sliding_window": 2, "max_window_layers": 0}
+    model = tiny("Qwen2ForCausalLM", "data=2,tensor=2", window)
+    step = jax.jit(lambda model, cache, ids, mask: model(ids, mask, cache=cache), donate_argnums=1)
+    cache = model.init_cache(2, 7)
+    assert shard_shapes(cache.keys) == {(2, 1, 1, 7, 8)}
+    first = step(model, cache, IDS[:, :3], np.array([[1, 1, 1], [1, 1, 0]]))
+    assert cache.keys.is_deleted()
+    second = step(model, first.cache, IDS[:, 3:], np.ones((2, 3), int))
+    assert shard_shapes(second.cache.values) == {(2, 1, 1, 7, 8)}
+    assert_close(second.logits[0], model(IDS[:1]).logits[0, 3:])
+    assert_close(second.logits[1], model(np.delete(IDS[1:], 2, 1)).logits[0, 2:])
+    with pytest.raises(ValueError, match="holds 6 of 7 tokens, so 3 more"):
+        model(IDS[:, :3], cache=second.cache)
+    assert np.isnan(step(model, second.cache, IDS[:, :3], np.ones((2, 3), int)).logits).all()
+
+
+@pytest.mark.h100
+def test_a_step_updates_the_cache_in_place_on_an_h100():
+    config = tiny("Qwen2ForCausalLM").config
+    model = h100.model(config, h100.mesh(tensor=2), num_hidden_layers=32, hidden_size=256)
+    held = h100.array(model.mesh, (32, 8, 2, 4096, 64), "bfloat16", None, None, "tensor")
+    order, length, ids = (
+        h100.array(model.mesh, shape, "int32") for shape in ((8, 4096), (), (8, 1))
+    )
+    program = h100.compiled(
+        lambda model, cache, ids: model(ids, cache=cache),
+        model,
+        js.KVCache(held, held, order, length),
+        ids,
+        donate=1,
+    )
+    assert h100.temporary_bytes(program) < held.size / 4  # a device holds `held.size` bytes of keys
+    assert max(c.size for c in h100.collectives(program)) <= 8 * 256

@@ -1,0 +1,131 @@
+"""Generated tokens beside transformers'."""
+
+import functools
+
+import numpy as np
+import pytest
+import transformers
+
+import jaxshard as js
+from jaxshard.generation.options import Options
+from jaxshard.generation.sampling import Filters
+from jaxshard.trees import jit_arrays
+from tests.support import assert_close, mesh_of, oracle
+
+pytestmark = pytest.mark.oracle
+
+GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+_ids = np.random.default_rng(0).integers(3, 101, (3, 7))
+_mask = (np.arange(7) >= np.array([[0], [4], [2]])).astype(int)
+RAGGED = {"input_ids": _ids * _mask, "attention_mask": _mask}
+SLIDING = {
+    "use_sliding_window": True,
+    "sliding_window": 4,
+    "max_window_layers": 1,
+    "num_hidden_layers": 3,
+}
+ENDS = {"eos_token_id": list(range(50, 62)), "pad_token_id": 1}
+
+
+def theirs(model, batch, **options):
+    return oracle.call(model.generate, batch, **options)
+
+
+@pytest.mark.parametrize(
+    ("mesh", "loading"),
+    [
+        (None, {}),
+        ("data=2,tensor=4", {"sequence_parallel": True}),
+        ("fsdp=2,pipeline=2,context=2", {"pipeline_chunks": 2}),
+    ],
+)
+def test_a_window_that_the_output_outgrows(mesh, loading):
+    reference, folder = oracle.checkpoint("Qwen2ForCausalLM", **SLIDING)
+    model, options = (
+        js.from_pretrained(folder, mesh=mesh_of(mesh), **loading),
+        {"max_new_tokens": 14, "pad_token_id": 1},
+    )
+    assert (
+        js.generate(model, **RAGGED, **options).tolist()
+        == theirs(reference, RAGGED, **options).tolist()
+    )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ENDS,
+        ENDS | {"min_new_tokens": 6, "repetition_penalty": 1.5},
+        ENDS | {"num_beams": 3, "num_return_sequences": 2, "length_penalty": 0.6},
+        ENDS
+        | {"num_beams": 3, "early_stopping": True, "repetition_penalty": 1.3, "min_new_tokens": 2},
+        ENDS | {"num_beams": 2, "early_stopping": "never", "length_penalty": 2.0},
+    ],
+)
+def test_options(options):
+    reference, folder = oracle.checkpoint("GPT2LMHeadModel")
+    batch = RAGGED if "repetition_penalty" not in options else {"input_ids": _ids}
+    options = options | {"max_new_tokens": 12, "return_dict_in_generate": True}
+    found = js.generate(js.from_pretrained(folder), **batch, **options)
+    expected = theirs(reference, batch, **options, output_scores=True)
+    assert found.sequences.tolist() == expected.sequences.tolist()
+    if "num_beams" in options:
+        assert_close(found.sequences_scores, oracle.numpy(expected.sequences_scores))
+    else:
+        assert (found.sequences[:, -1] == 1).any()  # a row ended early
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 0.7, "top_k": 0},
+        {"top_k": 5},
+        {"top_k": 0, "top_p": 0.6},
+        {"top_k": 0, "top_p": 0.0},
+        {"top_k": 500, "min_p": 0.1},
+        {"temperature": 1.4, "top_k": 20, "top_p": 0.9, "min_p": 0.02, "repetition_penalty": 1.3},
+    ],
+)
+def test_sampling_filters(options):
+    import torch
+
+    logits = 3 * np.random.default_rng(0).normal(size=(3, 101)).astype("f")
+    steps = {
+        "repetition_penalty": transformers.RepetitionPenaltyLogitsProcessor,
+        "temperature": transformers.TemperatureLogitsWarper,
+        "top_k": transformers.TopKLogitsWarper,
+        "top_p": transformers.TopPLogitsWarper,
+        "min_p": transformers.MinPLogitsWarper,
+    }
+    expected = torch.tensor(logits)
+    for name, step in steps.items():
+        if name in options and (name, options[name]) != ("top_k", 0):
+            expected = step(options[name])(torch.tensor(_ids), expected)
+    seen = (_ids[..., None] == np.arange(101)).any(1)
+    found = jit_arrays(Filters.__call__)(
+        Filters.of(Options(do_sample=True, **options), 0), logits, seen, 0
+    )
+    np.testing.assert_allclose(found, expected.numpy(), rtol=1e-6)
+
+
+@functools.cache
+def real(name):
+    import torch
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+    tokenizer.pad_token = tokenizer.eos_token
+    batch = tokenizer(["The capital of France is", "Once upon"], padding=True, return_tensors="np")
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    return batch, {n: theirs(model, batch, max_new_tokens=8, num_beams=n).tolist() for n in (1, 3)}
+
+
+@pytest.mark.parametrize(
+    ("name", "mesh", "beams"),
+    [(GPT2, None, 1), (GPT2, "tensor=2", 3), (SMOL, None, 3), (SMOL, "tensor=2", 1)],
+)
+def test_real_weights(name, mesh, beams):
+    batch, expected = real(name)
+    model = js.from_pretrained(name, mesh=mesh_of(mesh), param_dtype="float32")
+    assert (
+        js.generate(model, **batch, max_new_tokens=8, num_beams=beams).tolist() == expected[beams]
+    )

@@ -1,0 +1,65 @@
+import functools
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jaxshard as js
+from tests.support import assert_close, loss_and_grads, tiny
+
+DOCUMENTS = [np.random.default_rng(n).integers(0, 101, n) for n in (9, 2, 13, 5, 1, 7, 6)]
+
+
+@given(st.lists(st.integers(0, 30), min_size=1).filter(any), st.integers(2, 12), st.integers(1, 4))
+def test_packing_loses_no_token(lengths, length, multiple):
+    tokens = np.arange(1, sum(lengths) + 1)
+    packed = js.pack(np.split(tokens, np.cumsum(lengths)[:-1]), length, rows_multiple=multiple)
+    ids, segments, labels = packed.values()
+    assert ids.shape[1] == length and len(ids) % multiple == 0
+    assert sorted(ids[segments > 0]) == list(tokens)
+    document = np.searchsorted(np.cumsum(lengths), ids)
+    continues = (segments[:, 1:] == segments[:, :-1]) & (segments[:, 1:] > 0)
+    assert ((np.diff(ids) == 1) & (np.diff(document) == 0))[continues].all()
+    assert (labels[:, 1:] == np.where(continues, ids[:, 1:], -100)).all()
+    assert np.sum(((segments > 0).sum(1) > 0) & ((segments > 0).sum(1) <= length // 2)) <= 1
+
+
+def test_labels_of_ones_own_and_bad_documents():
+    packed = js.pack([[1, 2, 3]], 4, labels=[[-100, -100, 3]])
+    assert packed["labels"].tolist() == [[-100, -100, 3, -100]]
+    with pytest.raises(ValueError, match="Document 0 holds text"):
+        js.pack(["a text"], 4)
+
+
+@functools.cache
+def apart(architecture):
+    ids = np.stack([np.pad(document, (0, 13 - len(document))) for document in DOCUMENTS])
+    mask = np.arange(13) < np.array([[len(document)] for document in DOCUMENTS])
+    batch = {"input_ids": ids, "attention_mask": mask, "labels": np.where(mask, ids, -100)}
+    return loss_and_grads(tiny(architecture), batch)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "mesh", "attention"),
+    [
+        ("GPT2LMHeadModel", None, "reference"),
+        ("GPT2LMHeadModel", "tensor=2", "triton"),
+        ("Qwen2ForCausalLM", "context=2,pipeline=2", "blockwise"),
+    ],
+)
+def test_a_packed_batch_equals_its_documents_apart(architecture, mesh, attention):
+    model = tiny(architecture, mesh)
+    model.set_attributes(implementation=attention, interpret=True)
+    packed = js.pack(DOCUMENTS, 27)  # longer than GPT-2's position table
+    packed["labels"] = packed["input_ids"]  # the model itself must cut at boundaries and padding
+    assert_close(loss_and_grads(model, packed, microbatches=2), apart(architecture))
+
+
+def test_positions_that_restart_mean_the_same():
+    ids = np.concatenate(DOCUMENTS)[None]
+    positions = np.concatenate([np.arange(len(document)) for document in DOCUMENTS])[None]
+    found = loss_and_grads(
+        tiny("Qwen2ForCausalLM"), {"input_ids": ids, "position_ids": positions, "labels": ids}
+    )
+    assert_close(found, apart("Qwen2ForCausalLM"))
