@@ -9,8 +9,9 @@ os.environ.update(
     JAX_PLATFORMS="cpu",
     JAX_NUM_CPU_DEVICES="8",
     PJRT_NPROC="16",
-    XLA_FLAGS="--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+    XLA_FLAGS="--xla_cpu_parallel_codegen_split_count=1"
     + _OLD_EMITTERS,
+    JAX_DISABLE_MOST_OPTIMIZATIONS="1",
     JAX_COMPILATION_CACHE_DIR=str(Path(__file__).parent.parent / ".cache" / "jax"),
     JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.2",
     JAX_DEFAULT_MATMUL_PRECISION="highest",
@@ -22,6 +23,7 @@ os.environ.update(
 gc.set_threshold(200_000, 50, 100)  # tracing makes millions of objects, and few of them garbage
 
 import hypothesis
+import jax
 import pytest
 
 hypothesis.settings.register_profile(
@@ -34,3 +36,11 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support")
+
+
+@pytest.fixture
+def optimised():
+    """For full-size inputs, where running takes longer than compiling."""
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)

@@ -9,15 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxshard.attention.factored import FactoredBias
-from jaxshard.attention.terms import (
-    Settings,
-    Terms,
-    apply_dropout,
-    apply_terms,
-    pad_axis,
-    pad_terms,
-    round_up,
-)
+from jaxshard.attention.terms import Settings, Terms, apply_dropout, apply_terms, pad_terms
 from jaxshard.attention.tiles import (
     Softmax,
     absorb,
@@ -27,6 +19,7 @@ from jaxshard.attention.tiles import (
     tile_gradient,
     unpad,
 )
+from jaxshard.padding import pad_axis, round_up
 
 T = TypeVar("T")
 Tile = tuple[Any, ...]  # its number along batch, heads, queries and keys

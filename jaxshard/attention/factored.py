@@ -29,7 +29,7 @@ def selectors(first_key: jax.Array, keys: int, grid_width: int, like: FactoredBi
     A kernel, which cannot gather, multiplies by these.
     """
 
-    def one_hot(coordinate: jax.typing.ArrayLike, size: int) -> jax.Array:
+    def one_hot(coordinate: jax.Array, size: int) -> jax.Array:
         return coordinate == lax.broadcasted_iota(jnp.int32, (keys, size), 1)
 
     key, width = first_key + lax.broadcasted_iota(jnp.int32, (keys, 1), 0), jnp.int32(grid_width)

@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxshard.attention.ring import Ring
-from jaxshard.attention.terms import Settings, Terms, pad_axis, pad_terms, round_up
+from jaxshard.attention.terms import Settings, Terms, pad_terms
+from jaxshard.padding import pad_axis, round_up
 from jaxshard.parallel.layout import Layout, MeshAxes, partition, psum
 
 

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxshard.noise import keeps
+from jaxshard.padding import pad_axis
 
 HIDDEN = -1  # the index of a key that no query sees
 
@@ -112,14 +113,6 @@ def apply_dropout(weights: jax.Array, terms: Terms, rate: float) -> jax.Array:
     return jnp.where(keeps(terms.query_noise, terms.key_noise, rate), weights / (1 - rate), 0.0)
 
 
-def pad_axis(array: jax.Array, axis: int, size: int, **how: Any) -> jax.Array:
-    if array.shape[axis] == size:
-        return array
-    widths = [(0, 0)] * array.ndim
-    widths[axis] = (0, size - array.shape[axis])
-    return jnp.pad(array, widths, **how)
-
-
 def pad_terms(terms: Terms, lengths: tuple[int, int], padded: tuple[int, int]) -> Terms:
     """Extends the terms from (queries, keys) `lengths` to `padded`, hiding the new keys."""
     index = terms.key_index
@@ -137,7 +130,3 @@ def pad_terms(terms: Terms, lengths: tuple[int, int], padded: tuple[int, int]) -
     factors = jax.tree.map(lambda factor: pad_axis(factor, 2, padded[0]), terms.factors)
     extended = jax.tree.map(extend, terms._replace(key_index=None, factors=None))
     return extended._replace(key_index=index, factors=factors)
-
-
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxshard.attention.terms import Terms, apply_dropout, pad_axis
+from jaxshard.attention.terms import Terms, apply_dropout
+from jaxshard.padding import pad_axis
 
 # A row's running maximum starts here. Being finite, it makes a row that sees no key sum to zero.
 LOWEST = -1e30

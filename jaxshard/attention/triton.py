@@ -16,15 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pl_triton
 
 from jaxshard.attention.factored import selectors
-from jaxshard.attention.terms import (
-    Settings,
-    Terms,
-    apply_dropout,
-    apply_terms,
-    pad_axis,
-    pad_terms,
-    round_up,
-)
+from jaxshard.attention.terms import Settings, Terms, apply_dropout, apply_terms, pad_terms
 from jaxshard.attention.tiles import (
     Softmax,
     absorb,
@@ -34,6 +26,7 @@ from jaxshard.attention.tiles import (
     tile_gradient,
     unpad,
 )
+from jaxshard.padding import pad_axis, round_up
 
 _SMALLEST_SIDE = 16  # of a tensor-core product
 

@@ -4,6 +4,7 @@ import secrets
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.experimental import multihost_utils
@@ -51,7 +52,7 @@ def generate(
     if not isinstance(model, CausalLM):
         raise ValueError(f"{type(model).__name__} cannot generate. Load a language model's class.")
     chosen = Options.of(model, options)
-    prompts = checked_prompts(model.config, input_ids, attention_mask, inputs_embeds)
+    prompts = checked_prompts(model.config, chosen, input_ids, attention_mask, inputs_embeds)
     fewest, most = chosen.new_tokens(prompts.shape[1])
     _check_positions(model, int(prompts.key_mask.sum(1).max()), most)
     if streamer is not None and chosen.num_beams > 1:
@@ -103,7 +104,10 @@ def _search(options: Options, filters: Filters, new_tokens: int, seed: Any) -> S
     if seed is None:
         seed = np.int32(secrets.randbits(31))
         seed = int(multihost_utils.broadcast_one_to_all(seed) if jax.process_count() > 1 else seed)
-    key = jax.random.key(seed) if isinstance(seed, int | np.integer) else seed
+    is_number = np.ndim(seed) == 0 and not jax.dtypes.issubdtype(
+        jnp.result_type(seed), jax.dtypes.prng_key
+    )
+    key = jax.random.key(seed) if is_number else seed
     return Sampler(
         filters, filler, np.asarray(jax.random.key_data(key)), options.num_return_sequences
     )

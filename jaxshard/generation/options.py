@@ -66,14 +66,17 @@ class Options:
         if given.get("max_length") is not None and "max_new_tokens" not in given:
             merged["max_new_tokens"] = None
         # None switches an option off, which for top_k is not its default.
-        chosen = {n: v for n, v in merged.items() if n in known and (v is not None or n == "top_k")}
+        chosen: Any = {
+            n: v for n, v in merged.items() if n in known and (v is not None or n == "top_k")
+        }
         options = cls(**chosen)
         unused = [name for name in _SAMPLING if given.get(name) not in (None, 0, known[name])]
         if unused and not options.do_sample:
             warnings.warn(
                 f"{', '.join(unused)} has no effect without do_sample=True.", stacklevel=3
             )
-        options._check(model.config.vocab_size)
+        # A tiny model's config often keeps its family's end token, which it then never produces.
+        options._check(model.config.vocab_size if "eos_token_id" in given else 2**31)
         return options
 
     @property
@@ -103,8 +106,10 @@ class Options:
         return max(fewest, 0), most
 
     def _check(self, vocab_size: int) -> None:
-        def whole(value: Any, least: int) -> bool:
-            return value is None or (isinstance(value, int | np.integer) and value >= least)
+        def whole(value: Any, least: int, limit: int = 2**31) -> bool:
+            return value is None or (
+                isinstance(value, int | np.integer) and least <= int(value) < limit
+            )
 
         rules = {
             "max_new_tokens": (whole(self.max_new_tokens, 1), "a whole number from 1"),
@@ -124,7 +129,7 @@ class Options:
                 "True, False or 'never'",
             ),
             "eos_token_id": (
-                all(whole(t, 0) for t in self.end_tokens),
+                all(whole(t, 0, vocab_size) for t in self.end_tokens),
                 f"ids from 0 to {vocab_size - 1}",
             ),
         }

@@ -7,8 +7,9 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from jaxshard.attention.front import as_keep_mask
-from jaxshard.attention.terms import round_up
+from jaxshard.generation.options import Options
 from jaxshard.models.text_inputs import TextInputs, checked_tokens, per_token
+from jaxshard.padding import round_up
 from jaxshard.trees import is_traced
 
 _SMALLEST_BUCKET, _LARGEST_STEP = 16, 512
@@ -33,7 +34,7 @@ def on_host(value: Any) -> Any:
 
 
 def checked_prompts(
-    config: Any, input_ids: Any, attention_mask: Any, inputs_embeds: Any
+    config: Any, options: Options, input_ids: Any, attention_mask: Any, inputs_embeds: Any
 ) -> TextInputs:
     """The prompts as they were given, in NumPy, each with at least one real token."""
     prompts = checked_tokens(config, on_host(input_ids), on_host(inputs_embeds))
@@ -42,6 +43,8 @@ def checked_prompts(
         real = as_keep_mask(
             per_token(on_host(attention_mask), "attention_mask", prompts.shape), "attention_mask"
         )
+    elif input_ids is not None and options.pad_token_id not in (None, *options.end_tokens):
+        real = prompts.input_ids != options.pad_token_id  # as transformers infers it
     if not real.any(1).all():
         raise ValueError(
             f"Prompt {real.any(1).argmin()} is empty: its mask hides every token. Give it at least "

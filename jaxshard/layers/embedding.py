@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxshard.attention.terms import round_up
 from jaxshard.layers.base import Initializer, Layer, LayerOptions, Normal
+from jaxshard.padding import round_up
 from jaxshard.parallel.layout import check_not_explicit
 from jaxshard.parallel.placement import as_array
 from jaxshard.trees import is_traced, jit_arrays

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxshard.attention.terms import pad_axis, round_up
 from jaxshard.attention.tiles import Softmax, absorb
 from jaxshard.layers.embedding import IGNORED, VocabParallelEmbedding, checked_ids
 from jaxshard.layers.outputs import Output, loss_fields
+from jaxshard.padding import pad_axis, round_up
 from jaxshard.parallel.layout import Layout, MeshAxes, partition, psum
 from jaxshard.trees import jit_arrays
 

@@ -43,7 +43,15 @@ class Output:
     def __iter__(self) -> Iterator[str]:
         return iter(self.keys())
 
-    def __getitem__(self, key: str | int) -> Any:
+    def __len__(self) -> int:
+        return len(self.keys())
+
+    def items(self) -> list[tuple[str, Any]]:
+        return [(name, self[name]) for name in self]
+
+    def __getitem__(self, key: str | int | slice) -> Any:
+        if isinstance(key, slice):
+            return tuple(self[name] for name in self.keys()[key])
         name = self.keys()[key] if isinstance(key, int) else key
         if name not in self.keys():
             raise KeyError(f"This output has {', '.join(self.keys())}, but no {name!r}.")

@@ -79,6 +79,18 @@ class PretrainedModel(Layer):
     def config(self) -> Any:
         return self.origin.config
 
+    def reconfigure(self, **fields: Any) -> None:
+        """Sets config fields. Unlike assignment, this spares clones and reaches jitted code."""
+        old = self.origin
+        new = dataclasses.replace(old, config=copy.deepcopy(old.config))
+        for name, value in fields.items():
+            if not hasattr(new.config, name):
+                raise ValueError(f"{type(new.config).__name__} has no field {name!r}.")
+            setattr(new.config, name, value)
+        for _, module in nnx.iter_modules(self):
+            if isinstance(module, PretrainedModel) and module.origin is old:
+                module.origin = new
+
     @property
     def mesh(self) -> Any:
         return self.layout.mesh
@@ -121,6 +133,8 @@ class PretrainedModel(Layer):
         for name, harmless in (("use_cache", False), ("return_dict", True)):
             if arguments.get(name) is harmless:
                 del arguments[name]
+        if arguments.get("use_cache"):
+            raise ValueError("For use_cache=True, pass a decoder cache=model.init_cache(...).")
         for name in [name for name in arguments if name not in known]:
             if arguments.pop(name) is not None:
                 raise TypeError(

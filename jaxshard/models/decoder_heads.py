@@ -96,9 +96,18 @@ class CausalLM(DecoderWithHead):
         if inputs.labels is None:
             return CausalLMOutput(logits=head.attend(shown))
         # A copy, so that logits read after an update are still this call's.
-        logits = functools.partial(jax.tree.map(lambda array: array, head).attend, shown)
+        logits = functools.partial(_late_logits, jax.tree.map(lambda array: array, head), shown)
         loss: Any = cross_entropy(hidden, head, inputs.targets(), shift=True)
         return CausalLMOutput(logits=logits, **loss)
+
+
+def _late_logits(head: VocabParallelEmbedding, hidden: jax.Array) -> jax.Array:
+    if any(not is_traced(array) and array.is_deleted() for array in jax.tree.leaves(head)):
+        raise ValueError(
+            "These logits were left until they were read, and a step has since donated the "
+            "weights. Read them before the step, or call the model without labels."
+        )
+    return head.attend(hidden)
 
 
 def _kept(logits_to_keep: Any, length: int) -> int | tuple[int, ...]:

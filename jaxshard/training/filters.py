@@ -71,7 +71,8 @@ def decay_mask(model: nnx.Module) -> Callable[[Any], Any]:
 
     def mask(params: Any) -> Any:
         def of(path: Any, _: Any) -> bool:
-            return decays[jax.tree_util.keystr(path, simple=True, separator=".")]
+            name = jax.tree_util.keystr(path, simple=True, separator=".")
+            return decays.get(name, name.endswith((".adapter.down", ".adapter.up")))  # added since
 
         return jax.tree.map_with_path(of, params, is_leaf=is_variable)
 

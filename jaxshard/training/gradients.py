@@ -37,6 +37,7 @@ def value_and_grad(
     batch: Mapping[str, Any],
     *,
     microbatches: int = 1,
+    rows_together: int = 1,
     schedule: str = "1f1b",
     loss_fn: Callable[[Any, Any], Any] | None = None,
     has_aux: bool = False,
@@ -47,8 +48,9 @@ def value_and_grad(
 
     Args:
         batch: The model's arguments. `batch["extra"]` reaches `loss_fn` and not the model.
-        microbatches: Cuts the batch into runs of adjacent rows, so pairs that lie side by side
-            stay together. The loss is divided once, by the whole batch's count.
+        microbatches: Cuts the batch into runs of adjacent rows. The loss is divided once, by the
+            whole batch's count.
+        rows_together: Raises rather than cut through a group of this many adjacent rows.
         schedule: "gpipe", "1f1b" or "interleaved". It matters only on a pipeline mesh.
         loss_fn: `loss_fn(output, microbatch)` returns `(sum, count)`.
         has_aux: `loss_fn` returns `(sum, count, metrics)`, and the result is
@@ -59,7 +61,7 @@ def value_and_grad(
     if has_aux and loss_fn is None:
         raise ValueError("has_aux=True needs a loss_fn that returns (sum, count, metrics).")
     batch, layout = as_arrays(batch), _layout_of(model)
-    rows = check_rows(batch, microbatches, layout)
+    rows = check_rows(batch, microbatches, rows_together, layout)
     plan = Schedule(schedule, layout.size("layers"), microbatches, layout.pipeline_chunks)
     _check_trainable(model, wrt)
     arguments = {name: value for name, value in batch.items() if name != "extra"}
@@ -96,10 +98,12 @@ def _check_trainable(model: nnx.Module, wrt: Any) -> None:
     params = jax.tree.leaves(nnx.state(model, wrt))
     if not params:
         raise ValueError(f"wrt={wrt!r} matches no variable. js.state_dict(model) lists the names.")
-    if wrt is nnx.Param and jax.tree.leaves(nnx.state(model, nnx.LoRAParam)):
+    others = jax.tree.leaves(nnx.state(model, nnx.All(wrt, nnx.Not(nnx.LoRAParam))))
+    if others and jax.tree.leaves(nnx.state(model, nnx.LoRAParam)):
         warnings.warn(
-            "The model has LoRA adapters, but wrt=nnx.Param trains every weight. Pass "
-            "wrt=nnx.LoRAParam here and to the optimizer.",
+            "The model has LoRA adapters, but wrt also trains weights that save_lora will not "
+            "keep. Pass wrt=nnx.LoRAParam here and to the optimizer, and name any other module to "
+            "train in add_lora's modules_to_save.",
             stacklevel=3,
         )
     if narrow := [param.dtype for param in params if param.dtype.itemsize == 2]:

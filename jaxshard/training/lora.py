@@ -2,7 +2,8 @@
 
 import dataclasses
 import re
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -14,8 +15,9 @@ from jaxshard.layers.stack import build_stacked
 from jaxshard.models.decoder_heads import CausalLM
 from jaxshard.models.naming import Stored, recatalogue, stored_as
 from jaxshard.noise import check_rate
+from jaxshard.training.filters import select
 from jaxshard.training.lora_sites import Site, sites_of
-from jaxshard.trees import jit_arrays, metadata, named_variables
+from jaxshard.trees import dotted, jit_arrays, metadata, named_variables
 
 T = TypeVar("T")
 
@@ -23,7 +25,7 @@ CLASSIFIER_HEADS = ("score", "classifier")
 
 
 class WholeParam(nnx.LoRAParam):
-    """A parameter that trains beside the adapters and is saved with them: a classifier's head."""
+    """A parameter that trains beside the adapters and is saved with them, whole."""
 
 
 def add_lora(
@@ -33,6 +35,7 @@ def add_lora(
     alpha: float,
     targets: str | Sequence[str] | None = None,
     dropout: float = 0.0,
+    modules_to_save: Sequence[str] = (),
     rngs: nnx.Rngs,
 ) -> None:
     """Adds float32 adapters in place, sharded like their layers. Train with `wrt=nnx.LoRAParam`.
@@ -43,11 +46,40 @@ def add_lora(
         alpha: The update is scaled by `alpha / rank`.
         targets: As in PEFT: a list of endings of transformers' module names, such as "q_proj", or
             one regular expression for whole names. By default every linear layer but the head.
+        modules_to_save: Other modules, such as "mask_decoder", that train whole and are saved.
     """
     if not isinstance(rank, int) or rank < 1:
         raise ValueError(f"rank={rank!r}: give a whole number from 1 up.")
     check_rate(dropout)
-    attach(model, _targeted(sites_of(model), targets), rank, alpha / rank, dropout, rngs)
+    sites, whole = _targeted(sites_of(model), targets), _weights_of(model, modules_to_save)
+    attach(model, sites, rank, alpha / rank, dropout, rngs)
+    keep_whole(model, whole)
+    for path, variable in named_variables(model):
+        if metadata(variable, "resized") and not isinstance(variable, nnx.LoRAParam):
+            module = stored_as(path, variable).names[0].split(".")[-2]
+            warnings.warn(
+                f"{module} was resized but is frozen, so added tokens learn nothing there. To "
+                f"train it, pass modules_to_save=[{module!r}].",
+                stacklevel=2,
+            )
+
+
+def _weights_of(model: nnx.Module, modules: Sequence[str]) -> set[str]:
+    """The names of the weights inside the modules whose names end so."""
+    names: set[str] = set()
+    for module in [modules] if isinstance(modules, str) else modules:
+        inside = nnx.state(model, select(f"*{module}.*"))
+        found = {n for path, v in named_variables(inside) for n in stored_as(path, v).names}
+        found = {name for name in found if f".{module}." in f".{name}"}
+        if not found:
+            raise ValueError(f"No module is called {module!r}. js.summary(model) lists the names.")
+        names |= found
+    return names
+
+
+def keep_whole(model: nnx.Module, names: Collection[str]) -> None:
+    """Makes the named weights train with the adapters, and be saved with them."""
+    _retype(model, nnx.Param, WholeParam, lambda stored: stored.names[0] in names)
 
 
 def _targeted(sites: list[Site], targets: str | Sequence[str] | None) -> list[Site]:
@@ -93,10 +125,7 @@ def attach(
     for site in sites:
         site.layer.adapter = _new_adapter(site, rank, scale, dropout, rngs)
         site.layer.adapter.dropout.deterministic = not training
-    for name in CLASSIFIER_HEADS:
-        head: Any = getattr(model, name, None)
-        if hasattr(head, "adapter") and head.adapter is None:
-            _retype(head, nnx.Param, WholeParam)
+    _retype(model, nnx.Param, WholeParam, lambda s: s.names[0].split(".")[0] in CLASSIFIER_HEADS)
     recatalogue(model)
 
 
@@ -121,10 +150,11 @@ def _new_adapter(site: Site, rank: int, scale: float, dropout: float, rngs: nnx.
     return adapter
 
 
-def _retype(module: Any, old: type, new: type) -> None:
-    for name, variable in list(vars(module).items()):
-        if type(variable) is old:
-            setattr(module, name, new(variable.get_value(), **variable.get_metadata()))  # type: ignore[attr-defined]
+def _retype(model: Any, old: Any, new: Any, chosen: Callable[[Stored], bool]) -> None:
+    for path, module in nnx.iter_modules(model):
+        for name, variable in list(vars(module).items()):
+            if type(variable) is old and chosen(stored_as(dotted((*path, name)), variable)):
+                setattr(module, name, new(variable.get_value(), **variable.get_metadata()))
 
 
 def adapted(model: nnx.Module) -> list[Site]:
@@ -132,8 +162,9 @@ def adapted(model: nnx.Module) -> list[Site]:
 
 
 def without_lora(model: T) -> T:
-    """The model with its adapters switched off, over the same weights: a reference for DPO."""
+    """The model with its adapters and dropout off, over the same weights: a reference for DPO."""
     view: Any = nnx.merge(*nnx.split(model))
+    view.eval()
     for site in adapted(view):
         site.layer.adapter.enabled = False
     return view
@@ -151,8 +182,7 @@ def merge_lora(model: Any) -> None:
             layer = _untie(model)  # the adapter changed the head, and not the embedding
         weight = layer.kernel if site.padded_outputs is None else layer.embedding
         weight.set_value(_merged(weight, adapter, site.padded_outputs is not None))
-    for _, module in nnx.iter_modules(model):
-        _retype(module, WholeParam, nnx.Param)
+    _retype(model, WholeParam, nnx.Param, lambda _: True)
     recatalogue(model)
 
 
@@ -162,7 +192,8 @@ def _untie(model: Any) -> Any:
     model.lm_head.embedding.set_metadata(
         stored=dataclasses.replace(stored, names=("lm_head.weight",))
     )
-    model.tied = model.config.tie_word_embeddings = False
+    model.tied = False
+    model.reconfigure(tie_word_embeddings=False)
     return model.lm_head
 
 

@@ -8,7 +8,7 @@ from jaxshard.parallel.layout import Layout
 from jaxshard.trees import hide_static, is_array, show_static
 
 
-def check_rows(batch: dict[str, Any], microbatches: int, layout: Layout) -> int:
+def check_rows(batch: dict[str, Any], microbatches: int, together: int, layout: Layout) -> int:
     """The number of rows, once it is clear that they divide among microbatches and devices."""
     if not isinstance(microbatches, int) or microbatches < 1:
         raise ValueError(f"microbatches={microbatches!r}: give a whole number from 1 up.")
@@ -25,7 +25,13 @@ def check_rows(batch: dict[str, Any], microbatches: int, layout: Layout) -> int:
         raise ValueError(
             f"A training batch of {rows} rows does not divide into {microbatches} microbatches on "
             f"{shards} data shards (data times fsdp). Use a multiple of {unit} rows, such as "
-            f"{rows + -rows % unit}: drop a last short batch, or pad it with rows labelled -100."
+            f"{rows + -rows % unit}: drop a last short batch or, if its labels are classes or "
+            "tokens, pad it with rows labelled -100."
+        )
+    if together < 1 or rows // microbatches % together:
+        raise ValueError(
+            f"Microbatches of {rows // microbatches} rows would cut through groups of {together}. "
+            "Use a number of rows that microbatches times rows_together divides."
         )
     for name, array in arrays.items():
         if microbatches > 1 and len(array) not in (1, rows):

@@ -1,14 +1,15 @@
 """Changing the size of a model's vocabulary."""
 
+import copy
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxshard.attention.terms import pad_axis
 from jaxshard.layers.embedding import VocabParallelEmbedding
 from jaxshard.models.base import PretrainedModel
+from jaxshard.padding import pad_axis
 from jaxshard.parallel.layout import Layout
 from jaxshard.trees import jit_arrays, metadata
 
@@ -41,9 +42,12 @@ def resize_token_embeddings(model: Any, size: int) -> None:
         table.embedding = type(weight)(value, **{**weight.get_metadata(), **changed})
     for _, module in nnx.iter_modules(model):
         if isinstance(module, PretrainedModel):
-            for config in (module.config, getattr(module.config, "text_config", module.config)):
-                if hasattr(config, "vocab_size"):
-                    config.vocab_size = size
+            if hasattr(module.config, "vocab_size"):
+                module.reconfigure(vocab_size=size)
+            elif hasattr(module.config, "text_config"):
+                text = copy.deepcopy(module.config.text_config)
+                text.vocab_size = size
+                module.reconfigure(text_config=text)
 
 
 @jit_arrays

@@ -2,9 +2,11 @@
 
 import contextlib
 import fnmatch
+import itertools
 import os
 import shutil
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -24,6 +26,7 @@ class Kind(NamedTuple):
     name: str
     config: str
     weights: tuple[str, ...]  # globs
+    companions: tuple[str, ...] = ()  # globs for files that leave with the weights
 
 
 MODEL = Kind(
@@ -35,6 +38,7 @@ MODEL = Kind(
         "model-?????-of-?????.safetensors",
         orbax_format.MANIFEST,
     ),
+    COMPANIONS,
 )
 ADAPTER = Kind("adapter", "adapter_config.json", ("adapter_model.safetensors",))
 _STAGING = ".jaxshard-writing-"
@@ -122,13 +126,37 @@ def _replacing(folder: Path, kind: Kind, files: Mapping[str, bytes]) -> Iterator
         shutil.rmtree(folder if created else staging, ignore_errors=True)
         raise
     old.mkdir()
+    replaced = _weights_in(folder, kind)
+    if replaced:  # the old model's generation settings and tokenizer must not pass as the new one's
+        replaced += [
+            path.name
+            for pattern in kind.companions
+            for path in folder.glob(pattern)
+            if path.parent == folder
+        ]
+    if kind is MODEL:
+        _move_adapter_aside(folder)
     arriving = sorted((entry.name for entry in new.iterdir()), key=lambda name: name == kind.config)
-    for name in dict.fromkeys([kind.config, *_weights_in(folder, kind), *arriving]):
+    for name in dict.fromkeys([kind.config, *replaced, *arriving]):
         if os.path.lexists(folder / name):
             (folder / name).rename(old / name)
     for name in arriving:
         (new / name).rename(folder / name)
     shutil.rmtree(staging)
+
+
+def _move_adapter_aside(folder: Path) -> None:
+    """transformers applies an adapter that lies beside a model, even to weights that include it."""
+    if not (folder / ADAPTER.config).exists():
+        return
+    names = (f"adapter-{number}" if number else "adapter" for number in itertools.count())
+    aside = folder / next(name for name in names if not (folder / name).exists())
+    aside.mkdir()
+    for name in (*_weights_in(folder, ADAPTER), ADAPTER.config):
+        (folder / name).rename(aside / name)
+    warnings.warn(
+        f"Moved the adapter in {folder} to {aside}, so that it is not applied twice.", stacklevel=2
+    )
 
 
 def _weights_in(folder: Path, kind: Kind) -> list[str]:

@@ -75,7 +75,7 @@ def from_pretrained(
 
     model = _abstract(build)  # before the download, so that a bad option fails at once
     resized = "image_size" in more or "image_size" in (more.get("vision_config") or ())
-    tensors = match_tensors(model, found.tensors, may_resize=resized)
+    tensors = match_tensors(model, found.tensors, resized, relabelled="num_labels" in more)
     if param_dtype is None and stored_dtype(tensors) != model.param_dtype:
         options["param_dtype"] = stored_dtype(tensors)
         model = _abstract(build)
@@ -84,7 +84,7 @@ def from_pretrained(
     parameters = stored_parameters(model)
     if new := [name for p in parameters for name in p.names if name not in tensors]:
         warnings.warn(
-            f"The checkpoint has no {some(new)}: this head is new. Train it.", stacklevel=2
+            f"The checkpoint has no fitting {some(new)}: this head is new. Train it.", stacklevel=2
         )
     parameters = [parameter for parameter in parameters if parameter.names[0] in tensors]
     sizes = (sum(tensors[name].nbytes for name in p.names) for p in parameters)

@@ -18,11 +18,15 @@ _WRAPPERS = ("module", "_orig_mod")  # what DistributedDataParallel and torch.co
 
 
 def match_tensors(
-    model: PretrainedModel, stored: Mapping[str, Tensor], may_resize: bool = False
+    model: PretrainedModel,
+    stored: Mapping[str, Tensor],
+    may_resize: bool = False,
+    relabelled: bool = False,
 ) -> dict[str, Tensor]:
     """The checkpoint's tensors under the model's names. Only a new head's may be absent.
 
-    With `may_resize`, position tables are fitted to the model's image size.
+    With `may_resize`, position tables are fitted to the model's image size. With `relabelled`, a
+    stored classifier for another number of labels gives way to a new one.
     """
 
     def bare(name: str) -> str:
@@ -38,6 +42,8 @@ def match_tensors(
             if not any(fnmatch.fnmatchcase(bare(name), p) for p in model.unused + _OTHER_HEADS):
                 unknown.append(name)
             continue
+        if relabelled and tensor.shape != shapes[own] and own.startswith(("score.", "classifier.")):
+            continue
         if may_resize and tensor.shape != shapes[own]:
             tensor = _resized(model, own, tensor, shapes[own])
         check_tensor(name, tensor, shapes[own], _SHAPE_CURE)
@@ -47,7 +53,7 @@ def match_tensors(
                 "the head is not tied to the embedding, pass tie_word_embeddings=False."
             )
         found[own] = tensor
-    same_class = architecture_of(model) in (model.config.architectures or ())
+    same_class = architecture_of(model) in (model.config.architectures or ()) and not relabelled
     missing = [n for n in shapes if n not in found and (same_class or not model.is_head(n))]
     if missing or unknown:
         problems = [f"it lacks {some(missing)}"] * bool(missing)

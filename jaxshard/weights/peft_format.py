@@ -34,11 +34,14 @@ _UNDERSTOOD = (
     *("megatron_core", "qalora_group_size", "eva_config"),
 )
 _LEAVE_THE_BASE_ALONE = (True, False, "gaussian", "eva", "orthogonal")
-_SHAPE_CURE = "Load the model that the adapter was trained on, with its labels and vocabulary."
+_SHAPE_CURE = (
+    "Load the model that the adapter was trained on, with the same num_labels; for a larger "
+    "vocabulary, call js.resize_token_embeddings first."
+)
 
 
 def save_lora(model: Any, folder: str | os.PathLike, *, overwrite: bool = False) -> None:
-    """Writes the adapters as PEFT does, with a classifier's head and any resized embedding.
+    """Writes the adapters as PEFT does, with what trains beside them and any resized embedding.
 
     With several processes all must call this, and the first one writes.
     """
@@ -50,9 +53,7 @@ def save_lora(model: Any, folder: str | os.PathLike, *, overwrite: bool = False)
     for parameter in stored_parameters(model):
         if isinstance(parameter.variable, nnx.LoRAParam) or metadata(parameter.variable, "resized"):
             tensors |= parameter.tensors()
-        elif parameter.names[0].rpartition(".")[0] in adapted_names & set(lora.CLASSIFIER_HEADS):
-            tensors |= parameter.tensors()  # a new head under its adapter exists nowhere else
-    for module in adapted_names:  # PEFT moves an adapted module's own weights down a level
+    for module in sorted(adapted_names):  # PEFT moves an adapted module's own weights down a level
         for leaf in ("weight", "bias"):
             if f"{module}.{leaf}" in tensors:
                 tensors[f"{module}.base_layer.{leaf}"] = tensors.pop(f"{module}.{leaf}")
@@ -127,6 +128,7 @@ def load_lora(model: Any, folder: str | os.PathLike, *, rngs: nnx.Rngs | None = 
     for parameter in stored_parameters(adapt(model)):
         if parameter.names in loaded:
             parameter.variable.set_value(loaded[parameter.names])
+    lora.keep_whole(model, {names[0] for names in loaded})  # so that saving again keeps them
 
 
 def _sharding(parameter: StoredParameter) -> Any:

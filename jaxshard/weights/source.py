@@ -16,13 +16,11 @@ from jaxshard.weights.tensors import ProgressBar, Tensor
 
 CONFIG = "config.json"
 HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only")
-COMPANIONS = (  # tokenizer, processor and generation files, which follow a model when it is saved
+TOKENIZER_FILES = (
     "added_tokens.json",
     "chat_template.*",
     "additional_chat_templates/*.jinja",
-    "generation_config.json",
     "merges.txt",
-    "*processor_config.json",
     "special_tokens_map.json",
     "spiece.model",
     "tokenizer.json",
@@ -31,6 +29,8 @@ COMPANIONS = (  # tokenizer, processor and generation files, which follow a mode
     "vocab.json",
     "vocab.txt",
 )
+# The files that follow a model when it is saved.
+COMPANIONS = (*TOKENIZER_FILES, "generation_config.json", "*processor_config.json")
 
 
 @dataclasses.dataclass
@@ -78,8 +78,12 @@ class Source:
         return (orbax_format if converted else safetensors_format).read(self.folder)
 
     def companions(self) -> dict[str, bytes]:
-        paths = (path for pattern in COMPANIONS for path in self.folder.glob(pattern))
-        return {path.relative_to(self.folder).as_posix(): path.read_bytes() for path in paths}
+        return read_files(self.folder, COMPANIONS)
+
+
+def read_files(folder: Path, patterns: tuple[str, ...]) -> dict[str, bytes]:
+    paths = (path for pattern in patterns for path in folder.glob(pattern))
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
 
 
 def _could_be_repository(source: str) -> bool:

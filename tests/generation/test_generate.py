@@ -33,6 +33,11 @@ def test_padding_on_either_side_changes_nothing():
     assert (generate(inputs_embeds=embeds, attention_mask=mask) == together[:, 6:]).all()
 
 
+def test_with_no_mask_the_padding_token_is_padding():
+    padded = np.pad(IDS, ((0, 0), (2, 0)))
+    assert (generate(padded, pad_token_id=0)[:, 2:] == generate(IDS)).all()
+
+
 def test_twenty_lengths_compile_a_few_times():
     with compilations() as compiled:
         for length in range(3, 63, 3):
@@ -44,7 +49,9 @@ def test_twenty_lengths_compile_a_few_times():
 
 def test_sampling_is_seeded_and_follows_the_model():
     options = {"do_sample": True, "top_k": 0, "num_return_sequences": 500, "output_log_probs": True}
-    first, again, other = (generate(IDS[:1], seed=seed, **options) for seed in (1, 1, None))
+    first, again, other = (
+        generate(IDS[:1], seed=seed, **options) for seed in (1, jax.numpy.int32(1), None)
+    )
     assert (first.sequences == again.sequences).all() and (first.sequences != other.sequences).any()
     assert first.sequences.max() < VOCAB  # the table has 128 rows
     scored = shared()(first.sequences, labels=first.sequences)
@@ -99,6 +106,7 @@ def test_defaults_come_from_the_checkpoint():
         ({"temprature": 0}, "does not support temprature"),
         ({"do_sample": True, "temperature": 0}, "do_sample=False is greedy"),
         ({"do_sample": True, "num_beams": 2}, "does not sample"),
+        ({"eos_token_id": 500}, "from 0 to 100"),
         ({"num_return_sequences": 2}, "needs do_sample=True"),
     ],
 )

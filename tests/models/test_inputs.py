@@ -46,6 +46,21 @@ def test_logits_wait_until_they_are_read():
     output = shared()(IDS, labels=IDS)
     assert not isinstance(vars(output)["logits"], jax.Array)
     assert_close(output.logits, shared()(IDS).logits, 1e-6)
+    assert output[:2] == (output.loss, output.logits) and len(output) == len(output.items()) == 5
+    model = tiny()
+    output = model(IDS, labels=IDS)
+    model.get_input_embeddings().embedding[...].delete()
+    with pytest.raises(ValueError, match="Read them before the step"):
+        output["logits"]
+
+
+def test_reconfiguring_reaches_jitted_code_and_spares_clones():
+    original = shared("GPT2ForSequenceClassification")
+    model, scores = nnx.clone(original), nnx.jit(lambda model, ids: model(ids).logits)
+    before = scores(model, IDS)
+    model.reconfigure(pad_token_id=3)
+    assert_close(scores(model, IDS), scores(original, IDS[:, :-1]), 1e-5)
+    assert (scores(original, IDS) == before).all()
 
 
 @pytest.mark.parametrize(

@@ -170,7 +170,7 @@ def assert_same_masks(found, expected):
 
 
 @pytest.mark.parametrize("tensor", [1, 4])
-def test_real_weights(tensor):
+def test_real_weights(tensor, optimised):
     model = js.from_pretrained(BASE, mesh=js.make_mesh(tensor=tensor) if tensor > 1 else None)
     assert shard_shapes(model.get_stack().layers[2].attention.qkv.kernel[...]) == {
         (4, 768, 3, 768 // tensor)

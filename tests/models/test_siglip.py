@@ -76,7 +76,7 @@ def test_so400m_shapes_and_another_image_size():
 
 
 @pytest.mark.oracle
-def test_real_weights_name_the_photographs():
+def test_real_weights_name_the_photographs(optimised):
     captions = ["a photo of a cat", "a photo of an astronaut", "a photo of a cup of coffee"]
     photographs = [data.chelsea(), data.astronaut(), data.coffee()]
     processor = transformers.AutoProcessor.from_pretrained(BASE)

@@ -9,6 +9,7 @@ from flax import nnx
 
 import jaxshard as js
 from tests.support import (
+    DROPOUT,
     assert_close,
     loss_and_grads,
     mesh_of,
@@ -135,6 +136,7 @@ def test_peft_opens_our_adapters(architecture, config, targets, tmp_path, recwar
 
 def test_adapters_are_sharded_like_their_layers_and_alone_have_state():
     model = tiny(mesh="fsdp=2,pipeline=2,tensor=2")
+    mask = js.decay_mask(model)
     js.add_lora(model, rank=2, alpha=4, targets=["c_attn", "mlp.c_proj"], rngs=nnx.Rngs(0))
     column, row = (
         model.model.stack.layers.attention.qkv.adapter,
@@ -144,6 +146,7 @@ def test_adapters_are_sharded_like_their_layers_and_alone_have_state():
     assert found == [{(1, 16, 2)}, {(1, 2, 3, 16)}, {(1, 64, 2)}, {(1, 2, 16)}]
     optimizer = nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.LoRAParam)
     assert len(jax.tree.leaves(optimizer.opt_state[0].mu)) == 4
+    assert jax.tree.leaves(mask(nnx.state(model, nnx.LoRAParam))) == [True] * 4
     with pytest.warns(UserWarning, match="wrt=nnx.LoRAParam"):
         nnx.eval_shape(lambda model: js.value_and_grad(model, text_batch()), model)
 
@@ -168,9 +171,14 @@ def test_merging_saving_and_switching_off(tmp_path):
     assert_close(logits(js.without_lora(model)), logits(plain))
     with pytest.raises(ValueError, match="merge_lora.*save_lora"):
         js.save_pretrained(model, tmp_path)
+    js.save_lora(model, tmp_path)
+    clone = nnx.clone(model)
     js.merge_lora(model)
+    assert clone.config.tie_word_embeddings
     assert shard_shapes(model.model.stack.layers.mlp.up.kernel[...]) == {(1, 32, 64)}
-    js.save_pretrained(model, tmp_path)
+    with pytest.warns(UserWarning, match="not applied twice"):
+        js.save_pretrained(model, tmp_path)
+    assert [path.parent.name for path in tmp_path.rglob("adapter_*")] == ["adapter"] * 2
     merged = js.from_pretrained(tmp_path)
     assert not merged.config.tie_word_embeddings
     assert_close(logits(merged), adapted)
@@ -188,7 +196,7 @@ def test_a_dpo_step_on_a_pipeline():
     @nnx.jit
     def step(model, optimizer, batch):
         reference = js.without_lora(model)(**batch).token_log_probs.sum(1)
-        options = {"microbatches": 4, "loss_fn": dpo, "wrt": nnx.LoRAParam}
+        options = {"microbatches": 4, "rows_together": 2, "loss_fn": dpo, "wrt": nnx.LoRAParam}
         loss, grads = js.value_and_grad(model, batch | {"extra": reference}, **options)
         optimizer.update(model, grads)
         return loss, reference
@@ -212,13 +220,30 @@ def test_added_tokens_survive_both_kinds_of_saving(tmp_path):
     for name in ("lm_head.weight", "model.embed_tokens.weight"):
         assert_close(new[name], np.vstack([old[name], *[old[name].mean(0)] * 29]), 1e-6)
     model.get_input_embeddings().embedding[...] *= 2
-    js.save_lora(with_lora(model, targets="v_proj"), tmp_path / "adapter")
+    with pytest.warns(UserWarning, match="lm_head was resized but is frozen"):
+        with_lora(model, targets="v_proj", modules_to_save=["embed_tokens"])
+    js.save_lora(model, tmp_path / "adapter")
     too_small, fitting = tiny("Qwen2ForCausalLM"), resized()
-    with pytest.raises(ValueError, match=r"\(130, 32\).*vocabulary"):
+    with pytest.raises(ValueError, match=r"\(130, 32\).*resize_token_embeddings"):
         js.load_lora(too_small, tmp_path / "adapter")
     assert js.state_dict(too_small).keys() == old.keys()
     js.load_lora(fitting, tmp_path / "adapter")
     assert_close(js.state_dict(fitting), js.state_dict(model), 1e-7)
+
+
+def test_whole_modules_survive_saving_twice(tmp_path):
+    model = with_lora(tiny(config=DROPOUT), targets="c_fc", modules_to_save=["ln_1", "ln_f"])
+    trained = js.state_dict(nnx.state(model, nnx.LoRAParam))
+    assert len(trained) == 4 + 6
+    nnx.update(model, jax.tree.map(lambda value: value + 1, nnx.state(model, nnx.LoRAParam)))
+    expected = js.state_dict(model)
+    for _ in range(2):
+        js.save_lora(model, tmp_path)
+        model = tiny(config=DROPOUT)
+        js.load_lora(model, tmp_path)
+    assert_close(js.state_dict(model), expected, 0)
+    model.train()
+    assert_close(*(logits(js.without_lora(model)) for _ in range(2)), 0)
 
 
 def test_bad_targets_and_folders(tmp_path):

@@ -154,6 +154,11 @@ def test_decay_mask_spares_norms_and_biases():
     [
         (text_batch(6), {"microbatches": 2}, "6 rows.*2 microbatches on 2 data shards.*such as 8"),
         (text_batch(), {"microbatches": 0}, "microbatches=0"),
+        (
+            text_batch(),
+            {"microbatches": 4, "rows_together": 4},
+            "2 rows would cut through groups of 4",
+        ),
         (text_batch(), {"schedule": "fast"}, "Unknown schedule"),
         (text_batch() | {"labels": None}, {}, "Add labels"),
         (text_batch() | {"extra": np.ones(4)}, {"microbatches": 2}, "extra has 4 rows"),

@@ -10,7 +10,7 @@ import jaxshard as js
 from jaxshard.weights.configs import build_config
 from jaxshard.weights.parameters import stored_parameters
 from jaxshard.weights.source import Source
-from tests.support import assert_close, config_for, run_python
+from tests.support import assert_close, config_for, run_python, tiny
 
 EMBEDDING, BIAS = "transformer.wte.weight", "transformer.h.1.ln_1.bias"
 
@@ -124,6 +124,12 @@ def test_a_new_head_is_reported(saved):
     assert weights.pop("score.weight").std() == pytest.approx(0.2, abs=0.05)
     assert model.config.num_labels == 3
     assert_close(weights, saved[1], 0)
+
+
+def test_another_number_of_labels_starts_a_new_head(tmp_path):
+    js.save_pretrained(tiny("GPT2ForSequenceClassification"), tmp_path)
+    with pytest.warns(UserWarning, match="head is new"):
+        assert js.from_pretrained(tmp_path, num_labels=5).score.kernel.shape == (32, 5)
 
 
 def test_a_lost_head_is_not_new(folder):

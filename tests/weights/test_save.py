@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 import jaxshard as js
 from jaxshard.weights import safetensors_format
 from jaxshard.weights.save import convert, export
-from tests.support import ROOT, assert_close, oracle, text_batch
+from tests.support import ROOT, assert_close, oracle, text_batch, tiny
 
 
 def names_in(folder):
@@ -73,6 +73,30 @@ def test_saving_again_leaves_no_stale_shard_and_keeps_other_files(saved, folder)
     assert_close(js.state_dict(js.from_pretrained(folder)), saved[1], 0)
     js.save_pretrained(model, folder)
     assert names_in(folder) == before
+
+
+def test_whose_tokenizer_and_generation_settings_stay(saved, folder, tmp_path):
+    model, own = js.from_pretrained(saved[0]), tmp_path / "own"
+    own.mkdir()
+    (own / "tokenizer_config.json").write_text("added tokens")
+    js.save_pretrained(model, own)
+    with pytest.warns(UserWarning, match="Kept the tokenizer"):
+        js.save_pretrained(model, own)
+    assert (own / "tokenizer_config.json").read_text() == "added tokens"
+    assert "generation_config.json" in names_in(own) and "tokenizer.json" not in names_in(own)
+    js.save_pretrained(tiny("Qwen2Model"), folder)
+    assert names_in(folder) == ["config.json", "model.safetensors"]
+
+
+def test_swapped_arguments_destroy_nothing(folder, tmp_path):
+    convert(folder, tmp_path / "jax")
+    convert(folder, tmp_path / "jax")
+    for command, source, target in (
+        (convert, tmp_path / "jax", folder),
+        (export, folder, tmp_path / "jax"),
+    ):
+        with pytest.raises(FileExistsError, match="swapped"):
+            command(source, target)
 
 
 def test_a_failed_save_changes_nothing(folder, tmp_path, monkeypatch):
