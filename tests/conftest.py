@@ -9,8 +9,7 @@ os.environ.update(
     JAX_PLATFORMS="cpu",
     JAX_NUM_CPU_DEVICES="8",
     PJRT_NPROC="16",
-    XLA_FLAGS="--xla_cpu_parallel_codegen_split_count=1"
-    + _OLD_EMITTERS,
+    XLA_FLAGS="--xla_cpu_parallel_codegen_split_count=1" + _OLD_EMITTERS,
     JAX_DISABLE_MOST_OPTIMIZATIONS="1",
     JAX_COMPILATION_CACHE_DIR=str(Path(__file__).parent.parent / ".cache" / "jax"),
     JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.2",

@@ -166,7 +166,9 @@ def real_cases():
 
 def assert_same_masks(found, expected):
     assert found.shape == expected.shape
-    assert ((found & expected).sum((-1, -2)) / (found | expected).sum((-1, -2))).min() >= 0.999
+    least = ((found & expected).sum((-1, -2)) / (found | expected).sum((-1, -2))).min()
+    print(f"least IoU {least:.5f}")
+    assert least >= 0.999
 
 
 @pytest.mark.parametrize("tensor", [1, 4])

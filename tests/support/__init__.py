@@ -74,7 +74,7 @@ def assert_close(found, expected, tolerance=1e-4):
     assert jax.tree.structure(found) == jax.tree.structure(expected)
     pairs = zip(jax.tree.leaves_with_path(found), jax.tree.leaves(expected), strict=True)
     errors = {jax.tree_util.keystr(path): relative_error(a, b) for (path, a), b in pairs}
-    assert errors
+    print(f"largest relative error {max(errors.values()):.1e}")  # pytest shows it with -rP
     assert {name: error for name, error in errors.items() if not error <= tolerance} == {}
 
 
