@@ -145,9 +145,11 @@ def test_a_loop_of_ones_own():
 def test_a_step_updates_the_cache_in_place_on_an_h100():
     config = tiny("Qwen2ForCausalLM").config
     model = h100.model(config, h100.mesh(tensor=2), num_hidden_layers=32, hidden_size=256)
-    held = h100.array(model.mesh, (32, 8, 2, 4096, 64), "bfloat16", None, None, "tensor")
+    held = h100.array(
+        model.mesh, (32, 8, 2, 16384, 64), "bfloat16", None, None, "tensor"
+    )  # dwarfs cuBLAS's workspace
     order, length, ids = (
-        h100.array(model.mesh, shape, "int32") for shape in ((8, 4096), (), (8, 1))
+        h100.array(model.mesh, shape, "int32") for shape in ((8, 16384), (), (8, 1))
     )
     program = h100.compiled(
         lambda model, cache, ids: model(ids, cache=cache),

@@ -83,14 +83,10 @@ class Collective(NamedTuple):
 def collectives(program):
     """One entry for each array that a collective returns."""
     found = []
-    pattern = rf"= (.*?) ({_KINDS})(-start)?\("
+    pattern = rf"= (.*?) ({_KINDS})(?:-done)?\("  # a -start would list its operands too
     for body, in_loop in _computations(program.as_text()):
-        for result, kind, started in re.findall(pattern, body):
-            arrays = re.findall(r"(\w+)\[([\d,]*)\]", result)
-            if started and kind in ("all-gather", "collective-permute"):  # (operands, results)
-                arrays = [entry for entry in arrays if entry != ("u32", "")]
-                arrays = arrays[len(arrays) // 2 :]
-            for dtype, dims in arrays:
+        for result, kind in re.findall(pattern, body):
+            for dtype, dims in re.findall(r"(\w+)\[([\d,]*)\]", result):
                 shape = tuple(map(int, filter(None, dims.split(","))))
                 found.append(Collective(kind, dtype, shape, in_loop))
     return found
