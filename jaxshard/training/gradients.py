@@ -66,13 +66,14 @@ def value_and_grad(
     _check_trainable(model, wrt)
     arguments = {name: value for name, value in batch.items() if name != "extra"}
     ours: Any = model if isinstance(model, PretrainedModel) and model.has_standard_call() else None
-    whole_batch_loss = getattr(model, "whole_batch_loss", {})
-    arguments = {**whole_batch_loss, **arguments} if loss_fn is None else arguments
+    if loss_fn is None:
+        arguments = {**getattr(model, "whole_batch_loss", {}), **arguments}
+    coupled = any(getattr(part, "whole_batch_loss", None) for _, part in nnx.iter_modules(model))
     inputs = arguments if ours is None else ours.prepare(**arguments)
     cut = plan.stages > 1 and plan.name != "gpipe"
     cut = cut and isinstance(ours, SingleStack) and ours.can_cut(inputs)
     # Otherwise each stack of a pipeline cuts the batch itself, under plain autodiff.
-    whole = not cut and (plan.stages > 1 or bool(whole_batch_loss))
+    whole = not cut and (plan.stages > 1 or coupled)
     way = _Way(prepared=ours is not None, one_f_one_b=cut, whole=whole)
     graphdef, state = nnx.split(model if rngs is None else dropout.reseeded(model, rngs))
     objective = Objective(loss_fn, has_aux, in_pieces=microbatches > 1 and not whole)

@@ -53,6 +53,7 @@ def test_sampling_is_seeded_and_follows_the_model():
         generate(IDS[:1], seed=seed, **options) for seed in (1, jax.numpy.int32(1), None)
     )
     assert (first.sequences == again.sequences).all() and (first.sequences != other.sequences).any()
+    assert (generate(IDS[:1], seed=jax.random.key(1), **options).sequences == first.sequences).all()
     assert first.sequences.max() < VOCAB  # the table has 128 rows
     scored = shared()(first.sequences, labels=first.sequences)
     assert_close(first.log_probs, scored.token_log_probs[:, 6:])

@@ -103,6 +103,18 @@ def test_features_and_a_flag_that_came_through_jit(model):
     assert output.loss > 0
 
 
+def test_microbatches_do_not_cut_the_loss_of_a_wrapped_model(model):
+    class Wrapper(nnx.Module):
+        def __init__(self):
+            self.inner = nnx.clone(model)
+
+        def __call__(self, **batch):
+            return self.inner(**batch, return_loss=True)
+
+    loss, _ = js.value_and_grad(Wrapper(), PAIRS, microbatches=2, wrt=js.select("logit_bias"))
+    assert loss == pytest.approx(float(model(**PAIRS, return_loss=True).loss), rel=1e-5)
+
+
 def test_unpadded_text_gets_a_warning(model):
     with pytest.warns(UserWarning, match="4 tokens.*trained on 6.*padding='max_length'"):
         model.prepare(**PAIRS | {"input_ids": PAIRS["input_ids"][:, :4]})
