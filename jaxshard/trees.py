@@ -82,6 +82,13 @@ def map_variables(function: Callable[[nnx.Variable], Any], tree: T) -> T:
     )
 
 
+def eval_view(module: Any) -> Any:
+    """The module in eval mode, over the same variables. The original keeps its own mode."""
+    view = nnx.merge(*nnx.split(module))
+    view.eval()
+    return view
+
+
 def named_variables(tree: Any) -> Iterator[tuple[str, nnx.Variable]]:
     """The variables of a module or state, each once, with their dotted paths."""
     state = tree if isinstance(tree, nnx.State) else nnx.state(tree)

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax.experimental import multihost_utils
 
 from jaxshard.attention.backends import target_device
@@ -16,6 +15,7 @@ from jaxshard.generation.prompts import bucket, checked_prompts, left_padded
 from jaxshard.generation.sampling import Filters
 from jaxshard.generation.searches import BeamSearch, Sampler
 from jaxshard.models.decoder_heads import CausalLM
+from jaxshard.trees import eval_view
 
 
 class Generated(NamedTuple):
@@ -114,8 +114,7 @@ def _search(options: Options, filters: Filters, new_tokens: int, seed: Any) -> S
 
 
 def _run(model: Any, search: Any, prompts: Any, new_tokens: int, streamer: Any) -> loop.Progress:
-    model = nnx.merge(*nnx.split(model))  # the same variables, under a mode of its own
-    model.eval()
+    model = eval_view(model)
     capacity = bucket(prompts.shape[1] + bucket(new_tokens))
     progress = loop.prefill(model, search, prompts, capacity, bucket(new_tokens))
     decode = None

@@ -17,7 +17,7 @@ from jaxshard.models.naming import Stored, recatalogue, stored_as
 from jaxshard.noise import check_rate
 from jaxshard.training.filters import select
 from jaxshard.training.lora_sites import Site, sites_of
-from jaxshard.trees import dotted, jit_arrays, metadata, named_variables
+from jaxshard.trees import dotted, eval_view, jit_arrays, metadata, named_variables
 
 T = TypeVar("T")
 
@@ -163,8 +163,7 @@ def adapted(model: nnx.Module) -> list[Site]:
 
 def without_lora(model: T) -> T:
     """The model with its adapters and dropout off, over the same weights: a reference for DPO."""
-    view: Any = nnx.merge(*nnx.split(model))
-    view.eval()
+    view = eval_view(model)
     for site in adapted(view):
         site.layer.adapter.enabled = False
     return view

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from flax import nnx
 from PIL import Image, ImageOps
 
 from jaxshard.models.sam.masks import bounding_box, stability, suppress_overlaps, upscale
 from jaxshard.models.sam.model import SamModel
 from jaxshard.models.sam.prompts import PADDING, pad_prompts
+from jaxshard.trees import eval_view
 
 _IMAGENET = {"image_mean": (0.485, 0.456, 0.406), "image_std": (0.229, 0.224, 0.225)}
 _POINT_BUCKET = 16  # points are padded to a multiple of this, so that a click compiles nothing
@@ -40,8 +40,7 @@ class SamPredictor:
     def __init__(self, model: SamModel, image: Any = None) -> None:
         if not isinstance(model, SamModel):
             raise TypeError(f"SamPredictor needs a SamModel, not a {type(model).__name__}.")
-        self.model = nnx.merge(*nnx.split(model))  # the same variables, under a mode of its own
-        self.model.eval()
+        self.model = eval_view(model)
         self.side = model.prompt_encoder.image_size
         self.image_embeddings: Any = None
         if image is not None:

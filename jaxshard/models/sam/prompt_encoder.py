@@ -11,7 +11,7 @@ from jaxshard.layers import Conv, Embedding, Layer, LayerNorm
 from jaxshard.layers.base import LayerOptions, Normal
 from jaxshard.layers.mlp import get_activation
 from jaxshard.models.naming import Buffer
-from jaxshard.models.sam.prompts import BACKGROUND, FOREGROUND, NO_POINT, PADDING, Prompts
+from jaxshard.models.sam.prompts import LABELS, NO_POINT, PADDING, Prompts
 
 _FIRST_CORNER = 2  # among the kinds of point, after background and foreground
 
@@ -68,7 +68,7 @@ class PromptEncoder(Layer):
         tokens = jnp.where((kinds >= 0)[..., None], self.waves((places + 0.5) / self.image_size), 0)
         tokens += jax.nn.one_hot(kinds - NO_POINT, len(learned), dtype=self.dtype) @ learned
         if prompts.points is not None:  # under jit a label of no known kind cannot raise
-            known = jnp.isin(prompts.labels, np.array([FOREGROUND, BACKGROUND, NO_POINT, PADDING]))
+            known = jnp.isin(prompts.labels, LABELS)
             tokens = jnp.where(known.all(-1)[..., None, None], tokens, jnp.nan)
         return tokens, kinds != PADDING
 
