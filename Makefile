@@ -8,6 +8,8 @@ else
   # The CUDA plugin, which compiles for a GPU that is not there, exists for Linux only.
   ON_THIS_SYSTEM = not h100
 endif
+# Packages are installed uncompiled, so each test process would compile them anew.
+unexport PYTHONDONTWRITEBYTECODE
 DEMO_EXTRAS := $(shell nvidia-smi -L >/dev/null 2>&1 && echo '[cuda]')
 
 .PHONY: demo test test-latest lint

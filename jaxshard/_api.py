@@ -5,7 +5,15 @@ import jaxshard.models as models
 from jaxshard.attention import FactoredBias, flash_attention
 from jaxshard.generation.generate import generate
 from jaxshard.layers import GPTBlock, KVCache, Qwen2DecoderLayer
+from jaxshard.models.blip2 import (
+    Blip2ForConditionalGeneration,
+    Blip2ForImageTextRetrieval,
+    Blip2Model,
+    Blip2QFormerModel,
+    Blip2VisionModel,
+)
 from jaxshard.models.gpt import GPT2ForSequenceClassification, GPT2LMHeadModel, GPT2Model
+from jaxshard.models.opt import OPTForCausalLM, OPTModel
 from jaxshard.models.qwen2 import (
     LlamaForCausalLM,
     LlamaForSequenceClassification,
@@ -24,6 +32,7 @@ from jaxshard.models.siglip import (
     SiglipVisionModel,
     VisionTransformer,
 )
+from jaxshard.models.t5 import T5ForConditionalGeneration
 from jaxshard.overview import summary
 from jaxshard.parallel import Layout, Schedule
 from jaxshard.parallel.mesh import make_mesh, parse_mesh
@@ -39,6 +48,11 @@ from jaxshard.weights.peft_format import load_lora, save_lora
 from jaxshard.weights.save import save_pretrained
 
 __all__ = [
+    "Blip2ForConditionalGeneration",
+    "Blip2ForImageTextRetrieval",
+    "Blip2Model",
+    "Blip2QFormerModel",
+    "Blip2VisionModel",
     "FactoredBias",
     "GPT2ForSequenceClassification",
     "GPT2LMHeadModel",
@@ -50,6 +64,8 @@ __all__ = [
     "LlamaForSequenceClassification",
     "LlamaForTokenClassification",
     "LlamaModel",
+    "OPTForCausalLM",
+    "OPTModel",
     "Qwen2DecoderLayer",
     "Qwen2ForCausalLM",
     "Qwen2ForSequenceClassification",
@@ -63,6 +79,7 @@ __all__ = [
     "SiglipModel",
     "SiglipTextModel",
     "SiglipVisionModel",
+    "T5ForConditionalGeneration",
     "VisionTransformer",
     "add_lora",
     "decay_mask",

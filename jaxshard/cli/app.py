@@ -98,7 +98,10 @@ def export(
 @app.command()
 def generate(
     source: Source,
-    prompt: Annotated[str, typer.Option(help="The text to continue, or with --chat to answer.")],
+    prompt: Annotated[
+        str, typer.Option(help="The text to continue, or with --chat to answer.")
+    ] = "",
+    image: Annotated[Path | None, typer.Option(help="A picture for BLIP-2 to describe.")] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Apply the model's chat template.")] = False,
     max_new_tokens: int = 64,
     temperature: Annotated[float | None, typer.Option(help="Sample; 0 is greedy.")] = None,
@@ -133,7 +136,15 @@ def generate(
         options["do_sample"] = True
     given = {name: value for name, value in options.items() if value is not None}
     print_continuation(
-        source, prompt, chat, devices, dtype, max_new_tokens=max_new_tokens, seed=seed, **given
+        source,
+        prompt,
+        image,
+        chat,
+        devices,
+        dtype,
+        max_new_tokens=max_new_tokens,
+        seed=seed,
+        **given,
     )
 
 

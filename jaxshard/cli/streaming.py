@@ -1,12 +1,15 @@
 """Printing generated text as it comes."""
 
+from pathlib import Path
 from typing import Any
 
 import jax
 import transformers
+from PIL import Image, ImageOps
 
 import jaxshard
 from jaxshard.generation.options import Options
+from jaxshard.generation.requests import language_model_of
 from jaxshard.text import printable
 from jaxshard.weights.source import Source
 
@@ -17,30 +20,50 @@ class _Printer(transformers.TextStreamer):
 
 
 def print_continuation(
-    source: str, prompt: str, chat: bool, mesh: Any, dtype: Any, seed: int | None, **options: Any
+    source: str,
+    prompt: str,
+    image: Path | None,
+    chat: bool,
+    mesh: Any,
+    dtype: Any,
+    seed: int | None,
+    **options: Any,
 ) -> None:
     found = Source.find(source)
     if not any(name.startswith(("tokenizer", "vocab", "spiece")) for name in found.companions()):
         raise FileNotFoundError(f"{source} has no tokenizer. Save one into the folder first.")
+    if (image is None) == (found.config["model_type"] == "blip-2"):
+        cure = "needs --image" if image is None else "is no BLIP-2, so it takes no --image"
+        raise ValueError(f"{source} {cure}.")
     tokenizer = transformers.AutoTokenizer.from_pretrained(found.folder)
-    if not chat:
-        ids = tokenizer(prompt)["input_ids"]
-    elif tokenizer.chat_template:
-        turn = [{"role": "user", "content": prompt}]
-        ids = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_dict=True)[
-            "input_ids"
-        ]
-    else:
-        raise ValueError(f"{source} has no chat template. Leave out --chat.")
-    if not ids:
-        raise ValueError("The prompt is empty. Give some text after --prompt.")
+    inputs = {} if image is None else _pixels(found.folder, image)
+    if image is None or prompt:
+        inputs["input_ids"] = [_tokens(tokenizer, prompt, chat, source)]
     if dtype is None and jax.default_backend() == "cpu":
         dtype = "float32"  # a CPU has no 16-bit arithmetic
     model = jaxshard.from_pretrained(source, mesh=mesh, param_dtype=dtype)
-    printer = _Printer(tokenizer, skip_prompt=chat, skip_special_tokens=True)
+    printer = _Printer(tokenizer, skip_prompt=chat or not prompt, skip_special_tokens=True)
+    language_model_of(model)
     if Options.of(model, options).num_beams == 1:
-        jaxshard.generate(model, [ids], streamer=printer, seed=seed, **options)
+        jaxshard.generate(model, **inputs, streamer=printer, seed=seed, **options)
         return
-    (best, *_) = jaxshard.generate(model, [ids], **options)
-    text = tokenizer.decode(best[len(ids) if chat else 0 :], skip_special_tokens=True)
-    printer.on_finalized_text(text, stream_end=True)
+    best = jaxshard.generate(model, **inputs, output_log_probs=True, **options)
+    shown = best.sequences[0, -best.log_probs.shape[1] if printer.skip_prompt else 0 :]
+    printer.on_finalized_text(tokenizer.decode(shown, skip_special_tokens=True), stream_end=True)
+
+
+def _tokens(tokenizer: Any, prompt: str, chat: bool, source: str) -> list[int]:
+    if not prompt:
+        raise ValueError("The prompt is empty. Give some text after --prompt.")
+    if not chat:
+        return tokenizer(prompt)["input_ids"]
+    if not tokenizer.chat_template:
+        raise ValueError(f"{source} has no chat template. Leave out --chat.")
+    turn = [{"role": "user", "content": prompt}]
+    return tokenizer.apply_chat_template(turn, add_generation_prompt=True)["input_ids"]
+
+
+def _pixels(folder: Path, image: Path) -> dict[str, Any]:
+    picture = ImageOps.exif_transpose(Image.open(image.expanduser())).convert("RGB")
+    processor = transformers.AutoProcessor.from_pretrained(folder)
+    return dict(processor(images=picture, return_tensors="np"))

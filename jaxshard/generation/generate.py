@@ -11,10 +11,10 @@ from jax.experimental import multihost_utils
 from jaxshard.attention.backends import target_device
 from jaxshard.generation import loop
 from jaxshard.generation.options import Options
-from jaxshard.generation.prompts import bucket, checked_prompts, left_padded
+from jaxshard.generation.prompts import bucket, left_padded
+from jaxshard.generation.requests import Request, language_model_of, request_for, take_inputs
 from jaxshard.generation.sampling import Filters
 from jaxshard.generation.searches import BeamSearch, Sampler
-from jaxshard.models.decoder_heads import CausalLM
 from jaxshard.trees import eval_view
 
 
@@ -38,6 +38,8 @@ def generate(
     """Continues prompts, with dropout off, and returns each prompt followed by its new tokens.
 
     Rows may be padded on either side. A row that ends early is filled with the padding token.
+    T5 returns its decoder's start token in place of the prompt, and takes `decoder_input_ids`.
+    BLIP-2 also takes `pixel_values`, and then needs no prompt.
 
     Args:
         inputs_embeds: In place of ids. Only the new tokens are then returned.
@@ -49,19 +51,19 @@ def generate(
             `min_p`, `repetition_penalty`, `num_beams`, `length_penalty`, `early_stopping`,
             `num_return_sequences`, `eos_token_id` (one or several) and `pad_token_id`.
     """
-    if not isinstance(model, CausalLM):
-        raise ValueError(f"{type(model).__name__} cannot generate. Load a language model's class.")
+    own_inputs, model = take_inputs(model, options), eval_view(model)
+    language_model = language_model_of(model)
     chosen = Options.of(model, options)
-    prompts = checked_prompts(model.config, chosen, input_ids, attention_mask, inputs_embeds)
-    fewest, most = chosen.new_tokens(prompts.shape[1])
-    _check_positions(model, int(prompts.key_mask.sum(1).max()), most)
+    request = request_for(model, chosen, input_ids, attention_mask, inputs_embeds, **own_inputs)
+    prompts, prefix, _ = request
+    fewest, most = chosen.new_tokens(prefix.shape[1] or prompts.shape[1])
+    _check_positions(language_model, int(prompts.key_mask.sum(1).max()), most)
     if streamer is not None and chosen.num_beams > 1:
         raise ValueError("Beam search knows no token until it ends, so it cannot stream.")
-    prefix = np.zeros((prompts.shape[0], 0), np.int32) if input_ids is None else prompts.input_ids
     search = _search(chosen, Filters.of(chosen, fewest), most, seed)
     if streamer is not None:
         streamer.put(prefix)
-    progress = _run(model, search, left_padded(prompts), most, streamer)
+    progress = _run(language_model, search, request, most, streamer)
     if progress.broken:
         raise FloatingPointError(
             f"The logits became NaN at new token {progress.step}. Check the weights, or compute in "
@@ -113,10 +115,12 @@ def _search(options: Options, filters: Filters, new_tokens: int, seed: Any) -> S
     )
 
 
-def _run(model: Any, search: Any, prompts: Any, new_tokens: int, streamer: Any) -> loop.Progress:
-    model = eval_view(model)
+def _run(
+    model: Any, search: Any, request: Request, new_tokens: int, streamer: Any
+) -> loop.Progress:
+    prompts, source = left_padded(request.prompts), request.source and left_padded(request.source)
     capacity = bucket(prompts.shape[1] + bucket(new_tokens))
-    progress = loop.prefill(model, search, prompts, capacity, bucket(new_tokens))
+    progress = loop.prefill(model, search, prompts, source, capacity, bucket(new_tokens))
     decode = None
     for until in [new_tokens] if streamer is None else range(1, new_tokens + 1):
         going = search.unfinished(progress.search) if decode is None else True

@@ -23,13 +23,15 @@ class Progress(NamedTuple):
 def _next_logits(model: Any, inputs: TextInputs) -> tuple[jax.Array, KVCache]:
     positions = jnp.maximum(inputs.cache.order_of(inputs.key_mask), 0)
     hidden, cache = model.extend(inputs._replace(position_ids=positions))
-    logits = model.get_output_embeddings().attend(model.decoder.norm(hidden[:, -1:]), jnp.float32)
+    logits = model.get_output_embeddings().attend(model.finish(hidden[:, -1:]), jnp.float32)
     return model.layout.constrain(logits[:, 0], "batch"), cache
 
 
 def _choose(model: Any, search: Any, before: Progress, logits: jax.Array) -> Progress:
     state, tokens, rows = search.advance(before.search, logits, before.step)
-    cache = before.cache if rows is None else before.cache.select_rows(rows)
+    cache = before.cache
+    if rows is not None:  # a prompt's beams all remember the same source, so that need not move
+        cache = cache._replace(memory=None).select_rows(rows)._replace(memory=cache.memory)
     after = Progress(state, tokens, cache, before.step + 1, before.broken | jnp.isnan(logits).any())
     # All but the cache is small, and every process reads it.
     shared = jax.tree.map(model.layout.constrain, after._replace(cache=None))  # type: ignore[arg-type]
@@ -37,10 +39,14 @@ def _choose(model: Any, search: Any, before: Progress, logits: jax.Array) -> Pro
 
 
 @jit_arrays
-def prefill(model: Any, search: Any, prompt: TextInputs, capacity: int, room: int) -> Progress:
+def prefill(
+    model: Any, search: Any, prompt: TextInputs, source: TextInputs | None, capacity: int, room: int
+) -> Progress:
     """Reads left-padded prompts, and chooses each row's first token."""
     count = prompt.shape[0]
     cache = KVCache.empty(model.get_stack(), count, capacity)
+    if source is not None:
+        cache = model.with_source(cache, source)
     logits, cache = _next_logits(model, prompt._replace(cache=cache))
     seen = None
     if search.filters.repetition_penalty is not None:
@@ -84,5 +90,4 @@ def decoder_for(model: Any, search: Any) -> Any:
 
 @jit_arrays
 def unstack(stack: Any, cache: KVCache) -> tuple[Unstacked, KVCache]:
-    layers = Unstacked(stack)
-    return layers, layers.cache_from(cache).pinned(stack.layout)
+    return Unstacked(stack), cache.unstacked(len(stack)).pinned(stack.layout)

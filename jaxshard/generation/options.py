@@ -13,7 +13,6 @@ _HARMLESS = (
     "_from_model_config",
     "transformers_version",
     "bos_token_id",
-    "decoder_start_token_id",
     "use_cache",
     "cache_implementation",
 )
@@ -40,14 +39,14 @@ class Options:
     num_return_sequences: int = 1
     eos_token_id: Any = None
     pad_token_id: int | None = None
+    decoder_start_token_id: int | None = None
     return_dict_in_generate: bool = False
 
     @classmethod
     def of(cls, model: Any, given: dict[str, Any]) -> "Options":
         """`given` over generation_config.json, over the config's tokens, over the defaults."""
-        tokens = {
-            name: getattr(model.config, name, None) for name in ("eos_token_id", "pad_token_id")
-        }
+        config = getattr(model, "language_model", model).config
+        tokens = {name: getattr(config, name, None) for name in ("eos_token_id", "pad_token_id")}
         stored = json.loads(model.origin.files.get("generation_config.json", "{}"))
         merged = (
             tokens | {name: value for name, value in stored.items() if value is not None} | given
@@ -76,7 +75,7 @@ class Options:
                 f"{', '.join(unused)} has no effect without do_sample=True.", stacklevel=3
             )
         # A tiny model's config often keeps its family's end token, which it then never produces.
-        options._check(model.config.vocab_size if "eos_token_id" in given else 2**31)
+        options._check(config.vocab_size if "eos_token_id" in given else 2**31)
         return options
 
     @property

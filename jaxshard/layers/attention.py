@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jaxshard.attention.backends import check_name
 from jaxshard.attention.factored import FactoredBias
 from jaxshard.attention.front import attend, build_terms
-from jaxshard.attention.terms import Terms
 from jaxshard.layers.base import Initializer, Layer, LayerOptions
 from jaxshard.layers.cache import LayerCache
 from jaxshard.layers.dropout import Dropout
@@ -24,6 +23,7 @@ class Attention(Layer):
 
     Args:
         num_kv_heads: Fewer key and value heads make grouped-query attention.
+        key_features: The width of what keys and values are projected from, if not `hidden_size`.
         fused: One projection for q, k and v.
         implementation: A back end of `flash_attention`.
     """
@@ -35,6 +35,7 @@ class Attention(Layer):
         *,
         num_kv_heads: int | None = None,
         head_dim: int | None = None,
+        key_features: int | None = None,
         fused: bool = False,
         qkv_bias: bool = True,
         output_bias: bool = True,
@@ -58,15 +59,19 @@ class Attention(Layer):
                 f"{num_kv_heads} key heads cannot serve {num_heads} query heads: they must divide "
                 "them, and equal them in a fused projection."
             )
+        if fused and key_features not in (None, hidden_size):
+            raise ValueError("A fused projection takes one width. Leave out key_features or fused.")
         self.head_dim = head_dim or hidden_size // num_heads
         self.head_plan = HeadPlan.of(num_heads, num_kv_heads, self.layout.size("heads"))
         self.causal, self.scale, self.window, self.rotary = causal, scale, window, rotary
         self.implementation, self.interpret = implementation, False
         self.fused = fused
 
-        def projection(heads: int, parts: int | None = None) -> ColumnParallelLinear:
+        def projection(
+            heads: int, features: int | None = None, parts: int | None = None
+        ) -> ColumnParallelLinear:
             return ColumnParallelLinear(
-                hidden_size,
+                features or hidden_size,
                 heads * self.head_dim,
                 use_bias=qkv_bias,
                 kernel_init=kernel_init,
@@ -79,7 +84,7 @@ class Attention(Layer):
             self.qkv = projection(num_heads, parts=3)
         else:
             self.query = projection(num_heads)
-            self.key, self.value = projection(num_kv_heads), projection(num_kv_heads)
+            self.key, self.value = (projection(num_kv_heads, key_features) for _ in "kv")
         self.output = RowParallelLinear(
             num_heads * self.head_dim,
             hidden_size,
@@ -102,7 +107,10 @@ class Attention(Layer):
         causal: bool | None = None,
         scale: Any = None,
         window: Any = None,
+        bias: Any = None,
         query_bias: Callable[[jax.Array], FactoredBias] | None = None,
+        head_mask: Any = None,
+        remembered: tuple[jax.Array, jax.Array] | None = None,
         cache: LayerCache | None = None,
         output_attentions: bool = False,
     ) -> Any:
@@ -112,6 +120,9 @@ class Attention(Layer):
             attention_mask: `[batch, keys]` with 1 to keep, or four axes that broadcast against
                 the scores: booleans, or floats to add.
             keys, values: What to project k and v from; by default `hidden`, and `keys`.
+            bias: Added to the scores, beside the mask.
+            head_mask: `[batch or 1, heads]`, which multiplies each head's weights.
+            remembered: What `remember` returned, in place of `keys`.
             query_bias: Makes a bias from the projected `[batch, length, heads, head_dim]` queries.
             cache: The past keys and values, which also hold the mask. It is returned second.
             position_ids: For rotary embeddings. By default they follow from the mask.
@@ -120,9 +131,15 @@ class Attention(Layer):
         """
         if hidden.ndim != 3:
             raise ValueError(f"Attention takes [batch, length, hidden], not shape {hidden.shape}.")
-        key_mask, bias = split_mask(attention_mask)
+        key_mask, additive = split_mask(attention_mask)
+        if additive is not None:
+            bias = additive if bias is None else bias + additive
         causal = self.causal if causal is None else causal
-        q, k, v = self._project(hidden, keys, values)
+        if remembered is None:
+            q, k, v = self._project(hidden, keys, values)
+        else:
+            q = self._by_head(self.query(hidden, self._arrangements[0]))
+            k, v = (array.swapaxes(1, 2) for array in remembered)
         if self.rotary is not None:
             if position_ids is None:
                 position_ids = positions_from(hidden.shape[1], key_mask, segment_ids)
@@ -131,8 +148,8 @@ class Attention(Layer):
         if cache is not None:
             k, v, cache = cache.extended(k, v)
             order = (cache.query_order, cache.key_order)
-            if q.shape[1] == 1:  # one row of scores needs no tiles, and tiling would copy the cache
-                implementation = "reference"
+        if q.shape[1] == 1 and not (cache is None and remembered is None):
+            implementation = "reference"  # one row needs no tiles, and tiling would copy the cache
         scores = (len(q), self.head_plan.heads, q.shape[1], k.shape[1])
         window = self.window if window is None else window
         terms = build_terms(scores, causal, window, key_mask, segment_ids, bias, order)
@@ -151,10 +168,19 @@ class Attention(Layer):
             causal=causal,
             interpret=self.interpret,
         )
+        if head_mask is not None:
+            gain = self._spread(jnp.asarray(head_mask, out.dtype))
+            out *= gain[:, None, :, None]
+            weights = weights * gain[:, :, None, None] if output_attentions else None
         out = self.output(out.reshape(*out.shape[:2], -1), self._arrangements[0])
         if cache is not None:
             return out, cache
         return (out, self.head_plan.true_heads(weights)) if output_attentions else out
+
+    def remember(self, keys: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The `[batch, heads, length, head_dim]` k and v of a sequence that many calls read."""
+        k, v = (self._by_head(part(keys, self._arrangements[1])) for part in (self.key, self.value))
+        return k.swapaxes(1, 2), v.swapaxes(1, 2)
 
     @property
     def _arrangements(self) -> tuple[Any, Any]:
@@ -173,9 +199,12 @@ class Attention(Layer):
         else:
             flat = [self.query(hidden, for_queries)]
             flat += [self.key(sources[1], for_keys), self.value(sources[2], for_keys)]
-        split = (array.reshape(*array.shape[:2], -1, self.head_dim) for array in flat)
-        return [self.layout.constrain(array, "batch", "length", "heads") for array in split]
+        return [self._by_head(array) for array in flat]
 
-    def _spread(self, terms: Terms) -> Terms:
+    def _by_head(self, flat: jax.Array) -> jax.Array:
+        split = flat.reshape(*flat.shape[:2], -1, self.head_dim)
+        return self.layout.constrain(split, "batch", "length", "heads")
+
+    def _spread(self, terms: Any) -> Any:
         spread = self._arrangements[0]
         return jax.tree.map(lambda t: spread(t, 1) if spread and t.shape[1] > 1 else t, terms)

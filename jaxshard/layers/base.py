@@ -65,6 +65,13 @@ class Layer(nnx.Module):
             rngs=rngs, mesh=self.layout, dtype=self.dtype, param_dtype=self.param_dtype
         )
 
+    def wide_options(self, rngs: nnx.Rngs) -> LayerOptions:
+        """`options` with float32 in place of float16, for a part that would overflow it."""
+        dtype, stored = (
+            "float32" if own == jnp.float16 else own for own in (self.dtype, self.param_dtype)
+        )
+        return LayerOptions(rngs=rngs, mesh=self.layout, dtype=dtype, param_dtype=stored)
+
     def parameter(
         self,
         init: Initializer,

@@ -10,12 +10,16 @@ from jaxshard.layers.dropout import Dropout
 
 
 class TransformerBlock(Layer):
-    """Attention, then an MLP, each behind a norm and on a residual connection.
+    """Attention, then an MLP, each with a norm and on a residual connection.
 
     Args:
         dropout: The rate on each branch's output.
         residual_after_norm: The residual is the norm's output, not its input.
+        norm_last: Each norm follows its residual sum, as in BERT.
     """
+
+    attention: Any
+    mlp: Any
 
     def __init__(
         self,
@@ -26,38 +30,42 @@ class TransformerBlock(Layer):
         mlp: nnx.Module,
         dropout: float = 0.0,
         residual_after_norm: bool = False,
+        norm_last: bool = False,
         **options: Unpack[LayerOptions],
     ) -> None:
         super().__init__(**options)
-        self.attention_norm, self.attention = attention_norm, attention
-        self.mlp_norm, self.mlp = mlp_norm, mlp
-        self.attention_dropout = Dropout(dropout, rngs=options["rngs"], mesh=self.layout)
-        self.mlp_dropout = Dropout(dropout, rngs=options["rngs"], mesh=self.layout)
-        self.residual_after_norm = residual_after_norm
+        self.dropout_rate = dropout
+        self.add_branch("attention", attention, attention_norm, options["rngs"])
+        self.add_branch("mlp", mlp, mlp_norm, options["rngs"])
+        self.residual_after_norm, self.norm_last = residual_after_norm, norm_last
         self.remat_part: str | None = None  # a LayerStack sets it
+
+    def add_branch(self, name: str, layer: nnx.Module, norm: nnx.Module, rngs: nnx.Rngs) -> None:
+        """Holds a layer, with its norm and dropout, under a name that ends in attention or mlp."""
+        setattr(self, name, layer)
+        setattr(self, f"{name}_norm", norm)
+        setattr(self, f"{name}_dropout", Dropout(self.dropout_rate, rngs=rngs, mesh=self.layout))
 
     def __call__(self, hidden: jax.Array, attention_mask: Any = None, **inputs: Any) -> Any:
         """Takes the arguments of `Attention`, and returns as it does."""
-
-        def attend(block: Any, hidden: jax.Array) -> Any:
-            normed = block._pin(block.attention_norm(hidden))
-            result = block.attention(normed, attention_mask, **inputs)
-            update, *more = result if isinstance(result, tuple) else (result,)
-            return block._add(hidden, normed, block.attention_dropout(update)), *more
-
-        def feed_forward(block: Any, hidden: jax.Array) -> jax.Array:
-            normed = block._pin(block.mlp_norm(hidden))
-            return block._add(hidden, normed, block.mlp_dropout(block.mlp(normed)))
-
-        hidden, *more = self._run("attention", attend, self._pin(hidden.astype(self.dtype)))
-        hidden = self._run("mlp", feed_forward, hidden)
+        hidden, *more = self.branch("attention", hidden, attention_mask, **inputs)
+        (hidden,) = self.branch("mlp", hidden)
         return (hidden, *more) if more else hidden
 
-    def _run(self, part: str, function: Any, hidden: jax.Array) -> Any:
-        return (jax.checkpoint(function) if part == self.remat_part else function)(self, hidden)
+    def branch(self, name: str, hidden: jax.Array, *args: Any, **inputs: Any) -> tuple[Any, ...]:
+        """The residual stream after one branch, then whatever else its layer returned."""
 
-    def _add(self, hidden: jax.Array, normed: jax.Array, update: jax.Array) -> jax.Array:
-        return self._pin((normed if self.residual_after_norm else hidden) + update)
+        def run(block: Any, hidden: jax.Array) -> tuple[Any, ...]:
+            layer, norm, drop = (getattr(block, name + end) for end in ("", "_norm", "_dropout"))
+            normed = hidden if block.norm_last else block._pin(norm(hidden))
+            result = layer(normed, *args, **inputs)
+            update, *more = result if isinstance(result, tuple) else (result,)
+            hidden = block._pin((normed if block.residual_after_norm else hidden) + drop(update))
+            return (block._pin(norm(hidden)) if block.norm_last else hidden), *more
+
+        recompute = self.remat_part is not None and name.endswith(self.remat_part)
+        hidden = self._pin(hidden.astype(self.dtype))
+        return (jax.checkpoint(run) if recompute else run)(self, hidden)
 
     def _pin(self, hidden: jax.Array) -> jax.Array:
         return self.layout.constrain(hidden, "batch", "sequence")

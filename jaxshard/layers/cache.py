@@ -13,6 +13,14 @@ from jaxshard.trees import is_traced
 _AXES = ("layers", "batch", "heads")
 
 
+class Memory(NamedTuple):
+    """What each decoder layer reads of an encoder's output, laid out like a cache's entries."""
+
+    keys: Any
+    values: Any
+    mask: jax.Array  # [batch, encoder length]
+
+
 class KVCache(NamedTuple):
     """A decoder's past, from `model.init_cache`. Donate it to a jitted step to update it in place.
 
@@ -24,6 +32,7 @@ class KVCache(NamedTuple):
     values: Any
     order: jax.Array  # [batch, capacity]: how many real tokens precede each entry; -1 if it is none
     length: jax.Array  # entries written so far, padding included
+    memory: Memory | None = None  # of an encoder-decoder model
 
     @classmethod
     def empty(cls, stack: Any, batch_size: int, capacity: int) -> "KVCache":
@@ -53,14 +62,26 @@ class KVCache(NamedTuple):
         return self.order.max(1, keepdims=True) + jnp.cumsum(real, 1, dtype=jnp.int32)
 
     def pinned(self, layout: Layout) -> "KVCache":
-        keys, values = jax.tree.map(lambda array: layout.constrain(array, *_AXES), self[:2])
-        order, length = layout.constrain(self.order, "batch"), layout.constrain(self.length)
-        return KVCache(keys, values, order, length)
+        def pin(array: jax.Array) -> jax.Array:
+            return layout.constrain(array, *(_AXES if _by_layer(array) else ("batch",)))
+
+        return jax.tree.map(pin, self)
 
     def select_rows(self, rows: jax.Array) -> "KVCache":
         """A cache of the given rows, which may repeat."""
-        keys, values = jax.tree.map(lambda array: array[:, rows], self[:2])
-        return KVCache(keys, values, self.order[rows], self.length)
+
+        def select(array: jax.Array) -> jax.Array:
+            return array[:, rows] if _by_layer(array) else array[rows] if array.ndim else array
+
+        return jax.tree.map(select, self)
+
+    def unstacked(self, layers: int) -> "KVCache":
+        """The same cache with each stacked array as a tuple by layer."""
+        return jax.tree.map(lambda a: tuple(jnp.split(a, layers)) if _by_layer(a) else a, self)
+
+
+def _by_layer(array: jax.Array) -> bool:
+    return array.ndim == 5
 
 
 class LayerCache(NamedTuple):

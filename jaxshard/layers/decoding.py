@@ -29,9 +29,14 @@ class Unstacked(nnx.Module):
         )
         self.layers = self.layout.pin_variables(self.layers)
 
-    def cache_from(self, cache: KVCache) -> KVCache:
-        keys, values = (tuple(jnp.split(array, len(self.layers))) for array in cache[:2])
-        return cache._replace(keys=keys, values=values)
+
+def empty_cache(stack: LayerStack, batch_size: int, capacity: int) -> KVCache:
+    if min(batch_size, capacity) < 1:
+        raise ValueError(f"A cache of {batch_size} rows and {capacity} tokens holds nothing.")
+    return _empty(stack, batch_size, capacity)
+
+
+_empty = jit_arrays(KVCache.empty)
 
 
 def run_cached(
@@ -47,15 +52,19 @@ def run_cached(
         cache.order, jnp.where(real, order, HIDDEN), (0, cache.length)
     )
     view = LayerCache(cache.keys, cache.values, 0, cache.length, all_order, order)
+    memory = cache.memory
     if isinstance(stack, Unstacked):
-        hidden, keys, values = _unrolled(stack, hidden, view, arguments)
+        hidden, keys, values = _unrolled(stack, hidden, view, memory, arguments)
     else:
         run = _scanned if stack.stages == 1 else _pipelined
-        hidden, keys, values = run(stack, stack.scanned_inputs(), hidden, view, arguments)
+        layers, settings, filled = stack.scanned_inputs()
+        own: Any = {name: values[:, 0] for name, values in settings.items()}
+        own |= {} if memory is None else {"remembered": memory[:2]}
+        hidden, keys, values = run(stack, (layers, own, filled), hidden, view, arguments)
         dropout.advance(stack)
     length = cache.length + real.shape[1]
     hidden = jnp.where(length > cache.capacity, jnp.nan, hidden)  # under jit nothing can raise
-    return hidden, KVCache(keys, values, all_order, length).pinned(stack.layout)
+    return hidden, KVCache(keys, values, all_order, length, memory).pinned(stack.layout)
 
 
 @jit_arrays
@@ -63,10 +72,14 @@ def _apply(layer: Any, hidden: jax.Array, view: LayerCache, arguments: Any) -> A
     return layer(hidden, cache=view, **arguments)
 
 
-def _unrolled(stack: Unstacked, hidden: jax.Array, view: LayerCache, arguments: Any) -> Any:
+def _unrolled(
+    stack: Unstacked, hidden: jax.Array, view: LayerCache, memory: Any, arguments: Any
+) -> Any:
     keys, values = [], []
     for index, layer in enumerate(stack.layers):
-        own = {name: np.asarray(settings)[index] for name, settings in stack.per_layer}
+        own: Any = {name: np.asarray(settings)[index] for name, settings in stack.per_layer}
+        if memory is not None:
+            own["remembered"] = (memory.keys[index][0], memory.values[index][0])
         held = view._replace(keys=view.keys[index], values=view.values[index])
         hidden, held = _apply(layer, hidden, held, arguments | own)
         keys.append(held.keys)
@@ -78,8 +91,7 @@ def _scanned(
     stack: LayerStack, stacked: Any, hidden: jax.Array, view: LayerCache, arguments: Any
 ) -> Any:
     def step(carry: Any, slot: Any) -> tuple[Any, None]:
-        (hidden, keys, values, index), (layer, settings, filled) = carry, slot
-        own = {name: values[0] for name, values in settings.items()}
+        (hidden, keys, values, index), (layer, own, filled) = carry, slot
         held = view._replace(keys=keys, values=values, slot=index)
         result, held = layer(hidden, cache=held, **arguments, **own)
         hidden = result if filled is None else jnp.where(filled, result, hidden)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxshard.layers.base import Initializer, Layer, LayerOptions, recomputed
+from jaxshard.layers.dropout import Dropout
 from jaxshard.layers.linear import ColumnParallelLinear, RowParallelLinear
 
 Activation = Callable[[jax.Array], jax.Array]
@@ -41,7 +42,12 @@ def get_activation(activation: str | Activation) -> Activation:
 
 
 class MLP(Layer):
-    """`down(activation(up(x)))`, or with `gated`, `down(activation(gate(x)) * up(x))`."""
+    """`down(activation(up(x)))`, or with `gated`, `down(activation(gate(x)) * up(x))`.
+
+    Args:
+        dropout: The rate on what enters `down`.
+        wide_output: Keeps `down` in float32 where the rest is float16, in which it may overflow.
+    """
 
     def __init__(
         self,
@@ -51,6 +57,8 @@ class MLP(Layer):
         activation: str | Activation = "gelu",
         gated: bool = False,
         use_bias: bool = True,
+        dropout: float = 0.0,
+        wide_output: bool = False,
         kernel_init: Initializer | None = None,
         output_init: Initializer | None = None,
         **options: Unpack[LayerOptions],
@@ -63,14 +71,17 @@ class MLP(Layer):
         self.gate = nnx.data(widen() if gated else None)
         self.up = widen()
         shared["kernel_init"] = output_init or kernel_init
+        if wide_output:
+            shared.update(self.wide_options(options["rngs"]))
         self.down = RowParallelLinear(intermediate_size, hidden_size, **shared)
+        self.dropout = Dropout(dropout, rngs=options["rngs"], mesh=self.layout)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        activation = get_activation(self.activation)
+        activation, narrow = get_activation(self.activation), self.down.dtype
 
         def activate(first: jax.Array, second: Any = 1) -> jax.Array:
             wide = first.astype(jnp.promote_types(first.dtype, jnp.float32))  # x**3 overflows fp16
-            return (activation(wide) * second).astype(first.dtype)
+            return (activation(wide) * second).astype(narrow)
 
         inputs = (self.up(x),) if self.gate is None else (self.gate(x), self.up(x))
-        return self.down(recomputed(activate)(*inputs))
+        return self.down(self.dropout(recomputed(activate)(*inputs)))

@@ -9,7 +9,24 @@ from flax import nnx
 from jaxshard.layers.base import Layer, LayerOptions, recomputed
 
 
-class RMSNorm(Layer):
+class _Norm(Layer):
+    epsilon: float
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        def run(norm: _Norm, x: jax.Array) -> jax.Array:
+            wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+            return norm._normalise(wide).astype(norm.dtype)
+
+        return recomputed(run)(self, x)
+
+    def _normalise(self, x: jax.Array) -> jax.Array:
+        return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.epsilon)
+
+    def _spread(self, parameter: nnx.Param, like: jax.Array) -> jax.Array:
+        return jnp.broadcast_to(self.read(parameter, like.dtype), like.shape)
+
+
+class RMSNorm(_Norm):
     """Divides by the root mean square, then scales."""
 
     def __init__(
@@ -19,29 +36,29 @@ class RMSNorm(Layer):
         self.epsilon = epsilon
         self.scale = self.parameter(jax.nn.initializers.ones, (features,), (None,), options["rngs"])
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        def run(norm: RMSNorm, x: jax.Array) -> jax.Array:
-            wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
-            return norm._normalise(wide).astype(norm.dtype)
-
-        return recomputed(run)(self, x)
-
     def _normalise(self, x: jax.Array) -> jax.Array:
-        x *= jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.epsilon)
-        return x * self._spread(self.scale, x)
-
-    def _spread(self, parameter: nnx.Param, like: jax.Array) -> jax.Array:
-        return jnp.broadcast_to(self.read(parameter, like.dtype), like.shape)
+        return super()._normalise(x) * self._spread(self.scale, x)
 
 
-class LayerNorm(RMSNorm):
-    """Subtracts the mean, divides by the standard deviation, then scales and shifts."""
+class LayerNorm(_Norm):
+    """Subtracts the mean, divides by the standard deviation and, if `affine`, scales and shifts."""
 
     def __init__(
-        self, features: int, *, epsilon: float = 1e-5, **options: Unpack[LayerOptions]
+        self,
+        features: int,
+        *,
+        epsilon: float = 1e-5,
+        affine: bool = True,
+        **options: Unpack[LayerOptions],
     ) -> None:
-        super().__init__(features, epsilon=epsilon, **options)
-        self.bias = self.parameter(jax.nn.initializers.zeros, (features,), (None,), options["rngs"])
+        super().__init__(**options)
+        self.epsilon, self.affine = epsilon, affine
+        if affine:
+            self.scale, self.bias = (
+                self.parameter(init, (features,), (None,), options["rngs"])
+                for init in (jax.nn.initializers.ones, jax.nn.initializers.zeros)
+            )
 
     def _normalise(self, x: jax.Array) -> jax.Array:
-        return super()._normalise(x - x.mean(-1, keepdims=True)) + self._spread(self.bias, x)
+        x = super()._normalise(x - x.mean(-1, keepdims=True))
+        return x * self._spread(self.scale, x) + self._spread(self.bias, x) if self.affine else x

@@ -51,8 +51,11 @@ class PretrainedModel(Layer):
     unused: ClassVar[tuple[str, ...]] = ()  # globs for stored buffers and other models' parts
     sub_config: ClassVar[str | None] = None  # where a composite config keeps this model's
     positional: ClassVar[tuple[str, ...]]  # the arguments of a call that need no name
-    # If the loss ties rows together, these arguments ask for it, and batches are never cut.
-    whole_batch_loss: ClassVar[Mapping[str, Any]] = {}
+    float32_parts: ClassVar[tuple[str, ...]] = ()  # globs for what stays float32 under float16
+    # Set if rows are scored against each other, to the arguments that ask for that loss, if it has
+    # one. Batches are then never cut.
+    whole_batch_loss: ClassVar[Mapping[str, Any] | None] = None
+    text_config_name: ClassVar[str] = "text_config"  # the sub-config that holds the vocabulary
 
     def __init__(
         self,
@@ -74,6 +77,11 @@ class PretrainedModel(Layer):
             )
         self.origin = Origin(copy.deepcopy(config))
         self.attention, self.remat, self.vocab_multiple = attention, remat, vocab_multiple
+
+    @classmethod
+    def table_for(cls, config: Any) -> WeightTable:
+        """The weight table, in a family where names depend on the config."""
+        return cls.table
 
     @property
     def config(self) -> Any:

@@ -6,15 +6,12 @@ import jax
 import jax.numpy as jnp
 
 from jaxshard.layers.cache import KVCache
-from jaxshard.layers.decoding import run_cached
+from jaxshard.layers.decoding import empty_cache, run_cached
 from jaxshard.layers.embedding import VocabParallelEmbedding, checked_ids
 from jaxshard.layers.stack import LayerStack
 from jaxshard.models.base import SingleStack
 from jaxshard.models.outputs import NOT_GATHERED, BaseModelOutput, ByLayer
 from jaxshard.models.text_inputs import TextInputs, text_inputs
-from jaxshard.trees import jit_arrays
-
-_empty_cache = jit_arrays(KVCache.empty)
 
 
 class DecoderModel(SingleStack):
@@ -40,9 +37,7 @@ class DecoderModel(SingleStack):
 
         Pass it as `cache=` with the new tokens only; the output's `cache` then holds them too.
         """
-        if min(batch_size, capacity) < 1:
-            raise ValueError(f"A cache of {batch_size} rows and {capacity} tokens holds nothing.")
-        return _empty_cache(self.get_stack(), batch_size, capacity)
+        return empty_cache(self.get_stack(), batch_size, capacity)
 
     def prepare(self, *, cache: KVCache | None = None, **arguments: Any) -> TextInputs:
         wanted = self.wanted_outputs(arguments, self.decoder.arguments)
@@ -112,13 +107,17 @@ class DecoderModel(SingleStack):
         }
 
     def head(self, hidden: jax.Array, inputs: TextInputs, by_layer: ByLayer = NOT_GATHERED) -> Any:
-        hidden = self.decoder.norm(hidden)
+        hidden = self.finish(hidden)
         output = self.output_from(hidden, inputs)
         vars(output).update(by_layer.fields(hidden))
         return output
 
+    def finish(self, hidden: jax.Array) -> jax.Array:
+        """What a head reads, from the stack's output."""
+        return self.decoder.finish(hidden)
+
     def output_from(self, hidden: jax.Array, inputs: TextInputs) -> Any:
-        """The output, from the hidden states after the final norm."""
+        """The output, from what `finish` returned."""
         raise NotImplementedError
 
 
@@ -146,9 +145,10 @@ class Decoder(DecoderModel):
         return None
 
     def embed(self, inputs: TextInputs) -> jax.Array:
-        if inputs.input_ids is None:
-            return inputs.inputs_embeds.astype(self.dtype)
-        return self.token_embedding(inputs.input_ids)
+        return inputs.embedded(self.token_embedding)
+
+    def finish(self, hidden: jax.Array) -> jax.Array:
+        return self.norm(hidden)
 
     def output_from(self, hidden: jax.Array, inputs: TextInputs) -> BaseModelOutput:
         return BaseModelOutput(last_hidden_state=hidden)

@@ -1,6 +1,5 @@
 """The heads that go on any decoder: language model, sequence classifier, token classifier."""
 
-import functools
 from typing import Any, ClassVar, Unpack
 
 import jax
@@ -9,12 +8,12 @@ import numpy as np
 
 from jaxshard.layers.base import LayerOptions, Normal
 from jaxshard.layers.dropout import Dropout
-from jaxshard.layers.embedding import IGNORED, VocabParallelEmbedding, checked_ids
+from jaxshard.layers.embedding import IGNORED, checked_ids
 from jaxshard.layers.linear import Linear
-from jaxshard.layers.loss import cross_entropy
 from jaxshard.models.base import ModelOptions
 from jaxshard.models.classification import class_loss, classification_loss, sequence_labels
 from jaxshard.models.decoder import Decoder, DecoderModel
+from jaxshard.models.language_head import LanguageHead
 from jaxshard.models.naming import label_weights, nested
 from jaxshard.models.outputs import CausalLMOutput, ClassifierOutput
 from jaxshard.models.text_inputs import TextInputs, per_token
@@ -57,26 +56,12 @@ class DecoderWithHead(DecoderModel):
         return not name.startswith(f"{self.base_prefix}.")
 
 
-class CausalLM(DecoderWithHead):
+class CausalLM(LanguageHead, DecoderWithHead):
     """Predicts the next token, through the input embedding if the config ties the two."""
 
     def build_head(self, options: LayerOptions) -> None:
-        self.tied = bool(self.config.tie_word_embeddings)
-        if not self.tied:
-            self.lm_head = VocabParallelEmbedding(
-                self.config.vocab_size,
-                self.config.hidden_size,
-                vocab_multiple=self.vocab_multiple,
-                embedding_init=Normal(self.config.initializer_range),
-                **options,
-            )
-
-    def get_output_embeddings(self) -> VocabParallelEmbedding:
-        return self.get_input_embeddings() if self.tied else self.lm_head
-
-    def tied_names(self) -> dict[str, str]:
-        embedding = self.get_input_embeddings().embedding.get_metadata()["stored"].names[0]
-        return {"lm_head.weight": embedding} if self.tied else {}
+        deviation = getattr(self.config, "init_std", None) or self.config.initializer_range
+        self.build_language_head(self.config.tie_word_embeddings, Normal(deviation), options)
 
     def prepare(
         self, *, labels: Any = None, logits_to_keep: Any = 0, **arguments: Any
@@ -91,23 +76,10 @@ class CausalLM(DecoderWithHead):
         return inputs._replace(labels=labels, for_head=_kept(logits_to_keep, inputs.shape[1]))
 
     def output_from(self, hidden: jax.Array, inputs: TextInputs) -> CausalLMOutput:
-        head, kept = self.get_output_embeddings(), inputs.for_head
+        kept = inputs.for_head
         shown = hidden[:, -kept:] if isinstance(kept, int) else hidden[:, np.array(kept)]
-        if inputs.labels is None:
-            return CausalLMOutput(logits=head.attend(shown))
-        # A copy, so that logits read after an update are still this call's.
-        logits = functools.partial(_late_logits, jax.tree.map(lambda array: array, head), shown)
-        loss: Any = cross_entropy(hidden, head, inputs.targets(), shift=True)
-        return CausalLMOutput(logits=logits, **loss)
-
-
-def _late_logits(head: VocabParallelEmbedding, hidden: jax.Array) -> jax.Array:
-    if any(not is_traced(array) and array.is_deleted() for array in jax.tree.leaves(head)):
-        raise ValueError(
-            "These logits were left until they were read, and a step has since donated the "
-            "weights. Read them before the step, or call the model without labels."
-        )
-    return head.attend(hidden)
+        targets = None if inputs.labels is None else inputs.targets()
+        return CausalLMOutput(**self.scored(hidden, shown, targets, shift=True))
 
 
 def _kept(logits_to_keep: Any, length: int) -> int | tuple[int, ...]:

@@ -38,6 +38,7 @@ class PooledOutput(Output):
     pooler_output: Any = None
     hidden_states: Layers = None
     attentions: Layers = None
+    cross_attentions: Layers = None
 
 
 class ClassifierOutput(Output):

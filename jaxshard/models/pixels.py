@@ -20,13 +20,14 @@ class ImageInputs(NamedTuple):
 def channels_last(pixel_values: Any, config: Any, *, any_size: bool = False, hint: str = "") -> Any:
     """A processor's `[batch, channels, height, width]` output, checked and made channels-last."""
     size, patch = pair(config.image_size), pair(config.patch_size)
-    expected = f"[batch, {config.num_channels}, {size[0]}, {size[1]}]"
+    channels = getattr(config, "num_channels", 3)
+    expected = f"[batch, {channels}, {size[0]}, {size[1]}]"
     if pixel_values is None:
         raise ValueError(f"Pass pixel_values, of shape {expected}.")
     pixels = as_array(pixel_values, "pixel_values")
     wrong = f"pixel_values has shape {pixels.shape}, but must be {expected}."
-    if pixels.ndim != 4 or not len(pixels) or pixels.shape[1] != config.num_channels:
-        if pixels.ndim == 4 and pixels.shape[3] == config.num_channels:
+    if pixels.ndim != 4 or not len(pixels) or pixels.shape[1] != channels:
+        if pixels.ndim == 4 and pixels.shape[3] == channels:
             raise ValueError(f"{wrong} It looks channels-last: use .transpose(0, 3, 1, 2).")
         raise ValueError(f"{wrong} The model's processor makes that, with return_tensors='np'.")
     whole_patches = tuple(side - side % step for side, step in zip(size, patch, strict=True))

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from jaxshard.models import gpt, qwen2, sam, siglip
+from jaxshard.models import blip2, gpt, opt, qwen2, sam, siglip, t5
 from jaxshard.models.base import PretrainedModel
 
 CLASSES: dict[str, type[PretrainedModel]] = {
     name: getattr(family, name)
-    for family in (gpt, qwen2, sam, siglip)
+    for family in (gpt, qwen2, opt, t5, sam, siglip, blip2)
     for name in family.__all__
     if PretrainedModel in getattr(getattr(family, name), "__mro__", ())
 }
@@ -16,11 +16,16 @@ DEFAULT_CLASSES = {
     "gpt2": "GPT2LMHeadModel",
     "qwen2": "Qwen2ForCausalLM",
     "llama": "LlamaForCausalLM",
+    "opt": "OPTForCausalLM",
+    "t5": "T5ForConditionalGeneration",
     "sam": "SamModel",
     "sam_vision_model": "SamVisionModel",
     "siglip": "SiglipModel",
     "siglip_vision_model": "SiglipVisionModel",
     "siglip_text_model": "SiglipTextModel",
+    "blip-2": "Blip2ForConditionalGeneration",
+    "blip_2_vision_model": "Blip2VisionModel",
+    "blip_2_qformer": "Blip2QFormerModel",
 }
 
 

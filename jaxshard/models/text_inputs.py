@@ -30,6 +30,11 @@ class TextInputs(NamedTuple):
     def shape(self) -> tuple[int, int]:
         return (self.inputs_embeds if self.input_ids is None else self.input_ids).shape[:2]
 
+    def embedded(self, table: Any) -> jax.Array:
+        if self.inputs_embeds is None:
+            return table(self.input_ids)
+        return self.inputs_embeds.astype(table.dtype)
+
     def targets(self) -> jax.Array:
         """The labels, less those that only left padding or another document could predict."""
         predictable = jnp.ones(self.shape, bool)
@@ -100,10 +105,10 @@ def checked_tokens(config: Any, input_ids: Any, inputs_embeds: Any) -> TextInput
         raise ValueError("Pass either input_ids or inputs_embeds.")
     if input_ids is None:
         embeds = as_array(inputs_embeds, "inputs_embeds")
-        if embeds.shape[2:] != (config.hidden_size,) or embeds.size == 0:
+        width = getattr(config, "word_embed_proj_dim", config.hidden_size)  # OPT's may be narrower
+        if embeds.shape[2:] != (width,) or embeds.size == 0:
             raise ValueError(
-                f"inputs_embeds has shape {embeds.shape}, but must be [batch, length, "
-                f"{config.hidden_size}]."
+                f"inputs_embeds has shape {embeds.shape}, but must be [batch, length, {width}]."
             )
         return TextInputs(inputs_embeds=embeds)
     ids = as_array(input_ids, "input_ids")

@@ -67,8 +67,10 @@ def value_and_grad(
     arguments = {name: value for name, value in batch.items() if name != "extra"}
     ours: Any = model if isinstance(model, PretrainedModel) and model.has_standard_call() else None
     if loss_fn is None:
-        arguments = {**getattr(model, "whole_batch_loss", {}), **arguments}
-    coupled = any(getattr(part, "whole_batch_loss", None) for _, part in nnx.iter_modules(model))
+        arguments = {**(getattr(model, "whole_batch_loss", None) or {}), **arguments}
+    coupled = any(
+        getattr(part, "whole_batch_loss", None) is not None for _, part in nnx.iter_modules(model)
+    )
     inputs = arguments if ours is None else ours.prepare(**arguments)
     cut = plan.stages > 1 and plan.name != "gpipe"
     cut = cut and isinstance(ours, SingleStack) and ours.can_cut(inputs)
@@ -119,7 +121,7 @@ def _step(static: Static, state: Any, inputs: Any, batch: Any) -> Any:
         if way.whole and isinstance(module, LayerStack):
             module.microbatches = plan.microbatches
     # Only where rows are known to be independent can replicas run apart.
-    apart = way.prepared and not model.whole_batch_loss
+    apart = way.prepared and model.whole_batch_loss is None
     replicas = Replicas(model, wrt, layout, layout.replica_axes if apart else ())
     inputs, batch = (Microbatches(tree, rows, count, layout) for tree in (inputs, batch))
     if way.one_f_one_b:

@@ -1,6 +1,5 @@
 """Adding, switching off and merging LoRA adapters."""
 
-import dataclasses
 import re
 import warnings
 from collections.abc import Callable, Collection, Sequence
@@ -12,7 +11,7 @@ from flax import nnx
 
 from jaxshard.layers.lora import Adapter
 from jaxshard.layers.stack import build_stacked
-from jaxshard.models.decoder_heads import CausalLM
+from jaxshard.models.blip2 import Blip2Model
 from jaxshard.models.naming import Stored, recatalogue, stored_as
 from jaxshard.noise import check_rate
 from jaxshard.training.filters import select
@@ -85,7 +84,9 @@ def keep_whole(model: nnx.Module, names: Collection[str]) -> None:
 def _targeted(sites: list[Site], targets: str | Sequence[str] | None) -> list[Site]:
     sites = [site for site in sites if site.is_called]
     if targets is None or targets == "all-linear":
-        return [site for site in sites if site.names[0] not in ("lm_head", *CLASSIFIER_HEADS)]
+        return [
+            site for site in sites if site.owner is None and site.names[0] not in CLASSIFIER_HEADS
+        ]
     patterns = [targets] if isinstance(targets, str) else list(targets)
 
     def matches(pattern: str, name: str) -> bool:
@@ -177,23 +178,21 @@ def merge_lora(model: Any) -> None:
     for site in sites:
         layer, adapter = site.layer, site.layer.adapter
         layer.adapter = nnx.data(None)
-        if site.padded_outputs is not None and isinstance(model, CausalLM) and model.tied:
-            layer = _untie(model)  # the adapter changed the head, and not the embedding
-        weight = layer.kernel if site.padded_outputs is None else layer.embedding
-        weight.set_value(_merged(weight, adapter, site.padded_outputs is not None))
+        is_head = site.owner is not None
+        if is_head and site.owner.tied:
+            layer = _untie(model, site.owner)  # the adapter changed the head, and not the embedding
+        weight = layer.embedding if is_head else layer.kernel
+        weight.set_value(_merged(weight, adapter, is_head))
     _retype(model, WholeParam, nnx.Param, lambda _: True)
     recatalogue(model)
 
 
-def _untie(model: Any) -> Any:
-    model.lm_head = nnx.clone(model.get_input_embeddings())
-    stored = stored_as("", model.lm_head.embedding)
-    model.lm_head.embedding.set_metadata(
-        stored=dataclasses.replace(stored, names=("lm_head.weight",))
-    )
-    model.tied = False
-    model.reconfigure(tie_word_embeddings=False)
-    return model.lm_head
+def _untie(model: Any, owner: Any) -> Any:
+    owner.untie()
+    for _, module in nnx.iter_modules(model):
+        if isinstance(module, Blip2Model):
+            module.reconfigure(text_config=module.language_model.config)
+    return owner.lm_head
 
 
 @jit_arrays

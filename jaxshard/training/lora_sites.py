@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from flax import nnx
 
 from jaxshard.layers.linear import Linear
-from jaxshard.models.decoder_heads import CausalLM
+from jaxshard.models.language_head import LanguageHead
 from jaxshard.models.naming import stored_as
 from jaxshard.trees import dotted, metadata
 
@@ -18,7 +18,8 @@ class Site(NamedTuple):
     names: tuple[str, ...]  # of the module, in each layer of a stack
     shape: tuple[int, ...]
     axes: tuple[str | None, ...]
-    padded_outputs: int | None = None  # set for a language model's head
+    padded_outputs: int | None = None
+    owner: Any = None  # the language model, if this is its head
 
     @property
     def is_called(self) -> bool:
@@ -40,10 +41,9 @@ def sites_of(model: nnx.Module) -> list[Site]:
                     module, weight, names, metadata(weight, "true_shape"), metadata(weight, "axes")
                 )
             )
-        elif isinstance(module, CausalLM):
+        elif isinstance(module, LanguageHead):
             head = module.get_output_embeddings()
             shape, axes = (metadata(head.embedding, name)[::-1] for name in ("true_shape", "axes"))
-            sites.append(
-                Site(head, head.embedding, ("lm_head",), shape, axes, head.embedding.shape[0])
-            )
+            names, rows = (module.head_name,), head.embedding.shape[0]
+            sites.append(Site(head, head.embedding, names, shape, axes, rows, module))
     return sites

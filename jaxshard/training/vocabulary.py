@@ -44,10 +44,10 @@ def resize_token_embeddings(model: Any, size: int) -> None:
         if isinstance(module, PretrainedModel):
             if hasattr(module.config, "vocab_size"):
                 module.reconfigure(vocab_size=size)
-            elif hasattr(module.config, "text_config"):
-                text = copy.deepcopy(module.config.text_config)
+            elif hasattr(module.config, name := module.text_config_name):
+                text = copy.deepcopy(getattr(module.config, name))
                 text.vocab_size = size
-                module.reconfigure(text_config=text)
+                module.reconfigure(**{name: text})
 
 
 @jit_arrays

@@ -10,6 +10,7 @@ from huggingface_hub.errors import StrictDataclassError
 
 from jaxshard.layers.images import pair
 from jaxshard.weights.json_files import json_bytes
+from jaxshard.weights.t5_head import head_fields, t5_config
 
 _ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_parameters")
 _OPTIONAL_KEYS = ("classifier_dropout", "head_dim")  # read by some models, declared by no config
@@ -69,19 +70,34 @@ def _overridden(content: Mapping[str, Any], config: Any, overrides: Mapping[str,
 def config_content(config: Any, architecture: str, dtype: Any) -> dict[str, Any]:
     """A config.json in the spellings of both transformers 4 and 5."""
     content = json.loads(config.to_json_string()) | {"architectures": [architecture]}
+    _spell_both_ways(content, config)
+    if "text_config" in config.sub_configs:
+        _spell_both_ways(content["text_config"], config.text_config)
+    return with_dtype(content, dtype)
+
+
+def _spell_both_ways(content: dict[str, Any], config: Any) -> None:
     if hasattr(config, "tie_word_embeddings"):
         content["tie_word_embeddings"] = config.tie_word_embeddings
+    if t5_config(config) is config:
+        content |= head_fields(config)
+        content.pop("separate_head", None)
     if rope := content.get("rope_parameters"):
         content["rope_theta"] = rope["rope_theta"]
         if rope.get("rope_type", "default") != "default":
             content["rope_scaling"] = {k: v for k, v in rope.items() if k != "rope_theta"}
-    return with_dtype(content, dtype)
 
 
 def with_dtype(content: dict[str, Any], dtype: Any) -> dict[str, Any]:
-    return (
-        content if dtype is None else content | dict.fromkeys(("dtype", "torch_dtype"), dtype.name)
-    )
+    """Names the type in the config, and in any part of it that names one."""
+    if dtype is None:
+        return content
+    names = dict.fromkeys(("dtype", "torch_dtype"), dtype.name)
+    parts = {key: part for key, part in content.items() if key.endswith("_config")}
+    typed = {
+        k: p | names for k, p in parts.items() if isinstance(p, dict) and any(map(p.get, names))
+    }
+    return content | typed | names
 
 
 def with_image_size(files: Mapping[str, bytes], config: Any) -> dict[str, bytes]:

@@ -18,6 +18,7 @@ from jaxshard.weights.configs import build_config, with_image_size
 from jaxshard.weights.matching import match_tensors, stored_dtype
 from jaxshard.weights.parameters import stored_parameters
 from jaxshard.weights.source import HUB_OPTIONS, Source
+from jaxshard.weights.t5_head import settle_head, t5_config
 from jaxshard.weights.tensors import progress, some
 
 _LAYOUT_OPTIONS = ("rules", "sequence_parallel", "pipeline_chunks")
@@ -74,14 +75,19 @@ def from_pretrained(
         return cls(config, mesh=layout, rngs=rngs, **options)
 
     model = _abstract(build)  # before the download, so that a bad option fails at once
+    if t5_config(config) is not None:
+        settle_head(config, found.tensors, found.config, more)
+        model = _abstract(build)
     resized = "image_size" in more or "image_size" in (more.get("vision_config") or ())
     tensors = match_tensors(model, found.tensors, resized, relabelled="num_labels" in more)
-    if param_dtype is None and stored_dtype(tensors) != model.param_dtype:
-        options["param_dtype"] = stored_dtype(tensors)
+    stored = stored_dtype(tensors, model.float32_parts)
+    if param_dtype is None and stored != model.param_dtype:
+        options["param_dtype"] = stored
         model = _abstract(build)
     _check_attention(model)
-    tensors = {name: tensor.astype(model.param_dtype, name) for name, tensor in tensors.items()}
     parameters = stored_parameters(model)
+    types = {name: p.variable.get_value().dtype for p in parameters for name in p.names}
+    tensors = {name: tensor.astype(types[name], name) for name, tensor in tensors.items()}
     if new := [name for p in parameters for name in p.names if name not in tensors]:
         warnings.warn(
             f"The checkpoint has no fitting {some(new)}: this head is new. Train it.", stacklevel=2

@@ -1,7 +1,7 @@
 """Accounting for every tensor of a checkpoint and every parameter of a model."""
 
 import fnmatch
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -82,7 +82,12 @@ def check_tensor(name: str, tensor: Tensor, shape: tuple[int, ...], cure: str) -
         )
 
 
-def stored_dtype(tensors: Mapping[str, Tensor]) -> Any:
-    """The one type of the floating-point tensors or, if they differ, one that holds them all."""
-    types = {t.dtype for t in tensors.values() if jnp.issubdtype(t.dtype, jnp.floating)}
+def stored_dtype(tensors: Mapping[str, Tensor], float32_parts: Sequence[str] = ()) -> Any:
+    """The one type of the floating-point tensors or, if they differ, one that holds them all.
+
+    A float16 model keeps its `float32_parts` wide, and so is still float16.
+    """
+    floats = {n: t.dtype for n, t in tensors.items() if jnp.issubdtype(t.dtype, jnp.floating)}
+    rest = {floats[n] for n in floats if not any(fnmatch.fnmatchcase(n, p) for p in float32_parts)}
+    types = rest if rest == {np.dtype("f2")} else set(floats.values())
     return types.pop() if len(types) == 1 and np.dtype("f8") not in types else np.dtype("f4")

@@ -22,6 +22,7 @@ from jaxshard.weights.tensors import Tensor, some
 _PREFIX = "base_model.model."
 _TASKS = {
     "CAUSAL_LM": ("ForCausalLM", "LMHeadModel"),
+    "SEQ_2_SEQ_LM": ("T5ForConditionalGeneration",),
     "SEQ_CLS": ("ForSequenceClassification",),
     "TOKEN_CLS": ("ForTokenClassification",),
 }

@@ -22,6 +22,7 @@ from jaxshard.weights.load import abstract_model
 from jaxshard.weights.matching import match_tensors, stored_dtype
 from jaxshard.weights.parameters import stored_tensors
 from jaxshard.weights.source import COMPANIONS, CONFIG, TOKENIZER_FILES, Source, read_files
+from jaxshard.weights.t5_head import settle_head, with_stored_head
 from jaxshard.weights.tensors import Tensor
 
 
@@ -54,7 +55,9 @@ def save_pretrained(
     tensors = {
         model.file_prefix + name: t for name, t in _cast(stored_tensors(model), dtype).items()
     }
-    config = config_content(model.config, architecture_of(model), stored_dtype(tensors))
+    tensors = with_stored_head(model.config, tensors)
+    stored = stored_dtype(tensors, model.float32_parts)
+    config = config_content(model.config, architecture_of(model), stored)
 
     write = functools.partial(safetensors_format.write, max_bytes=max_bytes)
     files = (
@@ -136,7 +139,9 @@ def _rewrite(
             f"{target} holds a model in the other format. Are SRC and OUT swapped? To replace it, "
             "pass --overwrite."
         )
-    match_tensors(abstract_model(build_config(found.config, {})), found.tensors)
+    config = build_config(found.config, {})
+    settle_head(config, found.tensors, found.config)
+    match_tensors(abstract_model(config), found.tensors)
     files = found.companions() | {CONFIG: json_bytes(with_dtype(found.config, dtype))}
     write_folder(target, MODEL, files, _cast(found.tensors, dtype), write, overwrite)
 

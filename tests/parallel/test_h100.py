@@ -3,9 +3,11 @@
 import jax
 import pytest
 import transformers
+from flax import nnx
 
 import jaxshard as js
 from tests.support import config_for, h100
+from tests.support.blip2 import full_size
 
 pytestmark = pytest.mark.h100
 
@@ -166,3 +168,24 @@ def test_the_factored_bias_has_a_gradient_kernel():
     program = h100.compiled(jax.grad(loss, (0, 1)), q, js.FactoredBias(factor, factor))
     assert "flash_query_gradient" in program.as_text()
     assert h100.temporary_bytes(program) < 16 * 4096 * 4096  # half of the bias in bfloat16
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes"), [("opt-2.7b", {"fsdp": 8}), ("flan-t5-xl", {"fsdp": 4, "tensor": 2})]
+)
+def test_a_train_step_of_a_whole_blip2_fits_eight(name, sizes):
+    model = h100.model(full_size(name), h100.mesh(**sizes), remat=True)
+    model.train()
+    rows = model.layout.axes("batch")
+    ids = h100.array(model.mesh, (64, 64), "int32", rows)
+    batch = {"pixel_values": h100.array(model.mesh, (64, 3, 224, 224), "float32", rows)}
+
+    def step(model, batch):
+        return js.value_and_grad(nnx.clone(model), batch | {"image_placeholders": True})
+
+    program = h100.compiled(step, model, batch | {"input_ids": ids, "labels": ids})
+    weights = js.summary(model).bytes_per_device
+    report(weights=weights, temporary=h100.temporary_bytes(program))
+    assert "flash_key_gradient" in program.as_text()
+    assert weights < 1.02 * 4 * js.summary(model).parameters / 8
+    assert 4 * weights + h100.temporary_bytes(program) < 80e9  # with gradients and Adam's moments

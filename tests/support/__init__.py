@@ -13,7 +13,7 @@ import transformers
 from flax import nnx
 
 import jaxshard as js
-from tests.support.vision import vision_config
+from tests.support.vision import blip2_config, vision_config
 
 ROOT = Path(__file__).parent.parent.parent
 VOCAB = 101
@@ -27,14 +27,27 @@ _QWEN2 = {
     "intermediate_size": 48,
     "max_position_embeddings": 64,
 }
+_OPT = {"hidden_size": 24, "num_attention_heads": 3, "num_hidden_layers": 2, "ffn_dim": 20}
+_OPT |= {"max_position_embeddings": 40, "dropout": 0.0, "pad_token_id": 0}
+_T5 = {"d_model": 24, "num_heads": 3, "d_kv": 4, "d_ff": 20, "num_layers": 2, "dropout_rate": 0.0}
+_T5 |= {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 9}
+_T5 |= {"decoder_start_token_id": 0}
+FLAN = {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False, "num_layers": 3}
 DROPOUT = {"attn_pdrop": 0.2, "resid_pdrop": 0.2, "embd_pdrop": 0.2}
 
 
 def config_for(architecture, **overrides):
     if architecture.startswith(("Sam", "Siglip")):
         return vision_config(architecture, **overrides)
+    if architecture.startswith("Blip2"):
+        text, options = overrides.pop("text", ("OPTForCausalLM", {}))
+        return blip2_config(architecture, config_for(text, **options), **overrides)
     common = {"vocab_size": VOCAB, "bos_token_id": 1, "eos_token_id": 2}
     common["architectures"] = [architecture]
+    if architecture.startswith("OPT"):
+        return transformers.OPTConfig(**common | _OPT | overrides)
+    if architecture.startswith("T5"):
+        return transformers.T5Config(**common | _T5 | overrides)
     if architecture.startswith("GPT2"):
         return transformers.GPT2Config(**common | _GPT2 | _NO_DROPOUT | overrides)
     kind = (

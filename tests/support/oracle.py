@@ -1,5 +1,6 @@
 """PyTorch transformers, the reference. It is imported late: other tests run without it."""
 
+import copy
 import functools
 import json
 import tempfile
@@ -12,7 +13,7 @@ from tests.support import assert_close, config_for
 _FOLDERS = tempfile.TemporaryDirectory()
 
 
-def randomise(model):
+def randomise(model, deviation=0.2):
     """Gives every tensor a value that matters: transformers starts biases at 0 and norms at 1."""
     import torch
 
@@ -20,7 +21,7 @@ def randomise(model):
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
         is_gain = parameter.ndim == 1 and name.endswith("weight")
-        parameter.data = is_gain + 0.2 * noise
+        parameter.data = is_gain + deviation * noise
     return model.eval()
 
 
@@ -32,7 +33,11 @@ def checkpoint(architecture, **overrides):
 @functools.cache
 def _checkpoint(architecture, overrides):
     config = config_for(architecture, attn_implementation="eager", **json.loads(overrides))
-    model = randomise(getattr(transformers, architecture)(config))
+    model = getattr(transformers, architecture)(config)
+    text = getattr(model, "language_model", model)
+    if not getattr(text.config, "scale_decoder_outputs", True):  # as Flan-T5; transformers ties it
+        text.lm_head.weight = copy.deepcopy(text.lm_head.weight)
+    randomise(model)
     folder = tempfile.mkdtemp(dir=_FOLDERS.name)
     model.save_pretrained(folder)
     return model, folder
@@ -69,7 +74,9 @@ def assert_same_gradients(found, expected):
     """
     (loss, grads), (their_loss, theirs) = found, expected
     largest = max(abs(grad).max() for grad in theirs.values())
-    zero = [name for name in grads if name not in theirs or name.endswith("k_proj.bias")]
+    zero = [
+        name for name in grads if name not in theirs or name.endswith(("k_proj.bias", "key.bias"))
+    ]
     for name in zero:
         assert abs(grads[name]).max() <= (1e-5 * largest if name in theirs else 0), name
     rest = ({name: g for name, g in side.items() if name not in zero} for side in (grads, theirs))

@@ -3,6 +3,7 @@
 import numpy as np
 import transformers
 
+QUERIES, IMAGE = 3, 59  # BLIP-2's queries, and their placeholder
 _LAYERS = {"hidden_size": 24, "num_attention_heads": 3, "num_hidden_layers": 2}
 _SIGLIP_TEXT = _LAYERS | {"intermediate_size": 20, "vocab_size": 50, "max_position_embeddings": 6}
 _SIGLIP_TEXT |= {"bos_token_id": 1, "eos_token_id": 2}
@@ -32,6 +33,21 @@ def vision_config(architecture, vision=None, **more):
         return transformers.SiglipTextConfig(**_SIGLIP_TEXT, **more)
     towers = {"text_config": _SIGLIP_TEXT, "vision_config": _SIGLIP_VISION | vision}
     return transformers.SiglipConfig(**towers, **more)
+
+
+def blip2_config(architecture, text_config, vision=None, qformer=None, **more):
+    own = _LAYERS | {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 4}
+    own |= {"intermediate_size": 20, "vocab_size": 60, "max_position_embeddings": 12}
+    own |= {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    own["use_qformer_text_input"] = "Retrieval" in architecture
+    return transformers.Blip2Config(
+        vision_config=_SIGLIP_VISION | {"image_size": 8} | (vision or {}),
+        qformer_config=own | (qformer or {}),
+        text_config=text_config,
+        architectures=[architecture],
+        **{"num_query_tokens": QUERIES, "image_token_index": IMAGE} | more,
+        image_text_hidden_size=10,
+    )
 
 
 def pixels(rows, height, width=None):

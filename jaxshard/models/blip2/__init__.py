@@ -1,0 +1,14 @@
+"""BLIP-2."""
+
+from jaxshard.models.blip2.model import Blip2ForConditionalGeneration, Blip2Model
+from jaxshard.models.blip2.qformer import Blip2QFormerModel
+from jaxshard.models.blip2.retrieval import Blip2ForImageTextRetrieval
+from jaxshard.models.blip2.vision import Blip2VisionModel
+
+__all__ = [
+    "Blip2ForConditionalGeneration",
+    "Blip2ForImageTextRetrieval",
+    "Blip2Model",
+    "Blip2QFormerModel",
+    "Blip2VisionModel",
+]

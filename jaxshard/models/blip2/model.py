@@ -1,0 +1,190 @@
+"""BLIP-2 with a language model, which reads the Q-Former's queries as part of its prompt."""
+
+from typing import Any, NamedTuple, Unpack
+
+import jax
+import jax.numpy as jnp
+
+from jaxshard.layers import ColumnParallelLinear, VocabParallelEmbedding
+from jaxshard.layers.base import Normal
+from jaxshard.layers.outputs import Output
+from jaxshard.layers.positions import positions_from
+from jaxshard.models import opt, qwen2, t5
+from jaxshard.models.base import ModelOptions
+from jaxshard.models.blip2 import table
+from jaxshard.models.blip2.prompts import Prompt, checked_prompt, spread_labels, with_queries
+from jaxshard.models.blip2.queried import QueriedImages
+from jaxshard.models.blip2.vision import VisionInputs
+from jaxshard.models.naming import label_weights, nested
+from jaxshard.models.outputs import BaseModelOutput, Layers, PooledOutput
+from jaxshard.models.text_inputs import TextInputs
+
+_LANGUAGE_MODELS: dict[str, Any] = {
+    "opt": opt.OPTForCausalLM,
+    "t5": t5.T5ForConditionalGeneration,
+    "qwen2": qwen2.Qwen2ForCausalLM,
+    "llama": qwen2.LlamaForCausalLM,
+}
+_INSIDE = "language_model."
+_PROMPT_ARGUMENTS = ("input_ids", "attention_mask", "image_placeholders")
+_DECODER_ARGUMENTS = ("labels", "decoder_input_ids", "decoder_attention_mask")
+_LOSS_FIELDS = ("loss", "loss_sum", "loss_count", "token_log_probs")
+
+
+class Blip2Output(Output):
+    """With labels, `logits` are computed only if they are read."""
+
+    loss: Any = None
+    logits: Any
+    vision_outputs: PooledOutput
+    qformer_outputs: PooledOutput
+    language_model_outputs: Any
+    loss_sum: Any = None
+    loss_count: Any = None
+    token_log_probs: Any = None
+
+
+class ImageFeatures(Output):
+    """The image encoder's output, with the language model's inputs as `pooler_output`."""
+
+    last_hidden_state: jax.Array
+    pooler_output: jax.Array
+    hidden_states: Layers = None
+    attentions: Layers = None
+    vision_outputs: PooledOutput
+    qformer_outputs: PooledOutput
+
+
+class _Inputs(NamedTuple):
+    images: VisionInputs
+    is_query: Any
+    text: Any  # what the language model prepared
+    label_places: Any
+
+
+class Blip2Model(QueriedImages):
+    """Images and text through OPT, T5, Qwen2 or Llama.
+
+    Args of a call:
+        input_ids: With a placeholder for each query, or with none, and the queries go in front.
+        labels: For T5, the answer. For a decoder, the prompt's last tokens, or all of them.
+        image_placeholders: Says which kind the prompts are. Under jit, where that cannot be seen,
+            it saves the room that is otherwise kept in front.
+        **arguments: `interpolate_pos_encoding`, `output_hidden_states`, `output_attentions`; for
+            T5, `decoder_input_ids` and `decoder_attention_mask`.
+    """
+
+    unused = tuple(pattern for model in _LANGUAGE_MODELS.values() for pattern in model.unused)
+    float32_parts = (*table.FLOAT32_PARTS, *t5.T5ForConditionalGeneration.float32_parts)
+
+    def __init__(self, config: Any, **options: Unpack[ModelOptions]) -> None:
+        super().__init__(config, **options)
+        text = config.text_config
+        if (kind := type(text).model_type) not in _LANGUAGE_MODELS:
+            raise ValueError(
+                f"BLIP-2 with a {kind!r} language model is not supported. Use a text_config of "
+                f"one of these types: {', '.join(_LANGUAGE_MODELS)}."
+            )
+        self.language_model = _LANGUAGE_MODELS[kind](text, **options)
+        self.is_encoder_decoder = kind == "t5"
+        self.language_projection = ColumnParallelLinear(
+            config.qformer_config.hidden_size,
+            self.get_input_embeddings().features,
+            gather_output=True,
+            kernel_init=Normal(config.initializer_range),
+            **self.options(options["rngs"]),
+        )
+        own = table.QUERIED | {"language_projection": "language_projection"}
+        label_weights(self, own | nested(self.language_model.table_for(text), _INSIDE, _INSIDE))
+
+    def get_input_embeddings(self) -> VocabParallelEmbedding:
+        return self.language_model.get_input_embeddings()
+
+    def get_output_embeddings(self) -> VocabParallelEmbedding:
+        return self.language_model.get_output_embeddings()
+
+    def tied_names(self) -> dict[str, str]:
+        return {_INSIDE + name: own for name, own in self.language_model.tied_names().items()}
+
+    def get_image_features(self, pixel_values: Any, **arguments: Any) -> Any:
+        """The image encoder's output."""
+        return self.vision_model(pixel_values, **arguments)
+
+    def get_text_features(self, *args: Any, **arguments: Any) -> BaseModelOutput:
+        """The hidden states of a decoder, or of T5's encoder, for text alone."""
+        model = self.language_model
+        return (model.encode if self.is_encoder_decoder else model.decoder)(*args, **arguments)
+
+    def prompt_for(self, images: VisionInputs, arguments: dict[str, Any]) -> Prompt:
+        """Takes the prompt's arguments out, and gives the queries their places."""
+        given = (arguments.pop(name, None) for name in _PROMPT_ARGUMENTS)
+        prompt = checked_prompt(self.config, self.get_input_embeddings().num_embeddings, *given)
+        if len(prompt.ids) != len(images.images):
+            raise ValueError(
+                f"Got {len(images.images)} images and {len(prompt.ids)} prompts. Give each prompt "
+                "its own image, repeating one if need be."
+            )
+        return prompt.with_room_in_front(self.config.num_query_tokens)
+
+    def prepare(self, **arguments: Any) -> _Inputs:
+        known = _DECODER_ARGUMENTS if self.is_encoder_decoder else ("labels",)
+        images = self.prepare_images(arguments, _PROMPT_ARGUMENTS + known)
+        prompt, places = self.prompt_for(images, arguments), None
+        if not self.is_encoder_decoder:
+            # Room that may have gone unused is not shown.
+            shown = prompt.ids.shape[1]
+            shown -= self.config.num_query_tokens * (prompt.had_placeholders is None)
+            if arguments.get("labels") is not None:
+                size = self.get_input_embeddings().num_embeddings
+                arguments["labels"], places = spread_labels(
+                    arguments["labels"], size, prompt.mask, shown
+                )
+            arguments["logits_to_keep"] = shown if places is None else places.shape[1]
+        text = self.language_model.prepare(
+            input_ids=prompt.ids, attention_mask=prompt.mask, **images.wanted._asdict(), **arguments
+        )
+        return _Inputs(images, prompt.is_query, text, places)
+
+    def embed_prompt(self, tokens: TextInputs, is_query: Any, qformer: PooledOutput) -> TextInputs:
+        """The language model's input, with the queries in it."""
+        queries = self.language_projection(qformer.last_hidden_state)
+        embeddings = with_queries(tokens.embedded(self.get_input_embeddings()), is_query, queries)
+        return tokens._replace(inputs_embeds=embeddings)
+
+    def execute(self, inputs: _Inputs) -> Blip2Output:
+        return self.run(inputs)  # compiled part by part, so that logits can wait to be read
+
+    def run(self, inputs: _Inputs) -> Blip2Output:
+        (vision, qformer), text = self.look(inputs.images), inputs.text
+        if self.is_encoder_decoder:
+            source = self.embed_prompt(text.source, inputs.is_query, qformer)
+            # Row by row, because padding may lie between the image and the text.
+            positions = positions_from(source.shape[1], source.key_mask, None)
+            text = text._replace(source=source._replace(position_ids=positions))
+        else:
+            text = self.embed_prompt(text, inputs.is_query, qformer)
+        output = self.language_model.execute(text)
+        loss = {name: vars(output)[name] for name in _LOSS_FIELDS}
+        vars(output).update(dict.fromkeys(_LOSS_FIELDS))
+        if (places := inputs.label_places) is not None:
+            loss["token_log_probs"] = jnp.take_along_axis(loss["token_log_probs"], places, 1)
+        return Blip2Output(
+            logits=vars(output)["logits"],
+            vision_outputs=vision,
+            qformer_outputs=qformer,
+            language_model_outputs=output,
+            **loss,
+        )
+
+
+class Blip2ForConditionalGeneration(Blip2Model):
+    """`Blip2Model` under the name that captioning and question-answering checkpoints carry."""
+
+    def get_image_features(self, pixel_values: Any, **arguments: Any) -> ImageFeatures:
+        """`pooler_output` is what the language model reads in place of each image."""
+        vision, qformer = self.look(
+            self.prepare_images({"pixel_values": pixel_values, **arguments}, ())
+        )
+        fields = dict(vision.items())
+        fields["pooler_output"] = self.language_projection(qformer.last_hidden_state)
+        return ImageFeatures(**fields, vision_outputs=vision, qformer_outputs=qformer)

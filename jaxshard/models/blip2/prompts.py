@@ -1,0 +1,126 @@
+"""Finding the place of an image's queries in a prompt.
+
+A newer processor puts a placeholder token in the prompt for each query. An older one puts none,
+and the queries go in front.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxshard.attention.front import as_keep_mask
+from jaxshard.layers.embedding import IGNORED, checked_ids
+from jaxshard.models.base import switch
+from jaxshard.models.text_inputs import per_token
+from jaxshard.parallel.placement import as_array
+from jaxshard.trees import is_traced
+
+_TOO_MANY_ALIKE = 8  # no text starts with one token this many times
+
+
+class Prompt(NamedTuple):
+    """A checked prompt. Each array is `[batch, length]`."""
+
+    ids: Any  # 0 where a query goes
+    mask: Any
+    is_query: Any
+    # Whether it came with placeholders. None if that is known only once the compiled step runs.
+    had_placeholders: bool | None
+
+    def with_room_in_front(self, queries: int) -> "Prompt":
+        """Adds places for the queries, which are masked in rows that have placeholders."""
+        if self.had_placeholders:
+            return self
+        xp = jnp if any(map(is_traced, self[:3])) else np
+        needed = xp.broadcast_to(~self.is_query.any(1, keepdims=True), (len(self.ids), queries))
+        front = (xp.zeros(needed.shape, "int32"), needed, needed)
+        joined = (xp.concatenate(both, 1) for both in zip(front, self[:3], strict=True))
+        return Prompt(*joined, self.had_placeholders)  # type: ignore[call-arg]
+
+
+def checked_prompt(
+    config: Any, vocab_size: int, input_ids: Any, attention_mask: Any, declared: Any
+) -> Prompt:
+    """`declared` is the caller's word on whether there are placeholders, or None."""
+    queries, token = config.num_query_tokens, config.image_token_index
+    if input_ids is None:
+        raise ValueError("Pass input_ids. For a caption with no prompt, call js.generate.")
+    ids = checked_ids(input_ids, max(vocab_size, (token or 0) + 1), "input_ids", "the vocabulary")
+    if ids.ndim != 2 or not ids.size:
+        raise ValueError(f"input_ids has shape {ids.shape}, but must be [batch, length].")
+    mask = np.ones(ids.shape, bool)
+    if attention_mask is not None:
+        name = "attention_mask"
+        mask = as_keep_mask(per_token(attention_mask, name, ids.shape), name)
+    is_query = ids == (-1 if token is None else token)
+    has = None if declared is None else switch(declared, "image_placeholders")
+    if not is_traced(ids):
+        has = _count_placeholders(ids, is_query, config, has)
+    elif token is None or ids.shape[1] < queries:
+        has = False
+    return Prompt(ids * ~is_query, mask, is_query, has)
+
+
+def _count_placeholders(ids: Any, is_query: Any, config: Any, declared: bool | None) -> bool:
+    queries, counts = config.num_query_tokens, is_query.sum(1)
+    has = bool(counts.any()) if declared is None else declared
+    if (wrong := counts != queries * has).any():
+        row = int(wrong.argmax())
+        told = "" if declared is None else f" and image_placeholders={declared}"
+        raise ValueError(
+            f"Prompt {row} has {int(counts[row])} image placeholders, but the model has {queries} "
+            f"queries{told}. Give every prompt {queries}, or every prompt none: check the "
+            "processor's num_query_tokens, and that truncation spares them."
+        )
+    first = ids[:, :queries]
+    if not has and first.shape[1] == queries >= _TOO_MANY_ALIKE and (first == first[0, 0]).all():
+        token = int(first[0, 0])
+        if token not in (config.text_config.pad_token_id, config.qformer_config.pad_token_id):
+            raise ValueError(
+                f"Every prompt starts with {queries} of token {token}, like image placeholders, "
+                f"but the config's image_token_index is {config.image_token_index}. Load the model "
+                f"with image_token_index={token}."
+            )
+    return has
+
+
+def with_queries(embeddings: jax.Array, is_query: Any, queries: jax.Array) -> jax.Array:
+    """Puts `[batch, queries, width]` in their places. A row with too few or too many gets NaN."""
+    number = jnp.where(is_query, jnp.cumsum(is_query, 1) - 1, -1)
+    choice = jax.nn.one_hot(number, queries.shape[1], dtype=queries.dtype)
+    placed = jnp.einsum("blq,bqe->ble", choice, queries, precision="highest")
+    mixed = jnp.where(is_query[..., None], placed.astype(embeddings.dtype), embeddings)
+    return mixed * jnp.where(is_query.sum(1) == queries.shape[1], 1, jnp.nan)[:, None, None].astype(
+        mixed.dtype
+    )
+
+
+def spread_labels(value: Any, vocab_size: int, mask: Any, longest: int) -> tuple[Any, Any]:
+    """A decoder's labels for the whole sequence, and the place there of each that was given.
+
+    They stand for its last positions, and the first real one is no target. Padding may lie
+    between the image and the text, so a label moves up to just after the real token before it.
+    """
+    labels = checked_ids(value, vocab_size, "labels", "the vocabulary", ignorable=True)
+    if labels.ndim != 2 or len(labels) != len(mask) or not 0 < labels.shape[1] <= longest:
+        raise ValueError(
+            f"labels has shape {labels.shape}, but must be [{len(mask)}, up to {longest}]: the "
+            "prompt's last tokens, or all of them."
+        )
+    return _spread(as_array(labels, "labels"), mask)
+
+
+@jax.jit
+def _spread(labels: jax.Array, mask: jax.Array) -> tuple[jax.Array, jax.Array]:
+    length, given = mask.shape[1], labels.shape[1]
+    index = jnp.arange(length)[None]
+    last_real = jax.lax.cummax(jnp.where(mask, index, -1), axis=1)
+    after = jnp.pad(last_real[:, :-1] + 1, ((0, 0), (1, 0)))
+    trailing = index > last_real[:, -1:]
+    places = jnp.where(mask, after, jnp.where(trailing, index, 0))[:, -given:]
+    places = jnp.where(places > length - given, places, 0)  # position 0 is never a target
+    whole = jnp.full(mask.shape, IGNORED, labels.dtype)
+    whole = whole.at[jnp.arange(len(mask))[:, None], places].set(labels)
+    return whole.at[:, 0].set(IGNORED), places

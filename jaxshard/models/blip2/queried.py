@@ -1,0 +1,51 @@
+"""What the whole BLIP-2 models share: an image encoder, read by a Q-Former's learned queries."""
+
+from typing import Any, Unpack
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxshard.layers.base import Normal
+from jaxshard.models.base import ModelOptions, PretrainedModel
+from jaxshard.models.blip2.qformer import Blip2QFormerModel, QFormerInputs
+from jaxshard.models.blip2.vision import Blip2VisionModel, VisionInputs
+from jaxshard.models.outputs import PooledOutput
+
+IMAGE_ARGUMENTS = ("pixel_values", "interpolate_pos_encoding")
+
+
+class QueriedImages(PretrainedModel):
+    model_type, positional = "blip-2", ("pixel_values", "input_ids", "attention_mask")
+
+    def __init__(self, config: Any, **options: Unpack[ModelOptions]) -> None:
+        super().__init__(config, **options)
+        self.vision_model = Blip2VisionModel(config, **options)
+        self.qformer = Blip2QFormerModel(config, **options)
+        shape = (1, config.num_query_tokens, config.qformer_config.hidden_size)
+        self.query_tokens = self.qformer.norm.parameter(  # in the Q-Former's type
+            Normal(config.initializer_range), shape, (None,) * 3, options["rngs"]
+        )
+
+    def prepare_images(self, arguments: dict[str, Any], known: tuple[str, ...]) -> VisionInputs:
+        """Takes the image's arguments out, and leaves those that are `known`."""
+        wanted = self.wanted_outputs(arguments, IMAGE_ARGUMENTS + known)
+        own = {name: arguments.pop(name, None) for name in IMAGE_ARGUMENTS}
+        return self.vision_model.prepare(**own, **wanted._asdict())
+
+    def queries_for(self, image: jax.Array, wanted: Any) -> QFormerInputs:
+        queries = self.qformer.norm.read(self.query_tokens)
+        tokens = jnp.broadcast_to(queries, (len(image), *queries.shape[1:]))
+        return QFormerInputs(tokens, tokens.shape[1], wanted, image=image)
+
+    def look(self, images: VisionInputs) -> tuple[PooledOutput, PooledOutput]:
+        """The outputs of the image encoder and of the Q-Former."""
+        vision = self.vision_model.execute(images)
+        return vision, self.qformer.execute(self.queries_for(vision[0], images.wanted))
+
+    def get_qformer_features(self, pixel_values: Any, **arguments: Any) -> jax.Array:
+        """`[batch, queries, hidden]`: what the queries read from each image."""
+        return self.look(self.prepare_images({"pixel_values": pixel_values, **arguments}, ()))[1][0]
+
+    def resized(self, name: str, stored: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
+        return self.vision_model.resized(name, stored, shape)

@@ -1,0 +1,135 @@
+"""BLIP-2 with no language model: the Q-Former scores texts against images."""
+
+import functools
+from typing import Any, NamedTuple, Unpack
+
+import jax
+import jax.numpy as jnp
+
+from jaxshard.layers import Embedding, Linear, VocabParallelEmbedding, dropout
+from jaxshard.layers.base import Normal
+from jaxshard.layers.outputs import Output
+from jaxshard.models.base import ModelOptions, switch
+from jaxshard.models.blip2.prompts import checked_prompt
+from jaxshard.models.blip2.qformer import QFormerInputs
+from jaxshard.models.blip2.queried import QueriedImages
+from jaxshard.models.blip2.table import BUFFERS, FLOAT32_PARTS, RETRIEVAL
+from jaxshard.models.blip2.vision import VisionInputs
+from jaxshard.models.naming import label_weights
+from jaxshard.models.outputs import PooledOutput
+
+_ARGUMENTS = ("input_ids", "attention_mask", "image_placeholders", "use_image_text_matching_head")
+
+
+class MatchingOutput(Output):
+    logits_per_image: jax.Array
+    logits_per_text: jax.Array
+    text_embeds: jax.Array
+    image_embeds: jax.Array
+    text_model_output: PooledOutput
+    vision_model_output: PooledOutput
+
+
+class _Inputs(NamedTuple):
+    images: VisionInputs
+    ids: Any
+    mask: Any
+    matching: bool
+
+
+class Blip2ForImageTextRetrieval(QueriedImages):
+    """Scores every image against every text, by the cosine of its best query.
+
+    With `use_image_text_matching_head=True` the Q-Former reads image `i` together with text `i`,
+    and `logits_per_image` is `[pairs, 2]`: no match, and match.
+    """
+
+    table, unused, float32_parts = RETRIEVAL, BUFFERS, FLOAT32_PARTS
+    whole_batch_loss, text_config_name = {}, "qformer_config"
+
+    def __init__(self, config: Any, **options: Unpack[ModelOptions]) -> None:
+        super().__init__(config, **options)
+        text, shared = config.qformer_config, self.options(options["rngs"])
+        if not text.use_qformer_text_input:
+            raise ValueError(
+                "Retrieval needs a Q-Former that reads text (use_qformer_text_input=True), as in "
+                "Salesforce/blip2-itm-vit-g."
+            )
+        width, init = text.hidden_size, Normal(config.initializer_range)
+        self.token_embedding = VocabParallelEmbedding(
+            text.vocab_size,
+            width,
+            vocab_multiple=self.vocab_multiple,
+            padding_idx=text.pad_token_id,
+            embedding_init=init,
+            **shared,
+        )
+        self.position_embedding = Embedding(
+            text.max_position_embeddings, width, embedding_init=init, **shared
+        )
+        head = functools.partial(Linear, width, kernel_init=init, **shared)
+        self.vision_projection = head(config.image_text_hidden_size)
+        self.text_projection = head(config.image_text_hidden_size)
+        self.matching_head = head(2)
+        label_weights(self, self.table)
+
+    def prepare(self, **arguments: Any) -> _Inputs:
+        images = self.prepare_images(arguments, _ARGUMENTS)
+        *given, matching = map(arguments.get, _ARGUMENTS)
+        prompt = checked_prompt(self.config, self.token_embedding.num_embeddings, *given)
+        matching = switch(matching, _ARGUMENTS[-1])
+        if matching and len(prompt.ids) != len(images.images):
+            raise ValueError(
+                f"The matching head scores pairs, but got {len(images.images)} images and "
+                f"{len(prompt.ids)} texts. Repeat the images or the texts."
+            )
+        queries = self.config.num_query_tokens
+        length = prompt.ids.shape[1] - queries * bool(prompt.had_placeholders)
+        limit = self.position_embedding.num_embeddings
+        if not 0 < length <= limit + queries * (prompt.had_placeholders is None):
+            raise ValueError(f"The text has {length} tokens, but must have from 1 to {limit}.")
+        ids, mask = _text_first(prompt.ids, prompt.mask, prompt.is_query, queries)
+        return _Inputs(images, ids[:, :length], mask[:, :length], matching)
+
+    def run(self, inputs: _Inputs) -> MatchingOutput:
+        vision, wanted = self.vision_model.run(inputs.images), inputs.images.wanted
+        asking = self.queries_for(vision.last_hidden_state, wanted)
+        positions = jnp.arange(inputs.ids.shape[1])[None]
+        # Under jit, masked placeholders may reach beyond the table.
+        beyond = ~inputs.mask & (positions >= self.position_embedding.num_embeddings)
+        words = self.token_embedding(inputs.ids)
+        words += self.position_embedding(jnp.where(beyond, 0, positions))
+        qformer = dropout.forked(self.qformer)
+        if inputs.matching:
+            mask = jnp.pad(inputs.mask, ((0, 0), (asking.queries, 0)), constant_values=True)
+            tokens = jnp.concatenate([asking.tokens, words], 1)
+            text = qformer.run(asking._replace(tokens=tokens, mask=mask))
+            text_embeds, image_embeds = text.last_hidden_state, vision.last_hidden_state
+            logits = self.matching_head(text_embeds[:, : asking.queries]).mean(1)
+        else:
+            image_embeds = _unit(self.vision_projection(qformer.run(asking).last_hidden_state))
+            text = qformer.run(QFormerInputs(words, 0, wanted, inputs.mask))
+            text_embeds = _unit(self.text_projection(text.pooler_output))
+            logits = jnp.einsum("iqe,te->iqt", image_embeds, text_embeds).max(1)
+        return MatchingOutput(
+            logits_per_image=logits,
+            logits_per_text=logits.T,
+            text_embeds=text_embeds,
+            image_embeds=image_embeds,
+            text_model_output=text,
+            vision_model_output=vision,
+        )
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _text_first(ids: Any, mask: Any, is_query: Any, queries: int) -> tuple[jax.Array, jax.Array]:
+    """Moves padding and placeholders behind the text. A wrong count of them gives NaN later."""
+    order = jnp.argsort(2 * is_query + ~mask, axis=1, stable=True)
+    count = is_query.sum(1, keepdims=True)
+    ids = jnp.where((count == 0) | (count == queries), ids, -1)
+    return jnp.take_along_axis(ids, order, 1), jnp.take_along_axis(mask & ~is_query, order, 1)
+
+
+def _unit(embeddings: jax.Array) -> jax.Array:
+    wide = embeddings.astype(jnp.float32)
+    return wide / jnp.maximum(jnp.linalg.norm(wide, axis=-1, keepdims=True), 1e-12)

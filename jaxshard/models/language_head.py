@@ -1,0 +1,77 @@
+"""The head that turns hidden states into a vocabulary's logits, tied to the embedding or not."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+from flax import nnx
+
+from jaxshard.layers.base import Initializer, LayerOptions
+from jaxshard.layers.embedding import VocabParallelEmbedding
+from jaxshard.layers.loss import cross_entropy
+from jaxshard.models.base import PretrainedModel
+from jaxshard.models.naming import stored_as
+from jaxshard.trees import is_traced, metadata
+
+_INSIDE_BLIP2 = "language_model."
+
+
+class LanguageHead(PretrainedModel):
+    """A model that predicts tokens."""
+
+    get_input_embeddings: Any
+
+    def build_language_head(self, tied: bool, init: Initializer, options: LayerOptions) -> None:
+        self.tied, table = bool(tied), self.get_input_embeddings()
+        if not tied:
+            self.lm_head = VocabParallelEmbedding(
+                table.num_embeddings,
+                table.features,
+                vocab_multiple=self.vocab_multiple,
+                embedding_init=init,
+                **options,
+            )
+
+    def get_output_embeddings(self) -> VocabParallelEmbedding:
+        return self.get_input_embeddings() if self.tied else self.lm_head
+
+    @property
+    def embedding_name(self) -> str:
+        return metadata(self.get_input_embeddings().embedding, "stored").names[0]
+
+    @property
+    def head_name(self) -> str:
+        """The head's name in a checkpoint of the whole model."""
+        return _INSIDE_BLIP2 * self.embedding_name.startswith(_INSIDE_BLIP2) + "lm_head"
+
+    def tied_names(self) -> dict[str, str]:
+        return {"lm_head.weight": self.embedding_name} if self.tied else {}
+
+    def untie(self) -> None:
+        """Gives the head a copy of the embedding."""
+        self.lm_head = nnx.clone(self.get_input_embeddings())
+        stored, names = stored_as("", self.lm_head.embedding), (f"{self.head_name}.weight",)
+        self.lm_head.embedding.set_metadata(stored=dataclasses.replace(stored, names=names))
+        self.tied = False
+        self.reconfigure(tie_word_embeddings=False)
+
+    def scored(
+        self, hidden: jax.Array, shown: jax.Array, targets: Any, *, shift: bool
+    ) -> dict[str, Any]:
+        """An output's fields: the logits of `shown` and, with targets, the loss of `hidden`."""
+        head = self.get_output_embeddings()
+        if targets is None:
+            return {"logits": head.attend(shown)}
+        # A copy, so that logits read after an update are still this call's.
+        logits = functools.partial(_late_logits, jax.tree.map(lambda array: array, head), shown)
+        return {"logits": logits, **dict(cross_entropy(hidden, head, targets, shift=shift).items())}
+
+
+def _late_logits(head: VocabParallelEmbedding, hidden: jax.Array) -> jax.Array:
+    if any(not is_traced(array) and array.is_deleted() for array in jax.tree.leaves(head)):
+        raise ValueError(
+            "These logits were left until they were read, and a step has since donated the "
+            "weights. Read them before the step, or call the model without labels."
+        )
+    return head.attend(hidden)

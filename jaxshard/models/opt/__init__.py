@@ -1,0 +1,5 @@
+"""OPT."""
+
+from jaxshard.models.opt.model import OPTForCausalLM, OPTModel
+
+__all__ = ["OPTForCausalLM", "OPTModel"]

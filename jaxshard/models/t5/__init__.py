@@ -1,0 +1,5 @@
+"""T5 and Flan-T5."""
+
+from jaxshard.models.t5.model import T5ForConditionalGeneration
+
+__all__ = ["T5ForConditionalGeneration"]

@@ -1,0 +1,187 @@
+"""T5: an encoder, and a decoder that attends to it."""
+
+from typing import Any, Unpack
+
+import jax
+import jax.numpy as jnp
+
+from jaxshard.layers import KVCache, LayerStack, VocabParallelEmbedding
+from jaxshard.layers.base import Normal
+from jaxshard.layers.decoding import empty_cache, run_cached
+from jaxshard.layers.outputs import Output
+from jaxshard.models.base import ModelOptions, Wanted
+from jaxshard.models.language_head import LanguageHead
+from jaxshard.models.naming import label_weights
+from jaxshard.models.outputs import BaseModelOutput, ByLayer, Layers
+from jaxshard.models.t5 import table
+from jaxshard.models.t5.inputs import ARGUMENTS, Seq2SeqInputs, masked_tokens, seq2seq_inputs
+from jaxshard.models.t5.tower import T5Tower
+from jaxshard.models.text_inputs import TextInputs
+
+
+class Seq2SeqOutput(Output):
+    """With labels, `logits` are computed only if they are read."""
+
+    loss: Any = None
+    logits: Any
+    decoder_hidden_states: Layers = None
+    decoder_attentions: Layers = None
+    cross_attentions: Layers = None
+    encoder_last_hidden_state: Any = None
+    encoder_hidden_states: Layers = None
+    encoder_attentions: Layers = None
+    loss_sum: Any = None
+    loss_count: Any = None
+    token_log_probs: Any = None
+    cache: Any = None
+
+
+def has_own_head(config: Any) -> bool:
+    """transformers 5 calls every T5 tied. Loading sets `separate_head` by the checkpoint."""
+    return getattr(config, "separate_head", not config.scale_decoder_outputs)
+
+
+class T5ForConditionalGeneration(LanguageHead):
+    """T5 and Flan-T5.
+
+    Args of a call:
+        input_ids, attention_mask: The encoder's; or `inputs_embeds`, or its `encoder_outputs`.
+        labels: Shifted right, they are also the decoder's input, unless `decoder_input_ids` or
+            `decoder_inputs_embeds` is given.
+        **arguments: `decoder_attention_mask`, `cache`, `output_hidden_states`,
+            `output_attentions`.
+    """
+
+    model_type, unused, float32_parts = "t5", table.UNUSED, table.FLOAT32_PARTS
+    positional = ("input_ids", "attention_mask", "decoder_input_ids")
+
+    def __init__(self, config: Any, **options: Unpack[ModelOptions]) -> None:
+        super().__init__(config, **options)
+        shared, init = self.options(options["rngs"]), Normal(config.initializer_factor)
+        self.token_embedding = VocabParallelEmbedding(
+            config.vocab_size,
+            config.d_model,
+            vocab_multiple=self.vocab_multiple,
+            embedding_init=init,
+            **shared,
+        )
+        self.encoder, self.decoder = (
+            T5Tower(config, is_decoder=second, attention=self.attention, remat=self.remat, **shared)
+            for second in (False, True)
+        )
+        self.output_scale = config.d_model**-0.5 if config.scale_decoder_outputs else 1.0
+        head_init = Normal(init.std * config.d_model**-0.5 / self.output_scale)
+        self.build_language_head(not has_own_head(config), head_init, shared)
+        self.config.separate_head = not self.tied
+        label_weights(self, self.table_for(config))
+
+    @classmethod
+    def table_for(cls, config: Any) -> dict[str, str]:
+        return table.table(config.is_gated_act)
+
+    def get_input_embeddings(self) -> VocabParallelEmbedding:
+        return self.token_embedding
+
+    def get_stack(self) -> LayerStack:
+        """The layers that a cache serves."""
+        return self.decoder.stack
+
+    def tied_names(self) -> dict[str, str]:
+        return super().tied_names() | dict.fromkeys(table.EMBEDDING_COPIES, self.embedding_name)
+
+    def untie(self) -> None:
+        super().untie()
+        self.reconfigure(separate_head=True)
+
+    def init_cache(self, batch_size: int, capacity: int) -> KVCache:
+        """An empty cache for `capacity` decoder tokens a row.
+
+        The first call with it takes the encoder's input too, and later ones only the decoder's.
+        """
+        return empty_cache(self.get_stack(), batch_size, capacity)
+
+    def encode(
+        self,
+        input_ids: Any = None,
+        attention_mask: Any = None,
+        *,
+        inputs_embeds: Any = None,
+        **switches: Any,
+    ) -> BaseModelOutput:
+        """The encoder alone. A call takes the result as `encoder_outputs`."""
+        source = masked_tokens(self.config, input_ids, inputs_embeds, attention_mask)
+        return self._encode(source, self.wanted_outputs(switches))
+
+    def prepare(self, **arguments: Any) -> Seq2SeqInputs:
+        wanted = self.wanted_outputs(arguments, ARGUMENTS)
+        return seq2seq_inputs(self.config, wanted, arguments)
+
+    def execute(self, inputs: Seq2SeqInputs) -> Seq2SeqOutput:
+        if inputs.target.cache is not None:
+            return super().execute(inputs)
+        return self.run(inputs)  # compiled part by part, so that logits can wait to be read
+
+    def run(self, inputs: Seq2SeqInputs) -> Seq2SeqOutput:
+        source, target, fields = inputs.source, inputs.target, {}
+        if source is not None:
+            if inputs.is_encoded:
+                encoded = BaseModelOutput(last_hidden_state=source.inputs_embeds)
+            else:
+                encoded = self._encode(source, inputs.wanted)
+            fields = {f"encoder_{name}": value for name, value in encoded.items()}
+            to_encoder = {"encoded": encoded.last_hidden_state, "encoded_mask": source.key_mask}
+        if target.cache is None:
+            hidden, by_layer = self._through(self.decoder, target, inputs.wanted, **to_encoder)
+            own, across = zip(*by_layer["attentions"] or [(None, None)], strict=True)
+            fields["decoder_hidden_states"] = by_layer["hidden_states"]
+            if inputs.wanted.output_attentions:
+                fields |= {"decoder_attentions": own, "cross_attentions": across}
+            hidden *= self.output_scale
+        else:
+            if source is not None:
+                target = target._replace(cache=self._remember(target.cache, **to_encoder))
+            hidden, fields["cache"] = self.extend(target)
+            hidden = self.finish(hidden)
+        return Seq2SeqOutput(**fields, **self.scored(hidden, hidden, target.labels, shift=False))
+
+    def with_source(self, cache: KVCache, source: TextInputs) -> KVCache:
+        """An empty cache that remembers the encoder's output."""
+        return self._remember(cache, self._encode(source, Wanted())[0], source.key_mask)
+
+    def extend(self, target: TextInputs) -> tuple[jax.Array, KVCache]:
+        """The decoder stack's output for new tokens, and the cache with them in it."""
+        cache = target.cache
+        places = cache.length + jnp.arange(target.shape[1])
+        return run_cached(
+            self.decoder.stack,
+            self.decoder.start(target.embedded(self.token_embedding)),
+            cache,
+            target.key_mask,
+            bias=self.decoder.positions(places[None], jnp.arange(cache.capacity)[None]),
+            encoded_mask=cache.memory.mask,
+        )
+
+    def finish(self, hidden: jax.Array) -> jax.Array:
+        return self.decoder.finish(hidden) * self.output_scale
+
+    def _remember(self, cache: KVCache, encoded: Any, encoded_mask: Any) -> KVCache:
+        mask = jnp.ones(encoded.shape[:2], bool) if encoded_mask is None else encoded_mask
+        return cache._replace(memory=self.decoder.remember(encoded, mask))
+
+    def _encode(self, source: TextInputs, wanted: Wanted) -> BaseModelOutput:
+        hidden, by_layer = self._through(self.encoder, source, wanted)
+        return BaseModelOutput(last_hidden_state=hidden, **by_layer)
+
+    def _through(self, tower: T5Tower, tokens: TextInputs, wanted: Wanted, **more: Any) -> Any:
+        positions = tokens.position_ids
+        positions = jnp.arange(tokens.shape[1])[None] if positions is None else positions
+        hidden, *by_layer = tower.stack.run(
+            tower.start(tokens.embedded(self.token_embedding)),
+            tokens.key_mask,
+            bias=tower.positions(positions, positions),
+            keep_layer_inputs=wanted.output_hidden_states,
+            output_attentions=wanted.output_attentions,
+            **more,
+        )
+        hidden = tower.finish(hidden)
+        return hidden, ByLayer(*by_layer).fields(hidden)

@@ -1,0 +1,140 @@
+"""T5's encoder and decoder, from embeddings to hidden states."""
+
+from typing import Any, Unpack
+
+import jax
+
+from jaxshard.layers import MLP, Attention, Dropout, Layer, LayerStack, RMSNorm, TransformerBlock
+from jaxshard.layers.base import LayerOptions, Normal
+from jaxshard.layers.cache import Memory
+from jaxshard.models.t5.positions import RelativeBias
+
+
+class T5Block(TransformerBlock):
+    """A decoder's block also attends to the encoder. Under float16 the residual is float32."""
+
+    cross_attention: Attention
+
+    def __init__(
+        self, config: Any, is_decoder: bool, attention: str, **options: Unpack[LayerOptions]
+    ) -> None:
+        width, factor, rngs = config.d_model, config.initializer_factor, options["rngs"]
+
+        def norm() -> RMSNorm:
+            return RMSNorm(width, epsilon=config.layer_norm_epsilon, **options)
+
+        def attend(causal: bool) -> Attention:
+            return Attention(
+                width,
+                config.num_heads,
+                head_dim=config.d_kv,
+                qkv_bias=False,
+                output_bias=False,
+                causal=causal,
+                scale=1.0,
+                dropout=config.dropout_rate,
+                implementation=attention,
+                # T5 does not scale its scores, so q and k start small enough to make up for it.
+                kernel_init=Normal(factor * width**-0.5 * config.d_kv**-0.25),
+                output_init=Normal(factor * (config.num_heads * config.d_kv) ** -0.5),
+                **options,
+            )
+
+        mlp = MLP(
+            width,
+            config.d_ff,
+            activation=config.dense_act_fn,
+            gated=config.is_gated_act,
+            use_bias=False,
+            dropout=config.dropout_rate,
+            wide_output=True,
+            kernel_init=Normal(factor * width**-0.5),
+            output_init=Normal(factor * config.d_ff**-0.5),
+            **options,
+        )
+        super().__init__(
+            attention_norm=norm(),
+            attention=attend(is_decoder),
+            mlp_norm=norm(),
+            mlp=mlp,
+            dropout=config.dropout_rate,
+            **mlp.wide_options(rngs),
+        )
+        self.is_decoder = is_decoder
+        if is_decoder:
+            self.add_branch("cross_attention", attend(False), norm(), rngs)
+
+    def __call__(
+        self,
+        hidden: jax.Array,
+        attention_mask: Any = None,
+        *,
+        encoded: jax.Array | None = None,
+        encoded_mask: Any = None,
+        remembered: Any = None,
+        output_attentions: bool = False,
+        **inputs: Any,
+    ) -> Any:
+        """A decoder's attention weights come as a pair: among its tokens, and to the encoder's."""
+        inputs["output_attentions"] = output_attentions
+        if not self.is_decoder:
+            return super().__call__(hidden, attention_mask, **inputs)
+        hidden, *more = self.branch("attention", hidden, attention_mask, **inputs)
+        hidden, *across = self.branch(
+            "cross_attention",
+            hidden,
+            encoded_mask,
+            keys=encoded,
+            remembered=remembered,
+            output_attentions=output_attentions,
+        )
+        (hidden,) = self.branch("mlp", hidden)
+        if output_attentions:
+            return hidden, (*more, *across)
+        return (hidden, *more) if more else hidden
+
+
+class T5Tower(Layer):
+    """The layers share one position bias, which a checkpoint keeps in the first."""
+
+    max_positions = None
+
+    def __init__(
+        self,
+        config: Any,
+        *,
+        is_decoder: bool,
+        attention: str,
+        remat: bool | str,
+        **options: Unpack[LayerOptions],
+    ) -> None:
+        super().__init__(**options)
+        rngs = options["rngs"]
+        self.positions = RelativeBias(config, is_decoder, **options)
+        self.stack = LayerStack(
+            lambda rngs: T5Block(config, is_decoder, attention, **self.options(rngs)),
+            config.num_decoder_layers if is_decoder else config.num_layers,
+            remat=remat,
+            mesh=self.layout,
+            rngs=rngs,
+        )
+        self.norm = RMSNorm(config.d_model, epsilon=config.layer_norm_epsilon, **options)
+        self.input_dropout, self.output_dropout = (
+            Dropout(config.dropout_rate, rngs=rngs, mesh=self.layout) for _ in range(2)
+        )
+        self.residual_dtype = self.stack.layers.dtype
+
+    def start(self, embeddings: jax.Array) -> jax.Array:
+        return self.input_dropout(embeddings.astype(self.residual_dtype))
+
+    def finish(self, hidden: jax.Array) -> jax.Array:
+        return self.output_dropout(self.norm(hidden))
+
+    def remember(self, encoded: jax.Array, mask: jax.Array) -> Memory:
+        """Each decoder layer's keys and values of the encoder's output."""
+        on_layers = jax.vmap(
+            lambda layer: layer.cross_attention.remember(encoded),
+            spmd_axis_name=self.layout.axes("layers") or None,
+        )
+        keys, values = on_layers(self.stack.scanned_inputs()[0])
+        return Memory(keys, values, mask)
