@@ -11,6 +11,7 @@ CLASSES: dict[str, type[PretrainedModel]] = {
     for name in family.__all__
     if PretrainedModel in getattr(getattr(family, name), "__mro__", ())
 }
+_OLD_NAMES = {"T5WithLMHeadModel": "T5ForConditionalGeneration"}
 # For a config that names no architecture.
 DEFAULT_CLASSES = {
     "gpt2": "GPT2LMHeadModel",
@@ -43,6 +44,7 @@ def model_class(config: Any, cls: Any = None) -> type[PretrainedModel]:
     if isinstance(cls, type) and issubclass(cls, PretrainedModel):
         return cls
     wanted = cls or (config.architectures or [DEFAULT_CLASSES[config.model_type]])[0]
+    wanted = _OLD_NAMES.get(wanted, wanted)
     if wanted not in CLASSES:
         family = [f"js.{name}" for name, c in CLASSES.items() if c.model_type == config.model_type]
         raise ValueError(

@@ -95,9 +95,19 @@ def test_any_other_count_of_placeholders_is_refused():
 
 
 def test_placeholders_that_the_config_does_not_know_are_refused():
-    config = config_for(CAPTIONS, image_token_index=None, num_query_tokens=8)
+    model, batch = blip2(image_token_index=None, num_query_tokens=8), prompts(placeholders=8)
     with pytest.raises(ValueError, match=f"image_token_index={IMAGE}"):
-        jax.eval_shape(lambda: js.Blip2Model(config, rngs=nnx.Rngs(0))(**prompts(placeholders=8)))
+        model(**batch)
+    batch["attention_mask"][0, :8] = 0  # which makes them padding
+    assert np.isnan(scores(model, batch)[0]).any((1, 2)).tolist() == [False, True, True, True]
+
+
+@pytest.mark.parametrize("placeholders", [QUERIES, 0])
+def test_embeddings_in_place_of_ids(placeholders):
+    batch = prompts(placeholders=placeholders)
+    embeds = blip2().get_input_embeddings()(batch.pop("input_ids"))
+    found = blip2()(**batch, inputs_embeds=embeds, logits_to_keep=4).logits
+    assert_close(found, blip2()(**prompts()).logits[:, -4:], 1e-6)
 
 
 def test_a_head_mask_scales_a_head_as_its_output_weights_would():

@@ -17,7 +17,7 @@ from jaxshard.models.blip2.queried import QueriedImages
 from jaxshard.models.blip2.vision import VisionInputs
 from jaxshard.models.naming import label_weights, nested
 from jaxshard.models.outputs import BaseModelOutput, Layers, PooledOutput
-from jaxshard.models.text_inputs import TextInputs
+from jaxshard.models.text_inputs import TextInputs, checked_tokens, per_token
 
 _LANGUAGE_MODELS: dict[str, Any] = {
     "opt": opt.OPTForCausalLM,
@@ -27,7 +27,7 @@ _LANGUAGE_MODELS: dict[str, Any] = {
 }
 _INSIDE = "language_model."
 _PROMPT_ARGUMENTS = ("input_ids", "attention_mask", "image_placeholders")
-_DECODER_ARGUMENTS = ("labels", "decoder_input_ids", "decoder_attention_mask")
+_DECODER_ARGUMENTS = ("decoder_input_ids", "decoder_attention_mask")
 _LOSS_FIELDS = ("loss", "loss_sum", "loss_count", "token_log_probs")
 
 
@@ -70,8 +70,9 @@ class Blip2Model(QueriedImages):
         labels: For T5, the answer. For a decoder, the prompt's last tokens, or all of them.
         image_placeholders: Says which kind the prompts are. Under jit, where that cannot be seen,
             it saves the room that is otherwise kept in front.
-        **arguments: `interpolate_pos_encoding`, `output_hidden_states`, `output_attentions`; for
-            T5, `decoder_input_ids` and `decoder_attention_mask`.
+        **arguments: `inputs_embeds`, `interpolate_pos_encoding`, `output_hidden_states`,
+            `output_attentions`; for a decoder, `logits_to_keep`; for T5, `decoder_input_ids` and
+            `decoder_attention_mask`.
     """
 
     unused = tuple(pattern for model in _LANGUAGE_MODELS.values() for pattern in model.unused)
@@ -127,9 +128,17 @@ class Blip2Model(QueriedImages):
         return prompt.with_room_in_front(self.config.num_query_tokens)
 
     def prepare(self, **arguments: Any) -> _Inputs:
-        known = _DECODER_ARGUMENTS if self.is_encoder_decoder else ("labels",)
-        images = self.prepare_images(arguments, _PROMPT_ARGUMENTS + known)
+        known = _DECODER_ARGUMENTS if self.is_encoder_decoder else ("logits_to_keep",)
+        images = self.prepare_images(
+            arguments, (*_PROMPT_ARGUMENTS, "inputs_embeds", "labels", *known)
+        )
+        embeds = self._given_embeddings(arguments)
         prompt, places = self.prompt_for(images, arguments), None
+        if embeds is None:
+            arguments["input_ids"] = prompt.ids
+        else:
+            room = prompt.ids.shape[1] - embeds.shape[1]
+            arguments["inputs_embeds"] = jnp.pad(embeds, ((0, 0), (room, 0), (0, 0)))
         if not self.is_encoder_decoder:
             # Room that may have gone unused is not shown.
             shown = prompt.ids.shape[1]
@@ -139,11 +148,26 @@ class Blip2Model(QueriedImages):
                 arguments["labels"], places = spread_labels(
                     arguments["labels"], size, prompt.mask, shown
                 )
-            arguments["logits_to_keep"] = shown if places is None else places.shape[1]
+                shown = places.shape[1]
+            arguments["logits_to_keep"] = _kept(arguments.get("logits_to_keep"), shown)
         text = self.language_model.prepare(
-            input_ids=prompt.ids, attention_mask=prompt.mask, **images.wanted._asdict(), **arguments
+            attention_mask=prompt.mask, **images.wanted._asdict(), **arguments
         )
         return _Inputs(images, prompt.is_query, text, places)
+
+    def _given_embeddings(self, arguments: dict[str, Any]) -> Any:
+        """Takes out `inputs_embeds`. With no ids, placeholders are known by their embedding."""
+        if (embeds := arguments.pop("inputs_embeds", None)) is None:
+            return None
+        embeds = checked_tokens(self.language_model.config, None, embeds).inputs_embeds
+        if arguments.get("input_ids") is None:
+            ids, token = jnp.indices(embeds.shape[:2])[1] % 2, self.config.image_token_index
+            if token is not None:
+                placeholder = self.get_input_embeddings()([[token]])
+                ids = jnp.where((embeds == placeholder).all(2), token, ids)
+            arguments["input_ids"] = ids
+        per_token(arguments["input_ids"], "input_ids", embeds.shape[:2])
+        return embeds
 
     def embed_prompt(self, tokens: TextInputs, is_query: Any, qformer: PooledOutput) -> TextInputs:
         """The language model's input, with the queries in it."""
@@ -175,6 +199,14 @@ class Blip2Model(QueriedImages):
             language_model_outputs=output,
             **loss,
         )
+
+
+def _kept(logits_to_keep: Any, shown: int) -> int:
+    if not isinstance(count := 0 if logits_to_keep is None else logits_to_keep, int) or count < 0:
+        raise ValueError(
+            "For BLIP-2, logits_to_keep is the number of last positions, or 0 for all."
+        )
+    return min(count or shown, shown)
 
 
 class Blip2ForConditionalGeneration(Blip2Model):

@@ -56,15 +56,25 @@ def checked_prompt(
         mask = as_keep_mask(per_token(attention_mask, name, ids.shape), name)
     is_query = ids == (-1 if token is None else token)
     has = None if declared is None else switch(declared, "image_placeholders")
+    disguised = _starts_like_placeholders(ids, mask, config)
     if not is_traced(ids):
-        has = _count_placeholders(ids, is_query, config, has)
+        has = _count_placeholders(is_query, queries, has)
     elif token is None or ids.shape[1] < queries:
         has = False
+    if is_traced(disguised):
+        ids = jnp.where(disguised[:, None], -1, ids)  # which embeds as NaN
+    elif disguised.any():
+        first = int(ids[disguised.argmax(), 0])
+        raise ValueError(
+            f"A prompt starts with {queries} of token {first}, like image placeholders, but the "
+            f"config's image_token_index is {token}. Load the model with "
+            f"image_token_index={first}; or, if that is padding, pass attention_mask."
+        )
     return Prompt(ids * ~is_query, mask, is_query, has)
 
 
-def _count_placeholders(ids: Any, is_query: Any, config: Any, declared: bool | None) -> bool:
-    queries, counts = config.num_query_tokens, is_query.sum(1)
+def _count_placeholders(is_query: Any, queries: int, declared: bool | None) -> bool:
+    counts = is_query.sum(1)
     has = bool(counts.any()) if declared is None else declared
     if (wrong := counts != queries * has).any():
         row = int(wrong.argmax())
@@ -74,16 +84,15 @@ def _count_placeholders(ids: Any, is_query: Any, config: Any, declared: bool | N
             f"queries{told}. Give every prompt {queries}, or every prompt none: check the "
             "processor's num_query_tokens, and that truncation spares them."
         )
-    first = ids[:, :queries]
-    if not has and first.shape[1] == queries >= _TOO_MANY_ALIKE and (first == first[0, 0]).all():
-        token = int(first[0, 0])
-        if token not in (config.text_config.pad_token_id, config.qformer_config.pad_token_id):
-            raise ValueError(
-                f"Every prompt starts with {queries} of token {token}, like image placeholders, "
-                f"but the config's image_token_index is {config.image_token_index}. Load the model "
-                f"with image_token_index={token}."
-            )
     return has
+
+
+def _starts_like_placeholders(ids: Any, mask: Any, config: Any) -> Any:
+    """By row: whether a newer processor seems to have met an older config, which names no token."""
+    queries = config.num_query_tokens
+    if config.image_token_index is not None or not _TOO_MANY_ALIKE <= queries <= ids.shape[1]:
+        return np.zeros(len(ids), bool)
+    return (mask[:, :queries] & (ids[:, :queries] == ids[:, :1])).all(1)
 
 
 def with_queries(embeddings: jax.Array, is_query: Any, queries: jax.Array) -> jax.Array:
