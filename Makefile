@@ -48,6 +48,8 @@ endef
 .venv/ready: pyproject.toml
 	$(call environment,$(PYTHON),--editable . --group test --group oracle --group lint)
 	$(cuda_plugin)
+	$(@D)/bin/pip install --quiet --no-compile --no-deps --upgrade --target $(@D)/transformers4 \
+	  "transformers==4.57.*" "huggingface_hub<1" "tokenizers==0.22.*"
 	touch $@
 
 .venv-latest/ready: pyproject.toml

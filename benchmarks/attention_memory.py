@@ -2,12 +2,12 @@
 
 import argparse
 import importlib.util
-import os
-import subprocess
 import sys
 import time
 
 import numpy as np
+
+from benchmarks.processes import measured
 
 
 def run(library: str, shape: tuple[int, ...]) -> None:
@@ -54,13 +54,8 @@ def main() -> None:
         if library == "pytorch" and importlib.util.find_spec("torch") is None:
             print("pytorch   is not installed")
             continue
-        command = [sys.executable, __file__, *sys.argv[1:], "--only", library]
-        child = subprocess.Popen(command, env=os.environ | {"JAX_PLATFORMS": "cpu"})
-        _, status, usage = os.wait4(child.pid, 0)
-        if status:
-            raise SystemExit(f"The {library} run failed.")
-        unit = 1 if sys.platform == "darwin" else 1024
-        print(f"peak RSS {usage.ru_maxrss * unit / 1e9:.2f} GB", flush=True)
+        child = measured(["-m", "benchmarks.attention_memory", *sys.argv[1:], "--only", library])
+        print(f"{child.output}  peak RSS {child.peak_bytes / 1e9:.2f} GB", flush=True)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
     python examples/finetune.py --model distilbert/distilgpt2 --mesh data=2,tensor=2 --text my.txt
 
 With no accelerator the mesh's devices are simulated on the CPU. Under Slurm, run it once for each
-GPU with `srun`.
+GPU with `srun`. With --checkpoints, running it again resumes.
 """
 
 import argparse
@@ -38,6 +38,8 @@ def parse_arguments() -> argparse.Namespace:
     )
     add("--mesh", help="like data=2,tensor=2; by default pairs of devices share each layer")
     add("--out", type=Path, default=Path("out/finetuned"), help="the folder to write")
+    add("--checkpoints", type=Path, help="a folder to save progress in, and to resume from")
+    add("--save-every", type=int, default=5, metavar="STEPS")
     add("--steps", type=int, default=15)
     add("--batch", type=int, default=4, help="rows in the global batch")
     add("--length", type=int, default=64, help="tokens in a row")
@@ -115,13 +117,27 @@ def main(args: argparse.Namespace) -> None:
         log(f"loss on fixed batches: {np.mean([loss_of(model, batch) for batch in fixed]):.3f}")
         model.train()
 
-    evaluate()
-    for number in range(1, args.steps + 1):
-        started = time.perf_counter()
-        loss = float(step(model, optimizer, draw_batch()))
-        log(f"  step {number}: loss {loss:.3f}, {time.perf_counter() - started:.1f} s", flush=True)
-        if number % max(5, args.steps // 10) == 0 or number == args.steps:
-            evaluate()
+    def train(done: int, checkpoints: js.Checkpoints | None = None) -> None:
+        evaluate()
+        for number in range(done + 1, args.steps + 1):
+            started, is_last = time.perf_counter(), number == args.steps
+            loss = float(step(model, optimizer, draw_batch()))
+            seconds = time.perf_counter() - started
+            log(f"  step {number}: loss {loss:.9g}, {seconds:.1f} s", flush=True)
+            if checkpoints and (number % args.save_every == 0 or is_last):
+                checkpoints.save(number, model, optimizer, extra=random.bit_generator.state)
+            if number % max(5, args.steps // 10) == 0 or is_last:
+                evaluate()
+
+    if args.checkpoints is None:
+        train(0)
+    else:
+        with js.Checkpoints(args.checkpoints) as checkpoints:
+            done = 0
+            if checkpoints.latest_step is not None:
+                done, random.bit_generator.state = checkpoints.restore(model, optimizer)
+                log(f"resumed after step {done}")
+            train(done, checkpoints)
     if args.lora:
         js.save_lora(model, f"{args.out}-lora")
         js.merge_lora(model)

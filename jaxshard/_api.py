@@ -42,6 +42,8 @@ from jaxshard.training.gradients import value_and_grad
 from jaxshard.training.lora import add_lora, merge_lora, without_lora
 from jaxshard.training.packing import pack
 from jaxshard.training.vocabulary import resize_token_embeddings
+from jaxshard.weights.checkpoints import Checkpoints
+from jaxshard.weights.from_torch import from_torch
 from jaxshard.weights.load import from_config, from_pretrained
 from jaxshard.weights.parameters import state_dict
 from jaxshard.weights.peft_format import load_lora, save_lora
@@ -53,6 +55,7 @@ __all__ = [
     "Blip2Model",
     "Blip2QFormerModel",
     "Blip2VisionModel",
+    "Checkpoints",
     "FactoredBias",
     "GPT2ForSequenceClassification",
     "GPT2LMHeadModel",
@@ -86,6 +89,7 @@ __all__ = [
     "flash_attention",
     "from_config",
     "from_pretrained",
+    "from_torch",
     "generate",
     "layers",
     "load_lora",

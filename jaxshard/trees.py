@@ -21,6 +21,17 @@ def is_traced(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
+def inspected(function: Callable[[Any], Any], array: Any) -> Any:
+    """`function(array)` in Python numbers, or None for an array that is being traced.
+
+    An array that a jitted function closes over is not traced, but what is computed from it is.
+    """
+    if is_traced(array):
+        return None
+    with jax.ensure_compile_time_eval():
+        return jax.tree.map(lambda result: np.asarray(result).tolist(), function(array))
+
+
 def is_variable(value: Any) -> bool:
     return isinstance(value, nnx.Variable)
 

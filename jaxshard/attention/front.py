@@ -14,7 +14,7 @@ from jaxshard.noise import check_rate, noise_factors, seed_from
 from jaxshard.parallel.layout import Layout, MeshLike
 from jaxshard.parallel.mesh import MESH_AXES
 from jaxshard.parallel.placement import as_array
-from jaxshard.trees import is_traced, jit_arrays
+from jaxshard.trees import inspected, is_traced, jit_arrays
 
 
 def flash_attention(
@@ -141,9 +141,10 @@ def build_terms(
 
 def as_keep_mask(mask: Any, name: str) -> Any:
     """A mask of zeros and ones as booleans. An additive one would be read backwards."""
-    if mask.dtype != bool and not is_traced(mask) and not ((mask == 0) | (mask == 1)).all():
+    if mask.dtype != bool and inspected(lambda m: ((m != 0) & (m != 1)).any(), mask):
+        low, high = inspected(lambda m: (m.min(), m.max()), mask)
         raise ValueError(
-            f"{name} holds values from {mask.min()} to {mask.max()}, but must be 1 to keep and 0 "
+            f"{name} holds values from {low} to {high}, but must be 1 to keep and 0 "
             "to hide. An additive mask has four axes: [batch, 1, 1 or queries, keys]."
         )
     return mask.astype(bool)

@@ -9,6 +9,21 @@ from typing import Annotated, Any
 import typer
 
 import jaxshard
+from jaxshard.cli.options import (
+    DType,
+    LayoutName,
+    Mesh,
+    MeshToShow,
+    Overwrite,
+    Revision,
+    Settings,
+    Simulate,
+    Source,
+    Target,
+    overrides_from,
+    start_devices,
+)
+from jaxshard.errors import UnknownOptionError
 from jaxshard.text import printable
 
 app = typer.Typer(
@@ -18,27 +33,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-
-Source = Annotated[
-    str,
-    typer.Argument(metavar="SRC", help="A hub id, a Hugging Face folder or a converted folder."),
-]
-Target = Annotated[Path, typer.Argument(metavar="OUT", help="The folder to write.")]
-DType = Annotated[
-    str | None, typer.Option(help="float32, bfloat16 or float16. By default the stored type.")
-]
-Overwrite = Annotated[
-    bool, typer.Option("--overwrite", help="Allow OUT to be SRC, or a folder of other files.")
-]
-MeshText = Annotated[
-    str | None,
-    typer.Option(
-        help="Then load OUT on a mesh like data=2,tensor=2 and show where its weights lie."
-    ),
-]
-Simulate = Annotated[
-    int | None, typer.Option(min=1, metavar="N", help="Use N simulated CPU devices.")
-]
 
 
 def _show_version(asked: bool) -> None:
@@ -62,18 +56,19 @@ def convert(
     source: Source,
     target: Target,
     dtype: DType = None,
-    revision: Annotated[
-        str | None, typer.Option(help="A branch, tag or commit on the hub.")
-    ] = None,
+    layout: LayoutName = None,
+    settings: Settings = None,
+    revision: Revision = None,
     overwrite: Overwrite = False,
-    mesh: MeshText = None,
+    mesh: MeshToShow = None,
     simulate: Simulate = None,
 ) -> None:
     """Write a checkpoint as an Orbax folder, with its config and tokenizer."""
-    devices = _start(mesh, simulate)
-    from jaxshard.weights import save
+    devices, overrides = start_devices(mesh, simulate), overrides_from(settings)
+    from jaxshard.weights.convert import convert
 
-    save.convert(source, target, dtype=dtype, overwrite=overwrite, revision=revision)
+    reading = {"layout": layout, "overrides": overrides, "revision": revision}
+    convert(source, target, dtype=dtype, overwrite=overwrite, **reading)
     _report(target, devices)
 
 
@@ -82,17 +77,51 @@ def export(
     source: Source,
     target: Target,
     dtype: DType = None,
+    layout: LayoutName = None,
+    settings: Settings = None,
+    revision: Revision = None,
     max_shard_size: Annotated[str, typer.Option(help="The largest safetensors file.")] = "5GB",
     overwrite: Overwrite = False,
-    mesh: MeshText = None,
+    mesh: MeshToShow = None,
     simulate: Simulate = None,
 ) -> None:
     """Write a checkpoint as a Hugging Face folder that transformers opens."""
-    devices = _start(mesh, simulate)
-    from jaxshard.weights import save
+    devices, overrides = start_devices(mesh, simulate), overrides_from(settings)
+    from jaxshard.weights.convert import export
 
-    save.export(source, target, dtype=dtype, max_shard_size=max_shard_size, overwrite=overwrite)
+    reading = {"layout": layout, "overrides": overrides, "revision": revision}
+    export(
+        source, target, dtype=dtype, max_shard_size=max_shard_size, overwrite=overwrite, **reading
+    )
     _report(target, devices)
+
+
+@app.command()
+def verify(
+    source: Source,
+    reference: Annotated[
+        str | None, typer.Option(help="The checkpoint that PyTorch runs. By default SRC.")
+    ] = None,
+    tolerance: Annotated[
+        float | None, typer.Option(help="In relative norm: 1e-4, or 5e-2 for a 16-bit type.")
+    ] = None,
+    dtype: Annotated[str, typer.Option(help="The type that jaxshard computes in.")] = "float32",
+    mesh: Mesh = None,
+    simulate: Simulate = None,
+) -> None:
+    """Compare a model with PyTorch layer by layer, and name the first layer that differs."""
+    devices = start_devices(mesh, simulate)
+    from jaxshard.layers.precision import float_type
+    from jaxshard.weights.verify import verify
+
+    if tolerance is None:
+        tolerance = 5e-2 if float_type(dtype).itemsize == 2 else 1e-4
+    differences = verify(source, reference, devices, dtype)
+    for place, error in differences:
+        print(f"{place:<48}{error:8.1e}{'' if error <= tolerance else '  differs'}")
+    if wrong := [place for place, error in differences if not error <= tolerance]:
+        raise ValueError(f"The first to differ by more than {tolerance:g} is {wrong[0]}.")
+    print(f"All agree with PyTorch within {tolerance:g}.")
 
 
 @app.command()
@@ -118,11 +147,11 @@ def generate(
     dtype: Annotated[
         str | None, typer.Option(help="By default the stored type; float32 on a CPU.")
     ] = None,
-    mesh: Annotated[str | None, typer.Option(help="Like data=2,tensor=2.")] = None,
+    mesh: Mesh = None,
     simulate: Simulate = None,
 ) -> None:
     """Print a model's continuation of a prompt as it comes."""
-    devices = _start(mesh, simulate)
+    devices = start_devices(mesh, simulate)
     from jaxshard.cli.streaming import print_continuation
 
     sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
@@ -148,15 +177,6 @@ def generate(
     )
 
 
-def _start(mesh: str | None, simulate: int | None) -> Any:
-    import jax
-
-    if simulate is not None:
-        jax.config.update("jax_platforms", "cpu")
-        jax.config.update("jax_num_cpu_devices", simulate)
-    return None if mesh is None else jaxshard.parse_mesh(mesh)
-
-
 def _report(target: Path, mesh: Any) -> None:
     print(printable(f"Wrote {target}"))
     if mesh is not None:
@@ -167,6 +187,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Runs a command. An expected failure is one message and exit status 1."""
     try:
         app(arguments, prog_name="jaxshard")
-    except (ValueError, OSError, FloatingPointError) as error:
+    except (ValueError, OSError, FloatingPointError, ImportError, UnknownOptionError) as error:
         print(printable(f"Error: {error}"), file=sys.stderr)
         sys.exit(1)

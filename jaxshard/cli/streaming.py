@@ -30,18 +30,21 @@ def print_continuation(
     **options: Any,
 ) -> None:
     found = Source.find(source)
-    if not any(name.startswith(("tokenizer", "vocab", "spiece")) for name in found.companions()):
+    if not any(name.startswith(("tokenizer", "vocab", "spiece")) for name in found.files):
         raise FileNotFoundError(f"{source} has no tokenizer. Save one into the folder first.")
     if (image is None) == (found.config["model_type"] == "blip-2"):
         cure = "needs --image" if image is None else "is no BLIP-2, so it takes no --image"
         raise ValueError(f"{source} {cure}.")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(found.folder)
+    own = found.adapter and any(found.adapter.glob("tokenizer*"))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(
+        found.adapter if own else found.folder, trust_remote_code=False
+    )
     inputs = {} if image is None else _pixels(found.folder, image)
     if image is None or prompt:
         inputs["input_ids"] = [_tokens(tokenizer, prompt, chat, source)]
     if dtype is None and jax.default_backend() == "cpu":
         dtype = "float32"  # a CPU has no 16-bit arithmetic
-    model = jaxshard.from_pretrained(source, mesh=mesh, param_dtype=dtype)
+    model = jaxshard.from_pretrained(found, mesh=mesh, param_dtype=dtype)
     printer = _Printer(tokenizer, skip_prompt=chat or not prompt, skip_special_tokens=True)
     language_model_of(model)
     if Options.of(model, options).num_beams == 1:
@@ -63,7 +66,7 @@ def _tokens(tokenizer: Any, prompt: str, chat: bool, source: str) -> list[int]:
     return tokenizer.apply_chat_template(turn, add_generation_prompt=True)["input_ids"]
 
 
-def _pixels(folder: Path, image: Path) -> dict[str, Any]:
+def _pixels(folder: Path | None, image: Path) -> dict[str, Any]:
     picture = ImageOps.exif_transpose(Image.open(image.expanduser())).convert("RGB")
-    processor = transformers.AutoProcessor.from_pretrained(folder)
+    processor = transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
     return dict(processor(images=picture, return_tensors="np"))

@@ -11,7 +11,7 @@ from jaxshard.layers.base import Initializer, Layer, LayerOptions, Normal
 from jaxshard.padding import round_up
 from jaxshard.parallel.layout import check_not_explicit
 from jaxshard.parallel.placement import as_array
-from jaxshard.trees import is_traced, jit_arrays
+from jaxshard.trees import inspected, jit_arrays
 
 IGNORED = -100  # the label that counts for nothing
 
@@ -22,15 +22,18 @@ def checked_ids(value: Any, size: int, name: str, table: str, *, ignorable: bool
     check_not_explicit(ids, name)
     if not jnp.issubdtype(ids.dtype, jnp.integer):
         raise ValueError(f"{name} is {ids.dtype}, but must hold whole numbers. Cast it to int32.")
-    if not is_traced(ids) and ids.size:
+
+    def extremes(ids: Any) -> tuple[Any, ...]:
         counted = ids * (ids != IGNORED) if ignorable else ids
-        for extreme in (int(counted.min()), int(counted.max())):
-            if not 0 <= extreme < size:
-                ignore = f" (or {IGNORED}, to ignore)" if ignorable else ""
-                raise ValueError(
-                    f"{name} holds {extreme}, but {table} has {size} entries. Use values from 0 to "
-                    f"{size - 1}{ignore}; do the data and tokenizer belong to this model?"
-                )
+        return (counted.min(), counted.max()) if ids.size else ()
+
+    for extreme in inspected(extremes, ids) or ():
+        if not 0 <= extreme < size:
+            ignore = f" (or {IGNORED}, to ignore)" if ignorable else ""
+            raise ValueError(
+                f"{name} holds {extreme}, but {table} has {size} entries. Use values from 0 to "
+                f"{size - 1}{ignore}; do the data and tokenizer belong to this model?"
+            )
     return ids.astype(jnp.int32)
 
 

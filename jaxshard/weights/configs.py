@@ -3,11 +3,13 @@
 import copy
 import difflib
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from huggingface_hub.errors import StrictDataclassError
 
+from jaxshard.errors import UnknownOptionError
 from jaxshard.layers.images import pair
 from jaxshard.weights.json_files import json_bytes
 from jaxshard.weights.t5_head import head_fields, t5_config
@@ -15,18 +17,43 @@ from jaxshard.weights.t5_head import head_fields, t5_config
 _ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_parameters")
 _OPTIONAL_KEYS = ("classifier_dropout", "head_dim")  # read by some models, declared by no config
 _WINDOW_KEYS = ("num_hidden_layers", "use_sliding_window", "sliding_window", "max_window_layers")
+_LARGEST = {
+    r"^n(um)?_.*layers?$|_depth$|heads?$|num_multimask": 2**12,
+    r"num_labels|relative_attention|head_dim|(hidden|image|window)_size|^n_embd$|^d_": 2**20,
+    r"vocab_size|intermediate_size|_dim$|^n_(inner|positions)$|num_query_tokens": 2**26,
+}
+_POSITIVE = ("n_head", "num_heads", "num_attention_heads", "num_key_value_heads", "patch_size")
 _OUR_SPELLING = {"torch_dtype": "dtype", "attn_implementation": "attention", "device_map": "mesh"}
 
 
 def build_config(content: Mapping[str, Any], overrides: Mapping[str, Any]) -> Any:
     """The config for a config.json's content. An override that it does not know is an error."""
-    config = _construct(content)
-    return _construct(_overridden(content, config, overrides)) if overrides else config
+    return _construct(overridden(content, overrides))
+
+
+def overridden(content: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    return _overridden(content, _construct(content), overrides) if overrides else dict(content)
+
+
+def _check_sizes(content: Mapping[str, Any]) -> None:
+    """Tables are built from these before any weight is seen."""
+    for key, value in content.items():
+        if isinstance(value, Mapping) and key.endswith("_config"):
+            _check_sizes(value)
+        limit = next((most for words, most in _LARGEST.items() if re.search(words, key)), None)
+        if limit is not None and type(value) is int and value > limit:
+            raise ValueError(
+                f"The config claims {key!r} = {value}, and no model has more than {limit}. Correct "
+                "it, or fetch config.json again."
+            )
+        if key in _POSITIVE and type(value) is int and value < 1:
+            raise ValueError(f"The config has {key} = {value}. Correct it to 1 or more.")
 
 
 def _construct(content: Mapping[str, Any]) -> Any:
     from transformers import CONFIG_MAPPING  # slow to import
 
+    _check_sizes(content)
     try:
         return CONFIG_MAPPING[content["model_type"]].from_dict(copy.deepcopy(dict(content)))
     except (StrictDataclassError, KeyError, TypeError, AttributeError) as error:
@@ -46,7 +73,9 @@ def _overridden(content: Mapping[str, Any], config: Any, overrides: Mapping[str,
         if key in _OUR_SPELLING or key not in known:
             near = [_OUR_SPELLING.get(key), *difflib.get_close_matches(key, sorted(known), 1)]
             hint = next((f" Did you mean {name!r}?" for name in near if name), "")
-            raise TypeError(f"{key!r} is no option, nor a field of {type(config).__name__}.{hint}")
+            raise UnknownOptionError(
+                f"{key!r} is no option, nor a field of {type(config).__name__}.{hint}"
+            )
         if key in config.sub_configs and isinstance(value, Mapping):
             value = _overridden(content.get(key) or {}, getattr(config, key), value)
         merged.pop(key, None)
@@ -70,22 +99,27 @@ def _overridden(content: Mapping[str, Any], config: Any, overrides: Mapping[str,
 def config_content(config: Any, architecture: str, dtype: Any) -> dict[str, Any]:
     """A config.json in the spellings of both transformers 4 and 5."""
     content = json.loads(config.to_json_string()) | {"architectures": [architecture]}
-    _spell_both_ways(content, config)
-    if "text_config" in config.sub_configs:
-        _spell_both_ways(content["text_config"], config.text_config)
-    return with_dtype(content, dtype)
+    for part, own in (
+        (content, config),
+        (content.get("text_config"), getattr(config, "text_config", 0)),
+    ):
+        if part is not None and hasattr(own, "tie_word_embeddings"):
+            part["tie_word_embeddings"] = own.tie_word_embeddings
+    return with_dtype(spelt_both_ways(content, config), dtype)
 
 
-def _spell_both_ways(content: dict[str, Any], config: Any) -> None:
-    if hasattr(config, "tie_word_embeddings"):
-        content["tie_word_embeddings"] = config.tie_word_embeddings
+def spelt_both_ways(content: Mapping[str, Any], config: Any) -> dict[str, Any]:
+    """transformers 4 ignores `rope_parameters`, and reads T5's head from another field."""
+    content = {key: value for key, value in content.items() if key != "separate_head"}
+    if isinstance(content.get("text_config"), Mapping):
+        content["text_config"] = spelt_both_ways(content["text_config"], config.text_config)
     if t5_config(config) is config:
         content |= head_fields(config)
-        content.pop("separate_head", None)
-    if rope := content.get("rope_parameters"):
-        content["rope_theta"] = rope["rope_theta"]
+    if rope := getattr(config, "rope_parameters", None):
+        content |= {"rope_parameters": rope, "rope_theta": rope["rope_theta"]}
         if rope.get("rope_type", "default") != "default":
             content["rope_scaling"] = {k: v for k, v in rope.items() if k != "rope_theta"}
+    return content
 
 
 def with_dtype(content: dict[str, Any], dtype: Any) -> dict[str, Any]:
@@ -100,13 +134,12 @@ def with_dtype(content: dict[str, Any], dtype: Any) -> dict[str, Any]:
     return content | typed | names
 
 
-def with_image_size(files: Mapping[str, bytes], config: Any) -> dict[str, bytes]:
-    """A checkpoint's other files, with the image processor set to the config's image size."""
-    vision = getattr(config, "vision_config", config)
-    size = pair(vision.image_size)
-    mask_size = [
-        4 * (side // patch) for side, patch in zip(size, pair(vision.patch_size), strict=True)
-    ]
+def with_image_size(
+    files: Mapping[str, bytes], image_size: Any, patch_size: Any
+) -> dict[str, bytes]:
+    """A checkpoint's other files, with the image processor set to another image size."""
+    size = pair(image_size)
+    mask_size = [4 * (side // patch) for side, patch in zip(size, pair(patch_size), strict=True)]
     files = dict(files)
     for name in files.keys() & {"preprocessor_config.json", "processor_config.json"}:
         content = json.loads(files[name])

@@ -1,13 +1,10 @@
 """Writing a model folder so that a failure leaves what was there."""
 
-import contextlib
 import fnmatch
 import itertools
-import os
 import shutil
-import tempfile
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,8 +12,8 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jaxshard.weights import orbax_format, safetensors_format
-from jaxshard.weights.source import COMPANIONS, CONFIG
+from jaxshard.weights import orbax_format, staging, weight_files
+from jaxshard.weights.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, COMPANIONS, CONFIG
 from jaxshard.weights.tensors import Tensor, some
 
 
@@ -33,15 +30,14 @@ MODEL = Kind(
     "model",
     CONFIG,
     (
-        safetensors_format.SINGLE,
-        safetensors_format.INDEX,
+        *weight_files.STANDARD,
         "model-?????-of-?????.safetensors",
+        "pytorch_model-?????-of-?????.bin",
         orbax_format.MANIFEST,
     ),
     COMPANIONS,
 )
-ADAPTER = Kind("adapter", "adapter_config.json", ("adapter_model.safetensors",))
-_STAGING = ".jaxshard-writing-"
+ADAPTER = Kind("adapter", ADAPTER_CONFIG, ADAPTER_WEIGHTS)
 
 
 def write_folder(
@@ -56,8 +52,13 @@ def write_folder(
 
     def write(tensors: Mapping[str, Tensor]) -> None:
         check_target(folder, kind, overwrite)
-        with _replacing(folder, kind, files) as staging:
-            write_weights(staging, tensors)
+        with staging.replacing(folder, kind.config, lambda: _leaving(folder, kind)) as new:
+            for name, content in files.items():
+                (new / name).parent.mkdir(parents=True, exist_ok=True)
+                (new / name).write_bytes(content)
+            write_weights(new, tensors)
+            if kind is MODEL:
+                _set_adapter_aside(folder, new)
 
     if jax.process_count() == 1:
         write(tensors)
@@ -93,6 +94,7 @@ def check_target(folder: Path, kind: Kind, overwrite: bool, source: Path | None 
     """Refuses, unless told to overwrite, the source itself and a folder of other things."""
     if folder.exists() and not folder.is_dir():
         raise FileExistsError(f"{folder} is a file. Name a folder to write the model into.")
+    staging.finish_interrupted(folder, discard_partial=True)
     if overwrite or not folder.exists():
         return
     cure = "Choose another folder, or pass --overwrite (overwrite=True in Python)."
@@ -106,56 +108,28 @@ def check_target(folder: Path, kind: Kind, overwrite: bool, source: Path | None 
         raise FileExistsError(f"{folder} holds no {kind.name}, but {some(sorted(others))}. {cure}")
 
 
-@contextlib.contextmanager
-def _replacing(folder: Path, kind: Kind, files: Mapping[str, bytes]) -> Iterator[Path]:
-    """Yields a folder to write weights in; then they and `files` replace the model in `folder`.
-
-    Other files stay. The config leaves first and arrives last, so a folder that has one is whole.
-    """
-    created = not folder.exists()
-    folder.mkdir(parents=True, exist_ok=True)
-    staging = Path(tempfile.mkdtemp(prefix=_STAGING, dir=folder))
-    new, old = staging / "new", staging / "old"
-    try:
-        for name, content in files.items():
-            (new / name).parent.mkdir(parents=True, exist_ok=True)
-            (new / name).write_bytes(content)
-        yield new
-        _flush(new)
-    except BaseException:
-        shutil.rmtree(folder if created else staging, ignore_errors=True)
-        raise
-    old.mkdir()
-    replaced = _weights_in(folder, kind)
-    if replaced:  # the old model's generation settings and tokenizer must not pass as the new one's
-        replaced += [
-            path.name
-            for pattern in kind.companions
-            for path in folder.glob(pattern)
-            if path.parent == folder
-        ]
-    if kind is MODEL:
-        _move_adapter_aside(folder)
-    arriving = sorted((entry.name for entry in new.iterdir()), key=lambda name: name == kind.config)
-    for name in dict.fromkeys([kind.config, *replaced, *arriving]):
-        if os.path.lexists(folder / name):
-            (folder / name).rename(old / name)
-    for name in arriving:
-        (new / name).rename(folder / name)
-    shutil.rmtree(staging)
+def _leaving(folder: Path, kind: Kind) -> list[str]:
+    """The old model's generation settings and tokenizer must not pass as the new one's."""
+    names = _weights_in(folder, kind)
+    for pattern in kind.companions if names else ():
+        names += [path.relative_to(folder).parts[0] for path in folder.glob(pattern)]
+    if kind is MODEL and (folder / ADAPTER.config).exists():
+        names += [ADAPTER.config, *_weights_in(folder, ADAPTER)]
+    return names
 
 
-def _move_adapter_aside(folder: Path) -> None:
-    """transformers applies an adapter that lies beside a model, even to weights that include it."""
+def _set_adapter_aside(folder: Path, new: Path) -> None:
+    """An adapter that lies beside a model is applied to it, even to weights that include it."""
     if not (folder / ADAPTER.config).exists():
         return
     names = (f"adapter-{number}" if number else "adapter" for number in itertools.count())
-    aside = folder / next(name for name in names if not (folder / name).exists())
-    aside.mkdir()
+    aside = next(name for name in names if not (folder / name).exists())
+    (new / aside).mkdir()
     for name in (*_weights_in(folder, ADAPTER), ADAPTER.config):
-        (folder / name).rename(aside / name)
+        shutil.copy2(folder / name, new / aside)
     warnings.warn(
-        f"Moved the adapter in {folder} to {aside}, so that it is not applied twice.", stacklevel=2
+        f"Moved the adapter in {folder} to {folder / aside}, so that it is not applied twice.",
+        stacklevel=2,
     )
 
 
@@ -163,10 +137,3 @@ def _weights_in(folder: Path, kind: Kind) -> list[str]:
     names = [entry.name for entry in folder.iterdir()]
     weights = [name for pattern in kind.weights for name in fnmatch.filter(names, pattern)]
     return weights + [orbax_format.WEIGHTS] * (orbax_format.MANIFEST in weights)
-
-
-def _flush(folder: Path) -> None:
-    for path in folder.rglob("*"):
-        if path.is_file():
-            with path.open("rb+") as file:
-                os.fsync(file.fileno())

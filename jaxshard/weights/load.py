@@ -15,9 +15,11 @@ from jaxshard.models.registry import check_supported, model_class
 from jaxshard.parallel.layout import Layout, MeshLike, Rules
 from jaxshard.trees import map_variables, named_variables
 from jaxshard.weights.configs import build_config, with_image_size
+from jaxshard.weights.hub import HUB_OPTIONS
 from jaxshard.weights.matching import match_tensors, stored_dtype
 from jaxshard.weights.parameters import stored_parameters
-from jaxshard.weights.source import HUB_OPTIONS, Source
+from jaxshard.weights.peft_format import adapter_tensors, fit_vocabulary, for_adapter, load_lora
+from jaxshard.weights.source import Source
 from jaxshard.weights.t5_head import settle_head, t5_config
 from jaxshard.weights.tensors import progress, some
 
@@ -26,7 +28,7 @@ _MODEL_OPTIONS = ("dtype", "param_dtype", "attention", "remat", "vocab_multiple"
 
 
 def from_pretrained(
-    source: str | os.PathLike,
+    source: str | os.PathLike | Source,
     *,
     mesh: MeshLike = None,
     cls: Any = None,
@@ -44,7 +46,8 @@ def from_pretrained(
     """Loads a checkpoint slice by slice into its shards, and returns the model in eval mode.
 
     Args:
-        source: A hub id, a Hugging Face folder, or a folder from `jaxshard convert`.
+        source: A hub id, a Hugging Face folder or its weight file, a PEFT adapter, a folder from
+            `jaxshard convert`, or a checkpoint in a layout that `convert` recognises.
         cls: The model class; by default the one that the config names.
         dtype: The type to compute in; by default `param_dtype`.
         param_dtype: The type to hold the weights in; by default the stored one.
@@ -61,7 +64,10 @@ def from_pretrained(
     layout = Layout.of(
         mesh, rules=rules, sequence_parallel=sequence_parallel, pipeline_chunks=pipeline_chunks
     )
-    found = Source.find(source, **{key: more.pop(key) for key in HUB_OPTIONS if key in more})
+    hub_options = {key: more.pop(key) for key in HUB_OPTIONS if key in more}
+    found = Source.find(source, more, **hub_options)
+    if found.adapter is not None:
+        cls, more = for_adapter(found.adapter, found.config, cls, more)
     config = build_config(found.config, more)
     cls = model_class(config, cls)
     options: dict[str, Any] = {
@@ -88,7 +94,10 @@ def from_pretrained(
     parameters = stored_parameters(model)
     types = {name: p.variable.get_value().dtype for p in parameters for name in p.names}
     tensors = {name: tensor.astype(types[name], name) for name, tensor in tensors.items()}
-    if new := [name for p in parameters for name in p.names if name not in tensors]:
+    new = [name for p in parameters for name in p.names if name not in tensors]
+    if new := [
+        name for name in new if not (found.adapter and name in adapter_tensors(found.adapter))
+    ]:
         warnings.warn(
             f"The checkpoint has no fitting {some(new)}: this head is new. Train it.", stacklevel=2
         )
@@ -98,12 +107,13 @@ def from_pretrained(
         sharding = parameter.variable.get_value().sharding
         parameter.variable.set_value(parameter.load(tensors, sharding))
     _initialise_rest(model, build, nnx.Rngs(0) if rngs is None else rngs)
-    model.origin.files, model.origin.name = (
-        found.companions(),
-        found.repository or str(found.folder),
-    )
+    model.origin.files, model.origin.name = dict(found.files), found.name
     if resized:
-        model.origin.files = with_image_size(model.origin.files, model.config)
+        vision = getattr(model.config, "vision_config", model.config)
+        model.origin.files = with_image_size(found.files, vision.image_size, vision.patch_size)
+    if found.adapter is not None:
+        fit_vocabulary(model, found.adapter)
+        load_lora(model, found.adapter, rngs=rngs)
     model.eval()
     return model
 

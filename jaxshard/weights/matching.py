@@ -10,11 +10,11 @@ import numpy as np
 from jaxshard.models.base import PretrainedModel
 from jaxshard.models.registry import architecture_of
 from jaxshard.weights.parameters import stored_parameters
-from jaxshard.weights.tensors import Tensor, some
+from jaxshard.weights.tensors import Tensor, some, unwrapped
 
 _OTHER_HEADS = ("lm_head.*", "score.*", "classifier.*", "qa_outputs.*", "multiple_choice_head.*")
 _SHAPE_CURE = "Correct the sizes in config.json, or drop the override that changes them."
-_WRAPPERS = ("module", "_orig_mod")  # what DistributedDataParallel and torch.compile put in names
+_QUANTISED = (".qweight", ".absmax", ".SCB", ".weight_scale", ".weight_scale_inv", ".weight_packed")
 
 
 def match_tensors(
@@ -30,14 +30,17 @@ def match_tensors(
     """
 
     def bare(name: str) -> str:
-        unwrapped = ".".join(part for part in name.split(".") if part not in _WRAPPERS)
-        return unwrapped.removeprefix(f"{model.base_prefix}.")
+        return name.removeprefix(f"{model.base_prefix}.")
 
+    if packed := [name for name in stored if name.endswith(_QUANTISED)]:
+        raise ValueError(
+            f"The checkpoint is quantised ({some(packed, 2)}). Use unquantised weights."
+        )
     shapes = {name: p.stored_shape for p in stored_parameters(model) for name in p.names}
     ours = {bare(name): name for name in shapes} | model.tied_names()
     found: dict[str, Tensor] = {}
-    unknown = []
-    for name, tensor in stored.items():
+    unknown, vocabulary = [], getattr(model.config, "vocab_size", None)
+    for name, tensor in unwrapped(stored).items():
         if (own := ours.get(bare(name))) is None:
             if not any(fnmatch.fnmatchcase(bare(name), p) for p in model.unused + _OTHER_HEADS):
                 unknown.append(name)
@@ -46,7 +49,10 @@ def match_tensors(
             continue
         if may_resize and tensor.shape != shapes[own]:
             tensor = _resized(model, own, tensor, shapes[own])
-        check_tensor(name, tensor, shapes[own], _SHAPE_CURE)
+        cure = _SHAPE_CURE
+        if shapes[own] == (vocabulary, *tensor.shape[1:]) and tensor.shape:
+            cure = f"If tokens were added, load with vocab_size={tensor.shape[0]}."
+        check_tensor(name, tensor, shapes[own], cure)
         if own in found and not np.array_equal(found[own].read(), tensor.read()):
             raise ValueError(
                 f"The checkpoint holds {own!r} twice, once as {name!r}, with different values. If "

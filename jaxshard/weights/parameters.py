@@ -57,7 +57,7 @@ class StoredParameter:
         if all(part.stop for part in filled):
             for slot, layer in enumerate(layers):
                 if layer >= 0:
-                    by_layer[slot][filled] = self._read(tensors[self.name_of[layer]], region)
+                    by_layer[slot, ...][filled] = self._read(tensors[self.name_of[layer]], region)
         return shard
 
     def _read(self, tensor: Tensor, region: Region) -> np.ndarray:

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
-from jaxshard.models.registry import architecture_of
+from jaxshard.models.registry import CLASSES, architecture_of
 from jaxshard.training import lora
 from jaxshard.training.lora_sites import Site, sites_of
+from jaxshard.training.vocabulary import resize_token_embeddings
 from jaxshard.trees import metadata
-from jaxshard.weights import safetensors_format
+from jaxshard.weights import safetensors_format, staging, weight_files
 from jaxshard.weights.folders import ADAPTER, write_folder
 from jaxshard.weights.json_files import json_bytes, read_json
 from jaxshard.weights.matching import check_tensor
@@ -59,8 +60,8 @@ def save_lora(model: Any, folder: str | os.PathLike, *, overwrite: bool = False)
             if f"{module}.{leaf}" in tensors:
                 tensors[f"{module}.base_layer.{leaf}"] = tensors.pop(f"{module}.{leaf}")
 
-    def write(staging: Path, tensors: Mapping[str, Tensor]) -> None:
-        safetensors_format.write_file(staging / ADAPTER.weights[0], tensors)
+    def write(new: Path, tensors: Mapping[str, Tensor]) -> None:
+        safetensors_format.write_file(new / ADAPTER.weights[0], tensors)
 
     files = {ADAPTER.config: json_bytes(_config(model, sites))}
     prefixed = {_PREFIX + name: tensor for name, tensor in tensors.items()}
@@ -99,14 +100,8 @@ def _config(model: Any, sites: list[Site]) -> dict[str, Any]:
 def load_lora(model: Any, folder: str | os.PathLike, *, rngs: nnx.Rngs | None = None) -> None:
     """Adds a PEFT folder's adapters to the model, in place. `rngs` seeds their dropout."""
     source = Path(folder).expanduser()
-    for name in (ADAPTER.config, ADAPTER.weights[0]):
-        if not (source / name).is_file():
-            raise FileNotFoundError(
-                f"{source} has no {name}. Give a folder that save_lora or PEFT wrote."
-            )
-    config = _checked(read_json(source / ADAPTER.config), source)
-    stored = safetensors_format.read_file(source / ADAPTER.weights[0])
-    tensors = {n.removeprefix(_PREFIX).replace(".base_layer.", "."): t for n, t in stored.items()}
+    staging.finish_interrupted(source)
+    config, tensors = _checked(source), adapter_tensors(source)
     rank = config["r"]
     scale = config.get("lora_alpha", 8) / (rank**0.5 if config.get("use_rslora") else rank)
 
@@ -137,7 +132,40 @@ def _sharding(parameter: StoredParameter) -> Any:
     return sharding if hasattr(sharding, "mesh") else None
 
 
-def _checked(config: dict[str, Any], source: Path) -> dict[str, Any]:
+def adapter_tensors(folder: Path) -> dict[str, Tensor]:
+    """A PEFT folder's tensors, under the names that the adapted model has for them."""
+    name = next((name for name in ADAPTER.weights if (folder / name).exists()), ADAPTER.weights[0])
+    stored = weight_files.read(folder / name)
+    return {n.removeprefix(_PREFIX).replace(".base_layer.", "."): t for n, t in stored.items()}
+
+
+def for_adapter(
+    folder: Path, base: dict[str, Any], cls: Any, overrides: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
+    """The class and the config overrides with which an adapter's base model was loaded."""
+    endings = _TASKS.get(_checked(folder).get("task_type") or "", ())
+    family = (name for name, c in CLASSES.items() if c.model_type == base["model_type"])
+    cls = cls or next((name for name in family if name.endswith(endings)), None)
+    tensors = adapter_tensors(folder)
+    head = next(filter(None, (tensors.get(f"{n}.weight") for n in lora.CLASSIFIER_HEADS)), None)
+    return cls, overrides if head is None else {"num_labels": head.shape[0]} | overrides
+
+
+def fit_vocabulary(model: Any, folder: Path) -> None:
+    """Resizes the vocabulary to that of any embedding which the adapter was saved with."""
+    if hasattr(model, "get_input_embeddings"):
+        table = model.get_input_embeddings()
+        stored = adapter_tensors(folder).get(metadata(table.embedding, "stored").names[0])
+        if stored is not None and stored.shape[0] != table.num_embeddings:
+            resize_token_embeddings(model, stored.shape[0])
+
+
+def _checked(source: Path) -> dict[str, Any]:
+    if not (source / ADAPTER.config).is_file():
+        raise FileNotFoundError(
+            f"{source} has no {ADAPTER.config}. Give a folder that save_lora or PEFT wrote."
+        )
+    config = read_json(source / ADAPTER.config)
     unsupported = [name for name, value in config.items() if value and name not in _UNDERSTOOD]
     if config.get("peft_type", "LORA") != "LORA":
         unsupported = [f"peft_type={config['peft_type']}"]

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from jaxshard.weights.json_files import json_bytes, read_json
+from jaxshard.weights.json_files import json_bytes
 from jaxshard.weights.tensors import Region, Tensor, progress, some
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -29,43 +29,12 @@ _UNITS = {"": 1} | {
 }
 
 
-def file_names(folder: Path) -> list[str]:
-    """The weight files that a folder has or, by its index, should have."""
-    if (folder / SINGLE).exists() or not (folder / INDEX).exists():
-        return [SINGLE]
-    weight_map = read_json(folder / INDEX).get("weight_map")
-    if not isinstance(weight_map, dict) or not weight_map:
-        raise ValueError(f"{folder / INDEX} has no weight_map. Fetch it again.")
-    for name in weight_map.values():
-        if not isinstance(name, str) or Path(name).is_absolute() or ".." in Path(name).parts:
-            raise ValueError(f"{folder / INDEX} points outside its folder, to {name!r}.")
-    return sorted(set(weight_map.values()))
-
-
-def read(folder: Path) -> dict[str, Tensor]:
-    tensors: dict[str, Tensor] = {}
-    for name in file_names(folder):
-        if not (folder / name).is_file():
-            raise FileNotFoundError(
-                f"{folder} has no {name!r}. Fetch it again; or, if the weights are in PyTorch's "
-                ".bin format, save them once with transformers' save_pretrained."
-            )
-        found = read_file(folder / name)
-        if twice := found.keys() & tensors.keys():
-            raise ValueError(f"Two files in {folder} hold {some(twice)}. Save the model again.")
-        tensors |= found
-    return tensors
-
-
 def read_file(path: Path) -> dict[str, Tensor]:
     try:
         with safe_open(path, "numpy") as file:
             views = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
             header = {name: (view.get_shape(), view.get_dtype()) for name, view in views.items()}
     except SafetensorError as error:
-        with path.open("rb") as raw:
-            if raw.read(23) == b"version https://git-lfs":
-                raise ValueError(f"{path} is only a Git LFS pointer. Run: git lfs pull") from None
         raise ValueError(
             f"{path} is cut short or damaged ({str(error)!r}). Fetch it again."
         ) from None

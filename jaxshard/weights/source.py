@@ -1,21 +1,20 @@
-"""Finding a checkpoint, in a folder or on the Hugging Face hub."""
+"""Finding a checkpoint: in a folder, in a file, or on the Hugging Face hub."""
 
 import dataclasses
+import fnmatch
 import functools
 import os
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
-from huggingface_hub import errors
-
 from jaxshard.models.registry import check_supported
-from jaxshard.weights import orbax_format, safetensors_format
+from jaxshard.weights import hub, layouts, orbax_format, staging, weight_files
 from jaxshard.weights.json_files import read_json
-from jaxshard.weights.tensors import ProgressBar, Tensor
+from jaxshard.weights.tensors import Tensor
 
-CONFIG = "config.json"
-HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only")
+CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 TOKENIZER_FILES = (
     "added_tokens.json",
     "chat_template.*",
@@ -31,54 +30,147 @@ TOKENIZER_FILES = (
 )
 # The files that follow a model when it is saved.
 COMPANIONS = (*TOKENIZER_FILES, "generation_config.json", "*processor_config.json")
+_SMALL = [CONFIG, ADAPTER_CONFIG, orbax_format.MANIFEST, *weight_files.STANDARD[1::2], *COMPANIONS]
 
 
 @dataclasses.dataclass
 class Source:
     """A checkpoint whose config is at hand. Its weights are fetched when first asked for."""
 
-    folder: Path
+    name: str | None  # the hub id or folder
     config: dict[str, Any]
-    repository: str | None = None
-    hub_options: dict[str, Any] = dataclasses.field(default_factory=dict)
+    read_tensors: Callable[[], dict[str, Tensor]]
+    files: dict[str, bytes]  # the tokenizer and other companions
+    folder: Path | None = None
+    adapter: Path | None = None  # the folder of a PEFT adapter that belongs on top
+    is_standard: bool = False  # the folder's usual files are the model, with nothing to translate
 
-    @classmethod
-    def find(cls, source: str | os.PathLike, **hub_options: Any) -> "Source":
-        path, repository = Path(source).expanduser(), None
-        if path.is_file() and path.name in (CONFIG, safetensors_format.SINGLE):
-            folder = path.parent
-        elif path.is_dir():
-            folder = path / (hub_options.get("subfolder") or "")
-        elif isinstance(source, str) and not path.exists() and _could_be_repository(source):
-            small = [CONFIG, safetensors_format.INDEX, orbax_format.MANIFEST, *COMPANIONS]
-            repository, folder = source, _download(source, small, **hub_options)
-        else:
-            raise FileNotFoundError(
-                f"There is no folder {str(source)!r}. Give the folder that holds {CONFIG}, or a "
-                "hub id like 'openai-community/gpt2'."
+    def __post_init__(self) -> None:
+        check_supported(self.config.get("model_type"), self.config.get("architectures"))
+        if method := self.config.get("quantization_config"):
+            method = method.get("quant_method") if isinstance(method, dict) else None
+            raise ValueError(
+                f"{self.name or 'The model'} is quantised ({method or 'bitsandbytes'!r}). Use the "
+                "model's unquantised checkpoint."
             )
-        if not (folder / CONFIG).is_file():
-            raise FileNotFoundError(
-                f"{repository or folder} has no {CONFIG}. Give the folder that save_pretrained or "
-                "jaxshard convert wrote."
-            )
-        config = read_json(folder / CONFIG)
-        check_supported(config.get("model_type"), config.get("architectures"))
-        if config.get("quantization_config"):
-            raise ValueError(f"{source} is quantised. Use the model's unquantised checkpoint.")
-        return cls(folder, config, repository, hub_options)
 
     @functools.cached_property
     def tensors(self) -> dict[str, Tensor]:
-        converted = (self.folder / orbax_format.MANIFEST).exists()
-        if self.repository is not None:
-            orbax_files = [f"{orbax_format.WEIGHTS}/*"]
-            names = orbax_files if converted else safetensors_format.file_names(self.folder)
-            _download(self.repository, names, **self.hub_options)
-        return (orbax_format if converted else safetensors_format).read(self.folder)
+        return self.read_tensors()
 
-    def companions(self) -> dict[str, bytes]:
-        return read_files(self.folder, COMPANIONS)
+    @classmethod
+    def find(
+        cls,
+        source: "str | os.PathLike | Source",
+        overrides: Mapping[str, Any] | None = None,
+        layout: str | None = None,
+        **hub_options: Any,
+    ) -> "Source":
+        """`overrides` and `layout` serve checkpoints that another library wrote."""
+        if isinstance(source, Source):
+            return source
+        place = _Place.of(source, hub_options)
+        if place.file is not None or not (place.folder / ADAPTER_CONFIG).is_file():
+            return place.model(overrides or {}, layout)
+        adapter = place.fetch_first(ADAPTER_WEIGHTS)
+        base = place if (place.folder / CONFIG).is_file() else place.base_of_adapter()
+        model = base.model(overrides or {}, layout)
+        files = with_other_files(model.files, read_files(place.folder, COMPANIONS))
+        return dataclasses.replace(model, files=files, adapter=adapter, is_standard=False)
+
+
+@dataclasses.dataclass
+class _Place:
+    folder: Path
+    hub_options: dict[str, Any]
+    file: Path | None = None  # the weights, if they were named
+    repository: str | None = None
+
+    @classmethod
+    def of(cls, source: str | os.PathLike, hub_options: dict[str, Any]) -> "_Place":
+        path = Path(source).expanduser()
+        if path.is_file():
+            names_weights = path.suffix in weight_files.SUFFIXES or path.name.endswith(
+                ".index.json"
+            )
+            if not names_weights and path.name not in (CONFIG, ADAPTER_CONFIG):
+                raise ValueError(
+                    f"{path} is no checkpoint. Give a folder, or a file that ends in "
+                    f"{', '.join(weight_files.SUFFIXES)}."
+                )
+            is_part = (
+                fnmatch.fnmatch(path.name, weight_files.SHARDS) or path.name in ADAPTER_WEIGHTS
+            )
+            return cls(path.parent, hub_options, path if names_weights and not is_part else None)
+        if path.is_dir():
+            folder = path / (hub_options.get("subfolder") or "")
+            if folder.is_dir():
+                staging.finish_interrupted(folder)
+                return cls(folder, hub_options)
+            source = folder
+        elif isinstance(source, str) and hub.could_be_repository(source):
+            return cls(hub.download(source, _SMALL, **hub_options), hub_options, None, source)
+        raise FileNotFoundError(
+            f"There is no folder {str(source)!r}. Give the folder that holds {CONFIG}, or a hub id "
+            "like 'openai-community/gpt2'."
+        )
+
+    def fetch(self, names: list[str]) -> None:
+        if self.repository is not None:
+            hub.download(self.repository, [CONFIG, ADAPTER_CONFIG, *names], **self.hub_options)
+
+    def fetch_first(self, names: tuple[str, ...]) -> Path:
+        """Fetches the first of the files that exists, and no other."""
+        for name in names:
+            if not (self.folder / name).exists():
+                self.fetch([name])
+            if (self.folder / name).exists():
+                break
+        return self.folder
+
+    def base_of_adapter(self) -> "_Place":
+        config = read_json(self.folder / ADAPTER_CONFIG)
+        options = self.hub_options | {"subfolder": None, "revision": config.get("revision")}
+        cure = "Load the base model, then call js.load_lora(model, folder)."
+        if not isinstance(base := config.get("base_model_name_or_path"), str) or not base:
+            raise ValueError(f"The adapter in {self.folder} does not name its base model. {cure}")
+        try:
+            return _Place.of(base, options)
+        except FileNotFoundError as error:
+            raise FileNotFoundError(
+                f"{self.folder} is an adapter, and its base model is missing. {error} Or: {cure}"
+            ) from None
+
+    def model(self, overrides: Mapping[str, Any], layout: str | None) -> Source:
+        folder, name = self.folder, self.repository or str(self.file or self.folder)
+        config = read_json(folder / CONFIG) if (folder / CONFIG).is_file() else {}
+        files, ranks = read_files(folder, COMPANIONS), layouts.rank_files(self.file or folder)
+        read: Callable[[], dict[str, Tensor]] = functools.cache(self.tensors)
+        # Another library's weights show only in their names, and then decide the config.
+        lone_weights = not config and bool(self.file or weight_files.candidates(folder))
+        suspect = lone_weights or "architecture" in config or (self.file and "model_type" in config)
+        if layout or ranks or suspect:
+            parts = list(map(weight_files.read, ranks)) or [read()]
+            found = layouts.translated(layouts.Foreign(parts, ranks, config, overrides), layout)
+            if found is not None:
+                config, files, read = found.config, found.files | files, found.tensors.copy
+        if not config:
+            raise FileNotFoundError(
+                f"{self.repository or folder} has no {CONFIG}. Give the folder that "
+                "save_pretrained or jaxshard convert wrote, or put the model's config there."
+            )
+        return Source(name, config, read, files, folder, None, not (layout or ranks or suspect))
+
+    def tensors(self) -> dict[str, Tensor]:
+        if self.file is not None:
+            return weight_files.read(self.file)
+        if (self.folder / orbax_format.MANIFEST).exists():
+            self.fetch([f"{orbax_format.WEIGHTS}/*"])
+            return orbax_format.read(self.folder)
+        path = weight_files.only_candidate(self.fetch_first(weight_files.STANDARD))
+        if not all((self.folder / name).exists() for name in weight_files.files_of(path)):
+            self.fetch(weight_files.files_of(path))
+        return weight_files.read(path)
 
 
 def read_files(folder: Path, patterns: tuple[str, ...]) -> dict[str, bytes]:
@@ -86,30 +178,11 @@ def read_files(folder: Path, patterns: tuple[str, ...]) -> dict[str, bytes]:
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
 
 
-def _could_be_repository(source: str) -> bool:
-    try:
-        huggingface_hub.utils.validate_repo_id(source)
-    except errors.HFValidationError:
-        return False
-    return True
+def with_other_files(files: dict[str, bytes], others: dict[str, bytes]) -> dict[str, bytes]:
+    """`files | others`, except that two tokenizers' files never mix."""
 
+    def of_tokenizer(name: str) -> bool:
+        return any(fnmatch.fnmatch(name, pattern) for pattern in TOKENIZER_FILES)
 
-def _download(
-    repository: str, patterns: list[str], subfolder: str | None = None, **options: Any
-) -> Path:
-    patterns = [Path(subfolder or "", pattern).as_posix() for pattern in patterns]
-    try:
-        snapshot = huggingface_hub.snapshot_download(
-            repository, allow_patterns=patterns, tqdm_class=ProgressBar, **options
-        )
-    except errors.GatedRepoError:
-        raise PermissionError(
-            f"{repository!r} is gated. Accept its terms on the hub, then run: hf auth login"
-        ) from None
-    except (OSError, errors.HfHubHTTPError) as error:
-        raise FileNotFoundError(
-            f"{repository!r} is no local folder, and could not be fetched from the hub "
-            f"({type(error).__name__}). Check its spelling, the revision and the network; for a "
-            "private model run: hf auth login"
-        ) from error
-    return Path(snapshot, subfolder or "")
+    replaced = any(map(of_tokenizer, others))
+    return {n: c for n, c in files.items() if not (replaced and of_tokenizer(n))} | others

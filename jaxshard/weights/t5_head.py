@@ -52,4 +52,4 @@ def with_stored_head(config: Any, tensors: dict[str, Tensor]) -> dict[str, Tenso
     if text is None or has_own_head(text) or text.scale_decoder_outputs:
         return tensors
     shared = (name for name in tensors if name.endswith("shared.weight"))
-    return tensors | {name.replace("shared", "lm_head"): tensors[name] for name in shared}
+    return {name.replace("shared", "lm_head"): tensors[name] for name in shared} | tensors

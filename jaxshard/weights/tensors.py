@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import jax.numpy as jnp
@@ -46,6 +46,24 @@ class Tensor:
             return cast
 
         return Tensor(self.shape, np.dtype(dtype), read_region)
+
+
+def cast(tensors: Mapping[str, Tensor], dtype: Any) -> dict[str, Tensor]:
+    return {name: tensor.astype(dtype, name) for name, tensor in tensors.items()}
+
+
+def unwrapped(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Without what DistributedDataParallel and torch.compile put in names."""
+    plain: dict[str, Tensor] = {}
+    for name, tensor in tensors.items():
+        own = ".".join(part for part in name.split(".") if part not in ("module", "_orig_mod"))
+        if own in plain and not np.array_equal(plain[own].read(), tensor.read()):
+            raise ValueError(
+                f"The checkpoint holds {own!r} twice, once as {name!r}, with different values. "
+                "Save one model in it."
+            )
+        plain[own] = tensor
+    return plain
 
 
 class ProgressBar(tqdm):

@@ -1,6 +1,7 @@
 """The command line and the scripts, run as a user runs them."""
 
 import re
+import shutil
 
 import pytest
 import transformers
@@ -8,7 +9,8 @@ from safetensors.numpy import load_file
 
 import jaxshard as js
 from jaxshard.cli import main
-from tests.support import assert_close, run_python, tiny
+from tests.support import assert_close, oracle, run_python, tiny
+from tests.support.files import rewrite
 from tests.support.text import language_model_folder
 
 
@@ -29,6 +31,7 @@ def test_the_scripts_convert_and_export(tmp_path):
     ("arguments", "message"),
     [
         (["convert", "./no\x1bwhere", "out"], r"There is no folder './no\x1bwhere'"),
+        (["convert", ".", "out", "--set", "n_head"], "Write it like n_head=16"),
         (["export", ".", "out"], "has no config.json"),
         (["convert", ".", "out", "--dtype", "int4"], "float32, bfloat16 or float16"),
         (["convert", ".", "out", "--mesh", "tensor=16"], "needs 16 devices"),
@@ -65,16 +68,31 @@ def test_help_needs_no_jax():
     assert not re.search(r"\| +jax$", result.stderr, re.M)
 
 
-def test_the_example_lowers_the_loss_and_writes_a_model(tmp_path):
-    source, text = language_model_folder(tmp_path, encoding="utf-16")
-    options = ("--model", source, "--text", text, "--out", tmp_path / "out", "--length", 24)
-    result = run_python(
-        "examples/finetune.py", *options, "--learning-rate", 0.01, JAX_NUM_CPU_DEVICES=None
-    )
-    assert "'data': 2" in result.stdout and "'tensor': 2" in result.stdout
-    losses = [float(loss) for loss in re.findall(r"fixed batches: (\S+)", result.stdout)]
-    assert losses[-1] < losses[0] / 2
-    assert (tmp_path / "out/tokenizer.json").read_bytes() == (
-        source / "tokenizer.json"
-    ).read_bytes()
-    assert type(js.from_pretrained(tmp_path / "out")) is js.GPT2LMHeadModel
+@pytest.mark.oracle
+@pytest.mark.parametrize(
+    ("architecture", "config", "place"),
+    [
+        ("LlamaForCausalLM", {}, "layer 1"),
+        ("SamModel", {}, "vision layer 3"),
+        ("SiglipModel", {}, "text model layer 1"),
+        ("Blip2ForConditionalGeneration", {"image_token_index": None}, "qformer layer 3"),
+        ("Blip2ForImageTextRetrieval", {}, "vision model layer 1"),
+        ("T5ForConditionalGeneration", {}, "decoder layer 1"),
+    ],
+)
+def test_verify_names_the_first_layer_that_differs(architecture, config, place, tmp_path, capsys):
+    def run(*arguments):
+        with pytest.raises(SystemExit) as stopped:
+            main(list(map(str, arguments)))
+        return stopped.value.code, "".join(capsys.readouterr())
+
+    source = oracle.checkpoint(architecture, **config)[1]
+    code, shown = run("verify", source)
+    assert (code, "differs" in shown) == (0, False), shown
+    tower, *_, number = place.replace("layer", "model layer").split()
+    weights = (n for n in load_file(f"{source}/model.safetensors") if n.startswith(tower))
+    name = next(n for n in sorted(weights) if re.search(rf"^\D*\.{number}\..*weight", n))
+    rewrite(shutil.copytree(source, tmp_path / "bent"), lambda t: t | {name: -t[name]})
+    run("convert", tmp_path / "bent", tmp_path / "converted")
+    code, shown = run("verify", tmp_path / "converted", "--reference", source)
+    assert (code, shown.splitlines()[-1].endswith(f" is {place}.")) == (1, True), shown

@@ -8,6 +8,8 @@ import pytest
 from flax import nnx
 
 import jaxshard as js
+from jaxshard.models.samples import sample_batch
+from jaxshard.weights.load import abstract_model
 from tests.support import VOCAB, assert_close, config_for, loss_and_grads, text_batch, tiny
 
 shared = functools.cache(tiny)
@@ -134,3 +136,13 @@ def test_empty_rows_and_batches_have_finite_gradients(architecture):
 def test_unsupported_switch_is_refused_by_name(architecture, overrides, message):
     with pytest.raises(ValueError, match=message):
         js.from_config(config_for(architecture, **overrides), rngs=nnx.Rngs(0))
+
+
+@pytest.mark.parametrize("architecture", ["GPT2LMHeadModel", "SamModel", "Blip2Model"])
+def test_a_jitted_function_may_close_over_its_batch(architecture):
+    model = abstract_model(config_for(architecture))
+    batch = jax.device_put(sample_batch(model, 2, 5))
+    assert jax.eval_shape(lambda model: model(**batch).loss, model).shape == ()
+    bad = batch | {"labels": batch["labels"] - 1000}
+    with pytest.raises(ValueError, match="labels holds -"):
+        jax.eval_shape(lambda model: model(**bad), model)

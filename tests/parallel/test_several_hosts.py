@@ -45,9 +45,11 @@ def test_loading_training_and_saving(tmp_path, port):
         report = json.loads((tmp_path / f"{rank}.json").read_text())
         assert report["loss"] == pytest.approx(loss, rel=1e-5)
         assert report["generated"] == js.generate(trained, PROMPT, max_new_tokens=3).tolist()
-        assert report["read"] < 0.55 * js.summary(model).parameters
+        assert report["read in loading"] < 0.55 * js.summary(model).parameters
     expected = {name: value - 0.1 * grads[name] for name, value in js.state_dict(model).items()}
     assert_close(load_file(tmp_path / "trained/model.safetensors"), expected)
+    assert js.Checkpoints(tmp_path / "checkpoints").restore(model) == (2, None)
+    assert_close(js.state_dict(model), js.state_dict(trained), 0)
 
 
 def test_the_example_under_slurm(tmp_path, port):

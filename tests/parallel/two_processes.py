@@ -43,6 +43,7 @@ with pytest.raises(ValueError, match="same shapes"):
     js.shard_batch(text_batch(length=5 + rank), mesh, local=True)
 
 model = js.from_pretrained(folder / "source", mesh=mesh)
+report["read in loading"] = report["read"]
 optimizer = js.place(nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param), mesh)
 
 
@@ -54,6 +55,12 @@ def step(model, optimizer, batch):
 
 
 report["loss"] = float(step(model, optimizer, local))
+with js.Checkpoints(folder / "checkpoints") as checkpoints:
+    checkpoints.save(1, model, optimizer, extra={"from": "both"})
+    other = js.from_pretrained(folder / "source", mesh=js.make_mesh(fsdp=4))
+    unplaced = nnx.Optimizer(other, optax.sgd(0.1), wrt=nnx.Param)
+    assert checkpoints.restore(other, unplaced) == (1, {"from": "both"})
+    checkpoints.save(2, other, unplaced)
 report["generated"] = js.generate(model, [[5, 9, 14]], max_new_tokens=3).tolist()
 with pytest.raises(OSError, match="holds no model|first process"):
     js.save_pretrained(model, folder)

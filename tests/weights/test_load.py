@@ -1,27 +1,19 @@
 import dataclasses
-import json
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file
 
 import jaxshard as js
 from jaxshard.weights.configs import build_config
+from jaxshard.weights.convert import export
 from jaxshard.weights.parameters import stored_parameters
 from jaxshard.weights.source import Source
 from tests.support import assert_close, config_for, run_python, tiny
+from tests.support.files import reconfigure, rewrite
 
 EMBEDDING, BIAS = "transformer.wte.weight", "transformer.h.1.ln_1.bias"
-
-
-def rewrite(folder, change):
-    save_file(change(load_file(folder / "model.safetensors")), folder / "model.safetensors")
-
-
-def reconfigure(folder, encoding="utf-8", **changes):
-    config = json.loads((folder / "config.json").read_text()) | changes
-    (folder / "config.json").write_text(json.dumps(config, indent=1), encoding, newline="\r\n")
 
 
 def test_each_shard_reads_only_its_slice(saved):
@@ -59,6 +51,8 @@ def test_each_shard_reads_only_its_slice(saved):
 def test_other_spellings_of_the_same_weights(saved, folder, change):
     rewrite(folder, change)
     assert_close(js.state_dict(js.from_pretrained(folder)), saved[1], 0)
+    export(folder, folder / "out")
+    assert load_file(folder / "out/model.safetensors").keys() & {EMBEDDING, "wte.weight"}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

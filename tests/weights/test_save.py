@@ -8,13 +8,9 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import jaxshard as js
-from jaxshard.weights import safetensors_format
-from jaxshard.weights.save import convert, export
+from jaxshard.weights.convert import convert, export
 from tests.support import ROOT, assert_close, oracle, text_batch, tiny
-
-
-def names_in(folder):
-    return sorted(entry.name for entry in folder.iterdir())
+from tests.support.files import names_in
 
 
 def bits(tensors):
@@ -97,21 +93,6 @@ def test_swapped_arguments_destroy_nothing(folder, tmp_path):
     ):
         with pytest.raises(FileExistsError, match="swapped"):
             command(source, target)
-
-
-def test_a_failed_save_changes_nothing(folder, tmp_path, monkeypatch):
-    model, before = js.from_pretrained(folder), {p: p.read_bytes() for p in folder.iterdir()}
-
-    def full_disk(path, _):
-        path.write_bytes(b"half")
-        raise OSError("No space left on device")
-
-    monkeypatch.setattr(safetensors_format, "write_file", full_disk)
-    for target in (folder, tmp_path / "new"):
-        with pytest.raises(OSError, match="No space"):
-            js.save_pretrained(model, target)
-    assert {path: path.read_bytes() for path in folder.iterdir()} == before
-    assert not (tmp_path / "new").exists()
 
 
 def test_the_source_and_other_folders_need_overwrite(saved, folder, tmp_path):

@@ -57,7 +57,7 @@ def checked_prompt(
     is_query = ids == (-1 if token is None else token)
     has = None if declared is None else switch(declared, "image_placeholders")
     disguised = _starts_like_placeholders(ids, mask, config)
-    if not is_traced(ids):
+    if not is_traced(is_query):
         has = _count_placeholders(is_query, queries, has)
     elif token is None or ids.shape[1] < queries:
         has = False

@@ -19,7 +19,7 @@ from jaxshard.models.sam.prompt_encoder import PromptEncoder
 from jaxshard.models.sam.prompts import Prompts, checked_prompts
 from jaxshard.models.sam.table import FOURIER, WHOLE
 from jaxshard.parallel.placement import as_array
-from jaxshard.trees import is_traced
+from jaxshard.trees import inspected
 
 _PROMPTS = ("input_points", "input_labels", "input_boxes", "input_masks")
 _SIZES = ("original_sizes", "reshaped_input_sizes")  # in a processor's output, for post-processing
@@ -132,10 +132,8 @@ class SamModel(SingleStack):
                 "A processor makes masks of that size with "
                 f"mask_size={{'longest_edge': {expected[2]}}}."
             )
-        if not is_traced(labels) and labels.min() < 0:
-            raise ValueError(
-                f"labels holds {labels.min()}. Use 0 for background and 1 for foreground."
-            )
+        if (lowest := inspected(lambda masks: masks.min(), labels) or 0) < 0:
+            raise ValueError(f"labels holds {lowest}. Use 0 for background and 1 for foreground.")
         return labels.reshape(expected) > 0
 
     def embed(self, inputs: _Inputs) -> jax.Array:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxshard.parallel.placement import as_array
-from jaxshard.trees import is_traced
+from jaxshard.trees import inspected
 
 FOREGROUND, BACKGROUND, NO_POINT, PADDING = 1, 0, -1, -10
 LABELS = np.array([FOREGROUND, BACKGROUND, NO_POINT, PADDING])
@@ -93,7 +93,7 @@ def _labels(input_labels: Any, shape: tuple[int, ...]) -> Any:
         raise ValueError(
             f"input_labels has shape {labels.shape}, but must be {shape}: one a point."
         )
-    if not is_traced(labels) and not jnp.isin(labels, LABELS).all():
+    if inspected(lambda given: ~jnp.isin(given, LABELS).all(), labels):
         raise ValueError(
             "input_labels may hold only 1 (foreground), 0 (background), -1 (no point) and -10 "
             f"(padding), but holds {np.unique(labels).tolist()}."

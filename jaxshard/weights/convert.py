@@ -1,0 +1,98 @@
+"""Rewriting a checkpoint in another format, a tensor at a time."""
+
+import functools
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from jax.typing import DTypeLike
+
+from jaxshard.layers.precision import float_type
+from jaxshard.models.registry import architecture_of
+from jaxshard.training.lora import merge_lora
+from jaxshard.weights import orbax_format, safetensors_format
+from jaxshard.weights.configs import (
+    build_config,
+    config_content,
+    overridden,
+    spelt_both_ways,
+    with_dtype,
+)
+from jaxshard.weights.folders import MODEL, check_target, write_folder
+from jaxshard.weights.json_files import json_bytes
+from jaxshard.weights.load import abstract_model, from_pretrained
+from jaxshard.weights.matching import match_tensors
+from jaxshard.weights.parameters import stored_tensors
+from jaxshard.weights.source import COMPANIONS, CONFIG, Source, read_files, with_other_files
+from jaxshard.weights.t5_head import settle_head, with_stored_head
+from jaxshard.weights.tensors import Tensor, cast, unwrapped
+
+
+def convert(source: str | os.PathLike, folder: str | os.PathLike, **options: Any) -> None:
+    """Rewrites a checkpoint as an Orbax folder, with every tensor under its own name."""
+    _rewrite(source, folder, orbax_format.write, **options)
+
+
+def export(
+    source: str | os.PathLike | Source,
+    folder: str | os.PathLike,
+    *,
+    max_shard_size: int | str = "5GB",
+    **options: Any,
+) -> None:
+    """Rewrites a checkpoint as a Hugging Face folder, with every tensor under its own name."""
+    max_bytes = safetensors_format.shard_bytes(max_shard_size)
+    write = functools.partial(safetensors_format.write, max_bytes=max_bytes)
+    _rewrite(source, folder, write, **options)
+
+
+def _rewrite(
+    source: Any,
+    folder: Any,
+    write: Callable[..., None],
+    *,
+    dtype: DTypeLike | None = None,
+    overwrite: bool = False,
+    layout: str | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    **hub_options: Any,
+) -> None:
+    dtype, overrides = None if dtype is None else float_type(dtype), overrides or {}
+    found, target = Source.find(source, overrides, layout, **hub_options), Path(folder).expanduser()
+    for own in (found.folder, found.adapter):
+        check_target(target, MODEL, overwrite, own)
+    converted, files = (target / orbax_format.MANIFEST).exists(), found.files
+    if not overwrite and not (target / CONFIG).exists():  # a tokenizer there is the user's own
+        files = with_other_files(files, read_files(target, COMPANIONS))
+    elif not overwrite and converted != (write is orbax_format.write):
+        raise FileExistsError(
+            f"{target} holds a model in the other format. Are SRC and OUT swapped? To replace it, "
+            "pass --overwrite."
+        )
+    content, tensors = (_merged if found.adapter else _checked)(found, overrides)
+    files = files | {CONFIG: json_bytes(with_dtype(content, dtype))}
+    write_folder(target, MODEL, files, cast(tensors, dtype), write, overwrite)
+
+
+def _checked(found: Source, overrides: Mapping[str, Any]) -> tuple[dict, dict[str, Tensor]]:
+    content = overridden(found.config, overrides)
+    config = build_config(content, {})
+    settle_head(config, found.tensors, content)
+    model = abstract_model(config)
+    matched, tensors = match_tensors(model, found.tensors), unwrapped(found.tensors)
+    # transformers 4 needs a tower's prefix, and a tied tensor under its first name.
+    tensors = {model.file_prefix * (name in matched) + name: t for name, t in tensors.items()}
+    for own in set(model.tied_names().values()):
+        if not tensors.keys() & {own, own.removeprefix(f"{model.base_prefix}.")}:
+            tensors[own] = matched[own]
+    return spelt_both_ways(content, config), with_stored_head(config, tensors)
+
+
+def _merged(found: Source, overrides: Mapping[str, Any]) -> tuple[dict, dict[str, Tensor]]:
+    """An adapter is added into its base model, which takes the whole model in memory."""
+    model = from_pretrained(found, **overrides)
+    merge_lora(model)
+    tensors = {model.file_prefix + name: t for name, t in stored_tensors(model).items()}
+    content = config_content(model.config, architecture_of(model), model.param_dtype)
+    return content, with_stored_head(model.config, tensors)

@@ -1,0 +1,18 @@
+"""Changing and comparing model folders."""
+
+import json
+
+from safetensors.numpy import load_file, save_file
+
+
+def rewrite(folder, change):
+    save_file(change(load_file(folder / "model.safetensors")), folder / "model.safetensors")
+
+
+def reconfigure(folder, encoding="utf-8", **changes):
+    config = json.loads((folder / "config.json").read_text()) | changes
+    (folder / "config.json").write_text(json.dumps(config, indent=1), encoding, newline="\r\n")
+
+
+def names_in(folder):
+    return sorted(entry.name for entry in folder.iterdir())

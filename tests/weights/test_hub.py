@@ -1,0 +1,94 @@
+"""Downloads, from a small hub on loopback."""
+
+import hashlib
+import http.server
+import json
+import threading
+
+import pytest
+from huggingface_hub import constants
+
+import jaxshard as js
+from jaxshard.weights.convert import export
+from tests.support import assert_close
+
+COMMIT = "c" * 40
+REFUSALS = {"gated": (403, "GatedRepo"), "misspelt": (404, "RepoNotFound")}
+
+
+class Hub(http.server.BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        self.do_GET()
+
+    def do_GET(self):
+        files, path = self.server.files, self.path.partition("?")[0]
+        name = path.partition("/resolve/")[2].partition("/")[2]
+        status, error = next((r for kind, r in REFUSALS.items() if kind in path), (200, ""))
+        if "/tree/" in path:
+            listing = [
+                {"type": "file", "path": n, "size": len(c), "oid": tag(c)} for n, c in files.items()
+            ]
+        else:
+            listing = {"id": "a/b", "sha": COMMIT, "siblings": [{"rfilename": n} for n in files]}
+        body = files[name] if name else json.dumps(listing).encode()
+        self.send_response(status)
+        headers = {"X-Error-Code": error, "X-Repo-Commit": COMMIT, "ETag": tag(body)}
+        for header, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(header, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.server.fetched += [name] * bool(name)
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+def tag(content):
+    return hashlib.sha1(content).hexdigest()
+
+
+@pytest.fixture
+def hub(saved, tmp_path, monkeypatch):
+    export(saved[0], tmp_path / "served", max_shard_size="60KB")
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.files = {path.name: path.read_bytes() for path in (tmp_path / "served").iterdir()}
+        server.fetched, address = [], f"http://127.0.0.1:{server.server_port}"
+        template = address + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", address)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+def test_only_what_is_needed_is_fetched_and_then_opens_offline(hub, saved, tmp_path, monkeypatch):
+    needed = sorted(hub.files)
+    hub.files |= dict.fromkeys(("pytorch_model.bin", "onnx/model.onnx", "README.md", "x.py"), b"no")
+    assert_close(js.state_dict(js.from_pretrained("a/b")), saved[1], 0)
+    assert sorted(hub.fetched) == needed
+    next(tmp_path.glob("cache/*/snapshots/*/tokenizer.json")).unlink()  # as transformers leaves it
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert_close(js.state_dict(js.from_pretrained("a/b")), saved[1], 0)
+    with pytest.raises(FileNotFoundError, match="not in the cache.*network and HF_HUB_OFFLINE"):
+        js.from_pretrained("a/other")
+
+
+def test_an_old_repository_falls_back_to_its_bin(hub):
+    pointer = b"version https://git-lfs.github.com/spec/v1"
+    hub.files = {"config.json": hub.files["config.json"], "pytorch_model.bin": pointer}
+    with pytest.raises(ValueError, match="pytorch_model.bin is only a Git LFS pointer"):
+        js.from_pretrained("a/b")
+
+
+def test_refusals(hub):
+    with pytest.raises(PermissionError, match="gated. Accept its terms"):
+        js.from_pretrained("a/gated")
+    with pytest.raises(FileNotFoundError, match="no such model. Check its spelling"):
+        js.from_pretrained("a/misspelt")
+    hub.shutdown()
+    hub.server_close()
+    with pytest.raises(FileNotFoundError, match="out of reach"):
+        js.from_pretrained("a/b")
