@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, NotRequired, Unpack
 
 import jax
@@ -33,6 +34,7 @@ class Origin:
     config: Any
     files: dict[str, bytes] = dataclasses.field(default_factory=dict)
     name: str | None = None  # the hub id or folder
+    folder: Path | None = None  # where its files lay
 
     def __hash__(self) -> int:
         return hash(self.config.model_type)

@@ -13,12 +13,13 @@ import jax
 import numpy as np
 
 from jaxshard.weights import extras, orbax_format
-from jaxshard.weights.json_files import json_bytes, read_json
+from jaxshard.weights.json_files import read_json
 from jaxshard.weights.tensors import Tensor, some
 from jaxshard.weights.training_state import Entry, entries_of
 
 FORMAT_VERSION = 1
-_STATE, _ABOUT, _MARK = "state", "about", ".jaxshard-checkpoints"
+_STATE, _ABOUT = "state", "about"
+_OF_A_STEP = {_STATE, _ABOUT, "_CHECKPOINT_METADATA", "commit_success.txt", ".DS_Store"}
 _MANIFEST = f"{_ABOUT}/{orbax_format.MANIFEST}"
 
 
@@ -93,6 +94,7 @@ class Checkpoints:
         tree = {name: part.for_orbax() for name, part in parts.items()}
         chunked = dict.fromkeys(tree, ocp.SaveArgs(chunk_byte_size=orbax_format.CHUNK_BYTES))
         items = {_STATE: ocp.args.PyTreeSave(tree, chunked), _ABOUT: ocp.args.JsonSave(manifest)}
+        self._check_folder()
         self._manager = self._manager or self._open()
         with self._reporting_failure():
             self._manager.save(step, args=ocp.args.Composite(**items), force=True)
@@ -114,7 +116,7 @@ class Checkpoints:
         step = steps[-1] if step is None else int(step)
         manifest = read_json(self.folder / str(step) / _MANIFEST)
         orbax_format.check_version(manifest, FORMAT_VERSION, self.folder / str(step))
-        described = manifest["tensors"]
+        described = manifest.get("tensors", ())
         tensors = orbax_format.described_tensors(self.folder / str(step) / _STATE, described)
         if optimizer is None:
             tensors = {name: t for name, t in tensors.items() if name.startswith("model.")}
@@ -124,20 +126,20 @@ class Checkpoints:
             entry.restore(tensors)
         return step, extras.decoded(manifest["extra"])
 
+    def _check_folder(self) -> None:
+        """Orbax takes any numbered folder for a step, and would delete it in time."""
+        for path in self.folder.glob("*"):
+            is_step = path.name.isdecimal() and path.is_dir()
+            if is_step and (others := sorted(set(os.listdir(path)) - _OF_A_STEP)):
+                raise FileExistsError(
+                    f"{path} holds {some(others)}, which would be deleted as an old step. Move "
+                    "that away, or choose another folder."
+                )
+
     def _open(self) -> Any:
         import orbax.checkpoint as ocp
 
-        # Orbax takes any numbered folder for a step, and would delete it in time.
-        numbered = [path for path in self.folder.glob("*") if path.name.isdecimal()]
-        others = [path.name for path in numbered if not (path / _MANIFEST).exists()]
-        if others and not (self.folder / _MARK).exists():
-            raise FileExistsError(
-                f"{self.folder} holds {some(others)}, which are no checkpoints of jaxshard. Choose "
-                "another folder."
-            )
         if jax.process_index() == 0:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            (self.folder / _MARK).write_bytes(json_bytes({"format_version": FORMAT_VERSION}))
             self._discard_partial()
         options = ocp.CheckpointManagerOptions(max_to_keep=self.keep)
         handlers = {

@@ -22,7 +22,7 @@ _LARGEST = {
     r"num_labels|relative_attention|head_dim|(hidden|image|window)_size|^n_embd$|^d_": 2**20,
     r"vocab_size|intermediate_size|_dim$|^n_(inner|positions)$|num_query_tokens": 2**26,
 }
-_POSITIVE = ("n_head", "num_heads", "num_attention_heads", "num_key_value_heads", "patch_size")
+_POSITIVE = r"^n_(head|embd)$|^num_.*heads$|^(patch|hidden)_size$|^d_(model|kv)$"
 _OUR_SPELLING = {"torch_dtype": "dtype", "attn_implementation": "attention", "device_map": "mesh"}
 
 
@@ -46,7 +46,7 @@ def _check_sizes(content: Mapping[str, Any]) -> None:
                 f"The config claims {key!r} = {value}, and no model has more than {limit}. Correct "
                 "it, or fetch config.json again."
             )
-        if key in _POSITIVE and type(value) is int and value < 1:
+        if re.search(_POSITIVE, key) and type(value) is int and value < 1:
             raise ValueError(f"The config has {key} = {value}. Correct it to 1 or more.")
 
 

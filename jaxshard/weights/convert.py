@@ -24,7 +24,8 @@ from jaxshard.weights.json_files import json_bytes
 from jaxshard.weights.load import abstract_model, from_pretrained
 from jaxshard.weights.matching import match_tensors
 from jaxshard.weights.parameters import stored_tensors
-from jaxshard.weights.source import COMPANIONS, CONFIG, Source, read_files, with_other_files
+from jaxshard.weights.save import files_for
+from jaxshard.weights.source import CONFIG, Source
 from jaxshard.weights.t5_head import settle_head, with_stored_head
 from jaxshard.weights.tensors import Tensor, cast, unwrapped
 
@@ -62,16 +63,15 @@ def _rewrite(
     found, target = Source.find(source, overrides, layout, **hub_options), Path(folder).expanduser()
     for own in (found.folder, found.adapter):
         check_target(target, MODEL, overwrite, own)
-    converted, files = (target / orbax_format.MANIFEST).exists(), found.files
-    if not overwrite and not (target / CONFIG).exists():  # a tokenizer there is the user's own
-        files = with_other_files(files, read_files(target, COMPANIONS))
-    elif not overwrite and converted != (write is orbax_format.write):
+    converted = (target / orbax_format.MANIFEST).exists()
+    if not overwrite and (target / CONFIG).exists() and converted != (write is orbax_format.write):
         raise FileExistsError(
             f"{target} holds a model in the other format. Are SRC and OUT swapped? To replace it, "
             "pass --overwrite."
         )
     content, tensors = (_merged if found.adapter else _checked)(found, overrides)
-    files = files | {CONFIG: json_bytes(with_dtype(content, dtype))}
+    files = files_for(target, found.files, content, overwrite, found.folder)
+    files |= {CONFIG: json_bytes(with_dtype(content, dtype))}
     write_folder(target, MODEL, files, cast(tensors, dtype), write, overwrite)
 
 

@@ -47,11 +47,12 @@ def write_folder(
     tensors: Mapping[str, Tensor],
     write_weights: Callable[[Path, Mapping[str, Tensor]], None],
     overwrite: bool,
+    source: Path | None = None,
 ) -> None:
     """Writes `files` and the tensors in place of what is there. Every process must call this."""
 
     def write(tensors: Mapping[str, Tensor]) -> None:
-        check_target(folder, kind, overwrite)
+        check_target(folder, kind, overwrite, source)
         with staging.replacing(folder, kind.config, lambda: _leaving(folder, kind)) as new:
             for name, content in files.items():
                 (new / name).parent.mkdir(parents=True, exist_ok=True)
@@ -90,6 +91,10 @@ def _write_on_first_process(write: Callable[..., None], tensors: Mapping[str, Te
         raise failure or OSError("The first process could not write the model. See its error.")
 
 
+def is_same(folder: Path, source: Path | None) -> bool:
+    return source is not None and source.exists() and folder.exists() and folder.samefile(source)
+
+
 def check_target(folder: Path, kind: Kind, overwrite: bool, source: Path | None = None) -> None:
     """Refuses, unless told to overwrite, the source itself and a folder of other things."""
     if folder.exists() and not folder.is_dir():
@@ -98,7 +103,7 @@ def check_target(folder: Path, kind: Kind, overwrite: bool, source: Path | None 
     if overwrite or not folder.exists():
         return
     cure = "Choose another folder, or pass --overwrite (overwrite=True in Python)."
-    if source is not None and source.exists() and folder.samefile(source):
+    if is_same(folder, source):
         raise FileExistsError(f"{folder} is the source itself. {cure}")
     names = [entry.name for entry in folder.iterdir() if not entry.name.startswith(".")]
     if _weights_in(folder, MODEL) or _weights_in(folder, ADAPTER):

@@ -102,12 +102,15 @@ def from_pretrained(
             f"The checkpoint has no fitting {some(new)}: this head is new. Train it.", stacklevel=2
         )
     parameters = [parameter for parameter in parameters if parameter.names[0] in tensors]
+    # The largest first, while there is room for its host copy.
+    parameters.sort(key=lambda parameter: -parameter.variable.get_value().size)
     sizes = (sum(tensors[name].nbytes for name in p.names) for p in parameters)
     for parameter in progress(parameters, sizes, "Loading weights"):
         sharding = parameter.variable.get_value().sharding
         parameter.variable.set_value(parameter.load(tensors, sharding))
     _initialise_rest(model, build, nnx.Rngs(0) if rngs is None else rngs)
     model.origin.files, model.origin.name = dict(found.files), found.name
+    model.origin.folder = found.folder and found.folder.absolute()
     if resized:
         vision = getattr(model.config, "vision_config", model.config)
         model.origin.files = with_image_size(found.files, vision.image_size, vision.patch_size)

@@ -38,11 +38,12 @@ def match_tensors(
         )
     shapes = {name: p.stored_shape for p in stored_parameters(model) for name in p.names}
     ours = {bare(name): name for name in shapes} | model.tied_names()
+    other_heads = tuple(head for head in _OTHER_HEADS if not fnmatch.filter(ours, head))
     found: dict[str, Tensor] = {}
     unknown, vocabulary = [], getattr(model.config, "vocab_size", None)
     for name, tensor in unwrapped(stored).items():
         if (own := ours.get(bare(name))) is None:
-            if not any(fnmatch.fnmatchcase(bare(name), p) for p in model.unused + _OTHER_HEADS):
+            if not any(fnmatch.fnmatchcase(bare(name), p) for p in model.unused + other_heads):
                 unknown.append(name)
             continue
         if relabelled and tensor.shape != shapes[own] and own.startswith(("score.", "classifier.")):

@@ -15,7 +15,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxshard.models.naming import WEIGHTS, layers_of, stored_as
 from jaxshard.trees import is_traced, metadata, named_variables
-from jaxshard.weights.tensors import Region, Tensor
+from jaxshard.weights.tensors import Region, Tensor, copy_into
 
 
 class StoredParameter:
@@ -36,14 +36,15 @@ class StoredParameter:
         """Reads this process's shards, each distinct one once, and nothing else."""
         shape = self.variable.get_value().shape
         if sharding is None:
-            return jax.device_put(self._read_shard(tensors, [(0, extent) for extent in shape]))
+            whole = self._read_shard(tensors, [(0, extent) for extent in shape])
+            return jax.device_put(whole).block_until_ready()  # so that host copies do not pile up
         holders: dict[Any, list[Any]] = {}
         for device, index in sharding.addressable_devices_indices_map(shape).items():
             holders.setdefault(_bounds(index, shape), []).append(device)
         shards = []
         for bounds, devices in holders.items():
             shard = self._read_shard(tensors, bounds)
-            shards += [jax.device_put(shard, device) for device in devices]
+            shards += jax.block_until_ready([jax.device_put(shard, device) for device in devices])
         return jax.make_array_from_single_device_arrays(shape, sharding, shards)
 
     def _read_shard(self, tensors: Mapping[str, Tensor], bounds: Any) -> np.ndarray:
@@ -57,7 +58,8 @@ class StoredParameter:
         if all(part.stop for part in filled):
             for slot, layer in enumerate(layers):
                 if layer >= 0:
-                    by_layer[slot, ...][filled] = self._read(tensors[self.name_of[layer]], region)
+                    part = self._read(tensors[self.name_of[layer]], region)
+                    copy_into(by_layer[slot, ...][*filled, ...], part)
         return shard
 
     def _read(self, tensor: Tensor, region: Region) -> np.ndarray:

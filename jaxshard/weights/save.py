@@ -14,7 +14,7 @@ from jaxshard.models.registry import architecture_of
 from jaxshard.training.lora import adapted
 from jaxshard.weights import safetensors_format, staging
 from jaxshard.weights.configs import config_content
-from jaxshard.weights.folders import MODEL, write_folder
+from jaxshard.weights.folders import MODEL, is_same, write_folder
 from jaxshard.weights.json_files import json_bytes, read_json
 from jaxshard.weights.matching import stored_dtype
 from jaxshard.weights.parameters import stored_tensors
@@ -39,8 +39,9 @@ def save_pretrained(
 ) -> None:
     """Writes a folder that transformers opens, with the source's tokenizer and other files.
 
-    A model that is there already is replaced, but a tokenizer that was saved there stays. With
-    `overwrite=True` it does not, and the folder may hold other things, which stay.
+    A model that is there already is replaced, but a tokenizer that was saved there stays. It takes
+    `overwrite=True` to write over the model's source or into a folder of other
+    things. Outside the source, that replaces the tokenizer too.
 
     With several processes all must call this, and the first one writes.
     """
@@ -64,32 +65,31 @@ def save_pretrained(
     config = config_content(model.config, architecture_of(model), stored)
 
     write = functools.partial(safetensors_format.write, max_bytes=max_bytes)
-    staging.finish_interrupted(target)
-    files = (
-        model.origin.files
-        if overwrite
-        else _with_files_saved_before(model.origin.files, target, config)
-    )
-    write_folder(target, MODEL, files | {CONFIG: json_bytes(config)}, tensors, write, overwrite)
+    files = files_for(target, model.origin.files, config, overwrite, model.origin.folder)
+    files |= {CONFIG: json_bytes(config)}
+    write_folder(target, MODEL, files, tensors, write, overwrite, model.origin.folder)
 
 
-def _with_files_saved_before(
-    files: dict[str, bytes], folder: Path, config: Any
+def files_for(
+    folder: Path, files: dict[str, bytes], config: Any, overwrite: bool, source: Path | None
 ) -> dict[str, bytes]:
     """A tokenizer in the folder is the user's own, unless it came with another kind of model."""
+    staging.finish_interrupted(folder)
+    if overwrite and not is_same(folder, source):
+        return dict(files)
     there, tokenizer = read_files(folder, COMPANIONS), read_files(folder, TOKENIZER_FILES)
     if (folder / CONFIG).is_file():
         try:
             before = read_json(folder / CONFIG)
         except ValueError:
-            return files
+            return dict(files)
         if before.get("model_type") != config["model_type"]:
-            return files
+            return dict(files)
         there = tokenizer
-        if any(files.get(name) != content for name, content in tokenizer.items()):
+        if not overwrite and any(files.get(name) != content for name, content in there.items()):
             warnings.warn(
                 f"Kept the tokenizer in {folder}, which differs from the one that the model came "
-                "with. To replace it, pass overwrite=True.",
+                "with. To replace it, pass --overwrite (overwrite=True in Python).",
                 stacklevel=3,
             )
     return with_other_files(files, there)

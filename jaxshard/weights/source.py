@@ -98,10 +98,9 @@ class _Place:
                     f"{path} is no checkpoint. Give a folder, or a file that ends in "
                     f"{', '.join(weight_files.SUFFIXES)}."
                 )
-            is_part = (
-                fnmatch.fnmatch(path.name, weight_files.SHARDS) or path.name in ADAPTER_WEIGHTS
-            )
-            return cls(path.parent, hub_options, path if names_weights and not is_part else None)
+            names_weights &= path.name not in ADAPTER_WEIGHTS
+            file = weight_files.whole_of(path) if names_weights else None
+            return cls(path.parent, hub_options, file)
         if path.is_dir():
             folder = path / (hub_options.get("subfolder") or "")
             if folder.is_dir():
@@ -151,7 +150,8 @@ class _Place:
         suspect = lone_weights or "architecture" in config or (self.file and "model_type" in config)
         if layout or ranks or suspect:
             parts = list(map(weight_files.read, ranks)) or [read()]
-            found = layouts.translated(layouts.Foreign(parts, ranks, config, overrides), layout)
+            paths = ranks or ([self.file] if self.file else weight_files.candidates(folder))
+            found = layouts.translated(layouts.Foreign(parts, paths, config, overrides), layout)
             if found is not None:
                 config, files, read = found.config, found.files | files, found.tensors.copy
         if not config:

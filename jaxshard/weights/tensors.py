@@ -11,6 +11,7 @@ from huggingface_hub.utils import tqdm
 
 T = TypeVar("T")
 Region = tuple[slice, ...]
+_STRIP = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +28,9 @@ class Tensor:
 
     def read(self) -> np.ndarray:
         whole = self.read_region(tuple(slice(0, extent) for extent in self.shape))
-        return np.asarray(whole, order="C")
+        if np.ndim(whole) < 2 or whole.flags.c_contiguous:
+            return np.asarray(whole, order="C")
+        return copy_into(np.empty(whole.shape, whole.dtype), whole)
 
     def astype(self, dtype: Any, name: str) -> "Tensor":
         """Casts a floating-point tensor as it is read. A value that overflows is an error."""
@@ -46,6 +49,17 @@ class Tensor:
             return cast
 
         return Tensor(self.shape, np.dtype(dtype), read_region)
+
+
+def copy_into(target: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """`target[...] = values`, but several times faster if that transposes a large matrix."""
+    if values.ndim < 2 or values.strides[-1] == values.itemsize or values.dtype != target.dtype:
+        target[...] = values
+        return target
+    plain, source = (array.view(f"u{array.itemsize}") for array in (target, values))
+    for start in range(0, values.shape[-1], _STRIP):  # narrow enough to stay in the cache
+        plain[..., start : start + _STRIP] = source[..., start : start + _STRIP]
+    return target
 
 
 def cast(tensors: Mapping[str, Tensor], dtype: Any) -> dict[str, Tensor]:

@@ -66,7 +66,7 @@ def entries_of(model: Any, optimizer: Any) -> list[Entry]:
             continue
         parameter, prefix = variables[path[cut:]], f"optimizer.{dotted(path[:cut])}"
         label = stored_as(dotted(path[cut:]), parameter)
-        if state.get_value().shape == parameter.get_value().shape:
+        if jnp.shape(state.get_value()) == parameter.get_value().shape:
             entries.append(_entry(optimizer, path, state, prefix, label, parameter))
         else:  # such as Adafactor's rows and columns
             entries.append(_entry(optimizer, path, state, prefix, Stored(label.names[:1], False)))
@@ -91,7 +91,13 @@ def _variables(tree: Any, name: str) -> Iterator[tuple[tuple[Any, ...], nnx.Vari
             raise ValueError(
                 f"The {name}'s {dotted(path)} was donated to a step. Pass the step's result."
             )
-        if value is not None:
+        leaves = jax.tree.leaves(value)  # none where optax has masked a parameter out
+        if leaves and leaves[0] is not value:
+            raise TypeError(
+                f"The {name}'s {dotted(path)} holds a {type(value).__name__}, but a checkpoint "
+                "takes one array in each variable. Save without it."
+            )
+        if leaves:
             yield path, variable
 
 

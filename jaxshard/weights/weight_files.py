@@ -50,6 +50,14 @@ def only_candidate(folder: Path) -> Path:
     return found[0]
 
 
+def whole_of(path: Path) -> Path:
+    """For a shard, the index that lists it. Any other file is whole."""
+    if not fnmatch.fnmatch(path.name, SHARDS):
+        return path
+    indexes = sorted(path.parent.glob("*.index.json"))
+    return next((index for index in indexes if path.name in files_of(index)), path)
+
+
 def files_of(path: Path) -> list[str]:
     """The names of the files that an index points to. Any other file stands for itself."""
     if path.suffix != ".json":

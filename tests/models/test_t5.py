@@ -160,7 +160,7 @@ def test_float16_survives_a_residual_beyond_its_range(model, tmp_path):
     loud.encoder.stack.layers.mlp.down.kernel[...] *= 1e6
     js.save_pretrained(loud, tmp_path)
     narrow = js.from_pretrained(tmp_path, param_dtype="float16")
-    js.save_pretrained(narrow, tmp_path)
+    js.save_pretrained(narrow, tmp_path, overwrite=True)
     narrow = js.from_pretrained(tmp_path)
     wide = {name for name, value in js.state_dict(narrow).items() if value.dtype != "float16"}
     assert wide == {name for name in js.state_dict(model) if name.endswith(".wo.weight")}

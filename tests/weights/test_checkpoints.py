@@ -104,9 +104,25 @@ def test_what_does_not_fit_changes_nothing(tmp_path):
 
 
 def test_numbered_folders_of_other_things_are_not_taken_for_steps(tmp_path):
-    (tmp_path / "2025").mkdir()
-    with pytest.raises(FileExistsError, match="'2025', which are no checkpoints"):
-        js.Checkpoints(tmp_path, keep=1).save(1, Own(0))
+    with js.Checkpoints(tmp_path, keep=1) as checkpoints:
+        checkpoints.save(1, Own(0))
+    js.save_pretrained(tiny(), tmp_path / "2")
+    with pytest.raises(FileExistsError, match="'model.safetensors', which would be deleted"):
+        checkpoints.save(3, Own(0))
+
+
+def test_optimizers_that_mask_parameters(tmp_path):
+    def optimizer_for(model):
+        masked = optax.masked(optax.adam(0.1), lambda p: jax.tree.map(lambda a: a.ndim > 1, p))
+        return nnx.Optimizer(model, optax.MultiSteps(masked, 2), wrt=nnx.Param)
+
+    model, other = Own(0), Own(1)
+    optimizer, restored = optimizer_for(model), optimizer_for(other)
+    nnx.update(optimizer, jax.tree.map(lambda array: array + 1, nnx.state(optimizer)))
+    with js.Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(1, model, optimizer)
+        checkpoints.restore(other, restored)
+    assert_close(*(jax.tree.leaves(state) for state in (restored, optimizer)), 0)
 
 
 def fixture_trainee():

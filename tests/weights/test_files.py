@@ -114,8 +114,9 @@ def test_without_pytorch_the_error_says_what_to_install(folder, monkeypatch):
 
 
 def test_a_weight_file_in_place_of_its_folder(saved, folder, tmp_path):
-    (folder / "model.safetensors").rename(folder / "best.safetensors")
+    (folder / "model.safetensors").rename(folder / "best_rank16.safetensors")
     assert_opens(folder, saved)
+    (folder / "best_rank16.safetensors").rename(folder / "best.safetensors")
     save_file({"other": np.ones(1, "f")}, folder / "last.safetensors")
     assert_opens(folder / "best.safetensors", saved)
     with pytest.raises(ValueError, match="several weight files: 'best.safetensors', 'last"):
@@ -130,7 +131,10 @@ def test_shards(saved, tmp_path):
     folder = tmp_path / "sharded"
     export(saved[0], folder, max_shard_size="60KB")
     first, *_, last = sorted(folder.glob("*.safetensors"))
+    js.save_pretrained(tiny(config={"n_layer": 1}), tmp_path / "other")
+    beside = (tmp_path / "other/model.safetensors").rename(folder / "model.safetensors")
     assert_opens(last, saved)
+    beside.unlink()
     first.symlink_to(first.rename(tmp_path / "elsewhere"))
     with pytest.raises(ValueError, match="points outside its folder"):
         js.from_pretrained(folder)

@@ -79,6 +79,8 @@ def test_megatron_folders(tmp_path, monkeypatch):
     ):
         with pytest.raises(ValueError, match=message):
             js.from_pretrained(as_megatron(tmp_path, monkeypatch, **options))
+        with pytest.raises(ValueError, match=message):
+            js.from_pretrained(tmp_path / "iter_0000040/mp_rank_00")
 
 
 def test_what_the_files_cannot_say_is_asked_for(tmp_path, capsys):

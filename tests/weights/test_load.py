@@ -67,6 +67,7 @@ def test_a_config_saved_on_windows_with_no_architecture(saved, folder, encoding,
     [
         (lambda t: {n: v for n, v in t.items() if n != BIAS}, f"lacks '{BIAS}'"),
         (lambda t: t | {"adapter\x1b[2J": t[BIAS]}, r"nothing takes 'adapter\\x1b"),
+        (lambda t: t | {"lm_head.bias": t[BIAS]}, "nothing takes 'lm_head.bias'"),
         (lambda t: t | {BIAS: t[BIAS][:5]}, r"\(5,\) in the checkpoint.*\(32,\)"),
         (lambda t: t | {BIAS: t[BIAS].astype("int8")}, "quantised"),
         (lambda t: t | {"lm_head.weight": t[EMBEDDING] + 1}, "tie_word_embeddings=False"),

@@ -63,7 +63,7 @@ def test_the_tokenizer_follows_even_if_the_source_is_gone(folder, tmp_path):
 
 def test_saving_again_leaves_no_stale_shard_and_keeps_other_files(saved, folder):
     (folder / "notes.txt").write_text("mine")
-    model, before = js.from_pretrained(folder), names_in(folder)
+    model, before = js.from_pretrained(saved[0]), names_in(folder)
     js.save_pretrained(model, folder, max_shard_size=20_000)
     assert "model.safetensors" not in names_in(folder)
     assert_close(js.state_dict(js.from_pretrained(folder)), saved[1], 0)
@@ -98,6 +98,8 @@ def test_swapped_arguments_destroy_nothing(folder, tmp_path):
 def test_the_source_and_other_folders_need_overwrite(saved, folder, tmp_path):
     with pytest.raises(FileExistsError, match="the source itself"):
         convert(folder, folder)
+    with pytest.raises(FileExistsError, match="the source itself.*overwrite=True"):
+        js.save_pretrained(js.from_pretrained(folder), folder)
     with pytest.raises(FileExistsError, match="holds no model, but 'a model'.*--overwrite"):
         export(folder, tmp_path)
     convert(folder, folder, overwrite=True)

@@ -12,7 +12,7 @@ from jaxshard.weights.tensors import Tensor
 
 class Foreign(NamedTuple):
     parts: list[dict[str, Tensor]]  # one for each tensor rank
-    rank_files: list[Path]
+    files: list[Path]  # that those came from
     config: dict[str, Any]  # of any config.json beside them
     overrides: Mapping[str, Any]
 

@@ -41,17 +41,19 @@ def rank_files(folder: Path) -> list[Path]:
     if (tracker := folder / "latest_checkpointed_iteration.txt").is_file():
         latest = tracker.read_text().strip()
         folder /= f"iter_{int(latest):07}" if latest.isdecimal() else "release"
+    paths = sorted([*folder.glob("*"), *folder.glob("mp_rank_*/model*")])
+    paths = [p for p in paths if p.suffix in weight_files.SUFFIXES and "optim_states" not in p.name]
+    ranked = [(match, p) for p in paths if (match := _RANK.search(str(p.relative_to(folder))))]
+    if not ranked or not any(".query_key_value." in n for n in weight_files.read(ranked[0][1])):
+        return []
     by_rank: dict[int, Path] = {}
-    for path in sorted([*folder.glob("*"), *folder.glob("mp_rank_*/model*")]):
-        name = path.relative_to(folder).as_posix()
-        is_weights = path.suffix in weight_files.SUFFIXES and "optim_states" not in name
-        if is_weights and (match := _RANK.search(name)):
-            if int(match[1]) in by_rank or int(match[2] or 0):
-                raise ValueError(
-                    f"{folder} has several files for tensor rank {int(match[1])}, as a pipeline "
-                    "leaves. Keep one file a rank; merge stages with the program that wrote them."
-                )
-            by_rank[int(match[1])] = path
+    for match, path in ranked:
+        if int(match[1]) in by_rank or int(match[2] or 0):
+            raise ValueError(
+                f"{folder} has several files for tensor rank {int(match[1])}, as a pipeline "
+                "leaves. Keep one file a rank; merge stages with the program that wrote them."
+            )
+        by_rank[int(match[1])] = path
     if missing := set(range(len(by_rank))) - by_rank.keys():
         raise FileNotFoundError(f"{folder} has no file for rank {min(missing)}. Copy every rank's.")
     return [by_rank[rank] for rank in sorted(by_rank)]
@@ -62,13 +64,13 @@ def translate(found: Foreign) -> Translated:
     ranks = [{n: t for n, t in rank.items() if not n.endswith(_PASSED_OVER)} for rank in ranks]
     if any(rank.keys() != ranks[0].keys() for rank in ranks):
         raise ValueError("The ranks' files hold different tensors. Use those of one checkpoint.")
+    config = _training_settings(found.files) | found.config_of("gpt2")
     rows, width = ranks[0]["h.0.attn.c_attn.weight"].shape
     if rows * len(ranks) != 3 * width:
         raise ValueError(
             f"query_key_value has {rows} of its {3 * width} rows in each file, so it takes "
             f"{3 * width / rows:g} ranks, but there are {len(ranks)}. Give the folder with all."
         )
-    config = _training_settings(found.rank_files) | found.config_of("gpt2")
     heads = found.overrides.get("n_head", found.overrides.get("num_attention_heads"))
     heads = heads or config.get("n_head")
     if not isinstance(heads, int) or heads < 1 or width % heads or heads % len(ranks):
@@ -133,7 +135,9 @@ def _training_settings(files: list[Path]) -> dict[str, Any]:
     if not files or files[0].suffix not in pytorch_format.SUFFIXES:
         return {}
     content = pytorch_format.unpickle(files[0])
-    if (version := content.get("checkpoint_version", 3)) < 2:
+    # Megatron's oldest files have no version. Nor have ColossalAI's, which have no language_model.
+    is_oldest = "iteration" in content and "language_model" in content.get("model", ())
+    if (version := content.get("checkpoint_version", 0 if is_oldest else 3)) < 2:
         raise ValueError(
             f"checkpoint_version {version} orders query_key_value differently. Load and save it "
             "once with a newer Megatron."
