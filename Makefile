@@ -37,7 +37,7 @@ define environment
 endef
 
 define cuda_plugin
-	[ "$$(uname)" != Linux ] || $(@D)/bin/pip install --quiet nvidia-cuda-nvcc \
+	[ "$$(uname)" != Linux ] || $(@D)/bin/pip install --quiet nvidia-cuda-nvcc $(1) \
 	  "jax-cuda13-plugin==$$($(@D)/bin/python -c 'import jaxlib; print(jaxlib.__version__)')"
 endef
 
@@ -47,12 +47,12 @@ endef
 
 .venv/ready: pyproject.toml
 	$(call environment,$(PYTHON),--editable . --group test --group oracle --group lint)
-	$(cuda_plugin)
+	$(call cuda_plugin,nvidia-cudnn-cu13)
 	$(@D)/bin/pip install --quiet --no-compile --no-deps --upgrade --target $(@D)/transformers4 \
 	  "transformers==4.57.*" "huggingface_hub<1" "tokenizers==0.22.*"
 	touch $@
 
 .venv-latest/ready: pyproject.toml
 	$(call environment,$(PYTHON_LATEST),--upgrade jax flax --editable . --group test)
-	$(cuda_plugin)
+	$(call cuda_plugin,)
 	touch $@

@@ -37,6 +37,7 @@ from jaxshard.overview import summary
 from jaxshard.parallel import Layout, Schedule
 from jaxshard.parallel.mesh import make_mesh, parse_mesh
 from jaxshard.parallel.placement import place, shard_batch, shardings
+from jaxshard.planning.planner import plan
 from jaxshard.training.filters import decay_mask, select
 from jaxshard.training.gradients import value_and_grad
 from jaxshard.training.lora import add_lora, merge_lora, without_lora
@@ -99,6 +100,7 @@ __all__ = [
     "pack",
     "parse_mesh",
     "place",
+    "plan",
     "resize_token_embeddings",
     "save_lora",
     "save_pretrained",

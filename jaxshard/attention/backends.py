@@ -3,8 +3,9 @@
 import concurrent.futures
 import functools
 import importlib
+import os
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +18,25 @@ from jaxshard.noise import noise_factors
 from jaxshard.parallel.layout import Layout
 
 IMPLEMENTATIONS = ("auto", "reference", "blockwise", "triton", "hopper", "cudnn")
-_TRITON_DTYPES = ("float32", "bfloat16", "float16")
-_TRITON_HEAD_SIZE = 256
+
+
+class _Needs(NamedTuple):
+    """What a GPU back end needs."""
+
+    capabilities: range  # major versions
+    dtypes: tuple[str, ...]
+    head_size: int
+
+
+_HALVES = ("bfloat16", "float16")
+_NEEDS = {
+    "triton": _Needs(range(8, 100), ("float32", *_HALVES), 256),
+    "hopper": _Needs(range(9, 10), _HALVES, 128),  # on another GPU its compiler aborts the process
+    "cudnn": _Needs(range(8, 100), _HALVES, 128),
+}
+_HOPPER_JAX, _HOPPER_INTERPRETER_JAX = (0, 11, 2), (0, 12, 1)
+_INTERPRETER_THREADS = 8  # each warpgroup blocks one of XLA's while it waits
+_HOPPER_FACTORS = 128  # the most rows plus columns of a factored bias's grid
 
 
 def target_device(layout: Layout) -> Any:
@@ -43,47 +61,86 @@ def check_choice(name: str, device: Any, dtype: Any, head_dim: int, interpret: b
     """Raises if the back end that was asked for by name cannot serve."""
     check_name(name)
     if obstacle := _obstacle(name, device, dtype, head_dim, interpret):
-        raise ValueError(f"Cannot use {name!r} attention: {obstacle}. Use 'auto' or 'blockwise'.")
+        raise _refusal(name, obstacle)
 
 
 def choose(name: str, device: Any, q: jax.Array, terms: Terms, settings: Settings) -> Any:
     """The module that implements a tiled back end."""
     if name == "blockwise":
         return blockwise
+    if name == "hopper":
+        if obstacle := _hopper_obstacle(terms, settings):
+            raise _refusal(name, obstacle)
+        return _kernels(name)
     if name == "auto":
         if _obstacle("triton", device, q.dtype, q.shape[3], interpret=False):
             return blockwise
         features = (terms.bias is not None, terms.factors is not None, bool(settings.dropout_rate))
         if _can_run(device) and not _triton_works(device, q.dtype, q.shape[3], features):
             return blockwise
-    return _triton()
+    return _kernels("triton")
 
 
-def _triton() -> Any:
+def check_cudnn(layout: Layout, settings: Settings) -> None:
+    if settings.dropout_rate:
+        raise _refusal("cudnn", "its dropout would not give the other back ends' mask")
+    if layout.axes("length"):
+        raise _refusal("cudnn", "it cannot split the length over a context axis")
+
+
+def _refusal(name: str, obstacle: str) -> ValueError:
+    return ValueError(f"Cannot use {name!r} attention: {obstacle}. Use 'auto' or 'blockwise'.")
+
+
+def _kernels(name: str) -> Any:
     # Imported late: JAX has deprecated Pallas Triton, and `auto` must outlive it.
-    return importlib.import_module("jaxshard.attention.triton")
+    return importlib.import_module(f"jaxshard.attention.{name}")
 
 
 def _obstacle(name: str, device: Any, dtype: Any, head_dim: int, interpret: bool) -> str | None:
-    if name in ("hopper", "cudnn"):
-        return "this version of jaxshard does not have that back end"
-    if name != "triton":
+    if (needs := _NEEDS.get(name)) is None:
         return None
     if not interpret:
         if device.platform != "gpu":
             return f"it needs an NVIDIA GPU (or interpret=True), and this is a {device.platform}"
         capability = str(getattr(device, "compute_capability", "unknown"))
         major = capability.partition(".")[0]
-        if not major.isdecimal() or int(major) < 8:
-            return f"it needs compute capability 8.0 or more, and this GPU has {capability}"
-    if jnp.dtype(dtype).name not in _TRITON_DTYPES:
-        return f"it takes {', '.join(_TRITON_DTYPES)}, not {jnp.dtype(dtype).name}"
-    if head_dim > _TRITON_HEAD_SIZE:
-        return f"it takes head sizes up to {_TRITON_HEAD_SIZE}, not {head_dim}"
+        if not major.isdecimal() or int(major) not in needs.capabilities:
+            wanted = f"{needs.capabilities[0]}.0" + " or more" * (len(needs.capabilities) > 1)
+            return f"it needs compute capability {wanted}, and this GPU has {capability}"
+    if jnp.dtype(dtype).name not in needs.dtypes:
+        return f"it takes {', '.join(needs.dtypes)}, not {jnp.dtype(dtype).name}"
+    if head_dim > needs.head_size:
+        return f"it takes head sizes up to {needs.head_size}, not {head_dim}"
+    oldest = _HOPPER_INTERPRETER_JAX if interpret else _HOPPER_JAX
+    if name == "cudnn":
+        return None
+    if name == "hopper" and jax.__version_info__ < oldest:
+        return f"it needs JAX {'.'.join(map(str, oldest))} or newer, and this is {jax.__version__}"
+    if name == "hopper" and interpret and _cpu_threads() < _INTERPRETER_THREADS:
+        return (
+            f"its interpreter hangs on few threads, unless PJRT_NPROC={_INTERPRETER_THREADS} is set"
+        )
     try:
-        _triton()
+        _kernels(name)
     except ImportError as error:
-        return f"JAX {jax.__version__} has no Pallas Triton ({error})"
+        return f"JAX {jax.__version__} has no Pallas {name.title()} ({error})"
+    return None
+
+
+def _cpu_threads() -> int:
+    return max(int(os.environ.get("PJRT_NPROC") or os.cpu_count() or 1), len(jax.devices("cpu")))
+
+
+def _hopper_obstacle(terms: Terms, settings: Settings) -> str | None:
+    if settings.scale <= 0:
+        return "it needs a positive scale"
+    if terms.factors is None:
+        return None
+    if terms.bias is not None:
+        return "it takes a dense bias or a factored one, not both"
+    if (size := sum(factor.shape[3] for factor in terms.factors)) > _HOPPER_FACTORS:
+        return f"it takes a grid of up to {_HOPPER_FACTORS} rows plus columns, not {size}"
     return None
 
 
@@ -97,7 +154,7 @@ def _triton_works(device: Any, dtype: Any, head_dim: int, features: tuple[bool, 
     """Compares the kernel with the blockwise path, once for each kind of call."""
     # Another thread is outside any trace that the caller is in.
     with concurrent.futures.ThreadPoolExecutor(1) as worker:
-        outcome = worker.submit(_compare, _triton(), device, dtype, head_dim, *features)
+        outcome = worker.submit(_compare, _kernels("triton"), device, dtype, head_dim, *features)
     if error := outcome.exception():
         warnings.warn(
             f"The Triton attention kernel failed its check on {device.device_kind} "

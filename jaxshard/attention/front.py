@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxshard.attention import backends, reference, sharded
+from jaxshard.attention import backends, cudnn, reference, sharded
 from jaxshard.attention.factored import FactoredBias
 from jaxshard.attention.terms import Settings, Terms, mask_terms
 from jaxshard.noise import check_rate, noise_factors, seed_from
@@ -47,7 +47,7 @@ def flash_attention(
         bias: Added to the scores. It broadcasts to `[batch, heads, queries, keys]`, or is a
             `FactoredBias`.
         dropout_rate: Drops attention weights. Every back end gets the same mask from `dropout_key`.
-        implementation: "auto", "reference", "blockwise" or "triton".
+        implementation: "auto", "reference", "blockwise", "triton", "hopper" or "cudnn".
         interpret: Runs a GPU kernel in Pallas's interpreter, on any device.
         mesh: The mesh to run shard by shard on. By default that of `q`, if its axes have the
             standard names.
@@ -87,12 +87,16 @@ def attend(
     settings = Settings(scale, float(dropout_rate), device.platform, interpret)
     if implementation == "reference" or (implementation == "auto" and q.dtype == jnp.float64):
         return _reference(q, k, v, terms, settings)
+    if implementation == "cudnn":
+        backends.check_cudnn(layout, settings)
+        return _by_shard(q, k, v, terms, settings, cudnn.attend, layout), None
     backend = backends.choose(implementation, device, q, terms, settings)
     return _tiled(q, k, v, terms, settings, backend, layout, bool(causal)), None
 
 
 _reference = jit_arrays(reference.attend)
 _tiled = jit_arrays(sharded.attend)
+_by_shard = jit_arrays(sharded.attend_whole_rows)
 
 
 def build_terms(

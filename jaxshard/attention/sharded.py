@@ -68,6 +68,20 @@ def attend(
     return _attend(plan, q, k, v, terms)[:, :queries]
 
 
+def attend_whole_rows(
+    q: Any, k: Any, v: Any, terms: Terms, settings: Settings, function: Any, layout: Layout
+) -> jax.Array:
+    """For a back end that is one differentiable function, and keeps the length whole."""
+    split = (layout.dividing("batch", len(q)), layout.dividing("heads", k.shape[2]), (), ())
+    plan = _Plan(function, settings, layout, split)
+    queries, keys, _ = plan.specs
+    return layout.per_shard(
+        lambda *shards: function(*shards, settings),
+        (queries, keys, keys, plan.like_scores(terms)),
+        queries,
+    )(q, k, v, terms)
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _attend(plan: _Plan, q: jax.Array, k: jax.Array, v: jax.Array, terms: Terms) -> jax.Array:
     return _forward(plan, q, k, v, terms)[0]

@@ -5,6 +5,7 @@ are padded, sharded, tiled and sent round a ring just as the queries and keys th
 back end needs to know where its tile lies.
 """
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +15,12 @@ from jaxshard.noise import keeps
 from jaxshard.padding import pad_axis
 
 HIDDEN = -1  # the index of a key that no query sees
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Triangle:
+    """Says, even under jit, that a mask is the causal one on a square and nothing more."""
 
 
 class Terms(NamedTuple):
@@ -28,6 +35,7 @@ class Terms(NamedTuple):
     key_noise: Any = None
     bias: Any = None
     factors: Any = None  # a FactoredBias, whose last axes are not the keys
+    triangle: Triangle | None = None
 
     @property
     def biases(self) -> "Terms":
@@ -81,7 +89,9 @@ def mask_terms(
         reach = jnp.minimum(window, queries + keys).astype(jnp.int32) - 1
         terms = terms._replace(first_key=jnp.maximum(own - reach, 0), last_key=own + reach)
     if causal:
-        terms = terms._replace(last_key=own)
+        alone = all(other is None for other in (window, key_mask, segment_ids, order))
+        square = Triangle() if alone and queries == keys else None
+        terms = terms._replace(last_key=own, triangle=square)
     if segment_ids is not None:
         of_queries, of_keys = (ids.astype(jnp.int32) for ids in segment_ids)
         terms = terms._replace(

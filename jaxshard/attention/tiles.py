@@ -60,8 +60,8 @@ def tile_gradient(
     return apply_dropout(weights, terms, dropout_rate), d_scores
 
 
-def live_tiles(terms: Terms, batch: int, counts: tuple[int, int]) -> jax.Array:
-    """`[batch, query tiles, key tiles]`: false where no query of a tile can see any of its keys."""
+def _by_tile(terms: Terms, counts: tuple[int, int]) -> Terms:
+    """A mask's terms as `[batch, query tiles, key tiles, entries]`, each broadcasting."""
 
     def of_queries(term: jax.Array) -> jax.Array:
         return term.reshape(len(term), min(counts[0], term.shape[2]), 1, -1)
@@ -69,18 +69,41 @@ def live_tiles(terms: Terms, batch: int, counts: tuple[int, int]) -> jax.Array:
     def of_keys(term: jax.Array) -> jax.Array:
         return term.reshape(len(term), 1, counts[1], -1)
 
-    live = jnp.ones((batch, *counts), bool)
-    if terms.key_index is not None:
-        index = of_keys(terms.key_index)
-        first = 0 if terms.first_key is None else of_queries(terms.first_key).min(-1)
-        live &= index.max(-1) >= first
+    queries = jax.tree.map(of_queries, terms.only(("first_key", "last_key", "query_segment")))
+    return queries.updated(jax.tree.map(of_keys, terms.only(("key_index", "key_segment"))))
+
+
+def live_tiles(terms: Terms, batch: int, counts: tuple[int, int]) -> jax.Array:
+    """`[batch, query tiles, key tiles]`: false where no query of a tile can see any of its keys."""
+    terms, live = _by_tile(terms, counts), jnp.ones((batch, *counts), bool)
+    if (index := terms.key_index) is not None:
+        live &= index.max(-1) >= (0 if terms.first_key is None else terms.first_key.min(-1))
         if terms.last_key is not None:
-            lowest = jnp.where(index < 0, _INT_MAX, index).min(-1)
-            live &= lowest <= of_queries(terms.last_key).max(-1)
+            live &= jnp.where(index < 0, _INT_MAX, index).min(-1) <= terms.last_key.max(-1)
     if terms.key_segment is not None:
-        queries, keys = of_queries(terms.query_segment), of_keys(terms.key_segment)
+        queries, keys = terms.query_segment, terms.key_segment
         live &= (keys.max(-1) >= queries.min(-1)) & (keys.min(-1) <= queries.max(-1))
     return live
+
+
+def unmasked_tiles(terms: Terms, batch: int, counts: tuple[int, int]) -> jax.Array:
+    """`[batch, query tiles, key tiles]`: true where every query of a tile sees all of its keys."""
+    terms, clear = _by_tile(terms, counts), jnp.ones((batch, *counts), bool)
+    if (index := terms.key_index) is not None:
+        clear &= index.min(-1) >= (0 if terms.first_key is None else terms.first_key.max(-1))
+        if terms.last_key is not None:
+            clear &= index.max(-1) <= terms.last_key.min(-1)
+    if terms.key_segment is not None:
+        queries, keys = terms.query_segment, terms.key_segment
+        clear &= (keys.max(-1) <= queries.min(-1)) & (keys.min(-1) >= queries.max(-1))
+    return clear
+
+
+def unmasked_range(clear: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Start and stop of the first run of true tiles along the last axis."""
+    index, count = jnp.arange(clear.shape[-1], dtype=jnp.int32)[None, None], clear.shape[-1]
+    start = jnp.where(clear, index, count).min(-1)
+    return start, jnp.where(~clear & (index > start[..., None]), index, count).min(-1)
 
 
 def live_range(live: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -76,6 +76,14 @@ class _Kernel:
     def counts(self) -> tuple[int, int]:
         return self.lengths[0] // self.height, self.lengths[1] // self.width
 
+    def with_short_steps(self, biases: Terms) -> tuple["_Kernel", "_Kernel"]:
+        """For looping over keys and over queries, by 32 where 64 would spill registers."""
+        step = 32 if self.depth >= 128 or jax.tree.leaves(biases) else 64
+        return (
+            dataclasses.replace(self, width=min(self.width, step)),
+            dataclasses.replace(self, height=min(self.height, step)),
+        )
+
     def pad(self, array: jax.Array, side: int) -> jax.Array:
         return pad_axis(pad_axis(array, 1, self.lengths[side]), 3, self.depth)
 
@@ -275,13 +283,13 @@ def backward(
     biases, terms = terms.biases, kernel.pad_terms(terms, q, k)
     large = (kernel.pad(q, 0), kernel.pad(k, 1), kernel.pad(v, 1), kernel.pad(d_out, 0))
     inputs = (*large, terms, *pad_statistics(softmax, delta, kernel.lengths[0]))
-    live = live_tiles(terms, batch, kernel.counts)
-    grid = (batch * query_tiles, heads)
-    dq, d_factors = kernel.launch(
-        _query_gradient, grid, (large[0], terms.factors), inputs, live_range(live)
-    )
+    by_query, by_key = kernel.with_short_steps(biases)
+    live = live_tiles(terms, batch, by_query.counts)
+    grid, results = (batch * query_tiles, heads), (large[0], terms.factors)
+    dq, d_factors = by_query.launch(_query_gradient, grid, results, inputs, live_range(live))
+    live = live_tiles(terms, batch, by_key.counts).swapaxes(1, 2)
     grid = (batch * key_tiles, k.shape[2])
-    dk, dv = kernel.launch(_key_gradient, grid, large[1:3], inputs, live_range(live.swapaxes(1, 2)))
+    dk, dv = by_key.launch(_key_gradient, grid, large[1:3], inputs, live_range(live))
     d_bias, bias = None, biases.bias
     if bias is not None:  # a launch of its own, which the compiler drops for a constant mask
         grid = (len(bias) * query_tiles * key_tiles, bias.shape[1])

@@ -23,11 +23,12 @@ from jaxshard.cli.options import (
     overrides_from,
     start_devices,
 )
+from jaxshard.cli.planning import PlanCommand, print_plan
 from jaxshard.errors import UnknownOptionError
 from jaxshard.text import printable
 
 app = typer.Typer(
-    help="Move transformer weights between Hugging Face and JAX, and try a model out.",
+    help="Move transformer weights between Hugging Face and JAX, try a model, plan a mesh.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -175,6 +176,33 @@ def generate(
         seed=seed,
         **given,
     )
+
+
+@app.command(cls=PlanCommand)
+def plan(
+    source: Annotated[
+        str, typer.Argument(metavar="SRC", help="A hub id, a model's folder or its config file.")
+    ],
+    gpu: Annotated[str, typer.Option(help="a100, h100 or h200.")] = "h100",
+    devices: Annotated[int | None, typer.Option(help="By default 8, or the mesh's size.")] = None,
+    batch: Annotated[int, typer.Option(help="Rows in a step, over all devices.")] = 8,
+    length: Annotated[int, typer.Option(help="Tokens in a row.")] = 1024,
+    mesh: Annotated[str | None, typer.Option(help="Only this one, like fsdp=4,tensor=2.")] = None,
+    lora: Annotated[
+        int | None, typer.Option(metavar="[RANK]", help="Train adapters, by default of rank 16.")
+    ] = None,
+    remat: Annotated[
+        bool | None, typer.Option(help="Recompute each block. By default where memory needs it.")
+    ] = None,
+    microbatches: Annotated[int | None, typer.Option(help="By default chosen by mesh.")] = None,
+    param_dtype: Annotated[str, typer.Option(help="The type that holds the weights.")] = "float32",
+    top: Annotated[int, typer.Option(help="How many meshes to compile.")] = 3,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Find meshes to train a model on, from its config alone and with no GPU."""
+    work = {"gpu": gpu, "devices": devices, "batch": batch, "length": length, "lora": lora}
+    layout = {"mesh": mesh, "remat": remat, "microbatches": microbatches}
+    print_plan(source, as_json, **work, **layout, param_dtype=param_dtype, top=top)
 
 
 def _report(target: Path, mesh: Any) -> None:

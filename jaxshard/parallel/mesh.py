@@ -76,6 +76,10 @@ def _spare_threads_for_simulation() -> None:
 
 def parse_mesh(text: str) -> Mesh:
     """The mesh that a command line spells `data=2,tensor=2`."""
+    return make_mesh(**read_sizes(text))
+
+
+def read_sizes(text: str) -> dict[str, Any]:
     sizes: dict[str, Any] = {}
     for item in text.split(","):
         name, _, size = (part.strip() for part in item.partition("="))
@@ -85,4 +89,4 @@ def parse_mesh(text: str) -> Mesh:
                 f"each of {', '.join(MESH_AXES)} at most once."
             )
         sizes[name] = int(size)
-    return make_mesh(**sizes)
+    return sizes

@@ -76,7 +76,7 @@ class Crashes:
     ("kernel", "cause"), [(WrongGradient, "differs"), (Crashes, "shared memory")]
 )
 def test_a_faulty_kernel_is_replaced_with_a_warning(cpu_as_gpu, monkeypatch, kernel, cause):
-    monkeypatch.setattr(backends, "_triton", lambda: kernel)
+    monkeypatch.setattr(backends, "_kernels", lambda _: kernel)
     with pytest.warns(UserWarning, match=f"failed its check.*{cause}.*Using blockwise"):
         assert chosen(jax.devices()[0]) == "blockwise"
 

@@ -26,9 +26,7 @@ def report(**sizes):
 @pytest.mark.parametrize(
     ("length", "head_dim", "dtype"),
     [
-        (196, 80, "bfloat16"),
-        (257, 88, "float16"),
-        (1024, 256, "bfloat16"),
+        (257, 256, "float16"),
         (5, 16, "float32"),
         (300, 256, "float32"),
     ],

@@ -1,43 +1,18 @@
 """Compiling for H100s that are not there, and reading the compiled program."""
 
-import functools
-import math
-import re
-from typing import NamedTuple
-
 import jax
 from flax import nnx
-from jax.experimental import topologies
 
 import jaxshard as js
+from jaxshard.planning.collectives import collectives as collectives_of
+from jaxshard.planning.hardware import absent_devices
+from jaxshard.planning.program import Program
+from jaxshard.planning.step import compile_quickly
 from jaxshard.weights.load import abstract_model
-
-_DESCRIPTION = """
-platform_name: "CUDA"  device_description_str: "NVIDIA H100 80GB HBM3"
-dnn_version_info { major: 9 minor: 12 }
-gpu_device_info {
-  cuda_compute_capability { major: 9 feature_extension: ACCELERATED_FEATURES }
-  core_count: 132  fpus_per_core: 128  clock_rate_ghz: 1.98
-  threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: 2048
-  block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
-  registers_per_core_limit: 65536  registers_per_block_limit: 65536
-  shared_memory_per_block: 49152  shared_memory_per_block_optin: 232448
-  shared_memory_per_core: 233472  l2_cache_size: 52428800
-  device_memory_size: 84942979072  memory_bandwidth: 3352320000000
-}"""
-_KINDS = "all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute"
-
-
-@functools.cache
-def _devices():
-    jax.devices()  # loads the plugin
-    return topologies.get_topology_desc(
-        "", "cuda", target_config=_DESCRIPTION, topology="1x1x8"
-    ).devices
 
 
 def mesh(**sizes):
-    return js.make_mesh(**sizes, devices=_devices())
+    return js.make_mesh(**sizes, devices=absent_devices("h100", 8))
 
 
 def array(on, shape, dtype, *spec):
@@ -47,8 +22,7 @@ def array(on, shape, dtype, *spec):
 def compiled(function, *arguments, donate=()):
     with jax.default_matmul_precision(None):
         lowered = jax.jit(function, donate_argnums=donate).lower(*arguments)
-    # Matrix products go to cuBLAS: generating them is slow, and changes no collective.
-    return lowered.compile({"xla_gpu_enable_triton_gemm": False})
+    return compile_quickly(lowered)
 
 
 def model(config, on, **options):
@@ -65,40 +39,27 @@ def gradient_step(model, rows, length, **options):
     return compiled(step, model, ids)
 
 
+def attention_by_stage(implementation, masked=False, **sizes):
+    """The gradient of causal attention, mapped over two stages as a layer stack maps it."""
+    on = mesh(pipeline=2, **sizes)
+    q = array(
+        on, (2, 1, 260 - masked * 3, 2, 88), "bfloat16", "pipeline", None, "context", "tensor"
+    )
+
+    def attend(q):
+        options = {"causal": True, "implementation": implementation, "mesh": on}
+        return js.flash_attention(q, q, q, window=99 if masked else None, **options)
+
+    def loss(q):
+        return jax.vmap(attend, spmd_axis_name="pipeline")(q).astype("f").sum()
+
+    return jax.jit(jax.grad(loss), out_shardings=q.sharding).lower(q).compile()
+
+
 def temporary_bytes(program):
     return program.memory_analysis().temp_size_in_bytes
 
 
-class Collective(NamedTuple):
-    kind: str
-    dtype: str
-    shape: tuple[int, ...]
-    in_loop: bool
-
-    @property
-    def size(self):
-        return math.prod(self.shape)
-
-
 def collectives(program):
     """One entry for each array that a collective returns."""
-    found = []
-    pattern = rf"= (.*?) ({_KINDS})(?:-done)?\("  # a -start would list its operands too
-    for body, in_loop in _computations(program.as_text()):
-        for result, kind in re.findall(pattern, body):
-            for dtype, dims in re.findall(r"(\w+)\[([\d,]*)\]", result):
-                shape = tuple(map(int, filter(None, dims.split(","))))
-                found.append(Collective(kind, dtype, shape, in_loop))
-    return found
-
-
-def _computations(text):
-    """Each computation's text, and whether a loop reaches it."""
-    bodies = dict(re.findall(r"^(?:ENTRY )?%(\S+) [^\n]*\{\n(.*?)^\}", text, re.M | re.S))
-    looped, waiting = set(), re.findall(r"body=%([\w.-]+)", text)
-    while waiting:
-        if (name := waiting.pop()) in bodies and name not in looped:
-            looped.add(name)
-            waiting += re.findall(r"%([\w.-]+)", bodies[name])
-    assert bodies
-    return [(body, name in looped) for name, body in bodies.items()]
+    return collectives_of(Program(program.as_text()))

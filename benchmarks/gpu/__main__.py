@@ -1,0 +1,129 @@
+"""Checks each attention back end against float64, then times kernels and models beside peers."""
+
+import argparse
+import functools
+import importlib.metadata
+import json
+import os
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+
+from benchmarks.contest import Result, contest, quick_processes
+from benchmarks.gpu import devices, kernels, models
+from jaxshard.planning.hardware import GPUS
+
+_BACK_ENDS = ("hopper", "triton", "cudnn")
+_PEERS = ("reference", "sdpa")  # plain XLA, and PyTorch
+_PRELOADED = ("benchmarks.gpu.kernels", "benchmarks.gpu.models", "transformers.modeling_utils")
+_SECONDS, _CASE_SECONDS = 460, 90
+
+
+class Run:
+    """Runs cases within the time limit, and writes each result as it comes."""
+
+    def __init__(self, path: Path, smoke: bool) -> None:
+        self.path, self.smoke, self.failures = path, smoke, 0
+        self.deadline = time.monotonic() + _SECONDS
+        self.processes = quick_processes(_PRELOADED)
+        self.peak: float | None = None
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("")
+
+    def race(self, contenders: dict[str, Any], rounds: int) -> dict[str, Result]:
+        limit = min(_CASE_SECONDS, self.deadline - time.monotonic())
+        return contest(
+            contenders, self.processes, rounds=rounds, limit=limit, warm_up_together=True
+        )
+
+    def record(self, line: str, **fields: Any) -> None:
+        print(line, flush=True)
+        with self.path.open("a") as file:
+            print(json.dumps(fields), file=file)
+
+    def cases(self, section: str, results: dict[Any, Result]) -> Iterator[tuple[Any, ...]]:
+        """Records the contenders that gave no result, and yields the others."""
+        for (case, name), result in results.items():
+            label = f"{section:<9}{case:<36}{name:<10}"
+            fields = {"section": section, "case": case, "contender": name}
+            if result.problem:
+                self.failures += result.error is not None
+                problem = {"error": result.error, "unavailable": result.unavailable}
+                verdict = "FAILED" if result.error else "skipped"
+                self.record(f"{label}{verdict}: {result.problem}", **fields, **problem)
+            else:
+                yield case, result, functools.partial(self._add, label, fields)
+
+    def _add(self, label: str, fields: dict[str, Any], text: str, **figures: Any) -> None:
+        self.record(label + text, **fields, **figures)
+
+    def check(self, calls: dict[str, kernels.Call]) -> None:
+        names = list(calls)
+        for start in range(0, len(names), 3):  # nothing is timed, so several may share the GPU
+            contenders: Any = {
+                (case, name): functools.partial(kernels.checked, calls[case], name)
+                for case in names[start : start + 3]
+                for name in _BACK_ENDS
+            }
+            for case, result, add in self.cases("check", self.race(contenders, 0)):
+                passed = bool(result.output <= float(jnp.finfo(calls[case].dtype).eps))
+                self.failures += not passed
+                text = f"{'ok' if passed else 'FAILED'}: error {result.output:.1e}"
+                add(text, passed=passed, relative_error=result.output)
+
+    def time(self, section: str, case: str, names: Any, build: Any, flops: float) -> None:
+        repeats, rounds = (1, 1) if self.smoke else (5 if section == "model" else 20, 5)
+        contenders: Any = {(case, n): functools.partial(build, n, repeats=repeats) for n in names}
+        for _, result, add in self.cases(section, self.race(contenders, rounds)):
+            seconds = result.seconds / repeats
+            share = self.peak and flops / seconds / self.peak
+            text = f"{1000 * seconds:9.3f} ms {flops / seconds / 1e12:6.0f} TFLOP/s"
+            text += f" {share:4.0%} of peak" if share else ""
+            add(text, seconds=seconds, tflops=flops / seconds / 1e12, utilisation=share)
+
+
+def _describe(run: Run) -> None:
+    found = run.race({"device": devices.platform_and_kind}, 0)["device"]
+    platform, kind = found.output or (found.problem, None)
+    if platform != ("cpu" if run.smoke else "gpu"):
+        sys.exit(f"JAX found no GPU ({platform}). Install the cuda extra, or pass --smoke.")
+    run.peak = next((gpu.flops for gpu in GPUS.values() if gpu.name == kind), None)
+    wanted = ("jax", "flax", "torch", "transformers", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13")
+    versions = {d.name: d.version for d in importlib.metadata.distributions() if d.name in wanted}
+    line = ", ".join([str(kind), *map(" ".join, versions.items())])
+    run.record(line, section="machine", device=kind, versions=versions)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
+    parser.add_argument("--smoke", action="store_true", help="tiny shapes, on the CPU")
+    parser.add_argument("--only", choices=["check", "kernels", "models"])
+    parser.add_argument("--out", type=Path, default=Path("out/gpu.jsonl"))
+    args = parser.parse_args()
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the contenders share one card
+    if args.smoke:
+        os.environ.update(JAX_PLATFORMS="cpu", PJRT_NPROC="16")
+    run = Run(args.out, args.smoke)
+    _describe(run)
+    if args.only in (None, "check"):
+        run.check(kernels.SMOKE if args.smoke else kernels.CHECKED)
+    if args.only in (None, "kernels"):
+        names = ("triton", "sdpa") if args.smoke else (*_BACK_ENDS, *_PEERS)
+        for case, call in (kernels.SMOKE if args.smoke else kernels.TIMED).items():
+            for section, backward in (("forward", False), ("backward", True)):
+                build = functools.partial(kernels.timed, call, backward=backward)
+                run.time(section, case, names, build, call.flops(backward))
+    if args.only in (None, "models"):
+        for case, job in (models.SMOKE if args.smoke else models.TIMED).items():
+            build = functools.partial(models.timed, job)
+            run.time("model", case, ("auto", "hopper", "pytorch"), build, job.flops())
+    print(f"{run.failures} failed. The results are in {args.out}.")
+    sys.exit(bool(run.failures))
+
+
+if __name__ == "__main__":
+    main()

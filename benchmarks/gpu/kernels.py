@@ -1,0 +1,142 @@
+"""Attention calls: the feature matrix that is checked, the shapes that are timed, and the peers."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxshard as js
+from benchmarks.contest import UnavailableError
+from benchmarks.gpu.devices import pytorch
+
+
+class Call(NamedTuple):
+    batch: int
+    queries: int
+    keys: int
+    heads: int
+    kv_heads: int
+    size: int
+    features: str = ""
+    dtype: str = "bfloat16"
+
+    def flops(self, backward: bool) -> float:
+        """The backward pass counts as 2.5 forward passes, and a causal call as half."""
+        forward = 4 * self.batch * self.heads * self.queries * self.keys * self.size
+        return forward * (2.5 if backward else 1) / (2 if "causal" in self.features else 1)
+
+    def arrays(self, draw: Callable[[tuple[int, ...]], Any]) -> list[Any]:
+        """q, k, v and the bias, then the output's gradient."""
+        q = (self.batch, self.queries, self.heads, self.size)
+        k = (self.batch, self.keys, self.kv_heads, self.size)
+        bias = draw((1, self.heads, self.queries, self.keys)) if "bias" in self.features else None
+        if "factored" in self.features:
+            shape = (self.batch, self.heads, self.queries, round(self.keys**0.5))
+            bias = js.FactoredBias(draw(shape), draw(shape))
+        return [draw(q), draw(k), draw(k), bias, draw(q)]
+
+    def attend(self, implementation: str, q: Any, k: Any, v: Any, bias: Any) -> jax.Array:
+        random, rows = np.random.default_rng(1), (self.batch, self.keys)
+        options: dict[str, Any] = {
+            "causal": True,
+            "window": self.keys // 3,
+            "key_mask": (random.random(rows) > 0.1) & (np.arange(self.keys) > 20),
+            "segment_ids": np.sort(random.integers(0, 3, rows)),
+            "dropout_rate": 0.2,
+        }
+        options = {name: value for name, value in options.items() if name in self.features.split()}
+        options |= {"dropout_key": jax.random.key(0), "interpret": jax.default_backend() != "gpu"}
+        try:
+            return js.flash_attention(q, k, v, bias=bias, implementation=implementation, **options)
+        except ValueError as error:
+            raise (UnavailableError(error) if "Cannot use" in str(error) else error) from None
+
+
+_MASKS = "causal window key_mask segment_ids"
+CHECKED = {
+    "plain": Call(2, 1024, 1024, 2, 2, 128),
+    "causal, grouped, fp16": Call(2, 1024, 1024, 4, 2, 64, "causal", "float16"),
+    "every mask": Call(2, 900, 1100, 7, 1, 128, _MASKS),
+    "dropout, head 88": Call(2, 257, 257, 2, 2, 88, "dropout_rate"),
+    "dense bias, head 72": Call(2, 300, 200, 2, 2, 72, "bias key_mask"),
+    "factored bias, head 80": Call(2, 196, 196, 2, 2, 80, "factored"),
+}
+TIMED = {
+    "4,096 x 128": Call(4, 4096, 4096, 16, 16, 128),
+    "4,096 x 128, causal": Call(4, 4096, 4096, 16, 16, 128, "causal"),
+    "4,096 x 64": Call(4, 4096, 4096, 16, 16, 64),
+    "SAM ViT-H's bias": Call(1, 4096, 4096, 16, 16, 80, "factored"),
+}
+SMOKE = {"smoke": Call(1, 16, 16, 1, 1, 16, "causal")}
+
+
+def checked(call: Call, implementation: str) -> Callable[[], float]:
+    """The work gives the largest relative error against float64, over output and gradients."""
+    random = np.random.default_rng(0)
+    arrays = call.arrays(lambda shape: random.normal(size=shape).astype(call.dtype))
+
+    def results(implementation: str, arrays: list[Any]) -> Any:
+        out, pull_back = jax.vjp(lambda *a: call.attend(implementation, *a), *arrays[:-1])
+        return jax.tree.leaves((out, pull_back(arrays[-1])))
+
+    def work() -> float:
+        run = jax.jit(results, static_argnums=0)
+        found = [np.asarray(array, np.float64) for array in run(implementation, arrays)]
+        with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
+            wide = jax.tree.map(lambda array: array.astype(np.float64), arrays)
+            expected = map(np.asarray, run("reference", wide))
+        pairs = zip(found, expected, strict=True)
+        return float(np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs]))
+
+    return work
+
+
+def timed(call: Call, implementation: str, backward: bool, repeats: int) -> Callable[[], None]:
+    if implementation == "sdpa":
+        return _timed_in_pytorch(call, backward, repeats)
+    keys = iter(jax.random.split(jax.random.key(0), 8))
+    *inputs, d_out = call.arrays(lambda shape: jax.random.normal(next(keys), shape, call.dtype))
+
+    def forward(*inputs: Any) -> jax.Array:
+        return call.attend(implementation, *inputs)
+
+    step: Any = jax.jit(forward)
+    if backward:
+        step = jax.jit(lambda pull_back, d_out: pull_back(d_out))
+        inputs = [jax.jit(lambda *inputs: jax.vjp(forward, *inputs)[1])(*inputs), d_out]
+
+    def work() -> None:
+        for _ in range(repeats):
+            result = step(*inputs)
+        jax.block_until_ready(result)
+
+    return work
+
+
+def _timed_in_pytorch(call: Call, backward: bool, repeats: int) -> Callable[[], None]:
+    torch, device, wait = pytorch()
+    kind = getattr(torch, jnp.dtype(call.dtype).name)
+    q, k, v, bias, d_out = call.arrays(lambda shape: torch.randn(shape, dtype=kind, device=device))
+    inputs = [array.requires_grad_(backward) for array in (q, k, v, *(bias or ()))]
+
+    def forward() -> Any:
+        dense = bias and (bias.rows[..., None] + bias.columns[..., None, :]).flatten(3)
+        return torch.nn.functional.scaled_dot_product_attention(
+            *(array.transpose(1, 2) for array in (q, k, v)),
+            attn_mask=dense,
+            is_causal="causal" in call.features,
+        ).transpose(1, 2)
+
+    out = forward()
+
+    def work() -> None:
+        for _ in range(repeats):
+            if backward:
+                torch.autograd.grad(out, inputs, d_out, retain_graph=True)
+            else:
+                forward()
+        wait()
+
+    return work

@@ -1,0 +1,156 @@
+"""A call's arrays in the kernels' shapes, and the masks and biases on one tile of scores."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxshard.attention.factored import selectors
+from jaxshard.attention.hopper.warpgroups import BLOCK, CONSUMERS, ROWS
+from jaxshard.attention.terms import Settings, Terms, apply_dropout, apply_terms, pad_terms
+from jaxshard.attention.tiles import live_range, live_tiles, unmasked_range, unmasked_tiles
+from jaxshard.padding import pad_axis, round_up
+
+LOG2E = math.log2(math.e)
+_DEPTH_STEP = 16  # of a wgmma
+
+
+class Side(NamedTuple):
+    """The queries or the keys, `[batch, length, heads, depth]`.
+
+    A factored bias rides in the scores' product as more features: its factors beside the queries,
+    and beside the keys the one-hot vectors that pick from them, which all rows and heads share.
+    """
+
+    features: Any
+    factors: Any
+    partner: Any  # the values beside the keys; the output's gradient beside the queries
+
+    def at(self, row: Any, head: Any, first: Any, count: int) -> "Side":
+        def tile(ref: Any) -> Any:
+            return ref.at[_own(row, ref.shape[0]), pl.ds(first, count), _own(head, ref.shape[2])]
+
+        return jax.tree.map(tile, self)
+
+    def tiles(self, count: int) -> "Side":
+        return jax.tree.map(lambda a: jax.ShapeDtypeStruct((count, a.shape[3]), a.dtype), self)
+
+
+def _own(index: Any, extent: int) -> Any:
+    return index if extent > 1 else 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    """Static facts of a launch. A consumer's tile is `ROWS` by `width`."""
+
+    settings: Settings
+    width: int
+    group: int
+    has_bias: bool
+    keys_down: bool = False  # the tile is transposed
+
+    @property
+    def gain(self) -> float:
+        """What is left to multiply `scores` by, which costs nothing inside the exponential."""
+        return 1.0 if self.has_bias else self.settings.scale
+
+    def laid_out(self, terms: Terms) -> Terms:
+        """Padded terms with a tile's rows on their third axis."""
+        return jax.tree.map(lambda t: t.swapaxes(2, 3), terms) if self.keys_down else terms
+
+    def ranges(self, terms: Terms, batch: int, lengths: tuple[int, int]) -> jax.Array:
+        """`[batch, blocks, 6]`: the tiles to visit, then for each consumer those with no mask."""
+
+        def by_block(find: Any, rows: int) -> jax.Array:
+            sides = (self.width, rows) if self.keys_down else (rows, self.width)
+            found = find(terms, batch, (lengths[0] // sides[0], lengths[1] // sides[1]))
+            return found.swapaxes(1, 2) if self.keys_down else found
+
+        start, stop = live_range(by_block(live_tiles, BLOCK))
+        visited = jnp.stack([start, jnp.maximum(stop, start + 1)], -1)  # never none
+        clear = jnp.stack(unmasked_range(by_block(unmasked_tiles, ROWS)), -1)
+        return jnp.concatenate([visited, clear.reshape(batch, -1, 2 * CONSUMERS)], -1)
+
+
+class Tile(NamedTuple):
+    """One consumer's scores at one step."""
+
+    tiling: Tiling
+    terms: Terms  # references to the whole arrays
+    row: Any
+    head: Any
+    top: Any  # where its rows begin
+    number: Any  # along the width
+
+    def load(self, ref: Any) -> jax.Array:
+        """An array that broadcasts against the scores, at the tile's full size."""
+        width, layout = self.tiling.width, plgpu.Layout.WGMMA
+        down = pl.ds(self.top, ROWS) if ref.shape[2] > 1 else 0
+        across = pl.ds(self.number * width, width) if ref.shape[3] > 1 else 0
+        place = (_own(self.row, ref.shape[0]), _own(self.head, ref.shape[1]), down, across)
+        kept = [axis for axis in (0, 1) if ref.shape[2 + axis] > 1]
+        if not kept:
+            return jnp.full((ROWS, width), ref[place])
+        layout = layout if len(kept) == 2 else layout.reduce(1 - kept[0])
+        value = plgpu.load(ref.at[place], layout=layout, optimized=False)
+        return lax.broadcast_in_dim(value, (ROWS, width), kept)
+
+    def scores(self, products: jax.Array, unmasked: Any = None) -> jax.Array:
+        """Adds the bias and, unless the tile lies in the range `unmasked`, applies the mask."""
+        terms, scores = self.terms, products
+        if self.tiling.has_bias:
+            bias = Terms(bias=self.load(terms.bias))
+            scores = apply_terms(products * self.tiling.settings.scale, bias)
+        # In two parts, as the registers do not hold all of a mask's terms at once.
+        for names in (("first_key", "last_key", "key_index"), ("query_segment", "key_segment")):
+            scores = self._masked(scores, terms.only(names), unmasked)
+        return scores
+
+    def _masked(self, scores: jax.Array, mask: Terms, unmasked: Any) -> jax.Array:
+        def masked(scores: jax.Array) -> jax.Array:
+            return apply_terms(scores, jax.tree.map(self.load, mask))
+
+        if unmasked is None or not jax.tree.leaves(mask):
+            return masked(scores)
+        on_edge = (self.number < unmasked[0]) | (self.number >= unmasked[1])
+        return lax.cond(on_edge, masked, lambda scores: scores, scores)
+
+    def dropout(self) -> Any:
+        """A function that drops this tile's weights."""
+        noise = jax.tree.map(self.load, self.terms.only(("query_noise", "key_noise")))
+        return lambda weights: apply_dropout(weights, noise, self.tiling.settings.dropout_rate)
+
+
+def read_ranges(ref: Any, row: Any, block: Any, consumer: Any = None) -> tuple[Any, Any]:
+    """The block's tiles to visit or, for a consumer, those that need no mask."""
+    first = 0 if consumer is None else 2 + 2 * consumer
+    return ref[row, block, first], ref[row, block, first + 1]
+
+
+def along_rows(vector: jax.Array, like: jax.Array) -> jax.Array:
+    return lax.broadcast_in_dim(vector, like.shape, [0])
+
+
+def padded(array: jax.Array) -> jax.Array:
+    length, depth = round_up(array.shape[1], BLOCK), round_up(array.shape[3], _DEPTH_STEP)
+    return pad_axis(pad_axis(array, 1, length), 3, depth)
+
+
+def prepared(q: Any, k: Any, v: Any, terms: Terms, scale: float) -> tuple[Side, Side, Terms]:
+    """The queries, keys and terms, padded to whole blocks."""
+    queries, keys = Side(padded(q), None, None), Side(padded(k), None, padded(v))
+    lengths = (queries.features.shape[1], keys.features.shape[1])
+    if (factors := terms.factors) is not None:
+        joined = jnp.concatenate([factor.astype(jnp.float32) for factor in factors], 3) / scale
+        picks = selectors(jnp.int32(0), k.shape[1], factors.columns.shape[3], factors)
+        one_hot = jnp.concatenate(picks, 1)[None, :, None]
+        queries = queries._replace(factors=padded(joined.astype(q.dtype).swapaxes(1, 2)))
+        keys = keys._replace(factors=padded(one_hot.astype(k.dtype)))
+    terms = pad_terms(terms._replace(factors=None), (q.shape[1], k.shape[1]), lengths)
+    return queries, keys, terms

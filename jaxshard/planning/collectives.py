@@ -1,0 +1,87 @@
+"""What a compiled program communicates, and between which devices."""
+
+import math
+import re
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxshard.planning.hardware import HOST
+from jaxshard.planning.program import Program, Shape, numbers
+
+_KINDS = ("all-gather", "all-reduce", "reduce-scatter", "all-to-all", "collective-permute")
+_IOTA = r"\[([\d,]+)\](?:T\(([\d,]+)\))?"
+
+
+class Collective(NamedTuple):
+    """One array that a collective returns."""
+
+    kind: str
+    dtype: str
+    shape: tuple[int, ...]
+    in_loop: bool
+    times: int
+    group: tuple[int, ...]  # one set of devices that take part; a permute's farthest pair
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def bytes_sent(self) -> int:
+        """By one device, over all trips, if the collective runs as a ring."""
+        result, members = self.times * Shape(self.dtype, self.shape).nbytes, len(self.group)
+        if self.kind == "collective-permute":
+            return result
+        whole = result * members if self.kind == "reduce-scatter" else result
+        laps = 2 if self.kind == "all-reduce" else 1
+        return laps * whole * (members - 1) // members
+
+
+def collectives(program: Program) -> list[Collective]:
+    found = []
+    for outer, scope, times, in_loop in program.executed:
+        for instruction in program.fused(outer).values() or [outer]:
+            kind = instruction.opcode.removesuffix("-done")  # a -start would list its operands too
+            if kind not in _KINDS:
+                continue
+            start = instruction if kind == instruction.opcode else scope[instruction.operands[0]]
+            group = device_group(start.attributes, program.devices)
+            found += [
+                Collective(kind, *each, in_loop, times, group) for each in instruction.results
+            ]
+    return found
+
+
+def device_group(attributes: str, devices: int) -> tuple[int, ...]:
+    """Reads XLA's three spellings of `replica_groups`, and `source_target_pairs`."""
+    if found := re.search(r"source_target_pairs=\{(\{.*?\})\}", attributes):
+        pairs = map(numbers, found[1].split("},"))
+        return max(pairs, key=lambda pair: abs(pair[0] // HOST - pair[1] // HOST))
+    if found := re.search(r"replica_groups=\{\{(.*?)\}", attributes):
+        return numbers(found[1])
+    if found := re.search(rf"replica_groups=\[\d+,(\d+)\]<={_IOTA}", attributes):
+        return tuple(_iota(found[2], found[3])[: int(found[1])].tolist())
+    if found := re.search(r"replica_groups=mesh\[(.*?)\](.*?)\{(.*?)\}", attributes):
+        return _along_mesh_axes(*found.groups())
+    return tuple(range(devices))
+
+
+def _iota(dims: str, order: str | None) -> np.ndarray:
+    ids = np.arange(math.prod(numbers(dims))).reshape(numbers(dims))
+    return (ids.transpose(numbers(order)) if order else ids).ravel()
+
+
+def _along_mesh_axes(mesh: str, order: str, chosen: str) -> tuple[int, ...]:
+    sizes = {name: int(size) for name, size in re.findall(r"'(\w+)'=(\d+)", mesh)}
+    if iota := re.search(_IOTA, order):
+        ids = _iota(*iota.groups())
+    else:
+        ids = np.array(numbers(order) or range(math.prod(sizes.values())))
+    places = {name: [0] for name in sizes}
+    # 'x':(2)4 is the part of axis x that has size 4, after parts whose sizes multiply to 2.
+    for name, before, size in re.findall(r"'(\w+)'(?::\((\d+)\)(\d+))?", chosen):
+        span = sizes[name] // int(before or 1)
+        steps = range(0, span, span // int(size or span))
+        places[name] = [place + step for place in places[name] for step in steps]
+    return tuple(ids.reshape(*sizes.values())[np.ix_(*places.values())].ravel().tolist())

@@ -1,0 +1,114 @@
+"""The GPUs that can be planned for, and devices that only describe them to the compiler."""
+
+import functools
+import importlib.metadata
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.experimental import topologies
+
+HOST = 8  # GPUs on one host
+USABLE_SHARE = 0.9  # of a GPU's memory; CUDA and NCCL need the rest
+DEFAULT_SHARE = 0.75  # what JAX takes unless it is told otherwise
+
+
+class Gpu(NamedTuple):
+    """An SXM card's nominal figures. Links are bytes a second for one GPU, in one direction."""
+
+    name: str
+    major: int
+    cores: int
+    clock_ghz: float
+    shared_memory: int
+    cache: int
+    memory: int
+    memory_bandwidth: int
+    flops: float  # dense bfloat16
+    within_host: float
+    between_hosts: float
+
+    def link(self, group: Sequence[int]) -> float:
+        """The speed of a ring through these devices. Each has a network card of its own."""
+        hosts = len({device // HOST for device in group})
+        if hosts == 1:
+            return self.within_host
+        return min(self.within_host, self.between_hosts * len(group) / hosts)
+
+
+_H100 = Gpu(
+    name="NVIDIA H100 80GB HBM3",
+    major=9,
+    cores=132,
+    clock_ghz=1.98,
+    shared_memory=232_448,
+    cache=52_428_800,
+    memory=84_942_979_072,
+    memory_bandwidth=3_352_320_000_000,
+    flops=989e12,
+    within_host=450e9,
+    between_hosts=50e9,
+)
+GPUS = {
+    "a100": Gpu(
+        name="NVIDIA A100-SXM4-80GB",
+        major=8,
+        cores=108,
+        clock_ghz=1.41,
+        shared_memory=166_912,
+        cache=41_943_040,
+        memory=85_000_000_000,
+        memory_bandwidth=2_039_000_000_000,
+        flops=312e12,
+        within_host=300e9,
+        between_hosts=25e9,
+    ),
+    "h100": _H100,
+    "h200": _H100._replace(
+        name="NVIDIA H200", memory=150_000_000_000, memory_bandwidth=4_800_000_000_000
+    ),
+}
+
+
+def description(gpu: Gpu) -> str:
+    """The GPU as XLA's `GpuTargetConfigProto`."""
+    hopper = gpu.major >= 9
+    return f"""
+platform_name: "CUDA"  device_description_str: "{gpu.name}"
+dnn_version_info {{ major: 9 minor: 12 }}
+gpu_device_info {{
+  cuda_compute_capability {{
+    major: {gpu.major} {"feature_extension: ACCELERATED_FEATURES" if hopper else ""}
+  }}
+  core_count: {gpu.cores}  fpus_per_core: {128 if hopper else 64}  clock_rate_ghz: {gpu.clock_ghz}
+  threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: 2048
+  block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
+  registers_per_core_limit: 65536  registers_per_block_limit: 65536
+  shared_memory_per_block: 49152  shared_memory_per_block_optin: {gpu.shared_memory}
+  shared_memory_per_core: {gpu.shared_memory + 1024}  l2_cache_size: {gpu.cache}
+  device_memory_size: {gpu.memory}  memory_bandwidth: {gpu.memory_bandwidth}
+}}"""
+
+
+@functools.cache
+def absent_devices(gpu: str, count: int) -> list[Any]:
+    """Devices to compile for. This needs the CUDA plugin, and starts JAX."""
+    jax.devices()  # loads the plugin
+    topology = f"1x{-(-count // HOST)}x{min(count, HOST)}"
+    return topologies.get_topology_desc(
+        "", "cuda", target_config=description(GPUS[gpu]), topology=topology
+    ).devices
+
+
+def has_cuda_plugin() -> bool:
+    plugins = importlib.metadata.entry_points(group="jax_plugins")
+    return any(re.search(r"cuda\d+", plugin.name) for plugin in plugins)
+
+
+def install_advice() -> str:
+    version = importlib.metadata.version("jaxlib")
+    return (
+        "Compiling needs JAX's CUDA plugin, on Linux, but no GPU: "
+        f"pip install jax-cuda13-plugin=={version} nvidia-cuda-nvcc"
+    )

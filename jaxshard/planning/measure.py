@@ -1,0 +1,48 @@
+"""One layout's figures. These functions run in the worker's process."""
+
+import collections
+from typing import Any
+
+import jax
+
+from jaxshard.models.decoder import DecoderModel
+from jaxshard.parallel.mesh import MESH_AXES, make_mesh
+from jaxshard.planning import roofline
+from jaxshard.planning.collectives import collectives
+from jaxshard.planning.hardware import GPUS, HOST, absent_devices
+from jaxshard.planning.program import Program
+from jaxshard.planning.step import TrainStep, compile_quickly
+from jaxshard.planning.workload import Choice, Workload
+
+
+def stored(workload: Workload, choice: Choice) -> dict[str, Any]:
+    """The exact figures, which need no compiler."""
+    mesh = jax.sharding.AbstractMesh(tuple(choice.sizes.values()), MESH_AXES)
+    return _stored(TrainStep(workload, choice, mesh))
+
+
+def compiled(workload: Workload, choice: Choice) -> dict[str, Any]:
+    gpu, devices = GPUS[workload.gpu], absent_devices(workload.gpu, workload.devices)
+    step = TrainStep(workload, choice, make_mesh(**choice.sizes, devices=devices))
+    executable = compile_quickly(step.traced().lower())
+    memory, program = executable.memory_analysis(), Program(executable.as_text())
+    jax.clear_caches()  # no other layout can use them
+    peak = memory.argument_size_in_bytes + memory.temp_size_in_bytes
+    peak += memory.output_size_in_bytes - memory.alias_size_in_bytes
+    found = collectives(program)
+    sent: collections.Counter[str] = collections.Counter()
+    for each in found:
+        sent[each.kind] += each.bytes_sent
+    far = [each for each in found if len({device // HOST for device in each.group}) > 1]
+    causal = isinstance(step.model, DecoderModel)
+    return _stored(step) | {
+        "activation_bytes": peak - step.parameter_bytes - step.optimizer_bytes,
+        "bytes_by_collective": dict(sent),
+        "between_hosts_bytes": sum(each.bytes_sent for each in far),
+        "compute_seconds": roofline.compute_seconds(program, gpu, causal),
+        "communication_seconds": roofline.communication_seconds(found, gpu),
+    }
+
+
+def _stored(step: TrainStep) -> dict[str, Any]:
+    return {"parameter_bytes": step.parameter_bytes, "optimizer_bytes": step.optimizer_bytes}

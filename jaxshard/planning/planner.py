@@ -1,0 +1,144 @@
+"""`plan`: from a config to layouts, best first."""
+
+import math
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from jax.typing import DTypeLike
+
+from jaxshard.layers.precision import float_type
+from jaxshard.models.registry import check_supported, model_class
+from jaxshard.planning import hardware, measure, search
+from jaxshard.planning.outline import outline
+from jaxshard.planning.results import Candidate, Plan
+from jaxshard.planning.worker import Worker, WorkerError
+from jaxshard.planning.workload import Choice, Workload, check_count, mesh_sizes
+from jaxshard.weights.configs import build_config
+from jaxshard.weights.json_files import read_json
+from jaxshard.weights.source import ADAPTER_CONFIG, Source
+
+DEFAULT_RANK = 16
+
+
+def plan(
+    source: Any,
+    *,
+    gpu: str = "h100",
+    devices: int | None = None,
+    batch: int = 8,
+    length: int = 1024,
+    mesh: Any = None,
+    lora: int | bool | None = None,
+    remat: bool | str | None = None,
+    microbatches: int | None = None,
+    param_dtype: DTypeLike = "float32",
+    cls: Any = None,
+    top: int = 3,
+    progress: Callable[[str], None] | None = None,
+) -> Plan:
+    """Finds meshes to train a model on, by compiling its step with no GPU and no weights.
+
+    The step is `value_and_grad` in bfloat16 and an AdamW update.
+
+    Args:
+        source: A hub id, a folder, a config's JSON file, or a transformers config.
+        gpu: "a100", "h100" or "h200".
+        devices: By default 8, or the size of `mesh`. More than 8 are hosts of 8.
+        batch: The rows in one step, over all devices.
+        length: The tokens in a row. An image's size comes from the config.
+        mesh: Plans only this one, given like "fsdp=4,tensor=2" or as a mapping.
+        lora: Trains adapters of this rank, or 16 for True, on every linear layer.
+        remat: As in `from_pretrained`. By default it is on where memory needs it.
+        microbatches: By default the planner chooses for each mesh.
+        top: How many meshes to compile.
+        progress: Called with a line of text before each compilation.
+    """
+    check_count("top", top)
+    if devices is not None:
+        check_count("devices", devices)
+    sizes = None if mesh is None else mesh_sizes(mesh, devices)
+    content, name = _config_of(source)
+    workload = Workload(
+        config=content,
+        architecture=model_class(build_config(content, {}), cls).__name__,
+        gpu=str(gpu).lower(),
+        devices=(devices or hardware.HOST) if sizes is None else math.prod(sizes.values()),
+        batch=batch,
+        length=length,
+        lora=DEFAULT_RANK if lora is True else None if lora is False else lora,
+        remat=remat,
+        microbatches=microbatches,
+        param_dtype=float_type(param_dtype).name,
+        class_is_chosen=cls is not None,
+    )
+    can_compile = hardware.has_cuda_plugin()
+    with Worker() as worker:
+        model = worker(outline, workload)
+        choices, leanest = search.ranked(workload, model, sizes)
+
+        def examine(choice: Choice) -> Candidate:
+            figures: dict[str, Any] = {}
+            if can_compile:
+                if progress is not None:
+                    progress(f"Compiling {choice}")
+                try:
+                    figures = worker(measure.compiled, workload, choice)
+                except (WorkerError, ValueError) as error:
+                    figures = {"error": str(error)}
+            if "parameter_bytes" not in figures:
+                figures |= worker(measure.stored, workload, choice)
+            return Candidate(workload, name, model.has_loss, choice, **figures)
+
+        found = [examine(choice) for choice in choices[:top]]
+        if all(each.fits is False for each in found) and leanest not in choices[:top]:
+            found.append(examine(leanest))  # the arithmetic was too hopeful
+    found.sort(key=_merit)
+    shown = {str(each.choice) for each in found}
+    others = tuple(str(choice) for choice in choices if str(choice) not in shown)
+    return Plan(workload, model.parameters, tuple(found), others, _notes(found, can_compile))
+
+
+def _config_of(source: Any) -> tuple[dict[str, Any], str | None]:
+    """The config's content, and the name that `from_pretrained` would take, if it has one."""
+    if isinstance(source, str | os.PathLike):
+        path = Path(source).expanduser()
+        names_weights = path.name.endswith(".index.json") or path.name == ADAPTER_CONFIG
+        if path.suffix != ".json" or names_weights:
+            return Source.find(source).config, os.fspath(source)
+        if not path.is_file():
+            raise FileNotFoundError(
+                f"There is no file {str(source)!r}. Give a config's JSON file, a model's folder or "
+                "a hub id."
+            )
+        source = read_json(path)
+    content = source.to_dict() if hasattr(source, "to_dict") else source
+    if not isinstance(content, Mapping):
+        raise TypeError(
+            f"The source is a {type(source).__name__}. Pass a hub id, a path, or a transformers "
+            "config such as model.config."
+        )
+    check_supported(content.get("model_type"), content.get("architectures"))
+    return dict(content), None
+
+
+def _merit(candidate: Candidate) -> tuple[int, float]:
+    """Those that fit, by time; then the unknown, in the search's order; then the rest, by size."""
+    if candidate.fits is False:
+        return 2, candidate.total_bytes or candidate.parameter_bytes + candidate.optimizer_bytes
+    return (0, candidate.estimated_seconds or 0) if candidate.fits else (1, 0)
+
+
+def _notes(found: list[Candidate], can_compile: bool) -> tuple[str, ...]:
+    notes = [f"{each.choice} did not compile. {each.error}" for each in found if each.error]
+    if any("ptxas" in note or "libdevice" in note for note in notes):
+        notes.append(hardware.install_advice())
+    if not can_compile:
+        notes.append("Parameter and optimizer bytes are exact; the order is a rough guess.")
+        notes.append(hardware.install_advice())
+    if not found[0].has_loss:
+        notes.append("The model has no loss of its own, so a sum of squares stands in for yours.")
+    if all(each.fits is False for each in found):
+        notes.append("None fits. Try more devices, fewer or shorter rows, remat or LoRA.")
+    return tuple(notes)

@@ -1,0 +1,113 @@
+"""Reading a compiled program's text: its instructions, and how often each runs."""
+
+import functools
+import math
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+_COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) [^\n]*\{\n(.*?)^\}", re.M | re.S)
+_INSTRUCTION = re.compile(r"^\s*(ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)(?:, (.*))?$", re.M)
+_NAME = re.compile(r"%([\w.-]+)")
+_BRANCHES = re.compile(r"(?:true|false)_computation=%[\w.-]+|branch_computations=\{.*?\}")
+_CALLERS = ("call", "async-start")
+
+
+class Shape(NamedTuple):
+    dtype: str
+    dims: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.dims)
+
+    @property
+    def nbytes(self) -> int:
+        bits = re.match(r"[a-z]+(\d+)", self.dtype)
+        return self.size * (int(bits[1]) if bits else 8) // 8
+
+
+class Instruction(NamedTuple):
+    name: str
+    opcode: str
+    results: tuple[Shape, ...]  # a tuple's members, flattened
+    operands: tuple[str, ...]
+    attributes: str
+    is_root: bool
+
+    @property
+    def nbytes(self) -> int:
+        """Without cuBLAS's scratch space, which is the only array of bytes."""
+        return sum(shape.nbytes for shape in self.results if shape.dtype != "s8")
+
+    def callee(self, attribute: str) -> str:
+        found = re.search(rf"\b(?:{attribute})=%([\w.-]+)", self.attributes)
+        return found[1] if found else ""
+
+
+Computation = dict[str, Instruction]
+
+
+class Executed(NamedTuple):
+    instruction: Instruction
+    scope: Computation  # where its operands are defined
+    times: int
+    in_loop: bool
+
+
+class Program:
+    """The text of `compiled.as_text()`, parsed."""
+
+    def __init__(self, text: str) -> None:
+        self.computations: dict[str, Computation] = {}
+        self.entry = ""
+        for is_entry, name, body in _COMPUTATION.findall(text):
+            self.computations[name] = {each.name: each for each in _instructions(body)}
+            self.entry = name if is_entry else self.entry
+        if not self.entry:
+            raise ValueError("The text holds no compiled program. Pass compiled.as_text().")
+        partitions = re.search(r"\bnum_partitions=(\d+)", text)
+        self.devices = int(partitions[1]) if partitions else 1
+
+    def fused(self, instruction: Instruction) -> Computation:
+        """The instructions inside a fusion, and none for anything else."""
+        is_fusion = instruction.opcode in ("fusion", "fusion-start")
+        return self.computations[instruction.callee("calls")] if is_fusion else {}
+
+    @functools.cached_property
+    def executed(self) -> list[Executed]:
+        """What one device runs. Every branch counts, as does one trip of a loop with no bound."""
+        return list(self._walk(self.entry, 1, False))
+
+    def _walk(self, name: str, times: int, in_loop: bool) -> Iterator[Executed]:
+        scope = self.computations[name]
+        for instruction in scope.values():
+            if instruction.opcode == "while":
+                trips = _trips(instruction)
+                yield from self._walk(instruction.callee("body"), times * trips, True)
+                yield from self._walk(instruction.callee("condition"), times * (trips + 1), True)
+            elif instruction.opcode == "conditional":
+                for branch in _NAME.findall(" ".join(_BRANCHES.findall(instruction.attributes))):
+                    yield from self._walk(branch, times, in_loop)
+            elif instruction.opcode in _CALLERS:
+                yield from self._walk(instruction.callee("calls|to_apply"), times, in_loop)
+            else:
+                yield Executed(instruction, scope, times, in_loop)
+
+
+def _instructions(body: str) -> Iterator[Instruction]:
+    for root, name, result, opcode, operands, attributes in _INSTRUCTION.findall(body):
+        shapes = tuple(
+            Shape(dtype, numbers(dims)) for dtype, dims in re.findall(r"(\w+)\[([\d,]*)\]", result)
+        )
+        operands = tuple(_NAME.findall(operands))
+        yield Instruction(name, opcode, shapes, operands, attributes, bool(root))
+
+
+def _trips(loop: Instruction) -> int:
+    known = re.search(r'"known_trip_count":\{"n":"(\d+)"', loop.attributes)
+    return int(known[1]) if known else 1
+
+
+def numbers(text: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", text)))

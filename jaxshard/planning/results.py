@@ -1,0 +1,131 @@
+"""What the planner found, as objects, as plain data and as code to paste."""
+
+import dataclasses
+from typing import Any
+
+from jaxshard.planning import report
+from jaxshard.planning.hardware import DEFAULT_SHARE, GPUS, HOST, USABLE_SHARE
+from jaxshard.planning.workload import Choice, Workload
+
+_FIGURES = (
+    *("fits", "parameter_bytes", "optimizer_bytes", "activation_bytes", "total_bytes"),
+    *("communicated_bytes", "between_hosts_bytes", "bytes_by_collective", "idle_share"),
+    *("estimated_seconds", "compute_seconds", "communication_seconds", "error", "code"),
+)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Candidate:
+    """One layout. Bytes are for one device, and a figure is None if it was not compiled."""
+
+    workload: Workload
+    source: str | None
+    has_loss: bool
+    choice: Choice
+    parameter_bytes: int
+    optimizer_bytes: int
+    activation_bytes: int | None = None  # with gradients, gathered weights and the batch
+    bytes_by_collective: dict[str, int] | None = None
+    between_hosts_bytes: int | None = None
+    compute_seconds: float | None = None
+    communication_seconds: float | None = None
+    error: str | None = None  # why it did not compile
+
+    @property
+    def mesh(self) -> dict[str, int]:
+        return self.choice.mesh
+
+    @property
+    def idle_share(self) -> float:
+        return self.choice.idle_share
+
+    @property
+    def total_bytes(self) -> int | None:
+        if self.activation_bytes is None:
+            return None
+        return self.parameter_bytes + self.optimizer_bytes + self.activation_bytes
+
+    @property
+    def fits(self) -> bool | None:
+        """None if the weights and the optimizer fit, and the rest is not known."""
+        known = self.total_bytes or self.parameter_bytes + self.optimizer_bytes
+        if known > USABLE_SHARE * GPUS[self.workload.gpu].memory:
+            return False
+        return None if self.total_bytes is None else True
+
+    @property
+    def communicated_bytes(self) -> int | None:
+        sent = self.bytes_by_collective
+        return None if sent is None else sum(sent.values())
+
+    @property
+    def estimated_seconds(self) -> float | None:
+        if self.compute_seconds is None or self.communication_seconds is None:
+            return None
+        return self.compute_seconds + self.communication_seconds
+
+    @property
+    def code(self) -> str:
+        """The lines that load the model and take its gradients in this layout."""
+        work, choice, lines = self.workload, self.choice, []
+        if (self.total_bytes or 0) > DEFAULT_SHARE * GPUS[work.gpu].memory:
+            share = f'os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "{USABLE_SHARE}"'
+            lines.append(f"{share}  # before JAX starts")
+        if work.devices > HOST:
+            lines.append("jax.distributed.initialize()")
+        sizes = ", ".join(f"{axis}={size}" for axis, size in choice.mesh.items())
+        lines.append(f"mesh = js.make_mesh({sizes})")
+        options = f"mesh=mesh, param_dtype={work.param_dtype!r}, dtype='bfloat16'"
+        options += f", remat={choice.remat!r}" * bool(choice.remat)
+        options += ", sequence_parallel=True" * choice.sequence_parallel
+        options += f", cls=js.{work.architecture}" * work.class_is_chosen
+        if self.source is None:
+            lines.append(f"model = js.from_config(config, rngs=nnx.Rngs(0), {options})")
+        else:
+            lines.append(f"model = js.from_pretrained({self.source!r}, {options})")
+        if work.lora:
+            adapters = f"rank={work.lora}, alpha={2 * work.lora}, rngs=nnx.Rngs(0)"
+            lines.append(f"js.add_lora(model, {adapters})")
+        options = f", microbatches={choice.microbatches}" * (choice.microbatches > 1)
+        options += ", wrt=nnx.LoRAParam" * bool(work.lora)
+        options += ", loss_fn=loss_fn" * (not self.has_loss)
+        lines.append(f"loss, grads = js.value_and_grad(model, batch{options})  # in your step")
+        return "\n".join(lines)
+
+    def to_dict(self) -> dict[str, Any]:
+        options = ("microbatches", "remat", "sequence_parallel")
+        chosen = {"mesh": self.mesh} | {name: getattr(self.choice, name) for name in options}
+        return chosen | {name: getattr(self, name) for name in _FIGURES}
+
+    def __repr__(self) -> str:
+        return f"{report.table_text([self])}\n\n{self.code}"
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Plan:
+    """Layouts, best first. Prints as text, and shows as HTML in a notebook."""
+
+    workload: Workload
+    parameters: int
+    candidates: tuple[Candidate, ...]
+    other_meshes: tuple[str, ...]  # sensible, but less promising
+    notes: tuple[str, ...]
+
+    @property
+    def best(self) -> Candidate:
+        return self.candidates[0]
+
+    def to_dict(self) -> dict[str, Any]:
+        asked = ("architecture", "gpu", "devices", "batch", "length", "lora", "param_dtype")
+        return {name: getattr(self.workload, name) for name in asked} | {
+            "parameters": self.parameters,
+            "candidates": [candidate.to_dict() for candidate in self.candidates],
+            "other_meshes": list(self.other_meshes),
+            "notes": list(self.notes),
+        }
+
+    def __repr__(self) -> str:
+        return report.as_text(self)
+
+    def _repr_html_(self) -> str:
+        return report.as_html(self)

@@ -1,0 +1,74 @@
+"""The time of a compiled program, if each kernel and link ran at the hardware's nominal peak."""
+
+import collections
+import math
+import re
+
+from jaxshard.planning.collectives import Collective
+from jaxshard.planning.hardware import Gpu
+from jaxshard.planning.program import Computation, Instruction, Program, numbers
+
+_SLICES = ("slice", "dynamic-slice", "gather")
+_IN_PLACE = {"dynamic-update-slice": 1, "scatter": 2}  # which operand holds the update
+# The matrix products for each score. Both gradient kernels compute the scores again.
+_ATTENTION_PRODUCTS = {"forward": 2, "query_gradient": 3, "key_gradient": 4, "bias_gradient": 2}
+
+
+def communication_seconds(found: list[Collective], gpu: Gpu) -> float:
+    return sum(each.bytes_sent / gpu.link(each.group) for each in found)
+
+
+def compute_seconds(program: Program, gpu: Gpu, causal: bool) -> float:
+    """Each kernel takes as long as its arithmetic or its memory traffic, whichever is slower."""
+    total = 0.0
+    for instruction, scope, times, _ in program.executed:
+        if fused := program.fused(instruction):
+            work = sum(_flops(each, fused, causal) for each in fused.values())
+            moved = _traffic(fused)
+        elif instruction.opcode in ("custom-call", "copy", "dot"):
+            work = _flops(instruction, scope, causal)
+            moved = instruction.nbytes + sum(scope[name].nbytes for name in instruction.operands)
+        else:
+            continue
+        total += times * max(work / gpu.flops, moved / gpu.memory_bandwidth)
+    return total
+
+
+def _flops(instruction: Instruction, scope: Computation, causal: bool) -> float:
+    """In bfloat16's terms: float32 runs as TF32, at half the speed."""
+    if instruction.opcode not in ("custom-call", "dot"):
+        return 0
+    inputs = [shape for name in instruction.operands for shape in scope[name].results]
+    text = instruction.attributes
+    if summed := re.search(r'lhs_contracting_dim\w+(?:":\[|=\{)([^\]}]*)', text):
+        depth = math.prod(inputs[0].dims[dim] for dim in numbers(summed[1]))
+        work: float = 2 * instruction.results[0].size * depth
+    elif kernel := re.search(rf"flash_({'|'.join(_ATTENTION_PRODUCTS)})", text):
+        queries, keys = inputs[:2]
+        work = 2 * _ATTENTION_PRODUCTS[kernel[1]] * queries.size * keys.dims[-3] / (1 + causal)
+    else:
+        return 0
+    return 2 * work if inputs[0].dtype == "f32" else work
+
+
+def _traffic(fused: Computation) -> int:
+    """The bytes that a fusion reads and writes: of a stacked weight, only one layer's."""
+
+    def source(name: str) -> Instruction:
+        return source(fused[name].operands[0]) if fused[name].opcode == "bitcast" else fused[name]
+
+    def written(result: Instruction) -> int:
+        update = _IN_PLACE.get(result.opcode)
+        return (result if update is None else fused[result.operands[update]]).nbytes
+
+    read: collections.Counter[str] = collections.Counter()
+    for user in fused.values():
+        for place, operand in enumerate(map(source, user.operands)):
+            updated = place == 0 and user.opcode in _IN_PLACE
+            if operand.opcode == "parameter" and user.opcode != "bitcast" and not updated:
+                read[operand.name] += (user if user.opcode in _SLICES else operand).nbytes
+    root = next(each for each in fused.values() if each.is_root)
+    results = map(source, root.operands if root.opcode == "tuple" else [root.name])
+    return sum(min(size, fused[name].nbytes) for name, size in read.items()) + sum(
+        map(written, results)
+    )

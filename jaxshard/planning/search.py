@@ -1,0 +1,151 @@
+"""Ranking meshes by rough arithmetic, which only decides which few are worth compiling."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+from jaxshard.padding import round_up
+from jaxshard.parallel.mesh import MESH_AXES
+from jaxshard.planning.hardware import GPUS, HOST, USABLE_SHARE
+from jaxshard.planning.outline import Outline, Stack
+from jaxshard.planning.workload import Choice, Workload
+
+_SHORTEST_SHARD = 1024  # tokens; a ring cannot pay for itself on fewer
+
+
+class Guess(NamedTuple):
+    choice: Choice
+    seconds: float
+    memory: float
+
+
+def ranked(
+    workload: Workload, model: Outline, mesh: dict[str, Any] | None
+) -> tuple[list[Choice], Choice]:
+    """Each mesh with its best options, the most promising first, and the leanest choice of all."""
+    room = USABLE_SHARE * GPUS[workload.gpu].memory
+
+    def promise(guess: Guess) -> tuple[bool, float]:
+        return (False, guess.seconds) if guess.memory <= room else (True, guess.memory)
+
+    def guesses(sizes: dict[str, Any]) -> list[Guess]:
+        return [
+            Guess(choice, _seconds(workload, model, choice), _memory(workload, model, choice))
+            for choice in _options(workload, sizes)
+        ]
+
+    if mesh is not None:
+        by_mesh = [guesses(mesh)]
+    else:
+        meshes = [sizes for sizes in _meshes(workload.devices) if _options(workload, sizes)]
+        sensible = [sizes for sizes in meshes if _is_sensible(model, Choice(**sizes))]
+        by_mesh = [guesses(sizes) for sizes in sensible or meshes]
+    if not all(by_mesh):
+        unit = (workload.microbatches or 1) * math.prod(
+            (mesh or {}).get(axis, 1) for axis in ("data", "fsdp")
+        )
+        raise ValueError(
+            f"A batch of {workload.batch} rows does not divide among the mesh's data and fsdp "
+            f"shards. Use a multiple of {unit} rows, or move devices to another axis."
+        )
+    best = sorted((min(each, key=promise) for each in by_mesh), key=promise)
+    leanest = min(itertools.chain(*by_mesh), key=lambda guess: guess.memory)
+    return [guess.choice for guess in best], leanest.choice
+
+
+def _divisors(number: int) -> list[int]:
+    small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
+    return sorted({*small, *(number // each for each in small)})
+
+
+def _meshes(devices: int, axes: tuple[str, ...] = MESH_AXES) -> Iterator[dict[str, Any]]:
+    if len(axes) == 1:
+        yield {axes[0]: devices}
+        return
+    for size in reversed(_divisors(devices)):  # so that, among equals, the simplest axis wins
+        for rest in _meshes(devices // size, axes[1:]):
+            yield {axes[0]: size} | rest
+
+
+def _is_sensible(model: Outline, on: Choice) -> bool:
+    main = max(model.stacks, key=lambda stack: stack.parameters * stack.tokens)
+    return (
+        on.tensor <= min(HOST, main.heads)
+        and on.pipeline <= main.layers
+        and (on.context == 1 or main.tokens // on.context >= _SHORTEST_SHARD)
+    )
+
+
+def _options(workload: Workload, sizes: dict[str, Any]) -> list[Choice]:
+    """The plainest first, so that a way to save memory is used only where it is needed."""
+    on = Choice(**sizes)
+    rows, left_over = divmod(workload.batch, on.data * on.fsdp)
+    counts = [] if left_over else _divisors(rows)
+    return [
+        Choice(**sizes, microbatches=count, remat=remat, sequence_parallel=split)
+        for count in counts
+        if workload.microbatches in (None, count)
+        for remat in ([False, True] if workload.remat is None else [workload.remat])
+        for split in ([False, True] if on.tensor > 1 else [False])
+    ]
+
+
+def _tokens(workload: Workload, stack: Stack, on: Choice) -> float:
+    """On one device, in one microbatch."""
+    return workload.batch * stack.tokens / (on.data * on.fsdp * on.microbatches * on.context)
+
+
+def _layers(stack: Stack, on: Choice) -> int:
+    return round_up(stack.layers, on.pipeline) // on.pipeline
+
+
+def _memory(workload: Workload, model: Outline, on: Choice) -> float:
+    shards = on.fsdp * on.pipeline * on.tensor
+    # Adam's two moments and the gradients, which are held twice while they are accumulated.
+    per_trained = 16 if on.microbatches > 1 or on.pipeline > 1 else 12
+    per_weight = jnp.dtype(workload.param_dtype).itemsize
+    total = (per_weight * model.parameters + per_trained * model.trained) / shards
+    outside = model.parameters - sum(stack.parameters for stack in model.stacks)
+    total += 4 * max(outside, 0) / (on.pipeline * on.tensor)  # gathered tables, their gradients
+    for stack in model.stacks:
+        layers, weights = _layers(stack, on), stack.parameters / stack.layers / on.tensor
+        stream = 2 * stack.width / (on.tensor if on.sequence_parallel else 1)
+        inside = 10 * stream + 4 * weights / stack.width
+        kept = {False: inside, "attention": 0.8 * inside, "mlp": 0.5 * inside}.get(on.remat, stream)
+        waiting = (2 * on.pipeline + 4) * stream
+        total += _tokens(workload, stack, on) * (layers * kept + inside + waiting) + 6 * weights
+        if on.fsdp == 1 and on.remat in (False, "attention", "mlp"):
+            total += 2 * layers * weights  # bfloat16 copies, kept for the backward pass
+    return total
+
+
+def _seconds(workload: Workload, model: Outline, on: Choice) -> float:
+    gpu, ticks = GPUS[workload.gpu], on.microbatches + on.pipeline - 1
+    forwards = 1 + bool(on.remat) + (on.pipeline > 1)
+    trained_share = model.trained / model.parameters
+
+    def ring(axis: str, size: float) -> float:
+        """Seconds to gather or scatter `size` bytes along an axis."""
+        stride = math.prod(on.sizes[name] for name in MESH_AXES[MESH_AXES.index(axis) + 1 :])
+        members = on.sizes[axis]
+        return size * (1 - 1 / members) / gpu.link(range(0, members * stride, stride))
+
+    held = model.parameters / (on.pipeline * on.tensor)
+    trained = trained_share * held / on.fsdp
+    tick = ring("fsdp", 2 * held * (forwards + 1 + trained_share)) + ring("context", 4 * trained)
+    tick += (2 * held * (forwards + 1) + 12 * trained) / gpu.memory_bandwidth
+    for stack in model.stacks:
+        tokens, layers = _tokens(workload, stack, on), _layers(stack, on)
+        padded = round_up(stack.heads, on.tensor) / stack.heads
+        products = stack.parameters / stack.layers + padded * stack.tokens * stack.width
+        passes = forwards + 1 + trained_share
+        tick += 2 * passes * tokens * layers * products / on.tensor / gpu.flops
+        stream = 2 * tokens * stack.width
+        tick += 10 * passes * layers * stream / gpu.memory_bandwidth  # norms and residuals
+        tick += ring("tensor", 4 * (forwards + 1) * layers * stream) + ring("pipeline", 16 * stream)
+        keys = 2 * stream * on.context * max(stack.kv_heads / on.tensor, 1) / stack.heads
+        tick += ring("context", (forwards + 3) * layers * keys)
+    return ticks * tick + ring("data", 8 * trained)

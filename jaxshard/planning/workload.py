@@ -1,0 +1,105 @@
+"""What is to be trained on what, and one way to lay it out."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from jaxshard.parallel.mesh import MESH_AXES, read_sizes
+from jaxshard.parallel.schedule import Schedule
+from jaxshard.planning.hardware import GPUS, HOST
+
+_MOST_DEVICES = 2**14
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """`js.plan`'s arguments. Where `remat` or `microbatches` is None, the planner chooses."""
+
+    config: dict[str, Any] = dataclasses.field(repr=False)
+    architecture: str
+    gpu: str
+    devices: int
+    batch: int
+    length: int
+    lora: int | None = None
+    remat: bool | str | None = None
+    microbatches: int | None = None
+    param_dtype: str = "float32"
+    class_is_chosen: bool = False  # by the caller, and not by the config
+
+    def __post_init__(self) -> None:
+        if self.gpu not in GPUS:
+            raise ValueError(f"Unknown GPU {self.gpu!r}. Choose from {', '.join(GPUS)}.")
+        for name in ("devices", "batch", "length", "lora", "microbatches"):
+            if getattr(self, name) is not None or name not in ("lora", "microbatches"):
+                check_count(name, getattr(self, name))
+        if self.devices > _MOST_DEVICES or (self.devices > HOST and self.devices % HOST):
+            raise ValueError(
+                f"devices={self.devices} is no number of whole hosts. Give up to {HOST}, or a "
+                f"multiple of {HOST} up to {_MOST_DEVICES}."
+            )
+        if self.batch % (self.microbatches or 1):
+            raise ValueError(
+                f"A batch of {self.batch} rows does not divide into {self.microbatches} "
+                "microbatches. Change one of them, or leave microbatches to the planner."
+            )
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """A mesh, and the options that go with it."""
+
+    data: int = 1
+    fsdp: int = 1
+    pipeline: int = 1
+    context: int = 1
+    tensor: int = 1
+    microbatches: int = 1
+    remat: bool | str = False
+    sequence_parallel: bool = False
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {axis: getattr(self, axis) for axis in MESH_AXES}
+
+    @property
+    def mesh(self) -> dict[str, int]:
+        """The axes that are split, as arguments for `make_mesh`."""
+        return {axis: size for axis, size in self.sizes.items() if size > 1}
+
+    @property
+    def idle_share(self) -> float:
+        return Schedule("1f1b", self.pipeline, self.microbatches).idle_share
+
+    def __str__(self) -> str:
+        return ",".join(f"{axis}={size}" for axis, size in self.mesh.items()) or "data=1"
+
+
+def check_count(name: str, value: Any) -> None:
+    if type(value) is not int or value < 1:
+        raise ValueError(f"{name}={value!r}: give a whole number from 1 up.")
+
+
+def mesh_sizes(mesh: Any, devices: int | None) -> dict[str, int]:
+    """The sizes in text like `fsdp=4,tensor=2`, a mapping or a mesh, with a -1 filled in."""
+    sizes = read_sizes(mesh) if isinstance(mesh, str) else getattr(mesh, "shape", mesh)
+    if not isinstance(sizes, Mapping) or not set(sizes) <= set(MESH_AXES):
+        raise ValueError(
+            f"Cannot read mesh={mesh!r}. Write it like 'fsdp=4,tensor=2', with axes from "
+            f"{', '.join(MESH_AXES)}."
+        )
+    known = {axis: size for axis, size in sizes.items() if size != -1}
+    for axis, size in known.items():
+        check_count(axis, size)
+    needed, open_axes = math.prod(known.values()), set(sizes) - set(known)
+    if len(open_axes) > 1:
+        raise ValueError("Only one mesh axis may be -1. Give the others a size.")
+    if open_axes and devices is None:
+        raise ValueError("The mesh has an axis of -1. Give it a size, or say how many devices.")
+    if devices is not None and (devices % needed if open_axes else devices != needed):
+        raise ValueError(
+            f"The mesh's sizes multiply to {needed}, which cannot fill {devices} devices. Change "
+            "the mesh or devices."
+        )
+    return known | dict.fromkeys(open_axes, (devices or needed) // needed)

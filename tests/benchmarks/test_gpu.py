@@ -1,0 +1,34 @@
+import functools
+import json
+import os
+import time
+
+import pytest
+
+from benchmarks.contest import contest, fresh_processes
+from tests.support import run_python
+
+
+@pytest.mark.oracle
+def test_the_smoke_run(tmp_path):
+    run_python("-m", "benchmarks.gpu", "--smoke", "--out", tmp_path / "results.jsonl")
+    _, *rows = map(json.loads, (tmp_path / "results.jsonl").read_text().splitlines())
+    found = {(row["section"], row["contender"]): row for row in rows}
+    assert 0 < found["check", "triton"]["relative_error"] < 0.01
+    for section, peers in {"backward": ("triton", "sdpa"), "model": ("auto", "pytorch")}.items():
+        assert all(found[section, name]["tflops"] > 0 for name in peers)
+    assert "needs an NVIDIA GPU" in found["model", "hopper"]["unavailable"]
+
+
+def test_a_crash_or_a_hang_costs_only_its_own_result():
+    contenders = {
+        "crashes": functools.partial(os._exit, 3),
+        "works": functools.partial(functools.partial, abs, -2),
+        "hangs": functools.partial(time.sleep, 600),
+    }
+    results = contest(contenders, fresh_processes(), rounds=0, limit=4)
+    assert [result.error or result.output for result in results.values()] == [
+        "its process ended with status 3",
+        2,
+        "out of time",
+    ]

@@ -1,0 +1,133 @@
+"""The planner's figures beside real sharded models, and its command."""
+
+import json
+import os
+
+import jax
+import optax
+import pytest
+from flax import nnx
+
+import jaxshard as js
+from jaxshard.cli import main
+from jaxshard.planning import hardware, measure, search
+from jaxshard.planning.collectives import device_group
+from jaxshard.planning.outline import outline
+from jaxshard.planning.worker import Worker, WorkerError
+from jaxshard.planning.workload import Choice, Workload
+from tests.support import ROOT, bytes_by_device, config_for, h100
+
+SEVEN_B = ROOT / "examples/configs/qwen2.5-7b.json"
+
+
+def workload(architecture, **options):
+    config = config_for(architecture).to_dict()
+    return Workload(config, architecture, "h100", 8, 8, 8, **options)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "sizes", "lora"),
+    [
+        ("Qwen2ForCausalLM", {"fsdp": 2, "pipeline": 2, "tensor": 2}, None),
+        ("GPT2LMHeadModel", {"data": 2, "tensor": 3}, 2),
+    ],
+)
+def test_stored_bytes_equal_a_real_model_s(architecture, sizes, lora):
+    mesh, wrt = js.make_mesh(**sizes), nnx.LoRAParam if lora else nnx.Param
+    model = js.from_config(config_for(architecture), mesh=mesh, rngs=nnx.Rngs(0))
+    if lora:
+        js.add_lora(model, rank=lora, alpha=4, rngs=nnx.Rngs(0))
+    optimizer = js.place(nnx.Optimizer(model, optax.adamw(1e-5), wrt=wrt), mesh)
+    planned = measure.stored(workload(architecture, lora=lora), Choice(**sizes))
+    assert {planned["parameter_bytes"]} == {*bytes_by_device(nnx.state(model, nnx.Param)).values()}
+    assert {planned["optimizer_bytes"]} == {*bytes_by_device(optimizer).values()}
+
+
+@pytest.mark.parametrize(
+    "architecture", ["SamModel", "SiglipModel", "Blip2ForConditionalGeneration"]
+)
+def test_image_models_get_meshes(architecture):
+    work = workload(architecture)
+    model = outline(work)
+    choices, _ = search.ranked(work, model, None)
+    assert model.has_loss and sum(stack.parameters for stack in model.stacks) < model.parameters
+    assert {"data=8", "fsdp=8"} <= set(map(str, choices))
+
+
+@pytest.mark.h100
+def test_the_command_on_a_7b_model(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["plan", str(SEVEN_B), "--length", "4096", "--mesh", "fsdp=8", "--remat", "--json"])
+    plan = json.loads(capsys.readouterr().out)
+    (found,), weights = plan["candidates"], plan["parameters"]
+    assert weights == 7_615_616_512 and found["fits"]
+    assert found["parameter_bytes"] == pytest.approx(4 * weights / 8, rel=1e-3)
+    assert found["activation_bytes"] > found["parameter_bytes"]  # the gradients are among them
+    # Each layer's bf16 weights are gathered once on the way in, and once or twice on the way back.
+    assert 1.8 < found["bytes_by_collective"]["all-gather"] / (2 * weights * 7 / 8) < 3
+    ideal = 8 * weights * 4096 / hardware.GPUS["h100"].flops
+    assert 0.8 * ideal < found["compute_seconds"] < 2 * ideal
+    assert "js.make_mesh(fsdp=8)" in found["code"] and "remat=True" in found["code"]
+
+
+def test_without_the_plugin_it_gives_stored_bytes_and_the_cure(monkeypatch):
+    monkeypatch.setattr(hardware, "has_cuda_plugin", lambda: False)
+    plan = js.plan(SEVEN_B, gpu="A100", mesh="data=8")
+    assert plan.best.fits is False and plan.best.activation_bytes is None
+    assert plan.best.parameter_bytes == 4 * plan.parameters
+    assert "pip install jax-cuda13-plugin==" in str(plan).replace("\n", " ")
+    assert "None fits" in plan._repr_html_()
+
+
+@pytest.mark.h100
+def test_collectives_count_once_for_each_trip():
+    mesh = h100.mesh(tensor=4)
+
+    def chain(x, weight):
+        def step(x, _):
+            return jax.lax.with_sharding_constraint(jax.numpy.tanh(x @ weight), whole), None
+
+        return jax.lax.scan(step, x, length=5)[0]
+
+    whole = jax.NamedSharding(mesh, jax.P())
+    arrays = (
+        h100.array(mesh, (8, 512), "float32"),
+        h100.array(mesh, (512, 512), "float32", "tensor"),
+    )
+    (found,) = h100.collectives(h100.compiled(chain, *arrays))
+    assert (found.kind, found.times, found.group) == ("all-reduce", 5, (0, 1, 2, 3))
+    assert found.bytes_sent == 5 * 2 * (8 * 512 * 4) * 3 // 4
+
+
+@pytest.mark.parametrize(
+    ("attributes", "group"),
+    [
+        ("replica_groups={{0,2},{1,3}}", (0, 2)),
+        ("replica_groups=[8,2]<=[2,8]T(1,0)", (0, 8)),
+        ("replica_groups=mesh['a'=2,'b'=8] {'a'}", (0, 8)),
+        ("source_target_pairs={{0,1},{7,8}}", (7, 8)),
+    ],
+)
+def test_device_groups(attributes, group):
+    assert device_group(attributes, 16) == group
+
+
+def test_a_crash_of_the_compiler_is_an_error():
+    with Worker() as worker, pytest.raises(WorkerError, match="ended with status 3"):
+        worker(os._exit, 3)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"gpu": "v100"}, "Choose from a100, h100, h200"),
+        ({"devices": 12}, "whole hosts"),
+        ({"mesh": "fsdp=4", "devices": 8}, "cannot fill 8 devices"),
+        ({"mesh": "model=8"}, "tensor"),
+        ({"batch": 0}, "batch=0"),
+        ({"microbatches": 3}, "does not divide"),
+    ],
+)
+def test_bad_arguments(options, message):
+    with pytest.raises(ValueError, match=message):
+        js.plan(SEVEN_B, **options)
