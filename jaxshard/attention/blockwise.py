@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxshard.attention.factored import FactoredBias
+from jaxshard.attention.factored import FactoredBias, selectors
 from jaxshard.attention.terms import Settings, Terms, apply_dropout, apply_terms, pad_terms
 from jaxshard.attention.tiles import (
     Softmax,
@@ -25,8 +25,9 @@ T = TypeVar("T")
 Tile = tuple[Any, ...]  # its number along batch, heads, queries and keys
 
 # A CPU wants a tile's scores in its cache; an accelerator wants few, large steps.
-_CPU_TILE = (256, 2**18)  # longest side, most scores
+_CPU_TILE = (512, 2**19)  # longest side, most scores
 _ACCELERATOR_TILE = (1024, 2**25)
+_NARROW_GRID = 32  # its rows are too short for a CPU's vectors, so its bias joins the product
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +67,8 @@ class _Tiling:
             numbers[2], sizes[1], sizes[2] = numbers[3], sizes[1] // self.group, sizes[3]
         if kind == "grid rows":
             sizes[3] //= self.grid_width
+        elif kind == "turned keys":
+            sizes[1], sizes[2] = sizes[1] // self.group, array.shape[2]
         elif kind != "scores":
             sizes[3] = array.shape[3]
         sizes = [min(size, extent) for size, extent in zip(sizes, array.shape, strict=True)]
@@ -106,18 +109,19 @@ class _Tiling:
 
         return lax.fori_loop(0, self.counts[0] * self.counts[1] * self.counts[2], step, carry)
 
-    def matmul(self, equation: str, left: jax.Array, right: jax.Array) -> jax.Array:
-        """An einsum in which the query heads of a group count as more queries, `q`."""
-        inputs, output = equation.split("->")
+    def grouped(self, tile: jax.Array) -> jax.Array:
+        """The query heads of a group count as more queries."""
         rows, heads, height, _ = self.sizes
-        operands = (
-            array.reshape(rows, heads // self.group, self.group * height, -1)
-            if "q" in axes
-            else array
-            for axes, array in zip(inputs.split(","), (left, right), strict=True)
-        )
-        result = jnp.einsum(equation, *operands, preferred_element_type=jnp.float32)
-        return result.reshape(rows, heads, height, -1) if "q" in output else result
+        return tile.reshape(rows, heads // self.group, self.group * height, -1)
+
+    def matmul(self, equation: str, left: jax.Array, right: jax.Array) -> jax.Array:
+        """A tile that goes by query times one that goes by key."""
+        result = jnp.einsum(equation, self.grouped(left), right, preferred_element_type=jnp.float32)
+        return result.reshape(*self.sizes[:3], -1)
+
+    def summed(self, turned: jax.Array, scores: jax.Array) -> jax.Array:
+        """A sum over queries, features first: a CPU's fast product takes no transposed left side."""
+        return jnp.matmul(turned, self.grouped(scores), preferred_element_type=jnp.float32)
 
 
 def _kinds(terms: Terms) -> Terms:
@@ -139,6 +143,20 @@ def _restore(array: jax.Array, like: jax.Array) -> jax.Array:
     return array.swapaxes(1, 2)[:, : like.shape[1]].astype(like.dtype)
 
 
+def _scores(
+    tiling: _Tiling, q: jax.Array, k: jax.Array, terms: Terms, settings: Settings
+) -> jax.Array:
+    if settings.platform != "cpu":
+        return apply_terms(tiling.matmul("bhqd,bhkd->bhqk", q, k) * settings.scale, terms)
+    q = q * settings.scale  # which spares a pass over the scores
+    if terms.factors is not None and tiling.grid_width < _NARROW_GRID:
+        picks = selectors(jnp.int32(0), k.shape[2], tiling.grid_width, terms.factors)
+        picks = [jnp.broadcast_to(each, (*k.shape[:2], *each.shape)) for each in picks]
+        q = jnp.concatenate([q, *terms.factors.finite(jnp.float32)], 3)
+        k, terms = jnp.concatenate([k, *picks], 3), terms._replace(factors=None)
+    return apply_terms(tiling.matmul("bhqd,bhkd->bhqk", q, k), terms)
+
+
 def forward(
     q: jax.Array, k: jax.Array, v: jax.Array, terms: Terms, settings: Settings
 ) -> tuple[jax.Array, Softmax]:
@@ -154,8 +172,8 @@ def forward(
             out, softmax = carry
             k_tile, v_tile = tiling.take(keys_values, (*place, key_tile), "keys")
             local = tiling.take_terms(terms, (*place, key_tile))
-            scores = tiling.matmul("bhqd,bhkd->bhqk", q_tile, k_tile) * settings.scale
-            softmax, weights, decay = absorb(softmax, apply_terms(scores, local))
+            scores = _scores(tiling, q_tile, k_tile, local, settings)
+            softmax, weights, decay = absorb(softmax, scores)
             weights = apply_dropout(weights, local, settings.dropout_rate).astype(v_tile.dtype)
             return out * decay + tiling.matmul("bhqk,bhkd->bhqd", weights, v_tile), softmax
 
@@ -193,15 +211,16 @@ def backward(
             (queries, d_out, softmax, delta), (*place, 0), "queries"
         )
 
+        turned = [tiling.grouped(tile).swapaxes(2, 3) for tile in (q_tile, d_out_tile)]
+
         def step(key_tile: Any, carry: Any) -> Any:
             dq_tile, dk, dv, d_bias = carry
             tile = (*place, key_tile)
             k_tile, v_tile = tiling.take((keys, values), tile, "keys")
             local = tiling.take_terms(terms, tile)
-            scores = tiling.matmul("bhqd,bhkd->bhqk", q_tile, k_tile) * settings.scale
             d_weights = tiling.matmul("bhqd,bhkd->bhqk", d_out_tile, v_tile)
             weights, d_scores = tile_gradient(
-                apply_terms(scores, local),
+                _scores(tiling, q_tile, k_tile, local, settings),
                 d_weights,
                 softmax_tile,
                 delta_tile,
@@ -216,8 +235,8 @@ def backward(
             )
             weights, d_scores = weights.astype(q_tile.dtype), d_scores.astype(q_tile.dtype)
             dq_tile += tiling.matmul("bhqk,bhkd->bhqd", d_scores, k_tile)
-            dk = tiling.add(dk, tile, "keys", tiling.matmul("bhqk,bhqd->bhkd", d_scores, q_tile))
-            dv = tiling.add(dv, tile, "keys", tiling.matmul("bhqk,bhqd->bhkd", weights, d_out_tile))
+            dk = tiling.add(dk, tile, "turned keys", tiling.summed(turned[0], d_scores))
+            dv = tiling.add(dv, tile, "turned keys", tiling.summed(turned[1], weights))
             return dq_tile, dk, dv, d_bias
 
         dq, *rest = grads
@@ -226,8 +245,9 @@ def backward(
         )
         return tiling.put(dq, (*place, 0), "queries", dq_tile), *rest
 
-    blank = jax.tree.map(_wide_zeros, (queries, keys, values, terms.biases))
-    dq, dk, dv, d_bias = tiling.loop(terms, visit, blank)
+    blank = (queries, keys.swapaxes(2, 3), values.swapaxes(2, 3), terms.biases)
+    dq, dk, dv, d_bias = tiling.loop(terms, visit, jax.tree.map(_wide_zeros, blank))
+    dk, dv = dk.swapaxes(2, 3), dv.swapaxes(2, 3)
     dq, dk = _restore(dq * settings.scale, q), _restore(dk * settings.scale, k)
     return dq, dk, _restore(dv, v), unpad(d_bias, biases)
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 
@@ -21,6 +22,11 @@ class FactoredBias(NamedTuple):
         """The bias of whole rows of the grid."""
         rows, columns = (factor.astype(jnp.promote_types(factor.dtype, "f")) for factor in self)
         return lax.collapse(rows[..., :, None] + columns[..., None, :], rows.ndim - 1)
+
+    def finite(self, dtype: DTypeLike) -> "FactoredBias":
+        """In a type, and with no minus infinity, whose product with a selector's zero is NaN."""
+        lowest = jnp.finfo(dtype).min / 4
+        return FactoredBias(*(jnp.maximum(factor.astype(dtype), lowest) for factor in self))
 
 
 def selectors(first_key: jax.Array, keys: int, grid_width: int, like: FactoredBias) -> FactoredBias:

@@ -89,7 +89,8 @@ class _Kernel:
 
     def pad_terms(self, terms: Terms, q: jax.Array, k: jax.Array) -> Terms:
         terms = pad_terms(terms, (q.shape[1], k.shape[1]), self.lengths)
-        widened = jax.tree.map(lambda f: pad_axis(f, 3, _side(f.shape[3])), terms.factors)
+        finite = terms.factors and terms.factors.finite(terms.factors.rows.dtype)
+        widened = jax.tree.map(lambda f: pad_axis(f, 3, _side(f.shape[3])), finite)
         return terms._replace(factors=widened)
 
     def queries(self, tile: Any) -> Any:

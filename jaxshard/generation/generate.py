@@ -15,6 +15,7 @@ from jaxshard.generation.prompts import bucket, left_padded
 from jaxshard.generation.requests import Request, language_model_of, request_for, take_inputs
 from jaxshard.generation.sampling import Filters
 from jaxshard.generation.searches import BeamSearch, Sampler
+from jaxshard.layers.decoding import Unstacked
 from jaxshard.trees import eval_view
 
 
@@ -141,5 +142,6 @@ def _run(
 def _prepare_decoding(model: Any, progress: loop.Progress) -> loop.Progress:
     if target_device(model.layout).platform != "cpu" or model.get_stack().stages > 1:
         return progress
-    model.decoder.stack, cache = loop.unstack(model.get_stack(), progress.cache)
-    return progress._replace(cache=cache)
+    stack = model.get_stack()
+    model.decoder.stack = Unstacked(stack)
+    return progress._replace(cache=loop.unstack(progress.cache, len(stack), stack.layout))

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxshard.layers.cache import KVCache
-from jaxshard.layers.decoding import Unstacked
 from jaxshard.models.text_inputs import TextInputs
+from jaxshard.parallel.layout import Layout
 from jaxshard.trees import hide_static, jit_arrays, show_static
 
 
@@ -89,5 +89,5 @@ def decoder_for(model: Any, search: Any) -> Any:
 
 
 @jit_arrays
-def unstack(stack: Any, cache: KVCache) -> tuple[Unstacked, KVCache]:
-    return Unstacked(stack), cache.unstacked(len(stack)).pinned(stack.layout)
+def unstack(cache: KVCache, layers: int, layout: Layout) -> KVCache:
+    return cache.unstacked(layers).pinned(layout)

@@ -100,6 +100,11 @@ class LayerCache(NamedTuple):
 
         def write(held: jax.Array, new: jax.Array) -> jax.Array:
             new, place = new.swapaxes(1, 2)[None], (self.slot, 0, 0, self.start, 0)
+            if isinstance(self.slot, int) and k.shape[1] == 1:
+                # An unstacked cache, on a CPU. XLA would fuse an update into its reader and copy
+                # the cache for that; a scatter of the same entry twice stays in place.
+                twice = jnp.full(2, self.start)
+                return held.at[:, :, :, twice].set(jnp.repeat(new, 2, 3), mode="clip")
             if self.writes is not None:
                 new = jnp.where(self.writes, new, lax.dynamic_slice(held, place, new.shape))
             return lax.dynamic_update_slice(held, new, place)

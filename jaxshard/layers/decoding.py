@@ -19,15 +19,31 @@ class Unstacked(nnx.Module):
     """A stack with each layer's weights in arrays of their own, for decoding on a CPU.
 
     There, reading a layer out of stacked weights copies it at every token, which is two to three
-    times slower. This is a second copy of the weights. Its cache has a tuple of arrays by layer.
+    times slower. These arrays share the stack's memory. The cache has a tuple of arrays by layer.
     """
 
     def __init__(self, stack: LayerStack) -> None:
         self.layout, self.per_layer = stack.layout, stack.per_layer
-        self.layers = nnx.List(
-            [jax.tree.map(lambda array, i=i: array[i], stack.layers) for i in range(len(stack))]
-        )
-        self.layers = self.layout.pin_variables(self.layers)
+        leaves, tree = jax.tree.flatten(stack.layers)
+        by_layer = zip(*map(_views_by_layer, leaves), strict=True)
+        self.layers = nnx.List([jax.tree.unflatten(tree, own) for own in by_layer])
+
+
+def _views_by_layer(stacked: Any) -> list[jax.Array]:
+    """By way of NumPy, which on a CPU copies nothing in either direction."""
+    stacked = jnp.asarray(stacked)
+    sharding, shards = stacked.sharding, stacked.addressable_shards
+    if isinstance(sharding, jax.NamedSharding):
+        sharding = sharding.update(spec=jax.P(*sharding.spec[1:]))
+    if shards[0].data.shape[0] < len(stacked) or not isinstance(
+        sharding, jax.NamedSharding | jax.sharding.SingleDeviceSharding
+    ):
+        return list(stacked)
+    parts = [jax.device_put(list(np.asarray(shard.data)), shard.device) for shard in shards]
+    return [
+        jax.make_array_from_single_device_arrays(stacked.shape[1:], sharding, own)
+        for own in zip(*parts, strict=True)
+    ]
 
 
 def empty_cache(stack: LayerStack, batch_size: int, capacity: int) -> KVCache:

@@ -124,12 +124,16 @@ def _step(static: Static, state: Any, inputs: Any, batch: Any) -> Any:
     apart = way.prepared and model.whole_batch_loss is None
     replicas = Replicas(model, wrt, layout, layout.replica_axes if apart else ())
     inputs, batch = (Microbatches(tree, rows, count, layout) for tree in (inputs, batch))
+    # Dividing the loss spares a second copy of the gradients. But float16 would underflow, and
+    # microbatches know the count only at the end.
+    divided = way.prepared and not way.one_f_one_b and count == 1 and model.dtype != jnp.float16
     if way.one_f_one_b:
         (total, totals), grads = _pipelined(replicas, plan, inputs, batch, objective)
         changed: Any = nnx.State({})
     else:
-        (total, totals), grads, changed = _accumulated(replicas, inputs, batch, objective, way)
-    grads = replicas.finish(grads, lambda grad: mean_of(grad, totals.counted))
+        found = _accumulated(replicas, inputs, batch, objective, way, divided)
+        (total, totals), grads, changed = found
+    grads = replicas.finish(grads, lambda g: g if divided else mean_of(g, totals.counted))
     return mean_of(total, totals.counted), totals.metrics, grads, changed
 
 
@@ -142,6 +146,7 @@ def _accumulated(
     batch: Microbatches,
     objective: Objective,
     way: _Way,
+    divided: bool,
 ) -> Any:
     """Sums over the microbatches, one after the other. Also returns the state that changed."""
     params = replicas.params
@@ -158,11 +163,11 @@ def _accumulated(
             ran, _, mutable = replicas.rest_of(model).split(dropout.DropoutState, WEIGHTS, ...)
             after = (dropout.with_steps_of(sites, ran), mutable)
         total, totals = objective(output, batch[number])
-        return total, (totals, after)
+        return mean_of(total, totals.counted) if divided else total, (total, totals, after)
 
     def step(carry: Any, number: Any) -> Any:
-        gradient = jax.value_and_grad(loss, has_aux=True)
-        (total, (totals, (stepped, mutable))), grads = gradient(params, carry[1], number)
+        gradient = jax.grad(loss, has_aux=True)
+        grads, (total, totals, (stepped, mutable)) = gradient(params, carry[1], number)
         return (replicas.accumulate(carry[0], grads), mutable), ((total, totals), stepped)
 
     start = (replicas.zero_grads(), mutable)

@@ -59,7 +59,8 @@ class StoredParameter:
             for slot, layer in enumerate(layers):
                 if layer >= 0:
                     part = self._read(tensors[self.name_of[layer]], region)
-                    copy_into(by_layer[slot, ...][*filled, ...], part)
+                    place: Any = (slot, *filled, ...)
+                    copy_into(by_layer[place], part)
         return shard
 
     def _read(self, tensor: Tensor, region: Region) -> np.ndarray:

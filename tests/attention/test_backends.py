@@ -82,6 +82,7 @@ def test_a_factored_bias_equals_its_dense_form(implementation, grid, mesh):
     keys, random = grid[0] * grid[1], np.random.default_rng(1)
     arrays, options = case(keys, keys, 16, (4, 2), features="key_mask")
     rows, columns = (random.normal(size=(2, 4, keys, side)).astype("f") for side in grid)
+    rows[:, :, 3, 1] = -np.inf
     dense = np.repeat(rows, grid[1], -1) + np.tile(columns, grid[0])
     *expected, d_dense = definition(*arrays, bias=dense, **options)
     d_dense = d_dense.reshape(2, 4, keys, *grid)

@@ -10,7 +10,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxshard.attention.factored import selectors
+from jaxshard.attention.factored import FactoredBias, selectors
 from jaxshard.attention.hopper.warpgroups import BLOCK, CONSUMERS, ROWS
 from jaxshard.attention.terms import Settings, Terms, apply_dropout, apply_terms, pad_terms
 from jaxshard.attention.tiles import live_range, live_tiles, unmasked_range, unmasked_tiles
@@ -147,10 +147,11 @@ def prepared(q: Any, k: Any, v: Any, terms: Terms, scale: float) -> tuple[Side, 
     queries, keys = Side(padded(q), None, None), Side(padded(k), None, padded(v))
     lengths = (queries.features.shape[1], keys.features.shape[1])
     if (factors := terms.factors) is not None:
-        joined = jnp.concatenate([factor.astype(jnp.float32) for factor in factors], 3) / scale
+        scaled = FactoredBias(*(factor.astype(jnp.float32) / scale for factor in factors))
+        joined = jnp.concatenate(scaled.finite(q.dtype), 3)
         picks = selectors(jnp.int32(0), k.shape[1], factors.columns.shape[3], factors)
         one_hot = jnp.concatenate(picks, 1)[None, :, None]
-        queries = queries._replace(factors=padded(joined.astype(q.dtype).swapaxes(1, 2)))
+        queries = queries._replace(factors=padded(joined.swapaxes(1, 2)))
         keys = keys._replace(factors=padded(one_hot.astype(k.dtype)))
     terms = pad_terms(terms._replace(factors=None), (q.shape[1], k.shape[1]), lengths)
     return queries, keys, terms

@@ -1,0 +1,107 @@
+"""Times jaxshard beside PyTorch, in alternating turns, and checks that their outputs agree."""
+
+import argparse
+import functools
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.contest import Result, contest, fresh_processes, named
+from benchmarks.cpu import rows
+
+_LIMIT = 1200  # seconds for a row
+_OURS, _THEIRS = "benchmarks.cpu.ours", "benchmarks.cpu.theirs"
+
+
+def machine_limits() -> tuple[float, float]:
+    """The faster library's FLOP/s in a large product, and bytes a second in a thin one."""
+
+    def seconds(height: int, side: int) -> float:
+        both = {
+            name: functools.partial(named, name, "product", height, side)
+            for name in (_OURS, _THEIRS)
+        }
+        results = contest(both, fresh_processes(), rounds=7, limit=_LIMIT)
+        return min(result.seconds for result in results.values())
+
+    return 2 * 3072**3 / seconds(3072, 3072), 4 * 12288**2 / seconds(1, 12288)
+
+
+def race(row: rows.Row, rounds: int, with_compile: bool) -> dict[str, Result]:
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = (_write_qwen(folder),) if row.work == "split" else row.arguments
+        contenders = {"jaxshard": functools.partial(named, _OURS, row.work, *arguments)}
+        for name in ("eager", "compiled")[: 1 + with_compile]:
+            peer = (_THEIRS, row.work, *arguments, name == "compiled")
+            contenders[name] = functools.partial(named, *peer)
+        return contest(contenders, fresh_processes(), rounds=rounds, limit=_LIMIT)
+
+
+def _write_qwen(folder: str) -> str:
+    import transformers
+
+    transformers.set_seed(0)
+    transformers.logging.disable_progress_bar()
+    transformers.Qwen2ForCausalLM(transformers.Qwen2Config(**rows.QWEN)).save_pretrained(folder)
+    return folder
+
+
+def figures(row: rows.Row, results: dict[str, Result], limits: tuple[float, float]) -> Any:
+    ours = results["jaxshard"]
+    for name in ("jaxshard", "eager"):
+        if results[name].problem:
+            raise SystemExit(f"{row.title}, {name}: {results[name].problem}")
+    found, expected = (np.asarray(each.output, np.float64) for each in (ours, results["eager"]))
+    error = np.linalg.norm(found - expected) / np.linalg.norm(expected)
+    if not error <= (0 if row.work == "decode" else 1e-4):
+        raise SystemExit(f"{row.title}: the outputs differ by {error:.1e}.")
+    least = max(row.flops / limits[0], row.traffic / limits[1])
+    runs = {
+        name: {
+            "seconds": result.seconds,
+            "share_of_limit": least / result.seconds,
+            "compile_seconds": max(0, result.first_seconds - result.seconds),
+            "peak_gb": result.peak_bytes / 1e9,
+        }
+        for name, result in results.items()
+        if not result.problem
+    }
+    peer = min(run["seconds"] for name, run in runs.items() if name != "jaxshard")
+    return {"title": row.title, "target": row.target, "ratio": peer / ours.seconds, "runs": runs}
+
+
+def show(found: Any) -> None:
+    print(
+        f"{found['title']}: {found['ratio']:.2f} times PyTorch's speed (target {found['target']})"
+    )
+    if "compiled" not in found["runs"]:
+        print("  without torch.compile")
+    for name, run in found["runs"].items():
+        print(
+            f"  {name:<9}{run['seconds']:7.2f} s {run['share_of_limit']:5.0%} of the limit, "
+            f"compiling {run['compile_seconds']:4.0f} s, peak {run['peak_gb']:.2f} GB",
+            flush=True,
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.cpu", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=list(rows.ROWS), default=list(rows.ROWS))
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--eager", action="store_true", help="leave out torch.compile")
+    parser.add_argument("--out", type=Path, default=Path("out/cpu.json"))
+    args = parser.parse_args()
+    limits, found = machine_limits(), []
+    print(f"The limits: {limits[0] / 1e9:.0f} GFLOP/s, {limits[1] / 1e9:.1f} GB/s", flush=True)
+    args.out.parent.mkdir(parents=True, exist_ok=True)
+    for row in map(rows.ROWS.__getitem__, args.only):
+        found.append(figures(row, race(row, args.rounds, not args.eager), limits))
+        show(found[-1])
+        args.out.write_text(json.dumps(found, indent=1))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,76 @@
+"""The work that is compared, its inputs, and the least arithmetic or traffic that it needs."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+SAM, SIGLIP = "facebook/sam-vit-base", "google/siglip-base-patch16-224"
+PROMPT, NEW_TOKENS = 16, 64
+QWEN = {  # Qwen2.5-0.5B's widths
+    "hidden_size": 896,
+    "intermediate_size": 4864,
+    "num_attention_heads": 14,
+    "num_key_value_heads": 2,
+    "num_hidden_layers": 6,
+    "vocab_size": 32_000,
+}
+_NO_DROPOUT = {"attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0}
+
+
+class Row(NamedTuple):
+    title: str
+    target: float  # times PyTorch's speed
+    work: str  # the function of this name, in `ours` and in `theirs`
+    arguments: tuple[Any, ...]
+    flops: float = 0
+    traffic: float = 0  # bytes of weights to read, where that is the limit
+
+
+def tokens(*shape: int) -> np.ndarray:
+    return np.random.default_rng(0).integers(1000, 30_000, shape)
+
+
+def normal(*shape: int) -> np.ndarray:
+    return np.random.default_rng(0).standard_normal(shape, np.float32)
+
+
+def _forward(count: int, weights: float, keys: float, width: int, layers: int) -> float:
+    """For `count` tokens that each meet `weights` weights and, on average, `keys` keys."""
+    return 2 * count * (weights + 2 * keys * width * layers)
+
+
+_BASE = 12 * 12 * 768**2  # the matrices of GPT-2, ViT-B and SigLIP base
+_GPT2, _SMOL, _QWEN = _BASE + 50257 * 768, 134.5e6, 6 * 14.91e6 + 32_000 * 896
+_TRAIN = 3 * _forward(1024, _GPT2, 256, 768, 12)
+_STEPS = 4 * NEW_TOKENS  # bytes for each weight
+ROWS = {
+    "train": Row("GPT-2 train step, 2 x 512", 1.2, "train", (_NO_DROPOUT,), _TRAIN),
+    "dropout": Row("The same with dropout", 1.2, "train", ({},), _TRAIN),
+    "forward": Row(
+        "GPT-2 forward, 1 x 1,024", 1.1, "forward", (), _forward(1024, _GPT2, 512, 768, 12)
+    ),
+    "decode": Row("GPT-2 decoding, batch 1", 1.8, "decode", (GPT2, 1), traffic=_STEPS * _GPT2),
+    "smol-1": Row("SmolLM2 decoding, batch 1", 1.8, "decode", (SMOL, 1), traffic=_STEPS * _SMOL),
+    "smol-8": Row("SmolLM2 decoding, batch 8", 1.3, "decode", (SMOL, 8), traffic=_STEPS * _SMOL),
+    "sam": Row(
+        "SAM ViT-B encoder", 1.5, "encode", (SAM, 1, 1024), _forward(4096, _BASE, 1496, 768, 12)
+    ),
+    "siglip": Row(
+        "SigLIP base, 8 images",
+        1.0,
+        "encode",
+        (SIGLIP, 8, 224),
+        _forward(1568, _BASE, 196, 768, 12),
+    ),
+    "tensor": Row(
+        "Qwen2.5-0.5B, 6 layers, tensor=2", 1.2, "split", (), 3 * _forward(512, _QWEN, 128, 896, 6)
+    ),
+    "attention": Row(
+        "Causal attention, 8,192 tokens",
+        1.0,
+        "attend",
+        (8192,),
+        3.5 * _forward(8192, 0, 4096, 512, 1),
+    ),
+}
