@@ -12,21 +12,32 @@ endif
 unexport PYTHONDONTWRITEBYTECODE
 DEMO_EXTRAS := $(shell nvidia-smi -L >/dev/null 2>&1 && echo '[cuda]')
 
-.PHONY: demo test test-latest lint
+.PHONY: demo test test-latest test-package lint docs
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/finetune.py $(ARGS)
 
 test: .venv/ready
-	.venv/bin/python $(PYTEST) -m "$(ON_THIS_SYSTEM)" $(ARGS)
+	.venv/bin/python $(PYTEST) -m "not package and ($(ON_THIS_SYSTEM))" $(ARGS)
 
 # The newest JAX, and no PyTorch.
 test-latest: .venv-latest/ready
-	.venv-latest/bin/python $(PYTEST) -m "not oracle and ($(ON_THIS_SYSTEM))" $(ARGS)
+	.venv-latest/bin/python $(PYTEST) -m "not package and not oracle and ($(ON_THIS_SYSTEM))" $(ARGS)
+
+# The built wheel with no PyTorch: the notebooks, the examples and every code block in the docs.
+test-package: .venv-package/ready
+	rm -rf dist
+	.venv-package/bin/python -m build --outdir dist . >/dev/null
+	.venv-package/bin/pip install --quiet --force-reinstall --no-deps dist/*.whl
+	.venv-package/bin/python $(PYTEST) tests/package $(ARGS)
+
+docs: .venv-package/ready
+	.venv-package/bin/mkdocs build --strict
 
 lint: .venv/ready
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
+	.venv/bin/lint-imports --no-cache
 	.venv/bin/mypy
 
 # $(1): the interpreter; $(2): what pip installs.
@@ -54,5 +65,10 @@ endef
 
 .venv-latest/ready: pyproject.toml
 	$(call environment,$(PYTHON_LATEST),--upgrade jax flax --editable . --group test)
+	$(call cuda_plugin,)
+	touch $@
+
+.venv-package/ready: pyproject.toml
+	$(call environment,$(PYTHON),".[notebooks]" build --group package)
 	$(call cuda_plugin,)
 	touch $@

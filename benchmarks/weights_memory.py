@@ -9,6 +9,7 @@ import argparse
 import importlib.util
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -29,10 +30,8 @@ _PEER = (
 )
 
 
-def write_checkpoint(folder: Path, gigabytes: float) -> tuple[int, int]:
-    """A random bf16 Llama of width 4,096. Returns its bytes and its largest tensor's."""
-    layers = max(1, round((gigabytes * 1e9 - _TABLES_BYTES) / _LAYER_BYTES))
-    config = transformers.LlamaConfig(num_hidden_layers=layers, num_key_value_heads=8)
+def write_checkpoint(folder: Path, config: Any) -> tuple[int, int]:
+    """A random bf16 checkpoint. Returns its bytes and its largest tensor's."""
     config.save_pretrained(folder)
     noise = np.random.default_rng(0).normal(0, 0.02, 2**24 + 1).astype(jnp.bfloat16)
     tensors = {
@@ -52,7 +51,9 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=args.scratch) as scratch:
         source, converted, exported = (Path(scratch, name) for name in ("hf", "jax", "back"))
-        size, largest = write_checkpoint(source, args.gigabytes)
+        layers = max(1, round((args.gigabytes * 1e9 - _TABLES_BYTES) / _LAYER_BYTES))
+        config = transformers.LlamaConfig(num_hidden_layers=layers, num_key_value_heads=8)
+        size, largest = write_checkpoint(source, config)
         print(f"{size / 1e9:.2f} GB, the largest tensor {largest / 1e9:.2f} GB")
         copying, loading = 1e9 + 3 * largest, 1e9 + 1.2 * size
         steps = {

@@ -1,5 +1,6 @@
 """The public names. `jaxshard` imports this when one is first used."""
 
+import jaxshard.drawing as drawing
 import jaxshard.layers as layers
 import jaxshard.models as models
 from jaxshard.attention import FactoredBias, flash_attention
@@ -24,6 +25,7 @@ from jaxshard.models.qwen2 import (
     Qwen2ForTokenClassification,
     Qwen2Model,
 )
+from jaxshard.models.qwen3 import Qwen3ForCausalLM, Qwen3Model
 from jaxshard.models.sam import SamModel, SamPredictor, SamVisionModel
 from jaxshard.models.siglip import (
     SiglipForImageClassification,
@@ -75,6 +77,8 @@ __all__ = [
     "Qwen2ForSequenceClassification",
     "Qwen2ForTokenClassification",
     "Qwen2Model",
+    "Qwen3ForCausalLM",
+    "Qwen3Model",
     "SamModel",
     "SamPredictor",
     "SamVisionModel",
@@ -87,6 +91,7 @@ __all__ = [
     "VisionTransformer",
     "add_lora",
     "decay_mask",
+    "drawing",
     "flash_attention",
     "from_config",
     "from_pretrained",

@@ -42,4 +42,5 @@ def _follow(pipe: Any, half: Any, address: str, *arguments: Any) -> None:
     with contextlib.suppress(EOFError, OSError):
         while pipe.recv():
             pipe.send(work())
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # from here it only laments rank 0's end
     os._exit(0)  # rank 0 is gone, and an orderly exit would wait for it

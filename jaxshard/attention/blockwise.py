@@ -120,7 +120,7 @@ class _Tiling:
         return result.reshape(*self.sizes[:3], -1)
 
     def summed(self, turned: jax.Array, scores: jax.Array) -> jax.Array:
-        """A sum over queries, features first: a CPU's fast product takes no transposed left side."""
+        """A sum over queries, features first: a CPU is slow with a transposed left side."""
         return jnp.matmul(turned, self.grouped(scores), preferred_element_type=jnp.float32)
 
 

@@ -5,6 +5,7 @@ from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 
 from jaxshard.attention.backends import check_name
 from jaxshard.attention.factored import FactoredBias
@@ -14,6 +15,7 @@ from jaxshard.layers.cache import LayerCache
 from jaxshard.layers.dropout import Dropout
 from jaxshard.layers.heads import HeadPlan
 from jaxshard.layers.linear import ColumnParallelLinear, RowParallelLinear
+from jaxshard.layers.norm import RMSNorm
 from jaxshard.layers.positions import positions_from, split_mask
 from jaxshard.layers.rotary import Rotary
 
@@ -25,6 +27,7 @@ class Attention(Layer):
         num_kv_heads: Fewer key and value heads make grouped-query attention.
         key_features: The width of what keys and values are projected from, if not `hidden_size`.
         fused: One projection for q, k and v.
+        head_norm_epsilon: Puts an RMSNorm on each head's queries and keys, before any rotation.
         implementation: A back end of `flash_attention`.
     """
 
@@ -43,6 +46,7 @@ class Attention(Layer):
         scale: float | None = None,
         window: int | None = None,
         rotary: Rotary | None = None,
+        head_norm_epsilon: float | None = None,
         dropout: float = 0.0,
         implementation: str = "auto",
         kernel_init: Initializer | None = None,
@@ -93,6 +97,14 @@ class Attention(Layer):
             axis="heads",
             **options,
         )
+        self.query_norm, self.key_norm = (
+            nnx.data(
+                None
+                if head_norm_epsilon is None
+                else RMSNorm(self.head_dim, epsilon=head_norm_epsilon, **options)
+            )
+            for _ in "qk"
+        )
         self.dropout = Dropout(dropout, rngs=options["rngs"], mesh=self.layout)
 
     def __call__(
@@ -140,6 +152,8 @@ class Attention(Layer):
         else:
             q = self._by_head(self.query(hidden, self._arrangements[0]))
             k, v = (array.swapaxes(1, 2) for array in remembered)
+        if self.query_norm is not None:
+            q, k = self.query_norm(q), self.key_norm(k)
         if self.rotary is not None:
             if position_ids is None:
                 position_ids = positions_from(hidden.shape[1], key_mask, segment_ids)

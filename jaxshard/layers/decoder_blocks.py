@@ -69,6 +69,7 @@ class Qwen2DecoderLayer(TransformerBlock):
 
     Args:
         rope_parameters: As in a transformers config, such as `{"rope_theta": 1e6}`.
+        head_norm: Normalises each head's queries and keys, as Qwen3 does.
         attention: A back end of `flash_attention`.
     """
 
@@ -87,6 +88,7 @@ class Qwen2DecoderLayer(TransformerBlock):
         qkv_bias: bool = True,
         output_bias: bool = False,
         mlp_bias: bool = False,
+        head_norm: bool = False,
         attention_dropout: float = 0.0,
         attention: str = "auto",
         kernel_init: Initializer | None = None,
@@ -104,6 +106,7 @@ class Qwen2DecoderLayer(TransformerBlock):
                 output_bias=output_bias,
                 causal=True,
                 window=sliding_window,
+                head_norm_epsilon=norm_epsilon if head_norm else None,
                 rotary=Rotary.build(head_dim or hidden_size // num_heads, rope_parameters),
                 dropout=attention_dropout,
                 implementation=attention,

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from jaxshard.models import blip2, gpt, opt, qwen2, sam, siglip, t5
+from jaxshard.models import blip2, gpt, opt, qwen2, qwen3, sam, siglip, t5
 from jaxshard.models.base import PretrainedModel
 
 CLASSES: dict[str, type[PretrainedModel]] = {
     name: getattr(family, name)
-    for family in (gpt, qwen2, opt, t5, sam, siglip, blip2)
+    for family in (gpt, qwen2, qwen3, opt, t5, sam, siglip, blip2)
     for name in family.__all__
     if PretrainedModel in getattr(getattr(family, name), "__mro__", ())
 }
@@ -16,6 +16,7 @@ _OLD_NAMES = {"T5WithLMHeadModel": "T5ForConditionalGeneration"}
 DEFAULT_CLASSES = {
     "gpt2": "GPT2LMHeadModel",
     "qwen2": "Qwen2ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
     "llama": "LlamaForCausalLM",
     "opt": "OPTForCausalLM",
     "t5": "T5ForConditionalGeneration",

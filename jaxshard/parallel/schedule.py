@@ -98,20 +98,24 @@ class Schedule:
         directions, microbatches, chunks = zip(*passes, strict=True)
         return list(directions), np.array(microbatches), np.array(chunks)
 
-    def __str__(self) -> str:
-        """A timeline, one line a stage: `F3` and `B3` are microbatch 3's passes, `F3.1` chunk 1."""
+    @property
+    def timeline(self) -> list[list[str]]:
+        """Each stage's passes: `F3` and `B3` are microbatch 3's, `F3.1` chunk 1's, "" is idle."""
         directions, microbatches, chunks = self._passes()
 
         def cell(column: int, stage: int) -> str:
             if microbatches[column, stage] < 0:
-                return "."
+                return ""
             chunk = f".{chunks[column, stage]}" if self.chunks > 1 else ""
             return f"{directions[column]}{microbatches[column, stage]}{chunk}"
 
-        rows = [[cell(c, stage) for c in range(len(directions))] for stage in range(self.stages)]
+        return [[cell(c, stage) for c in range(len(directions))] for stage in range(self.stages)]
+
+    def __str__(self) -> str:
+        rows = self.timeline
         width = max(len(text) for row in rows for text in row)
         return "\n".join(
-            f"stage {stage}: {' '.join(text.ljust(width) for text in row)}".rstrip()
+            f"stage {stage}: {' '.join((text or '.').ljust(width) for text in row)}".rstrip()
             for stage, row in enumerate(rows)
         )
 

@@ -48,6 +48,15 @@ def test_loss_and_every_gradient(architecture, mesh):
     assert_close(found, expected)
 
 
+def test_qwen3_with_padded_heads_and_through_its_cache():
+    theirs, folder = oracle.checkpoint("Qwen3ForCausalLM", head_dim=6, attention_bias=True)
+    model, batch = js.from_pretrained(folder, mesh=mesh_of("tensor=3")), text_batch()
+    assert_close(loss_and_grads(model, batch), oracle.loss_and_grads(theirs, batch))
+    ids = batch["input_ids"][:1]
+    cached = model(ids, cache=model.init_cache(1, 16)).logits
+    assert_close(cached, oracle.numpy(oracle.call(theirs, {"input_ids": ids}).logits))
+
+
 def logits_beside_pytorch(architecture, config, batch, **overrides):
     theirs, folder = oracle.checkpoint(architecture, **config)
     ours = nnx.jit(lambda model, batch: model(**batch).logits)

@@ -50,9 +50,7 @@ def config_for(architecture, **overrides):
         return transformers.T5Config(**common | _T5 | overrides)
     if architecture.startswith("GPT2"):
         return transformers.GPT2Config(**common | _GPT2 | _NO_DROPOUT | overrides)
-    kind = (
-        transformers.LlamaConfig if architecture.startswith("Llama") else transformers.Qwen2Config
-    )
+    kind = getattr(transformers, f"{architecture[:5]}Config")  # Qwen2, Qwen3 or Llama
     return kind(**common | _QWEN2 | overrides)
 
 

@@ -1,0 +1,66 @@
+"""Fine-tunes BLIP-2's Q-Former on captions, with the image encoder and language model frozen.
+
+    python examples/finetune_qformer.py --model Salesforce/blip2-opt-2.7b --mesh fsdp=-1
+
+The images are plain colours, drawn here. Put your own images and captions in `examples`.
+"""
+
+import argparse
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from flax import nnx
+from PIL import Image
+from transformers import AutoProcessor
+
+import jaxshard as js
+
+
+def examples() -> tuple[list[Image.Image], list[str]]:
+    colours = ["red", "green", "blue", "yellow", "purple", "orange", "white", "black"]
+    return [Image.new("RGB", (64, 64), c) for c in colours], [f"a {c} square\n" for c in colours]
+
+
+def as_batch(model: Any, processor: Any, images: list, captions: list[str]) -> dict[str, Any]:
+    if model.config.text_config.is_encoder_decoder:  # T5 reads a prompt, and answers
+        batch = processor(images, ["a photo of"] * len(images), return_tensors="np")
+        target = processor.tokenizer(captions, padding=True, return_tensors="np")
+    else:
+        batch = target = processor(images, captions, padding=True, return_tensors="np")
+    ids = target["input_ids"]
+    is_text = (target["attention_mask"] == 1) & (ids != model.config.image_token_index)
+    return {**batch, "labels": np.where(is_text, ids, -100)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--model", default="Salesforce/blip2-opt-2.7b", help="a hub id or a folder")
+    parser.add_argument("--mesh", type=js.parse_mesh, help="like fsdp=4,tensor=2")
+    parser.add_argument("--dtype", default="float32", help="to compute in; bfloat16 on a GPU")
+    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--learning-rate", type=float, default=1e-4)
+    parser.add_argument("--out", default="out/blip2", help="the folder to write")
+    args = parser.parse_args()
+    model = js.from_pretrained(args.model, mesh=args.mesh, param_dtype="float32", dtype=args.dtype)
+    processor = AutoProcessor.from_pretrained(args.model)
+    batch = js.shard_batch(as_batch(model, processor, *examples()), args.mesh)
+    wrt = js.select("qformer.*", "query_tokens", "language_projection.*")
+    optimizer = js.place(nnx.Optimizer(model, optax.adamw(args.learning_rate), wrt=wrt), args.mesh)
+    model.qformer.train()  # the frozen towers keep their dropout off
+
+    @nnx.jit(donate_argnums=(0, 1))
+    def step(model: Any, optimizer: nnx.Optimizer, batch: dict) -> jax.Array:
+        loss, grads = js.value_and_grad(model, batch, wrt=wrt)
+        optimizer.update(model, grads)
+        return loss
+
+    for number in range(1, args.steps + 1):
+        print(f"step {number}: loss {step(model, optimizer, batch):.4f}", flush=True)
+    js.save_pretrained(model, args.out)
+    print(f"wrote {args.out}")
+
+
+if __name__ == "__main__":
+    main()

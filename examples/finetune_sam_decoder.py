@@ -1,0 +1,65 @@
+"""Fine-tunes SAM's mask decoder on box prompts, with the image encoder frozen.
+
+    python examples/finetune_sam_decoder.py --steps 20
+
+The images are drawn here, and the task is one that SAM gets wrong at first: given a box round a
+disc, to mark only its left half. Put your own images, boxes and masks in `example`.
+"""
+
+import argparse
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from flax import nnx
+from transformers import AutoProcessor
+
+import jaxshard as js
+
+
+def example(random: np.random.Generator, side: int = 256) -> tuple[np.ndarray, list, np.ndarray]:
+    """An image, a box as (left, top, right, bottom), and the mask that is wanted."""
+    radius, (x, y) = random.uniform(0.1, 0.25) * side, random.uniform(0.3, 0.7, 2) * side
+    rows, columns = np.indices((side, side))
+    disc = np.hypot(columns - x, rows - y) < radius
+    image = random.normal(70, 10, (side, side, 3)) + disc[..., None] * random.uniform(60, 140, 3)
+    box = [x - radius, y - radius, x + radius, y + radius]
+    return image.clip(0, 255).astype(np.uint8), box, (disc & (columns < x)).astype(np.uint8)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--model", default="facebook/sam-vit-base", help="a hub id or a folder")
+    parser.add_argument("--images", type=int, default=2)
+    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--out", default="out/sam", help="the folder to write")
+    args = parser.parse_args()
+    model = js.from_pretrained(args.model, param_dtype="float32")
+    processor, random = AutoProcessor.from_pretrained(args.model), np.random.default_rng(0)
+
+    def encoded(image: np.ndarray, box: list, mask: np.ndarray) -> dict[str, Any]:
+        inputs = processor(image, segmentation_maps=mask, input_boxes=[[box]], return_tensors="np")
+        # The encoder is frozen, so each image goes through it once.
+        embeddings = model.get_image_embeddings(inputs["pixel_values"])
+        return {"image_embeddings": embeddings} | {k: inputs[k] for k in ("input_boxes", "labels")}
+
+    rows = [encoded(*example(random)) for _ in range(args.images)]
+    batch = jax.tree.map(lambda *arrays: np.concatenate(arrays), *rows)
+    wrt = js.select("mask_decoder.*")
+    optimizer = nnx.Optimizer(model, optax.adamw(1e-4), wrt=wrt)
+
+    @nnx.jit(donate_argnums=(0, 1))
+    def step(model: Any, optimizer: nnx.Optimizer, batch: dict) -> jax.Array:
+        loss, grads = js.value_and_grad(model, batch | {"multimask_output": False}, wrt=wrt)
+        optimizer.update(model, grads)
+        return loss
+
+    for number in range(1, args.steps + 1):
+        print(f"step {number}: loss {step(model, optimizer, batch):.4f}", flush=True)
+    js.save_pretrained(model, args.out)
+    print(f"wrote {args.out}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,115 @@
+"""Figures for notebooks. They need the `notebooks` extra, and each returns its Matplotlib axes."""
+
+import collections
+from typing import Any
+
+import numpy as np
+from flax import nnx
+
+from jaxshard.parallel.schedule import Schedule
+from jaxshard.text import printable
+from jaxshard.weights.parameters import stored_parameters
+
+__all__ = ["masks", "schedule", "shards"]
+
+_COLOURS = {"F": "#9ecae1", "B": "#fdae6b"}
+
+
+def _pyplot() -> Any:
+    try:
+        from matplotlib import pyplot
+    except ImportError:
+        raise ImportError(
+            "Drawing needs Matplotlib. Install it, or jaxshard's notebooks extra."
+        ) from None
+    return pyplot
+
+
+def _axes(ax: Any, width: float, height: float) -> Any:
+    return _pyplot().subplots(figsize=(width, height), layout="tight")[1] if ax is None else ax
+
+
+def _cell(ax: Any, box: tuple[float, ...], colour: Any, text: str) -> None:
+    left, top, width, height = box
+    ax.add_patch(_pyplot().Rectangle((left, top), width, height, fc=colour, ec="white"))
+    ax.text(left + width / 2, top + height / 2, text, ha="center", va="center", size=8)
+
+
+def masks(
+    image: Any,
+    masks: Any,
+    *,
+    points: Any = None,
+    labels: Any = None,
+    box: Any = None,
+    ax: Any = None,
+) -> Any:
+    """Masks over an image, each in its own colour, with the prompt that gave them.
+
+    Args:
+        masks: One boolean `[height, width]` mask, several, or what `automatic_masks` returned.
+        points: (x, y) pairs. Those whose entry in `labels` is 0 are drawn as background.
+        box: (left, top, right, bottom).
+    """
+    image = np.asarray(image)
+    found = np.asarray([getattr(each, "mask", each) for each in masks])
+    if found.size and (found.shape[-2:] != image.shape[:2] or found.dtype != bool):
+        raise ValueError(
+            f"The masks are {found.dtype} of shape {found.shape}, and the image is {image.shape}. "
+            "Pass boolean masks of the image's size, as SamPredictor and post_process_masks give."
+        )
+    ax = _axes(ax, 5, 5 * image.shape[0] / image.shape[1])
+    overlay, palette = np.zeros((*image.shape[:2], 4)), _pyplot().get_cmap("tab10")
+    largest_first = sorted(found.reshape(-1, *image.shape[:2]), key=np.sum, reverse=True)
+    for number, mask in enumerate(largest_first):
+        overlay[mask] = palette(number % palette.N, alpha=0.6)
+    ax.imshow(image, cmap="gray")
+    ax.imshow(overlay)
+    if points is not None:
+        x, y = np.reshape(points, (-1, 2)).T
+        wanted = np.ones(len(x)) if labels is None else np.ravel(labels)
+        ax.scatter(x, y, 160, np.where(wanted, "lime", "red"), "*", edgecolors="black")
+    if box is not None:
+        size = (box[2] - box[0], box[3] - box[1])
+        ax.add_patch(_pyplot().Rectangle(box[:2], *size, fill=False, ec="lime", lw=2))
+    ax.set_axis_off()
+    return ax
+
+
+def shards(model: nnx.Module, name: str, *, ax: Any = None) -> Any:
+    """Which devices hold each part of a weight, as it lies in memory.
+
+    Args:
+        name: A tensor's name in `js.state_dict(model)`.
+    """
+    parameter = next((each for each in stored_parameters(model) if name in each.names), None)
+    if parameter is None:
+        raise ValueError(f"The model has no tensor {name!r}. js.state_dict(model) lists the names.")
+    array, slots = parameter.variable.get_value(), parameter.slots
+    shape, holders = array.shape[slots is not None :], collections.defaultdict(list)
+    for device, index in array.sharding.devices_indices_map(array.shape).items():
+        parts = [range(size)[part] for size, part in zip(array.shape, index, strict=True)]
+        if slots is None or name in [parameter.name_of.get(slots[i]) for i in parts.pop(0)]:
+            down, across = ([range(1), range(1), *parts][i] for i in (2 if shape[1:] else 0, -1))
+            holders[across.start, down.start, len(across), len(down)].append(device.id)
+    ax, palette = _axes(ax, 4, 3), _pyplot().get_cmap("Set3")
+    for number, (box, devices) in enumerate(holders.items()):
+        _cell(ax, box, palette(number % palette.N), ", ".join(map(str, sorted(devices))))
+    rows, columns = (shape[0] if shape[1:] else 1), (shape[-1] if shape else 1)
+    ax.set(xlim=(0, columns), ylim=(rows, 0), xticks=[0, columns], yticks=[0, rows])
+    ax.set_title(printable(name), size=9, parse_math=False)
+    return ax
+
+
+def schedule(schedule: Schedule, *, ax: Any = None) -> Any:
+    """A pipeline's timeline: each stage's forward (F) and backward (B) passes, by microbatch."""
+    timeline = schedule.timeline
+    ax = _axes(ax, 1 + 0.4 * len(timeline[0]), 1 + 0.35 * schedule.stages)
+    for stage, passes in enumerate(timeline):
+        for time, text in enumerate(passes):
+            if text:
+                _cell(ax, (time, stage - 0.5, 1, 1), _COLOURS[text[0]], text)
+    ax.set(xlim=(0, len(timeline[0])), ylim=(schedule.stages - 0.5, -0.5), xticks=[])
+    ax.set(yticks=range(schedule.stages), ylabel="stage")
+    ax.set_title(f"{schedule.name}: idle {schedule.idle_share:.0%}", size=10)
+    return ax

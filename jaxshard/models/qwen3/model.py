@@ -1,0 +1,21 @@
+"""Qwen3: Qwen2's decoder with a norm on each head's queries and keys."""
+
+from typing import Any
+
+from jaxshard.models.decoder_heads import CausalLM
+from jaxshard.models.qwen2 import Qwen2Model
+from jaxshard.models.qwen3.table import TABLE
+
+
+class Qwen3Model(Qwen2Model):
+    """Qwen3 with no head."""
+
+    model_type, table = "qwen3", TABLE
+
+    def layer_options(self) -> dict[str, Any]:
+        bias = self.config.attention_bias
+        return {"qkv_bias": bias, "output_bias": bias, "head_norm": True}
+
+
+class Qwen3ForCausalLM(CausalLM, base=Qwen3Model):
+    """Qwen3 as a language model."""

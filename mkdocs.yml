@@ -1,0 +1,35 @@
+site_name: jaxshard
+site_description: Flax NNX transformers that run on any jax.sharding mesh
+theme: { name: readthedocs, highlightjs: false }
+nav:
+  - index.md
+  - models.md
+  - vision.md
+  - blip2.md
+  - parallelism.md
+  - training.md
+  - checkpoints.md
+  - lora.md
+  - generation.md
+  - weights.md
+  - attention.md
+  - planning.md
+  - performance.md
+  - migrating.md
+  - architecture.md
+  - adding-a-model.md
+  - api.md
+validation: { anchors: warn }
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            docstring_options: { warnings: false }
+            filters: ["!^_", "^__call__$"]
+            heading_level: 3
+            merge_init_into_class: true
+            show_root_full_path: false
+            show_source: false

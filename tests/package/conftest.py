@@ -1,0 +1,90 @@
+"""A user's folder, where tiny models lie under the published names and so are found first."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import filelock
+import huggingface_hub
+import pytest
+import skimage.data
+import transformers
+from flax import nnx
+from PIL import Image
+
+import jaxshard as js
+from tests.support import ROOT, config_for
+from tests.support.blip2 import CAPTIONS
+
+_LAYERS = {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 2}
+_TOWER = _LAYERS | {"intermediate_size": 32}
+SHRUNK = {
+    "distilbert/distilgpt2": _LAYERS,
+    "HuggingFaceTB/SmolLM2-135M-Instruct": _TOWER | {"num_key_value_heads": 1, "head_dim": 8},
+    "facebook/sam-vit-base": {
+        "vision_config": _LAYERS | {"mlp_dim": 32, "global_attn_indexes": [1]}
+    },
+    "google/siglip-base-patch16-224": {
+        "text_config": _TOWER | {"projection_size": 16},
+        "vision_config": _TOWER,
+    },
+}
+
+
+def _save_tiny(config, folder):
+    js.save_pretrained(js.from_config(config, rngs=nnx.Rngs(0)), folder, overwrite=True)
+
+
+def _write_models(home):
+    for name, sizes in SHRUNK.items():
+        wanted = {"allow_patterns": ["*.json", "*.txt", "*.model"], "ignore_patterns": ["*/*"]}
+        shutil.copytree(huggingface_hub.snapshot_download(name, **wanted), home / name)
+        for weights in (home / name).glob("*.safetensors"):  # if the cache holds them
+            weights.unlink()
+        config = transformers.AutoConfig.from_pretrained(home / name)
+        for field, value in sizes.items():
+            is_part = isinstance(value, dict)
+            (getattr(config, field) if is_part else config).update(
+                value if is_part else {field: value}
+            )
+        _save_tiny(config, home / name)
+    shutil.copytree(home / "distilbert/distilgpt2", home / "openai-community/gpt2")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(
+        home / "distilbert/distilgpt2", pad_token="<pad>", add_bos_token=True
+    )
+    images = transformers.BlipImageProcessorPil(size={"height": 8, "width": 8})
+    processor = transformers.Blip2Processor(images, tokenizer, num_query_tokens=3)
+    text = ("OPTForCausalLM", {"vocab_size": len(tokenizer)})
+    config = config_for(CAPTIONS, text=text, image_token_index=tokenizer.vocab["<image>"])
+    _save_tiny(config, home / "Salesforce/blip2-opt-2.7b")
+    processor.save_pretrained(home / "Salesforce/blip2-opt-2.7b")
+
+
+@pytest.fixture(scope="session")
+def _models(tmp_path_factory):
+    shared = tmp_path_factory.getbasetemp()
+    home = (shared.parent if "PYTEST_XDIST_WORKER" in os.environ else shared) / "models"
+    with filelock.FileLock(f"{home}.lock"):
+        if not (home / "photo.jpg").exists():
+            _write_models(home)
+            Image.fromarray(skimage.data.astronaut()).save(home / "photo.jpg")
+    return home
+
+
+@pytest.fixture
+def shell(_models, tmp_path):
+    """Runs a command in a new folder outside the checkout, and returns what it printed."""
+    for entry in (*_models.iterdir(), ROOT / "examples"):
+        (tmp_path / entry.name).symlink_to(entry)
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{env['PATH']}"
+
+    def run(command, stdin=None):
+        options = {"cwd": tmp_path, "env": env, "capture_output": True, "text": True}
+        result = subprocess.run(command, shell=True, input=stdin, timeout=900, **options)
+        assert result.returncode == 0, f"{command}\n{result.stdout}{result.stderr}"
+        return result.stdout
+
+    return run

@@ -1,0 +1,45 @@
+import sys
+
+import numpy as np
+import pytest
+
+import jaxshard as js
+from tests.support import tiny
+
+pytestmark = pytest.mark.package
+
+
+def cells(ax):
+    boxes = (tuple(patch.get_bbox().bounds) for patch in ax.patches)
+    return {text.get_text(): box for text, box in zip(ax.texts, boxes, strict=True)}
+
+
+def test_shards_shows_the_devices_of_that_layer_s_stage():
+    model = tiny(mesh="data=2,pipeline=2,tensor=2")
+    drawn = cells(js.drawing.shards(model, "transformer.h.1.mlp.c_fc.weight"))
+    assert drawn == {"2, 6": (0, 0, 64, 32), "3, 7": (64, 0, 64, 32)}
+    assert [*cells(js.drawing.shards(model, "transformer.ln_f.bias")).values()] == [(0, 0, 32, 1)]
+    with pytest.raises(ValueError, match="no tensor 'wte'"):
+        js.drawing.shards(model, "wte")
+
+
+def test_a_schedule_has_a_cell_for_each_pass():
+    ax = js.drawing.schedule(js.Schedule("1f1b", 2, 3))
+    assert sorted(text.get_text() for text in ax.texts) == sorted(
+        2 * [d + m for d in "FB" for m in "012"]
+    )
+
+
+def test_masks_colour_their_own_pixels():
+    image, mask = np.zeros((4, 6, 3), np.uint8), np.arange(24).reshape(4, 6) < 5
+    for masks, expected in ((mask, mask), ([mask, ~mask], True), ([], False)):
+        overlay = js.drawing.masks(image, masks, points=(1, 1)).images[1].get_array()
+        assert ((overlay[..., 3] > 0) == expected).all()
+    with pytest.raises(ValueError, match="boolean masks of the image's size"):
+        js.drawing.masks(image, mask.T)
+
+
+def test_without_matplotlib_it_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    with pytest.raises(ImportError, match="notebooks extra"):
+        js.drawing.schedule(js.Schedule("1f1b", 2, 3))

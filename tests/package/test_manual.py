@@ -1,0 +1,59 @@
+"""Every code block in the README and the docs, run as a user would paste it."""
+
+import re
+import textwrap
+
+import pytest
+
+from tests.support import ROOT
+
+pytestmark = pytest.mark.package
+
+PAGES = {path.name: path.read_text() for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
+# Commands that cannot run from here, and what runs them.
+ELSEWHERE = {
+    "pip install .": "make test-package",
+    "make demo": "tests/cli/test_finetune_example.py",
+    "make test": ".ci/run",
+    "srun python examples/finetune.py": "tests/parallel/test_several_hosts.py",
+    "python -m benchmarks.gpu": "tests/benchmarks/test_gpu.py",
+}
+
+
+def blocks(page, language):
+    found = re.findall(r"^ *```(\w*)\n(.*?)^ *```$", PAGES[page], re.M | re.S)
+    assert {kind for kind, _ in found} <= {"python", "sh", "text"}
+    return [textwrap.dedent(code) for kind, code in found if kind == language]
+
+
+def commands(page):
+    lines = "".join(blocks(page, "sh")).splitlines()
+    return [line for line in lines if not line.startswith(("#", *ELSEWHERE))]
+
+
+@pytest.mark.parametrize("page", sorted(page for page in PAGES if blocks(page, "python")))
+def test_python(page, shell):
+    start = blocks("index.md", "python")[:1] if "index.md#the-loop" in PAGES[page] else []
+    shell("python -", "\n".join(start + blocks(page, "python")))
+
+
+@pytest.mark.parametrize("page", sorted(page for page in PAGES if commands(page)))
+def test_commands(page, shell):
+    for command in commands(page):
+        printed = shell(command + " --top 1" * command.startswith("jaxshard plan"))
+        if command.startswith("jaxshard plan"):
+            assert re.search(r"^fits +yes", printed, re.M)
+        if command.startswith("python examples"):
+            losses = [float(loss) for loss in re.findall(r"loss (\S+)", printed)]
+            assert losses[-1] < losses[0] and "wrote out/" in printed
+
+
+def test_the_site_builds_with_every_public_name(shell, tmp_path):
+    shell(f"mkdocs build --strict --config-file '{ROOT}/mkdocs.yml' --site-dir '{tmp_path}/site'")
+    reference = (tmp_path / "site/api/index.html").read_text()
+    names = shell(
+        "python -c 'import jaxshard as js; print(*js.__all__, *js.layers.__all__)'"
+    ).split()
+    assert [
+        name for name in names if not re.search(rf'id="jaxshard[\w.]*[.-]?{name}', reference)
+    ] == []
