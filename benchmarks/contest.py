@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import math
 import multiprocessing
 import re
 import resource
@@ -14,6 +15,7 @@ from typing import Any
 
 # A contender sets itself up, and returns the work to time. The work waits for its own result.
 Contender = Callable[[], Callable[[], Any]]
+OUT_OF_TIME = "out of time"
 
 
 class UnavailableError(Exception):
@@ -22,7 +24,7 @@ class UnavailableError(Exception):
 
 @dataclasses.dataclass
 class Result:
-    output: Any = None  # of the first run
+    output: Any = None  # of the last run
     first_seconds: float = 0.0  # with compilation
     times: list[float] = dataclasses.field(default_factory=list)
     peak_bytes: int = 0
@@ -61,10 +63,13 @@ def contest(
     rounds: int,
     limit: float,
     warm_up_together: bool = False,
+    deadline: float = math.inf,
 ) -> dict[str, Result]:
-    """Runs each contender once to warm up, then `rounds` times in turn, within `limit` seconds."""
-    deadline = time.monotonic() + limit
-    entrants = {name: _Entrant(processes, each, deadline) for name, each in contenders.items()}
+    """Runs each contender once to warm up, then `rounds` times in turn.
+
+    A run may take `limit` seconds, and must end by `deadline` on the monotonic clock.
+    """
+    entrants = {name: _Entrant(processes, c, limit, deadline) for name, c in contenders.items()}
     try:
         for entrant in entrants.values():
             entrant.ask()
@@ -82,14 +87,15 @@ def contest(
 
 
 class _Entrant:
-    def __init__(self, processes: Any, contender: Contender, deadline: float) -> None:
-        self.result, self.deadline = Result(), deadline
+    def __init__(self, processes: Any, contender: Contender, limit: float, deadline: float) -> None:
+        self.result, self.limit, self.deadline = Result(), limit, deadline
         self.pipe, other_end = processes.Pipe()
         self.process = processes.Process(target=_serve, args=(contender, other_end))
         self.process.start()
         other_end.close()
 
     def ask(self) -> None:
+        self.due = min(time.monotonic() + self.limit, self.deadline)
         if not self.result.problem:
             try:
                 self.pipe.send("run")
@@ -101,8 +107,8 @@ class _Entrant:
         if result.problem:
             return
         try:
-            on_time = self.pipe.poll(max(0, self.deadline - time.monotonic()))
-            news: Any = self.pipe.recv() if on_time else {"error": "out of time"}
+            on_time = self.pipe.poll(max(0, self.due - time.monotonic()))
+            news: Any = self.pipe.recv() if on_time else {"error": OUT_OF_TIME}
         except (EOFError, OSError):
             self.process.join()
             news = {"error": f"its process ended with status {self.process.exitcode}"}
@@ -125,7 +131,9 @@ def _serve(contender: Contender, pipe: Any) -> None:
             started = time.perf_counter()
             output = work()
             seconds = time.perf_counter() - started
-            news = {"output": output, "first_seconds": seconds} if first else {"times": [seconds]}
+            news = {"output": output} | (
+                {"first_seconds": seconds} if first else {"times": [seconds]}
+            )
         except UnavailableError as reason:
             news = {"unavailable": str(reason)}
         except Exception as error:

@@ -31,8 +31,8 @@ def example(random: np.random.Generator, side: int = 256) -> tuple[np.ndarray, l
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="facebook/sam-vit-base", help="a hub id or a folder")
-    parser.add_argument("--images", type=int, default=2)
-    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--images", type=int, default=2, help="how many to draw")
+    parser.add_argument("--steps", type=int, default=20, help="each on all the images")
     parser.add_argument("--out", default="out/sam", help="the folder to write")
     args = parser.parse_args()
     model = js.from_pretrained(args.model, param_dtype="float32")

@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks.contest import Result, contest, fresh_processes, named
 from benchmarks.cpu import rows
 
-_LIMIT = 1200  # seconds for a row
+_LIMIT = 1200  # seconds for a run
 _OURS, _THEIRS = "benchmarks.cpu.ours", "benchmarks.cpu.theirs"
 
 
@@ -54,10 +54,14 @@ def figures(row: rows.Row, results: dict[str, Result], limits: tuple[float, floa
     for name in ("jaxshard", "eager"):
         if results[name].problem:
             raise SystemExit(f"{row.title}, {name}: {results[name].problem}")
-    found, expected = (np.asarray(each.output, np.float64) for each in (ours, results["eager"]))
-    error = np.linalg.norm(found - expected) / np.linalg.norm(expected)
-    if not error <= (0 if row.work == "decode" else 1e-4):
-        raise SystemExit(f"{row.title}: the outputs differ by {error:.1e}.")
+    for name, peer in results.items():
+        if peer.problem:
+            print(f"{row.title}, {name}: left out, as {peer.problem}")
+            continue
+        found, expected = (np.asarray(each.output, np.float64) for each in (ours, peer))
+        error = np.linalg.norm(found - expected) / np.linalg.norm(expected)
+        if not error <= (0 if row.work == "decode" else 1e-4):
+            raise SystemExit(f"{row.title}: our output and the {name} one differ by {error:.1e}.")
     least = max(row.flops / limits[0], row.traffic / limits[1])
     runs = {
         name: {
@@ -69,16 +73,14 @@ def figures(row: rows.Row, results: dict[str, Result], limits: tuple[float, floa
         for name, result in results.items()
         if not result.problem
     }
-    peer = min(run["seconds"] for name, run in runs.items() if name != "jaxshard")
-    return {"title": row.title, "target": row.target, "ratio": peer / ours.seconds, "runs": runs}
+    best = min(run["seconds"] for name, run in runs.items() if name != "jaxshard")
+    return {"title": row.title, "target": row.target, "ratio": best / ours.seconds, "runs": runs}
 
 
 def show(found: Any) -> None:
     print(
         f"{found['title']}: {found['ratio']:.2f} times PyTorch's speed (target {found['target']})"
     )
-    if "compiled" not in found["runs"]:
-        print("  without torch.compile")
     for name, run in found["runs"].items():
         print(
             f"  {name:<9}{run['seconds']:7.2f} s {run['share_of_limit']:5.0%} of the limit, "

@@ -21,7 +21,7 @@ def product(height: int, side: int) -> Work:
 
 
 def train(settings: dict[str, Any]) -> Work:
-    """Dropout's masks differ between libraries, so the output is the first loss with it off."""
+    """The output is the loss before training and, if no dropout is on, after the updates."""
     model, ids = js.from_pretrained(rows.GPT2, **settings), rows.tokens(2, 512)
     batch = {"input_ids": ids, "labels": ids}
     before = float(model(**batch).loss)
@@ -81,7 +81,9 @@ def _half(rank: int, address: str, folder: str) -> Work:
     batch = js.shard_batch({"input_ids": ids, "labels": ids}, mesh)
     step = nnx.jit(js.value_and_grad)
 
-    def work() -> float:
-        return float(jax.block_until_ready(step(model, batch))[0])
+    def work() -> list[float]:
+        loss, grads = jax.block_until_ready(step(model, batch))
+        first_norm = grads["model"]["stack"]["layers"]["attention_norm"]["scale"][...]
+        return [float(loss), 100 * float(np.linalg.norm(np.asarray(first_norm)[0]))]
 
     return work

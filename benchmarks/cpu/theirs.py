@@ -111,10 +111,10 @@ def _half(rank: int, address: str, folder: str, compiled: bool) -> Work:
     parallel.parallelize_module(model, mesh, ends)
     ids, call = torch.from_numpy(rows.tokens(2, 256)), torch.compile(model) if compiled else model
 
-    def work() -> float:
+    def work() -> list[float]:
         model.zero_grad()
         loss = call(ids, labels=ids, use_cache=False).loss
         loss.backward()
-        return loss.item()
+        return [loss.item(), 100 * model.model.layers[0].input_layernorm.weight.grad.norm().item()]
 
     return work

@@ -13,7 +13,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from benchmarks.contest import Result, contest, quick_processes
+from benchmarks.contest import OUT_OF_TIME, Result, contest, quick_processes
 from benchmarks.gpu import devices, kernels, models
 from jaxshard.planning.hardware import GPUS
 
@@ -30,15 +30,19 @@ class Run:
         self.path, self.smoke, self.failures = path, smoke, 0
         self.deadline = time.monotonic() + _SECONDS
         self.processes = quick_processes(_PRELOADED)
+        self.hung: set[str] = set()
         self.peak: float | None = None
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text("")
 
-    def race(self, contenders: dict[str, Any], rounds: int) -> dict[str, Result]:
-        limit = min(_CASE_SECONDS, self.deadline - time.monotonic())
-        return contest(
-            contenders, self.processes, rounds=rounds, limit=limit, warm_up_together=True
-        )
+    def race(self, contenders: dict[Any, Any], rounds: int) -> dict[Any, Result]:
+        """A back end that has hung once is left out, so that it cannot use up the time."""
+        going = {key: each for key, each in contenders.items() if key[1] not in self.hung}
+        limits: Any = {"limit": _CASE_SECONDS, "deadline": self.deadline}
+        results = contest(going, self.processes, rounds=rounds, warm_up_together=True, **limits)
+        self.hung |= {key[1] for key, result in results.items() if result.error == OUT_OF_TIME}
+        skipped = Result(unavailable="it ran out of time earlier")
+        return {key: results.get(key, skipped) for key in contenders}
 
     def record(self, line: str, **fields: Any) -> None:
         print(line, flush=True)
@@ -87,7 +91,7 @@ class Run:
 
 
 def _describe(run: Run) -> None:
-    found = run.race({"device": devices.platform_and_kind}, 0)["device"]
+    (found,) = run.race({("machine", "jax"): devices.platform_and_kind}, 0).values()
     platform, kind = found.output or (found.problem, None)
     if platform != ("cpu" if run.smoke else "gpu"):
         sys.exit(f"JAX found no GPU ({platform}). Install the cuda extra, or pass --smoke.")

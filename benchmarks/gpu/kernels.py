@@ -62,6 +62,9 @@ CHECKED = {
     "dropout, head 88": Call(2, 257, 257, 2, 2, 88, "dropout_rate"),
     "dense bias, head 72": Call(2, 300, 200, 2, 2, 72, "bias key_mask"),
     "factored bias, head 80": Call(2, 196, 196, 2, 2, 80, "factored"),
+    "factored bias, SAM's grid": Call(1, 256, 4096, 2, 2, 80, "factored"),
+    "causal, head 128": Call(1, 1024, 1024, 2, 2, 128, "causal"),
+    "bias and dropout, head 64": Call(2, 512, 512, 2, 2, 64, "bias dropout_rate"),
 }
 TIMED = {
     "4,096 x 128": Call(4, 4096, 4096, 16, 16, 128),

@@ -12,11 +12,12 @@ _HIDDEN = -(2.0**15)  # finite in float16, and no score can make up for it
 
 def attend(q: jax.Array, k: jax.Array, v: jax.Array, terms: Terms, settings: Settings) -> jax.Array:
     """One shard's output. JAX differentiates it."""
-    lengths, bias, sees_a_key = (q.shape[1], k.shape[1]), None, jnp.array(True)
-    causal = terms.triangle is not None and not jax.tree.leaves(terms.biases)
+    lengths, dense, sees_a_key = (q.shape[1], k.shape[1]), None, jnp.array(True)
+    has_bias = bool(jax.tree.leaves(terms.biases))
+    causal = terms.triangle is not None and not has_bias
     if jax.tree.leaves(terms) and not causal:
         lengths = (round_up(lengths[0], 2), round_up(lengths[1], 2))  # for a gradient with a bias
-        bias, sees_a_key = _as_bias(terms, q, k, lengths)
+        dense, sees_a_key = _as_bias(terms, q, k, lengths)
     depth = round_up(q.shape[3], 8)
 
     def padded(array: jax.Array, side: int) -> jax.Array:
@@ -26,7 +27,9 @@ def attend(q: jax.Array, k: jax.Array, v: jax.Array, terms: Terms, settings: Set
         padded(q, 0),
         padded(k, 1),
         padded(v, 1),
-        bias=bias,
+        bias=dense if has_bias else None,
+        # As a mask it gets no gradient. A row that sees nothing is zeroed below.
+        mask=None if has_bias or dense is None else (dense == 0) | ~sees_a_key.swapaxes(1, 2),
         scale=settings.scale,
         is_causal=causal,
         implementation="xla" if settings.interpret else "cudnn",

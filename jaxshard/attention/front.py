@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
+from jaxshard.arrays import as_array
 from jaxshard.attention import backends, cudnn, reference, sharded
 from jaxshard.attention.factored import FactoredBias
 from jaxshard.attention.terms import Settings, Terms, mask_terms
 from jaxshard.noise import check_rate, noise_factors, seed_from
 from jaxshard.parallel.layout import Layout, MeshLike
 from jaxshard.parallel.mesh import MESH_AXES
-from jaxshard.parallel.placement import as_array
 from jaxshard.trees import inspected, is_traced, jit_arrays
 
 

@@ -67,7 +67,7 @@ def _by_tile(terms: Terms, counts: tuple[int, int]) -> Terms:
         return term.reshape(len(term), min(counts[0], term.shape[2]), 1, -1)
 
     def of_keys(term: jax.Array) -> jax.Array:
-        return term.reshape(len(term), 1, counts[1], -1)
+        return term.reshape(len(term), 1, min(counts[1], term.shape[3]), -1)
 
     queries = jax.tree.map(of_queries, terms.only(("first_key", "last_key", "query_segment")))
     return queries.updated(jax.tree.map(of_keys, terms.only(("key_index", "key_segment"))))

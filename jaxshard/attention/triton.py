@@ -49,7 +49,6 @@ class _Kernel:
     lengths: tuple[int, int]
     group: int
     warps: int
-    stages: int
     grid_width: int  # of a factored bias
 
     @classmethod
@@ -70,7 +69,7 @@ class _Kernel:
         warps = 8 if depth >= 128 or height == 128 else 4
         grid_width = 0 if terms.factors is None else terms.factors.columns.shape[3]
         group = q.shape[2] // k.shape[2]
-        return cls(settings, height, width, depth, lengths, group, warps, 2, grid_width)
+        return cls(settings, height, width, depth, lengths, group, warps, grid_width)
 
     @property
     def counts(self) -> tuple[int, int]:
@@ -154,7 +153,7 @@ class _Kernel:
             functools.partial(body, self),
             out_shape=jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), results),
             grid=grid,
-            compiler_params=pl_triton.CompilerParams(num_warps=self.warps, num_stages=self.stages),
+            compiler_params=pl_triton.CompilerParams(num_warps=self.warps, num_stages=2),
             interpret=self.settings.interpret,
             name=f"flash{body.__name__}",
         )(*inputs)

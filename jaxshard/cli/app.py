@@ -133,18 +133,20 @@ def generate(
     ] = "",
     image: Annotated[Path | None, typer.Option(help="A picture for BLIP-2 to describe.")] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Apply the model's chat template.")] = False,
-    max_new_tokens: int = 64,
+    max_new_tokens: Annotated[int, typer.Option(help="The most tokens to add.")] = 64,
     temperature: Annotated[float | None, typer.Option(help="Sample; 0 is greedy.")] = None,
     top_k: Annotated[int | None, typer.Option(help="Sample from the likeliest k.")] = None,
     top_p: Annotated[float | None, typer.Option(help="Sample from this much probability.")] = None,
     min_p: Annotated[
         float | None, typer.Option(help="Sample above this share of the best.")
     ] = None,
-    repetition_penalty: float | None = None,
+    repetition_penalty: Annotated[
+        float | None, typer.Option(help="Above 1, discourages tokens already seen.")
+    ] = None,
     num_beams: Annotated[
         int | None, typer.Option(help="Beam search, which prints at the end.")
     ] = None,
-    seed: int | None = None,
+    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
     dtype: Annotated[
         str | None, typer.Option(help="By default the stored type; float32 on a CPU.")
     ] = None,

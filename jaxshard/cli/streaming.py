@@ -5,11 +5,11 @@ from typing import Any
 
 import jax
 import transformers
-from PIL import Image, ImageOps
 
 import jaxshard
 from jaxshard.generation.options import Options
 from jaxshard.generation.requests import language_model_of
+from jaxshard.models.pictures import as_picture
 from jaxshard.text import printable
 from jaxshard.weights.source import Source
 
@@ -67,6 +67,6 @@ def _tokens(tokenizer: Any, prompt: str, chat: bool, source: str) -> list[int]:
 
 
 def _pixels(folder: Path | None, image: Path) -> dict[str, Any]:
-    picture = ImageOps.exif_transpose(Image.open(image.expanduser())).convert("RGB")
+    picture = as_picture(image)
     processor = transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
     return dict(processor(images=picture, return_tensors="np"))

@@ -20,6 +20,8 @@ from jaxshard.trees import eval_view
 
 
 class Generated(NamedTuple):
+    """What `generate` returns with `output_log_probs`."""
+
     sequences: np.ndarray  # the prompt, then the new tokens
     log_probs: np.ndarray  # [rows, new tokens]: the model's own, before any filter; 0 after the end
     sequences_scores: np.ndarray | None  # of beam search

@@ -1,4 +1,4 @@
-"""The keys and values that decoding keeps, and running a layer stack over them."""
+"""The keys and values that decoding keeps."""
 
 from typing import Any, NamedTuple
 

@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxshard.arrays import as_array
+from jaxshard.errors import check_count
 from jaxshard.layers.base import Initializer, Layer, LayerOptions, Normal
 from jaxshard.padding import round_up
 from jaxshard.parallel.layout import check_not_explicit
-from jaxshard.parallel.placement import as_array
 from jaxshard.trees import inspected, jit_arrays
 
 IGNORED = -100  # the label that counts for nothing
@@ -98,8 +99,7 @@ class VocabParallelEmbedding(Embedding):
         embedding_init: Initializer | None = None,
         **options: Unpack[LayerOptions],
     ) -> None:
-        if not isinstance(vocab_multiple, int) or vocab_multiple < 1:
-            raise ValueError(f"vocab_multiple={vocab_multiple!r}: give a whole number from 1 up.")
+        check_count("vocab_multiple", vocab_multiple)
         self.vocab_multiple = vocab_multiple
         self.adapter: Any = nnx.data(None)  # of the head; look-ups do not use it
         self.padding_idx = None if padding_idx is None else padding_idx % num_embeddings

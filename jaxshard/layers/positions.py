@@ -5,8 +5,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxshard.arrays import as_array
 from jaxshard.attention.front import as_keep_mask
-from jaxshard.parallel.placement import as_array
 
 
 def split_mask(attention_mask: Any) -> tuple[Any, Any]:

@@ -87,6 +87,7 @@ class PretrainedModel(Layer):
 
     @property
     def config(self) -> Any:
+        """The transformers config."""
         return self.origin.config
 
     def reconfigure(self, **fields: Any) -> None:
@@ -103,6 +104,7 @@ class PretrainedModel(Layer):
 
     @property
     def mesh(self) -> Any:
+        """The mesh that the weights lie on, or None."""
         return self.layout.mesh
 
     def __call__(

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxshard.arrays import as_array
 from jaxshard.layers.embedding import IGNORED, checked_ids
 from jaxshard.layers.outputs import loss_fields
-from jaxshard.parallel.placement import as_array
 
 SINGLE_LABEL, MULTI_LABEL = "single_label_classification", "multi_label_classification"
 REGRESSION = "regression"

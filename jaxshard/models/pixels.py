@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
+from jaxshard.arrays import as_array
 from jaxshard.layers.images import pair
-from jaxshard.parallel.placement import as_array
 
 
 class ImageInputs(NamedTuple):

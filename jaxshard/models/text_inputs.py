@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxshard.arrays import as_array
 from jaxshard.layers.embedding import IGNORED, checked_ids
 from jaxshard.layers.positions import document_starts, positions_from, split_mask
-from jaxshard.parallel.placement import as_array
 from jaxshard.trees import jit_arrays
 
 

@@ -11,6 +11,7 @@ import jax
 from flax import nnx
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
+from jaxshard.errors import check_count
 from jaxshard.parallel.mesh import MESH_AXES
 from jaxshard.trees import map_variables, metadata
 
@@ -72,8 +73,7 @@ class Layout:
                     "them to Layout.of, or pass a plain mesh."
                 )
             return mesh
-        if not isinstance(pipeline_chunks, int) or pipeline_chunks < 1:
-            raise ValueError(f"pipeline_chunks={pipeline_chunks!r}: give a whole number from 1 up.")
+        check_count("pipeline_chunks", pipeline_chunks)
         if mesh is None:
             return cls()
         if not isinstance(mesh, Mesh | AbstractMesh):
@@ -184,6 +184,15 @@ class Layout:
             return value if split is None else self.pin(value, *split)
 
         return map_variables(pinned, tree)
+
+    def abstract(self, tree: T) -> T:
+        """Every variable as a shape with its stored sharding."""
+
+        def described(variable: nnx.Variable) -> jax.ShapeDtypeStruct:
+            value, sharding = variable.get_value(), self.sharding(*self.storage_of(variable) or ())
+            return jax.ShapeDtypeStruct(value.shape, value.dtype, sharding=sharding)
+
+        return map_variables(described, tree)
 
     def per_shard(self, function: Callable[..., T], in_specs: Any, out_specs: Any) -> Callable:
         """`shard_map` over the whole mesh; with no mesh, the function itself."""

@@ -10,57 +10,11 @@ from flax import nnx
 from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxshard.arrays import as_arrays
 from jaxshard.parallel.layout import Layout, MeshLike, Rules, with_auto_axes
 from jaxshard.trees import is_traced
 
 T = TypeVar("T")
-
-
-def as_array(value: Any, name: str) -> Any:
-    """A JAX array as it is; anything else as NumPy, narrowed to the types that JAX computes in."""
-    if isinstance(value, jax.Array):
-        return value
-    try:
-        array = np.asarray(value)
-    except ValueError:
-        array = np.empty(0, object)
-    if array.dtype == object:
-        raise ValueError(
-            f"{name} is not a rectangular array of numbers. Pad its rows to one length, as with "
-            "tokenizer(..., padding=True)."
-        )
-    if array.dtype.kind in "US":
-        raise ValueError(f"{name} holds text. Tokenize it, or leave it out of the batch.")
-    narrow = jax.dtypes.canonicalize_dtype(array.dtype)
-    if array.dtype.kind in "iu" and narrow != array.dtype and array.size:
-        limits = np.iinfo(narrow)
-        for extreme in (int(array.min()), int(array.max())):
-            if not limits.min <= extreme <= limits.max:
-                raise ValueError(
-                    f"{name} holds {extreme}, which JAX would wrap round: {narrow} runs from "
-                    f"{limits.min} to {limits.max}. Correct the value, or leave it out."
-                )
-    return array.astype(narrow, copy=False)
-
-
-def as_arrays(batch: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """`as_array` over a batch, which may nest. Python scalars and None stay as they are."""
-    if not isinstance(batch, Mapping):
-        raise TypeError(
-            f"The batch is a {type(batch).__name__}. Pass a mapping from argument names to "
-            "arrays, such as {'input_ids': ...}."
-        )
-
-    def convert(value: Any, name: str) -> Any:
-        if isinstance(value, Mapping):
-            return as_arrays(value, f"{name}.")
-        if isinstance(value, tuple) and all(hasattr(item, "shape") for item in value):
-            return jax.tree.map(lambda item: as_array(item, name), value)
-        if value is None or isinstance(value, bool | int | float):
-            return value
-        return as_array(value, name)
-
-    return {key: convert(value, f"{prefix}{key}") for key, value in batch.items()}
 
 
 def shard_batch(

@@ -54,10 +54,12 @@ class Schedule:
 
     @property
     def forward(self) -> Work:
+        """The table of forward passes."""
         return self._work(np.arange(self.stages))
 
     @property
     def backward(self) -> Work:
+        """The table of backward passes."""
         microbatch, chunk = self._work(self.backward_start + np.arange(self.stages)[::-1])
         return Work(microbatch, self.chunks - 1 - chunk)
 

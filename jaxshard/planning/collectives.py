@@ -37,6 +37,12 @@ class Collective(NamedTuple):
         laps = 2 if self.kind == "all-reduce" else 1
         return laps * whole * (members - 1) // members
 
+    @property
+    def bytes_between_hosts(self) -> int:
+        """A device's share of what leaves its host. A ring leaves each host once."""
+        hosts = len({device // HOST for device in self.group})
+        return self.bytes_sent * hosts // len(self.group) if hosts > 1 else 0
+
 
 def collectives(program: Program) -> list[Collective]:
     found = []

@@ -9,7 +9,7 @@ from jaxshard.models.decoder import DecoderModel
 from jaxshard.parallel.mesh import MESH_AXES, make_mesh
 from jaxshard.planning import roofline
 from jaxshard.planning.collectives import collectives
-from jaxshard.planning.hardware import GPUS, HOST, absent_devices
+from jaxshard.planning.hardware import GPUS, absent_devices
 from jaxshard.planning.program import Program
 from jaxshard.planning.step import TrainStep, compile_quickly
 from jaxshard.planning.workload import Choice, Workload
@@ -33,12 +33,11 @@ def compiled(workload: Workload, choice: Choice) -> dict[str, Any]:
     sent: collections.Counter[str] = collections.Counter()
     for each in found:
         sent[each.kind] += each.bytes_sent
-    far = [each for each in found if len({device // HOST for device in each.group}) > 1]
     causal = isinstance(step.model, DecoderModel)
     return _stored(step) | {
         "activation_bytes": peak - step.parameter_bytes - step.optimizer_bytes,
         "bytes_by_collective": dict(sent),
-        "between_hosts_bytes": sum(each.bytes_sent for each in far),
+        "between_hosts_bytes": sum(each.bytes_between_hosts for each in found),
         "compute_seconds": roofline.compute_seconds(program, gpu, causal),
         "communication_seconds": roofline.communication_seconds(found, gpu),
     }

@@ -8,13 +8,14 @@ from typing import Any
 
 from jax.typing import DTypeLike
 
+from jaxshard.errors import check_count
 from jaxshard.layers.precision import float_type
 from jaxshard.models.registry import check_supported, model_class
 from jaxshard.planning import hardware, measure, search
 from jaxshard.planning.outline import outline
 from jaxshard.planning.results import Candidate, Plan
 from jaxshard.planning.worker import Worker, WorkerError
-from jaxshard.planning.workload import Choice, Workload, check_count, mesh_sizes
+from jaxshard.planning.workload import Choice, Workload, mesh_sizes
 from jaxshard.weights.configs import build_config
 from jaxshard.weights.json_files import read_json
 from jaxshard.weights.source import ADAPTER_CONFIG, Source

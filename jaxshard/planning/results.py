@@ -89,7 +89,10 @@ class Candidate:
         options = f", microbatches={choice.microbatches}" * (choice.microbatches > 1)
         options += ", wrt=nnx.LoRAParam" * bool(work.lora)
         options += ", loss_fn=loss_fn" * (not self.has_loss)
-        lines.append(f"loss, grads = js.value_and_grad(model, batch{options})  # in your step")
+        lines.append(
+            "# In a step that donates model and optimizer, as @nnx.jit(donate_argnums=(0, 1)):"
+        )
+        lines.append(f"loss, grads = js.value_and_grad(model, batch{options})")
         return "\n".join(lines)
 
     def to_dict(self) -> dict[str, Any]:

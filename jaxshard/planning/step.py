@@ -14,7 +14,6 @@ from jaxshard.models.samples import sample_batch
 from jaxshard.planning.workload import Choice, Workload
 from jaxshard.training.gradients import value_and_grad
 from jaxshard.training.lora import add_lora
-from jaxshard.trees import map_variables
 from jaxshard.weights.configs import build_config
 from jaxshard.weights.load import abstract_model
 
@@ -44,13 +43,7 @@ class TrainStep:
         return model
 
     def _shapes_of(self, build: Callable[[Any], Any]) -> Any:
-        layout = self.model.layout
-
-        def placed(variable: nnx.Variable) -> jax.ShapeDtypeStruct:
-            value, split = variable.get_value(), layout.storage_of(variable) or ()
-            return jax.ShapeDtypeStruct(value.shape, value.dtype, sharding=layout.sharding(*split))
-
-        return map_variables(placed, jax.eval_shape(lambda m: build(nnx.clone(m)), self.model))
+        return self.model.layout.abstract(jax.eval_shape(lambda m: build(nnx.clone(m)), self.model))
 
     @functools.cached_property
     def optimizer(self) -> Any:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from jaxshard.errors import check_count
 from jaxshard.parallel.mesh import MESH_AXES, read_sizes
 from jaxshard.parallel.schedule import Schedule
 from jaxshard.planning.hardware import GPUS, HOST
@@ -74,11 +75,6 @@ class Choice:
 
     def __str__(self) -> str:
         return ",".join(f"{axis}={size}" for axis, size in self.mesh.items()) or "data=1"
-
-
-def check_count(name: str, value: Any) -> None:
-    if type(value) is not int or value < 1:
-        raise ValueError(f"{name}={value!r}: give a whole number from 1 up.")
 
 
 def mesh_sizes(mesh: Any, devices: int | None) -> dict[str, int]:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxshard.arrays import as_arrays
 from jaxshard.layers import dropout
 from jaxshard.layers.outputs import mean_of
 from jaxshard.layers.precision import warn_16_bits
@@ -16,7 +17,6 @@ from jaxshard.models.base import PretrainedModel, SingleStack
 from jaxshard.models.naming import WEIGHTS
 from jaxshard.parallel.layout import Layout
 from jaxshard.parallel.pipeline import run_forward_backward
-from jaxshard.parallel.placement import as_arrays
 from jaxshard.parallel.schedule import Schedule, Work
 from jaxshard.training.microbatches import Microbatches, check_rows
 from jaxshard.training.objective import Objective

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxshard.errors import check_count
 from jaxshard.layers.lora import Adapter
 from jaxshard.layers.stack import build_stacked
 from jaxshard.models.blip2 import Blip2Model
@@ -47,8 +48,7 @@ def add_lora(
             one regular expression for whole names. By default every linear layer but the head.
         modules_to_save: Other modules, such as "mask_decoder", that train whole and are saved.
     """
-    if not isinstance(rank, int) or rank < 1:
-        raise ValueError(f"rank={rank!r}: give a whole number from 1 up.")
+    check_count("rank", rank)
     check_rate(dropout)
     sites, whole = _targeted(sites_of(model), targets), _weights_of(model, modules_to_save)
     attach(model, sites, rank, alpha / rank, dropout, rngs)

@@ -4,14 +4,14 @@ from typing import Any
 
 import jax
 
+from jaxshard.errors import check_count
 from jaxshard.parallel.layout import Layout
 from jaxshard.trees import hide_static, is_array, show_static
 
 
 def check_rows(batch: dict[str, Any], microbatches: int, together: int, layout: Layout) -> int:
     """The number of rows, once it is clear that they divide among microbatches and devices."""
-    if not isinstance(microbatches, int) or microbatches < 1:
-        raise ValueError(f"microbatches={microbatches!r}: give a whole number from 1 up.")
+    check_count("microbatches", microbatches)
     arrays = {
         jax.tree_util.keystr(path, simple=True, separator="."): leaf
         for path, leaf in jax.tree.leaves_with_path(batch)

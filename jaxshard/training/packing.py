@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from jaxshard.arrays import as_array
 from jaxshard.layers.embedding import IGNORED
-from jaxshard.parallel.placement import as_array
 
 
 def pack(

@@ -12,9 +12,10 @@ from typing import Any, Self
 import jax
 import numpy as np
 
+from jaxshard.text import some
 from jaxshard.weights import extras, orbax_format
 from jaxshard.weights.json_files import read_json
-from jaxshard.weights.tensors import Tensor, some
+from jaxshard.weights.tensors import Tensor
 from jaxshard.weights.training_state import Entry, entries_of
 
 FORMAT_VERSION = 1
@@ -53,6 +54,7 @@ class Checkpoints:
 
     @property
     def latest_step(self) -> int | None:
+        """The newest whole step, or None if there is none."""
         return max(self.steps, default=None)
 
     def wait(self) -> None:
@@ -62,6 +64,7 @@ class Checkpoints:
                 self._manager.wait_until_finished()
 
     def close(self) -> None:
+        """Waits for the last save, as leaving the `with` block does."""
         self.wait()
         if self._manager is not None:
             self._manager.close()

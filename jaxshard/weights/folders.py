@@ -12,9 +12,10 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from jaxshard.text import some
 from jaxshard.weights import orbax_format, staging, weight_files
 from jaxshard.weights.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, COMPANIONS, CONFIG
-from jaxshard.weights.tensors import Tensor, some
+from jaxshard.weights.tensors import Tensor
 
 
 class Kind(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub import errors
 
-from jaxshard.weights.tensors import ProgressBar
+from jaxshard.weights.progress import ProgressBar
 
 HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only")
 

@@ -13,15 +13,16 @@ from jaxshard.attention import backends
 from jaxshard.layers.attention import Attention
 from jaxshard.models.registry import check_supported, model_class
 from jaxshard.parallel.layout import Layout, MeshLike, Rules
-from jaxshard.trees import map_variables, named_variables
+from jaxshard.text import some
+from jaxshard.trees import named_variables
 from jaxshard.weights.configs import build_config, with_image_size
 from jaxshard.weights.hub import HUB_OPTIONS
 from jaxshard.weights.matching import match_tensors, stored_dtype
 from jaxshard.weights.parameters import stored_parameters
 from jaxshard.weights.peft_format import adapter_tensors, fit_vocabulary, for_adapter, load_lora
+from jaxshard.weights.progress import progress
 from jaxshard.weights.source import Source
 from jaxshard.weights.t5_head import settle_head, t5_config
-from jaxshard.weights.tensors import progress, some
 
 _LAYOUT_OPTIONS = ("rules", "sequence_parallel", "pipeline_chunks")
 _MODEL_OPTIONS = ("dtype", "param_dtype", "attention", "remat", "vocab_multiple")
@@ -158,14 +159,7 @@ def _builder(config: Any, mesh: MeshLike, cls: Any, more: dict[str, Any]) -> Cal
 
 def _abstract(build: Callable[[nnx.Rngs], Any]) -> Any:
     model = jax.eval_shape(lambda: build(nnx.Rngs(0)))
-
-    def described(variable: nnx.Variable) -> jax.ShapeDtypeStruct:
-        value, split = variable.get_value(), model.layout.storage_of(variable) or ()
-        return jax.ShapeDtypeStruct(
-            value.shape, value.dtype, sharding=model.layout.sharding(*split)
-        )
-
-    return map_variables(described, model)
+    return model.layout.abstract(model)
 
 
 def _initialise_rest(model: Any, build: Callable[[nnx.Rngs], Any], rngs: nnx.Rngs) -> None:

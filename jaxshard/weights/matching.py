@@ -9,8 +9,9 @@ import numpy as np
 
 from jaxshard.models.base import PretrainedModel
 from jaxshard.models.registry import architecture_of
+from jaxshard.text import some
 from jaxshard.weights.parameters import stored_parameters
-from jaxshard.weights.tensors import Tensor, some, unwrapped
+from jaxshard.weights.tensors import Tensor, unwrapped
 
 _OTHER_HEADS = ("lm_head.*", "score.*", "classifier.*", "qa_outputs.*", "multiple_choice_head.*")
 _SHAPE_CURE = "Correct the sizes in config.json, or drop the override that changes them."

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxshard.weights.json_files import json_bytes, read_json
-from jaxshard.weights.tensors import Region, Tensor, progress
+from jaxshard.weights.progress import progress
+from jaxshard.weights.tensors import Region, Tensor
 
 MANIFEST, WEIGHTS = "jaxshard.json", "orbax"
 FORMAT_VERSION = 1

@@ -9,6 +9,7 @@ import numpy as np
 from flax import nnx
 
 from jaxshard.models.registry import CLASSES, architecture_of
+from jaxshard.text import some
 from jaxshard.training import lora
 from jaxshard.training.lora_sites import Site, sites_of
 from jaxshard.training.vocabulary import resize_token_embeddings
@@ -18,7 +19,7 @@ from jaxshard.weights.folders import ADAPTER, write_folder
 from jaxshard.weights.json_files import json_bytes, read_json
 from jaxshard.weights.matching import check_tensor
 from jaxshard.weights.parameters import StoredParameter, stored_parameters
-from jaxshard.weights.tensors import Tensor, some
+from jaxshard.weights.tensors import Tensor
 
 _PREFIX = "base_model.model."
 _TASKS = {

@@ -10,8 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from jaxshard.text import some
 from jaxshard.weights.json_files import json_bytes
-from jaxshard.weights.tensors import Region, Tensor, progress, some
+from jaxshard.weights.progress import progress
+from jaxshard.weights.tensors import Region, Tensor
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _DTYPES = {
@@ -62,7 +64,7 @@ def shard_bytes(size: int | str) -> int:
 def write(folder: Path, tensors: Mapping[str, Tensor], max_bytes: int) -> None:
     """Writes the tensors, reading each once and in order."""
     shards: list[dict[str, Tensor]] = [{}]
-    filled = 0
+    filled = 0  # the hub's splitter would reorder tensors, and processes must read in one order
     for name, tensor in tensors.items():
         if shards[-1] and filled + tensor.nbytes > max_bytes:
             shards, filled = [*shards, {}], 0

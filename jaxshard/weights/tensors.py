@@ -2,14 +2,12 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from huggingface_hub.utils import tqdm
 
-T = TypeVar("T")
 Region = tuple[slice, ...]
 _STRIP = 16
 
@@ -78,28 +76,3 @@ def unwrapped(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
             )
         plain[own] = tensor
     return plain
-
-
-class ProgressBar(tqdm):
-    """A bar for terminals and notebooks, which stays out of logs."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(
-            *args, **kwargs | {"disable": kwargs.get("disable") or None, "leave": False}
-        )
-
-
-def progress(items: Iterable[T], sizes: Iterable[int], label: str) -> Iterator[T]:
-    """Yields the items under a bar of bytes."""
-    sizes = list(sizes)
-    with ProgressBar(total=sum(sizes), desc=label, unit="B", unit_scale=True) as bar:
-        for item, size in zip(items, sizes, strict=True):
-            yield item
-            bar.update(size)
-
-
-def some(names: Iterable[str], most: int = 8) -> str:
-    """A few names for a message. They come from a file, so control characters are escaped."""
-    names = list(names)
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(map(repr, names[:most])) + more

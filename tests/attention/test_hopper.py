@@ -36,7 +36,8 @@ def races(monkeypatch):
 
 def factored(arrays, options):
     random = np.random.default_rng(1)
-    rows, columns = (random.normal(size=(1, 1, 70, side)).astype("bfloat16") for side in (5, 14))
+    rows, columns = (random.normal(size=(1, 1, 70, side)).astype("bfloat16") for side in (19, 14))
+    rows[:, :, :5, :6] = -1e20
     return arrays, options | {"bias": js.FactoredBias(rows, columns)}
 
 
@@ -46,9 +47,9 @@ def with_dropout(arrays, options):
 
 CASES = {
     # Three wide tiles: a slot is used again, and one tile needs no mask.
-    "causal": case(100, 384, 16, (1, 1), 1, "causal", dtype="float16"),
+    "causal": case(130, 384, 16, (1, 1), 1, "causal", dtype="float16"),
     "everything": with_dropout(*case(120, 128, 104, (2, 1), 1, ALL, (1, 1, 120, 128), "bfloat16")),
-    "factored": factored(*case(70, 70, 24, (1, 1), 1, dtype="bfloat16")),
+    "factored": factored(*case(70, 266, 24, (1, 1), 1, dtype="bfloat16")),
 }
 
 
@@ -76,6 +77,8 @@ def test_only_edge_tiles_are_masked():
     terms = mask_terms(64, 64, causal=True, window=40, key_mask=None, segment_ids=None)
     found = np.stack(unmasked_range(unmasked_tiles(terms, 1, (4, 4))), -1)[0]
     assert [list(range(*pair)) for pair in found] == [[], [0], [1], [2]]
+    one_key = terms._replace(query_segment=terms.last_key * 0, key_segment=np.zeros((1,) * 4, "i"))
+    assert (unmasked_tiles(one_key, 1, (4, 4)) == unmasked_tiles(terms, 1, (4, 4))).all()
 
 
 @pytest.mark.parametrize(

@@ -22,13 +22,10 @@ def test_the_smoke_run(tmp_path):
 
 def test_a_crash_or_a_hang_costs_only_its_own_result():
     contenders = {
+        "hangs": functools.partial(time.sleep, 600),
         "crashes": functools.partial(os._exit, 3),
         "works": functools.partial(functools.partial, abs, -2),
-        "hangs": functools.partial(time.sleep, 600),
     }
-    results = contest(contenders, fresh_processes(), rounds=0, limit=4)
-    assert [result.error or result.output for result in results.values()] == [
-        "its process ended with status 3",
-        2,
-        "out of time",
-    ]
+    hangs, crashes, works = contest(contenders, fresh_processes(), rounds=2, limit=5).values()
+    assert (hangs.error, crashes.error) == ("out of time", "its process ended with status 3")
+    assert (works.error, works.output, len(works.times)) == (None, 2, 2)

@@ -11,7 +11,7 @@ from flax import nnx
 import jaxshard as js
 from jaxshard.cli import main
 from jaxshard.planning import hardware, measure, search
-from jaxshard.planning.collectives import device_group
+from jaxshard.planning.collectives import Collective, device_group
 from jaxshard.planning.outline import outline
 from jaxshard.planning.worker import Worker, WorkerError
 from jaxshard.planning.workload import Choice, Workload
@@ -110,6 +110,12 @@ def test_collectives_count_once_for_each_trip():
 )
 def test_device_groups(attributes, group):
     assert device_group(attributes, 16) == group
+
+
+def test_one_hop_in_eight_leaves_a_host():
+    gather = Collective("all-gather", "bf16", (1024,), False, 1, tuple(range(16)))
+    assert (gather.bytes_sent, gather.bytes_between_hosts) == (1920, 240)
+    assert gather._replace(group=tuple(range(8))).bytes_between_hosts == 0
 
 
 def test_a_crash_of_the_compiler_is_an_error():

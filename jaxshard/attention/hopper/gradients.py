@@ -20,6 +20,7 @@ from jaxshard.attention.hopper.tiling import (
     padded,
     prepared,
     read_ranges,
+    relative,
 )
 from jaxshard.attention.hopper.warpgroups import BLOCK, ROWS, Feed, multiply, zeros
 from jaxshard.attention.terms import Settings, Terms
@@ -64,7 +65,7 @@ def _tile_gradient(tile: Tile, own: Any, other: Any, statistics: Any, unmasked: 
     products, *together = multiply(*sums[: 1 if in_turn else 2])
     scores = tile.scores(products, unmasked)
     if tiling.has_bias:
-        weights = jnp.exp2((scores - statistic("shift")) * LOG2E) * statistic("scale")
+        weights = relative(scores, statistic("shift")) * statistic("scale")
     else:
         weights = jnp.exp2(scores * (tiling.gain * LOG2E) - statistic("shift"))
     (d_weights,), drop = together or multiply(sums[1]), tile.dropout()
@@ -214,7 +215,7 @@ def backward(
     biases, (queries, keys, terms) = terms.biases, prepared(q, k, v, terms, settings.scale)
     queries, (batch, _, heads, _) = queries._replace(partner=padded(d_out)), q.shape
     lengths = (queries.features.shape[1], keys.features.shape[1])
-    tiling = Tiling(settings, _WIDTH, heads // k.shape[2], terms.bias is not None)
+    tiling = Tiling(settings, _WIDTH, heads // k.shape[2], bool(jax.tree.leaves(biases)))
     statistics = _Statistics.of(*pad_statistics(softmax, delta, lengths[0]), tiling.has_bias)
 
     def launch(kernel: Any, tiling: Tiling, grid: Any, results: Any, scratch: Any) -> Any:

@@ -10,7 +10,15 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxshard.attention.hopper import warpgroups
-from jaxshard.attention.hopper.tiling import LOG2E, Tile, Tiling, along_rows, prepared, read_ranges
+from jaxshard.attention.hopper.tiling import (
+    LOG2E,
+    Tile,
+    Tiling,
+    along_rows,
+    prepared,
+    read_ranges,
+    relative,
+)
 from jaxshard.attention.hopper.warpgroups import BLOCK, ROWS, Feed, Turns, multiply, zeros
 from jaxshard.attention.terms import Settings, Terms
 from jaxshard.attention.tiles import LOWEST, Softmax, unpad
@@ -87,7 +95,7 @@ def _absorb(softmax: Softmax, scores: jax.Array, tiling: Tiling) -> Any:
     """`tiles.absorb`, with the scale folded into the exponent: one fused multiply-add a score."""
     top, factor = jnp.maximum(softmax.top, scores.max(1)), tiling.gain * LOG2E
     if tiling.has_bias:  # which may be so large that scaling first would round the score away
-        weights = jnp.exp2((scores - along_rows(top, scores)) * factor)
+        weights = relative(scores, along_rows(top, scores))
     else:
         weights = jnp.exp2(scores * factor - along_rows(top * factor, scores))
     decay = jnp.exp2((softmax.top - top) * factor)
@@ -100,8 +108,9 @@ def forward(
     queries, keys, terms = prepared(q, k, v, terms, settings.scale)
     batch, length, heads, _ = queries.features.shape
     # A bias, dropout and the factors each take registers or shared memory from the tile.
-    plain = terms.bias is None and not settings.dropout_rate and keys.factors is None
-    tiling = Tiling(settings, 128 if plain else 64, heads // k.shape[2], terms.bias is not None)
+    has_bias = terms.bias is not None or keys.factors is not None
+    plain = not (has_bias or settings.dropout_rate)
+    tiling = Tiling(settings, 128 if plain else 64, heads // k.shape[2], has_bias)
     tiles, slots = keys.tiles(tiling.width), 2 if plain else 3
     statistic: Any = jax.ShapeDtypeStruct((batch, heads, length), jnp.float32)
     out, softmax = warpgroups.launch(

@@ -52,7 +52,7 @@ class Tiling:
     settings: Settings
     width: int
     group: int
-    has_bias: bool
+    has_bias: bool  # dense or factored: scores may then be too large to scale last
     keys_down: bool = False  # the tile is transposed
 
     @property
@@ -105,7 +105,7 @@ class Tile(NamedTuple):
         """Adds the bias and, unless the tile lies in the range `unmasked`, applies the mask."""
         terms, scores = self.terms, products
         if self.tiling.has_bias:
-            bias = Terms(bias=self.load(terms.bias))
+            bias = jax.tree.map(self.load, terms.biases)
             scores = apply_terms(products * self.tiling.settings.scale, bias)
         # In two parts, as the registers do not hold all of a mask's terms at once.
         for names in (("first_key", "last_key", "key_index"), ("query_segment", "key_segment")):
@@ -131,6 +131,11 @@ def read_ranges(ref: Any, row: Any, block: Any, consumer: Any = None) -> tuple[A
     """The block's tiles to visit or, for a consumer, those that need no mask."""
     first = 0 if consumer is None else 2 + 2 * consumer
     return ref[row, block, first], ref[row, block, first + 1]
+
+
+def relative(scores: jax.Array, top: jax.Array) -> jax.Array:
+    """`exp(scores - top)`. A fused multiply-add may leave a huge score above its own rounding."""
+    return jnp.exp2(jnp.minimum(scores - top, 0.0) * LOG2E)
 
 
 def along_rows(vector: jax.Array, like: jax.Array) -> jax.Array:

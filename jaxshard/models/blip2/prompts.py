@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxshard.arrays import as_array
 from jaxshard.attention.front import as_keep_mask
 from jaxshard.layers.embedding import IGNORED, checked_ids
 from jaxshard.models.base import switch
 from jaxshard.models.text_inputs import per_token
-from jaxshard.parallel.placement import as_array
 from jaxshard.trees import is_traced
 
 _TOO_MANY_ALIKE = 8  # no text starts with one token this many times

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxshard.arrays import as_array
 from jaxshard.layers import MLP, Attention, Dropout, LayerNorm, LayerStack, TransformerBlock
 from jaxshard.layers.base import LayerOptions, Normal
 from jaxshard.layers.positions import split_mask
@@ -15,7 +16,6 @@ from jaxshard.models.blip2.table import OTHER_PARTS, QFORMER
 from jaxshard.models.naming import label_weights
 from jaxshard.models.outputs import ByLayer, PooledOutput
 from jaxshard.models.text_inputs import per_token
-from jaxshard.parallel.placement import as_array
 from jaxshard.trees import is_traced
 
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jaxshard.arrays import as_array
 from jaxshard.layers import MLP, Attention, Conv, LayerNorm, LayerStack, TransformerBlock
 from jaxshard.layers.base import LayerOptions, Normal
 from jaxshard.layers.images import pair, resize_grid
@@ -16,7 +17,6 @@ from jaxshard.models.blip2.table import OTHER_PARTS, VISION
 from jaxshard.models.naming import label_weights
 from jaxshard.models.outputs import NOT_GATHERED, ByLayer, PooledOutput
 from jaxshard.models.pixels import channels_last
-from jaxshard.parallel.placement import as_array
 
 
 class VisionInputs(NamedTuple):

@@ -52,9 +52,9 @@ def upscale(logits: Any, original: Any, reshaped: Any, padded: tuple[int, int]) 
     return down @ logits @ across.T
 
 
-def stability(logits: np.ndarray, offset: float = 1.0) -> float:
-    """The IoU of the masks at thresholds `offset` above and below zero."""
-    return int(np.count_nonzero(logits > offset)) / max(int(np.count_nonzero(logits > -offset)), 1)
+def stability(logits: np.ndarray) -> float:
+    """The IoU of the masks at thresholds +1 and -1."""
+    return int(np.count_nonzero(logits > 1)) / max(int(np.count_nonzero(logits > -1)), 1)
 
 
 def bounding_box(mask: np.ndarray) -> tuple[int, int, int, int]:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxshard.arrays import as_array
 from jaxshard.layers import LayerStack, dropout
 from jaxshard.layers.images import pair
 from jaxshard.layers.outputs import Output, loss_fields
@@ -18,7 +19,6 @@ from jaxshard.models.sam.mask_decoder import MaskDecoder
 from jaxshard.models.sam.prompt_encoder import PromptEncoder
 from jaxshard.models.sam.prompts import Prompts, checked_prompts
 from jaxshard.models.sam.table import FOURIER, WHOLE
-from jaxshard.parallel.placement import as_array
 from jaxshard.trees import inspected
 
 _PROMPTS = ("input_points", "input_labels", "input_boxes", "input_masks")

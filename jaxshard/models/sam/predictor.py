@@ -1,13 +1,12 @@
 """Segmenting one image interactively or automatically, in its own pixel coordinates."""
 
 import json
-import os
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
+from jaxshard.models.pictures import as_picture
 from jaxshard.models.sam.masks import bounding_box, stability, suppress_overlaps, upscale
 from jaxshard.models.sam.model import SamModel
 from jaxshard.models.sam.prompts import PADDING, pad_prompts
@@ -18,12 +17,16 @@ _POINT_BUCKET = 16  # points are padded to a multiple of this, so that a click c
 
 
 class Prediction(NamedTuple):
+    """The masks for one prompt."""
+
     masks: np.ndarray  # [masks, height, width], boolean
     scores: np.ndarray  # [masks], the predicted IoU
     logits: np.ndarray  # at low resolution; pass one back as `mask` to refine it
 
 
 class Segment(NamedTuple):
+    """One thing that `automatic_masks` found."""
+
     mask: np.ndarray  # [height, width], boolean
     score: float
     stability: float
@@ -47,7 +50,7 @@ class SamPredictor:
             self.set_image(image)
 
     def set_image(self, image: Any) -> None:
-        picture = _as_picture(image)
+        picture = as_picture(image)
         original = (picture.height, picture.width)
         reshaped = tuple(max(1, int(n * self.side / max(original) + 0.5)) for n in original)
         resized = picture.resize((reshaped[1], reshaped[0]), Image.Resampling.BILINEAR)
@@ -171,20 +174,3 @@ class SamPredictor:
 
     def _upscale(self, logits: np.ndarray) -> np.ndarray:
         return upscale(logits, self._original, self._reshaped, (self.side, self.side))
-
-
-def _as_picture(image: Any) -> Image.Image:
-    if isinstance(image, str | os.PathLike):
-        with Image.open(Path(image).expanduser()) as opened:
-            return _as_picture(ImageOps.exif_transpose(opened))  # upright, as a viewer shows it
-    if isinstance(image, Image.Image):
-        if image.mode.startswith("I;16"):  # converting would clip it at 255
-            return _as_picture((np.asarray(image) >> 8).astype(np.uint8))
-        return image.convert("RGB")
-    array = np.asarray(image)
-    if array.dtype != np.uint8 or array.ndim < 2 or array.shape[2:] not in ((), (1,), (3,), (4,)):
-        raise ValueError(
-            f"The image is {array.dtype} of shape {array.shape}. Give uint8 [height, width, 3], a "
-            "PIL image, or a path."
-        )
-    return Image.fromarray(array.squeeze(2) if array.shape[2:] == (1,) else array).convert("RGB")

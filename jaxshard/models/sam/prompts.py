@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxshard.parallel.placement import as_array
+from jaxshard.arrays import as_array
 from jaxshard.trees import inspected
 
 FOREGROUND, BACKGROUND, NO_POINT, PADDING = 1, 0, -1, -10

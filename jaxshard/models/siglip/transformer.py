@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxshard.arrays import as_array
 from jaxshard.layers import MLP, Attention, Conv, Layer, LayerNorm, LayerStack, TransformerBlock
 from jaxshard.layers.base import LayerOptions, Normal
 from jaxshard.layers.images import pair, resize_grid
 from jaxshard.layers.mlp import Activation
 from jaxshard.models.outputs import NOT_GATHERED, ByLayer, PooledOutput
 from jaxshard.models.pixels import check_normalised
-from jaxshard.parallel.placement import as_array
 
 
 class SiglipEncoderLayer(TransformerBlock):

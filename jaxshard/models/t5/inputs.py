@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
+from jaxshard.arrays import as_array
 from jaxshard.attention.front import as_keep_mask
 from jaxshard.layers.cache import KVCache
 from jaxshard.layers.embedding import IGNORED, checked_ids
 from jaxshard.models.text_inputs import TextInputs, checked_tokens, per_token
-from jaxshard.parallel.placement import as_array
 
 ARGUMENTS = (
     *("input_ids", "inputs_embeds", "attention_mask", "encoder_outputs", "labels", "cache"),
