@@ -68,7 +68,7 @@ def masks(
     if points is not None:
         x, y = np.reshape(points, (-1, 2)).T
         wanted = np.ones(len(x)) if labels is None else np.ravel(labels)
-        ax.scatter(x, y, 160, np.where(wanted, "lime", "red"), "*", edgecolors="black")
+        ax.scatter(x, y, s=160, c=np.where(wanted, "lime", "red"), marker="*", edgecolors="black")
     if box is not None:
         size = (box[2] - box[0], box[3] - box[1])
         ax.add_patch(_pyplot().Rectangle(box[:2], *size, fill=False, ec="lime", lw=2))

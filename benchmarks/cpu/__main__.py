@@ -35,7 +35,7 @@ def race(row: rows.Row, rounds: int, with_compile: bool) -> dict[str, Result]:
         arguments = (_write_qwen(folder),) if row.work == "split" else row.arguments
         contenders = {"jaxshard": functools.partial(named, _OURS, row.work, *arguments)}
         for name in ("eager", "compiled")[: 1 + with_compile]:
-            peer = (_THEIRS, row.work, *arguments, name == "compiled")
+            peer: Any = (_THEIRS, row.work, *arguments, name == "compiled")
             contenders[name] = functools.partial(named, *peer)
         return contest(contenders, fresh_processes(), rounds=rounds, limit=_LIMIT)
 

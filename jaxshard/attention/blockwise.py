@@ -151,9 +151,9 @@ def _scores(
     q = q * settings.scale  # which spares a pass over the scores
     if terms.factors is not None and tiling.grid_width < _NARROW_GRID:
         picks = selectors(jnp.int32(0), k.shape[2], tiling.grid_width, terms.factors)
-        picks = [jnp.broadcast_to(each, (*k.shape[:2], *each.shape)) for each in picks]
+        one_hot = [jnp.broadcast_to(each, (*k.shape[:2], *each.shape)) for each in picks]
         q = jnp.concatenate([q, *terms.factors.finite(jnp.float32)], 3)
-        k, terms = jnp.concatenate([k, *picks], 3), terms._replace(factors=None)
+        k, terms = jnp.concatenate([k, *one_hot], 3), terms._replace(factors=None)
     return apply_terms(tiling.matmul("bhqd,bhkd->bhqk", q, k), terms)
 
 

@@ -152,7 +152,7 @@ class Attention(Layer):
         else:
             q = self._by_head(self.query(hidden, self._arrangements[0]))
             k, v = (array.swapaxes(1, 2) for array in remembered)
-        if self.query_norm is not None:
+        if self.query_norm is not None and self.key_norm is not None:
             q, k = self.query_norm(q), self.key_norm(k)
         if self.rotary is not None:
             if position_ids is None:

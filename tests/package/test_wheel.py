@@ -37,8 +37,7 @@ def test_a_notebook_runs_on_real_weights(name, tmp_path, monkeypatch):
             monkeypatch.delenv(variable)
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     notebook = nbformat.read(ROOT / "notebooks" / name, 4)
-    place = {"metadata": {"path": tmp_path}}
-    nbclient.execute(notebook, resources=place, timeout=900, record_timing=False)
+    nbclient.execute(notebook, cwd=str(tmp_path), timeout=900, record_timing=False)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     assert any(
         "image/jpeg" in o.get("data", ()) or "image/png" in o.get("data", ()) for o in outputs
