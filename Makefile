@@ -18,9 +18,9 @@ demo: .venv-demo/ready
 	.venv-demo/bin/python examples/finetune.py $(ARGS)
 
 test: .venv/ready
-	.venv/bin/python $(PYTEST) -m "not package and ($(ON_THIS_SYSTEM))" $(ARGS)
+	.venv/bin/python $(PYTEST) -m "not package and not slow and ($(ON_THIS_SYSTEM))" $(ARGS)
 
-# The newest JAX, and no PyTorch.
+# The newest JAX, and no PyTorch. The tests marked slow run only here.
 test-latest: .venv-latest/ready
 	.venv-latest/bin/python $(PYTEST) -m "not package and not oracle and ($(ON_THIS_SYSTEM))" $(ARGS)
 

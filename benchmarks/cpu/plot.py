@@ -12,7 +12,7 @@ if __name__ == "__main__":
     titles, ratios, targets = ([row[key] for row in found] for key in ("title", "ratio", "target"))
     figure, ax = pyplot.subplots(figsize=(7.5, 4), layout="tight")
     ax.bar_label(ax.barh(titles, ratios, color="#9ecae1"), fmt="%.2f", label_type="center")
-    ax.scatter(targets, titles, 250, "#d94801", "|", label="target")
+    ax.scatter(targets, titles, s=250, c="#d94801", marker="|", label="target")
     ax.axvline(1, color="grey", lw=1, ls=":", label="PyTorch")
     ax.set_xlabel("jaxshard's speed over PyTorch's")
     ax.legend(loc="lower right")

@@ -13,6 +13,7 @@ HOPPER = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="needs JAX
 
 @pytest.mark.h100
 @pytest.mark.parametrize("implementation", ["triton", pytest.param("hopper", marks=HOPPER)])
+@pytest.mark.slow
 def test_no_kernel_spills(implementation):
     log = run_python(
         *("-m", "tests.attention.compile_kernels", implementation),

@@ -17,6 +17,7 @@ def losses_in(log):
     return {int(step): loss for step, loss in re.findall(r"step (\d+): loss (\S+),", log)}
 
 
+@pytest.mark.slow
 def test_it_learns_and_resumes_after_a_kill(tmp_path):
     source, text = language_model_folder(tmp_path, encoding="utf-16")
     reconfigure(source, **dict.fromkeys(DROPOUT, 0.05))

@@ -44,4 +44,8 @@ def test_a_notebook_runs_on_real_weights(name, tmp_path, monkeypatch):
     )
     assert len(nbformat.writes(notebook)) < 400_000
     if os.environ.get("RENEW_NOTEBOOKS"):
+        for cell in notebook.cells:  # warnings name this machine's paths
+            cell.get("outputs", [])[:] = [
+                o for o in cell.get("outputs", []) if o.get("name") != "stderr"
+            ]
         nbformat.write(notebook, ROOT / "notebooks" / name)

@@ -70,6 +70,7 @@ def test_the_loss_neither_gathers_nor_holds_logits():
     assert h100.temporary_bytes(program) < rows * length * 50257 / 4 * 4  # one shard's logits
 
 
+@pytest.mark.slow
 def test_rematerialisation_saves_memory():
     def memory(remat):
         return h100.temporary_bytes(
@@ -81,6 +82,7 @@ def test_rematerialisation_saves_memory():
     assert block < min(attention, mlp) and max(attention, mlp) < 0.9 * none
 
 
+@pytest.mark.slow
 def test_fsdp_keeps_no_gathered_weights():
     config = config_for("Qwen2ForCausalLM", **WIDE, intermediate_size=4096, num_hidden_layers=32)
     model = h100.model(config, h100.mesh(fsdp=8))
@@ -90,6 +92,7 @@ def test_fsdp_keeps_no_gathered_weights():
     assert {c.dtype for c in gathers} == {"bf16"}
 
 
+@pytest.mark.slow
 def test_sequence_parallelism_scatters_and_saves_memory():
     plain, split = (
         h100.gradient_step(h100.model(QWEN2, h100.mesh(tensor=4), sequence_parallel=on), 2, 4096)
@@ -101,6 +104,7 @@ def test_sequence_parallelism_scatters_and_saves_memory():
     assert h100.temporary_bytes(split) < 0.8 * h100.temporary_bytes(plain)
 
 
+@pytest.mark.slow
 def test_context_parallelism_divides_activation_memory():
     whole, split = (
         h100.temporary_bytes(h100.gradient_step(h100.model(QWEN2, h100.mesh(context=n)), 1, 32768))
@@ -110,6 +114,7 @@ def test_context_parallelism_divides_activation_memory():
     assert split <= 0.35 * whole
 
 
+@pytest.mark.slow
 def test_1f1b_memory_does_not_grow_with_microbatches():
     model = h100.model(QWEN2, h100.mesh(pipeline=4, tensor=2))
     few, many = (
@@ -121,6 +126,7 @@ def test_1f1b_memory_does_not_grow_with_microbatches():
     assert not [c for c in h100.collectives(many) if c.kind == "all-gather"]
 
 
+@pytest.mark.slow
 def test_interleaved_ring_attention_compiles():
     model = h100.model(QWEN2, h100.mesh(pipeline=2, context=2, tensor=2), pipeline_chunks=2)
     program = h100.gradient_step(model, 4, 1024, microbatches=4, schedule="interleaved")
@@ -129,6 +135,7 @@ def test_interleaved_ring_attention_compiles():
 
 
 @pytest.mark.parametrize(("pipeline", "microbatches"), [(1, 1), (1, 4), (2, 4)])
+@pytest.mark.slow
 def test_replicas_reduce_gradients_once_in_float32(pipeline, microbatches):
     model = h100.model(QWEN2, h100.mesh(data=2, pipeline=pipeline))
     program = h100.gradient_step(model, 8, 24, microbatches=microbatches)
@@ -142,6 +149,7 @@ def test_replicas_reduce_gradients_once_in_float32(pipeline, microbatches):
     assert 0 <= sum(c.size for c in once) - held <= 2  # the loss and its count may ride along
 
 
+@pytest.mark.slow
 def test_sam_huge_never_builds_its_attention_matrix():
     sizes = {"hidden_size": 1280, "num_hidden_layers": 32, "num_attention_heads": 16}
     config = transformers.SamVisionConfig(**sizes, global_attn_indexes=[7, 15, 23, 31])
@@ -171,6 +179,7 @@ def test_the_factored_bias_has_a_gradient_kernel():
 @pytest.mark.parametrize(
     ("name", "sizes"), [("opt-2.7b", {"fsdp": 8}), ("flan-t5-xl", {"fsdp": 4, "tensor": 2})]
 )
+@pytest.mark.slow
 def test_a_train_step_of_a_whole_blip2_fits_eight(name, sizes):
     model = h100.model(full_size(name), h100.mesh(**sizes), remat=True)
     model.train()

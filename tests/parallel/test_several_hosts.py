@@ -52,6 +52,7 @@ def test_loading_training_and_saving(tmp_path, port):
     assert_close(js.state_dict(model), js.state_dict(trained), 0)
 
 
+@pytest.mark.slow
 def test_the_example_under_slurm(tmp_path, port):
     source, text = language_model_folder(tmp_path)
     options = (

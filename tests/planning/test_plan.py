@@ -55,6 +55,7 @@ def test_image_models_get_meshes(architecture):
 
 
 @pytest.mark.h100
+@pytest.mark.slow
 def test_the_command_on_a_7b_model(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["plan", str(SEVEN_B), "--length", "4096", "--mesh", "fsdp=8", "--remat", "--json"])

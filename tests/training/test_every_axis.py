@@ -108,6 +108,7 @@ def steps_with_dropout():
         ("data=2,pipeline=2,context=2", {"pipeline_chunks": 2}, {"microbatches": 4}),
     ],
 )
+@pytest.mark.slow
 def test_dropout_masks_do_not_depend_on_the_mesh(mesh, loading, options):
     assert_close(train(with_dropout(mesh, **loading), **options), steps_with_dropout())
 
@@ -128,6 +129,7 @@ def test_outputs_by_layer_on_a_pipeline_with_a_short_batch():
 @pytest.mark.parametrize(
     "architecture", ["Qwen2Model", "GPT2ForSequenceClassification", "Qwen2ForTokenClassification"]
 )
+@pytest.mark.slow
 def test_other_heads_on_a_pipeline(architecture):
     batch, options = text_batch(), {}
     labels = batch.pop("labels")
@@ -157,6 +159,7 @@ def test_other_heads_on_a_pipeline(architecture):
     sequence_parallel=st.booleans(),
 )
 @example(["tensor"] * 3, (28, 4), 1, 21, 5, 1, 1, False)
+@pytest.mark.slow
 def test_random_shapes_on_random_meshes(
     axes, heads, layers, width, length, microbatches, chunks, sequence_parallel
 ):
