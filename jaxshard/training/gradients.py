@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxshard.arrays import as_arrays
+from jaxshard.attention.backends import target_device
 from jaxshard.layers import dropout
 from jaxshard.layers.outputs import mean_of
 from jaxshard.layers.precision import warn_16_bits
@@ -124,9 +125,10 @@ def _step(static: Static, state: Any, inputs: Any, batch: Any) -> Any:
     apart = way.prepared and model.whole_batch_loss is None
     replicas = Replicas(model, wrt, layout, layout.replica_axes if apart else ())
     inputs, batch = (Microbatches(tree, rows, count, layout) for tree in (inputs, batch))
-    # Dividing the loss spares a second copy of the gradients. But float16 would underflow, and
-    # microbatches know the count only at the end.
+    # On a CPU, dividing the loss spares a second copy of the gradients. But float16 would
+    # underflow, and microbatches know the count only at the end.
     divided = way.prepared and not way.one_f_one_b and count == 1 and model.dtype != jnp.float16
+    divided = divided and target_device(layout).platform == "cpu"
     if way.one_f_one_b:
         (total, totals), grads = _pipelined(replicas, plan, inputs, batch, objective)
         changed: Any = nnx.State({})
