@@ -33,11 +33,9 @@ def _views_by_layer(stacked: Any) -> list[jax.Array]:
     """By way of NumPy, which on a CPU copies nothing in either direction."""
     stacked = jnp.asarray(stacked)
     sharding, shards = stacked.sharding, stacked.addressable_shards
-    if isinstance(sharding, jax.NamedSharding):
+    if isinstance(sharding, jax.NamedSharding) and not any(sharding.spec[:1]):
         sharding = sharding.update(spec=jax.P(*sharding.spec[1:]))
-    if shards[0].data.shape[0] < len(stacked) or not isinstance(
-        sharding, jax.NamedSharding | jax.sharding.SingleDeviceSharding
-    ):
+    elif len(sharding.device_set) > 1:  # placed by the user, in a way of their own
         return list(stacked)
     parts = [jax.device_put(list(np.asarray(shard.data)), shard.device) for shard in shards]
     return [

@@ -7,6 +7,7 @@ import pytest
 from flax import nnx
 
 import jaxshard as js
+from jaxshard.layers.decoding import Unstacked
 from tests.support import DROPOUT, VOCAB, assert_close, compilations, h100, shard_shapes, tiny
 
 IDS = np.array([[5, 9, 14, 8, 77, 3], [4, 4, 60, 61, 62, 7]])
@@ -161,3 +162,21 @@ def test_a_step_updates_the_cache_in_place_on_an_h100():
     )
     assert h100.temporary_bytes(program) < held.size / 4  # a device holds `held.size` bytes of keys
     assert max(c.size for c in h100.collectives(program)) <= 8 * 256
+
+
+@pytest.mark.parametrize("mesh", [None, "tensor=2"])
+def test_decoding_on_a_cpu_copies_no_weight_and_leaves_them_free_to_donate(mesh):
+    # XLA borrows memory that is aligned to 64 bytes, as these layers are.
+    model = tiny(mesh=mesh)
+
+    def addresses(array):
+        return [shard.data.unsafe_buffer_pointer() for shard in array.addressable_shards]
+
+    stacked = model.get_stack().layers.mlp.up.kernel[...]
+    second = Unstacked(model.get_stack()).layers[1].mlp.up.kernel[...]
+    step = second.addressable_shards[0].data.nbytes
+    assert addresses(second) == [start + step for start in addresses(stacked)]
+    del second
+    js.generate(model, [[3, 4]], min_new_tokens=3, max_new_tokens=3)
+    before = addresses(stacked)
+    assert addresses(jax.jit(lambda array: array + 1, donate_argnums=0)(stacked)) == before
