@@ -1,6 +1,7 @@
 """Showing text that came from a user or a checkpoint."""
 
 from collections.abc import Iterable
+from typing import Any
 
 
 def printable(text: str) -> str:
@@ -13,3 +14,12 @@ def some(names: Iterable[str], most: int = 8) -> str:
     names = list(names)
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(map(repr, names[:most])) + more
+
+
+class ShownBriefly:
+    """Makes Treescope show a dataclass's `repr`, and not its fields, which may be whole files."""
+
+    def __treescope_repr__(self, path: str | None, subtree_renderer: Any) -> Any:
+        from treescope import rendering_parts  # Flax brings it
+
+        return rendering_parts.build_one_line_tree_node(rendering_parts.text(repr(self)), path)

@@ -1,4 +1,5 @@
 import jax.numpy as jnp
+import treescope
 from flax import nnx
 
 import jaxshard as js
@@ -18,3 +19,11 @@ def test_names_stay_text():
     table = js.summary(nnx.Dict({"<script>\x1b[2J": nnx.Param(jnp.ones(2))}))
     assert "&lt;script&gt;" in table._repr_html_()
     assert "\x1b" not in str(table)
+
+
+def test_treescope_shows_the_layers_and_not_the_checkpoint_s_files():
+    model = tiny(mesh="tensor=2")
+    model.origin.files["tokenizer.json"] = b"a whole vocabulary"
+    page = treescope.render_to_html(model, compressed=False)
+    assert "GPTBlock" in page and "Layout(tensor=2)" in page
+    assert "a whole vocabulary" not in page and "frozenset" not in page

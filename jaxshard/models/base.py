@@ -16,6 +16,7 @@ from jaxshard.layers.precision import warn_if_differentiating_16_bits
 from jaxshard.layers.stack import LayerStack
 from jaxshard.models.naming import WeightTable
 from jaxshard.models.outputs import NOT_GATHERED, ByLayer
+from jaxshard.text import ShownBriefly
 from jaxshard.trees import is_traced, jit_arrays
 
 
@@ -28,7 +29,7 @@ class ModelOptions(LayerOptions):
 
 
 @dataclasses.dataclass(repr=False)
-class Origin:
+class Origin(ShownBriefly):
     """A model's config and its checkpoint's other files, in a form that jit can hash."""
 
     config: Any

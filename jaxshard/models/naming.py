@@ -12,6 +12,7 @@ from typing import Any
 
 from flax import nnx
 
+from jaxshard.text import ShownBriefly
 from jaxshard.trees import metadata, named_variables
 
 WeightTable = Mapping[str, str]
@@ -31,7 +32,7 @@ class InputsFirst(str):
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Stored:
+class Stored(ShownBriefly):
     """How one parameter lies in a checkpoint."""
 
     names: tuple[str, ...]  # one for each layer

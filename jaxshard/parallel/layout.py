@@ -13,6 +13,7 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionS
 
 from jaxshard.errors import check_count
 from jaxshard.parallel.mesh import MESH_AXES
+from jaxshard.text import ShownBriefly
 from jaxshard.trees import map_variables, metadata
 
 T = TypeVar("T")
@@ -39,7 +40,7 @@ _EXCLUSIVE = (
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Layout:
+class Layout(ShownBriefly):
     """A mesh and the way a model lies on it. Everything that takes a `mesh` takes this too.
 
     Build one with `Layout.of`.
