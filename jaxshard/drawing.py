@@ -90,7 +90,8 @@ def shards(model: nnx.Module, name: str, *, ax: Any = None) -> Any:
     for device, index in array.sharding.devices_indices_map(array.shape).items():
         parts = [range(size)[part] for size, part in zip(array.shape, index, strict=True)]
         if slots is None or name in [parameter.name_of.get(slots[i]) for i in parts.pop(0)]:
-            down, across = ([range(1), range(1), *parts][i] for i in (2 if shape[1:] else 0, -1))
+            down = parts[0] if len(parts) > 1 else range(1)
+            across = parts[-1] if parts else range(1)
             holders[across.start, down.start, len(across), len(down)].append(device.id)
     ax, palette = _axes(ax, 4, 3), _pyplot().get_cmap("Set3")
     for number, (box, devices) in enumerate(holders.items()):

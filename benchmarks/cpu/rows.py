@@ -15,7 +15,7 @@ QWEN = {  # Qwen2.5-0.5B's widths
     "num_hidden_layers": 6,
     "vocab_size": 32_000,
 }
-_NO_DROPOUT = {"attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0}
+NO_DROPOUT = {"attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0}
 
 
 class Row(NamedTuple):
@@ -45,7 +45,7 @@ _GPT2, _SMOL, _QWEN = _BASE + 50257 * 768, 134.5e6, 6 * 14.91e6 + 32_000 * 896
 _TRAIN = 3 * _forward(1024, _GPT2, 256, 768, 12)
 _STEPS = 4 * NEW_TOKENS  # bytes for each weight
 ROWS = {
-    "train": Row("GPT-2 train step, 2 x 512", 1.2, "train", (_NO_DROPOUT,), _TRAIN),
+    "train": Row("GPT-2 train step, 2 x 512", 1.2, "train", (NO_DROPOUT,), _TRAIN),
     "dropout": Row("The same with dropout", 1.2, "train", ({},), _TRAIN),
     "forward": Row(
         "GPT-2 forward, 1 x 1,024", 1.1, "forward", (), _forward(1024, _GPT2, 512, 768, 12)

@@ -10,6 +10,7 @@ from flax import nnx
 
 import jaxshard as js
 from benchmarks.contest import UnavailableError
+from benchmarks.cpu.rows import NO_DROPOUT, QWEN
 from benchmarks.gpu.devices import pytorch
 from jaxshard.models.samples import sample_batch
 from jaxshard.weights.load import abstract_model
@@ -47,22 +48,14 @@ class Job(NamedTuple):
         return 2 * self.batch * tokens * (12 * layers * width**2 + 2 * keys * width)
 
 
-_NO_DROPOUT = {"attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0}
-QWEN_HALF_B = {
-    "hidden_size": 896,
-    "intermediate_size": 4864,
-    "num_hidden_layers": 24,
-    "num_attention_heads": 14,
-    "num_key_value_heads": 2,
-    "tie_word_embeddings": True,
-}
+_QWEN_HALF_B = QWEN | {"num_hidden_layers": 24, "vocab_size": 151_936, "tie_word_embeddings": True}
 TIMED = {
-    "GPT-2 train step, 8 x 1,024": Job("GPT2LMHeadModel", _NO_DROPOUT, 8, 1024),
-    "Qwen2.5-0.5B train step, 2 x 2,048": Job("Qwen2ForCausalLM", QWEN_HALF_B, 2, 2048),
+    "GPT-2 train step, 8 x 1,024": Job("GPT2LMHeadModel", NO_DROPOUT, 8, 1024),
+    "Qwen2.5-0.5B train step, 2 x 2,048": Job("Qwen2ForCausalLM", _QWEN_HALF_B, 2, 2048),
     "SAM ViT-B encoder, 4 images": Job("SamVisionModel", {}, 4),
 }
 _TINY = {"n_embd": 16, "n_head": 1, "n_layer": 1, "vocab_size": 64, "bos_token_id": 0}
-SMOKE = {"smoke": Job("GPT2LMHeadModel", _NO_DROPOUT | _TINY | {"eos_token_id": 0}, 1, 8)}
+SMOKE = {"smoke": Job("GPT2LMHeadModel", NO_DROPOUT | _TINY | {"eos_token_id": 0}, 1, 8)}
 
 
 def timed(job: Job, attention: str, repeats: int) -> Callable[[], None]:

@@ -112,19 +112,25 @@ def _obstacle(name: str, device: Any, dtype: Any, head_dim: int, interpret: bool
         return f"it takes {', '.join(needs.dtypes)}, not {jnp.dtype(dtype).name}"
     if head_dim > needs.head_size:
         return f"it takes head sizes up to {needs.head_size}, not {head_dim}"
-    oldest = _HOPPER_INTERPRETER_JAX if interpret else _HOPPER_JAX
     if name == "cudnn":
         return None
-    if name == "hopper" and jax.__version_info__ < oldest:
-        return f"it needs JAX {'.'.join(map(str, oldest))} or newer, and this is {jax.__version__}"
-    if name == "hopper" and interpret and _cpu_threads() < _INTERPRETER_THREADS:
-        return (
-            f"its interpreter hangs on few threads, unless PJRT_NPROC={_INTERPRETER_THREADS} is set"
-        )
+    if name == "hopper" and (obstacle := _hopper_runtime_obstacle(interpret)):
+        return obstacle
     try:
         _kernels(name)
     except ImportError as error:
         return f"JAX {jax.__version__} has no Pallas {name.title()} ({error})"
+    return None
+
+
+def _hopper_runtime_obstacle(interpret: bool) -> str | None:
+    oldest = _HOPPER_INTERPRETER_JAX if interpret else _HOPPER_JAX
+    if jax.__version_info__ < oldest:
+        return f"it needs JAX {'.'.join(map(str, oldest))} or newer, and this is {jax.__version__}"
+    if interpret and _cpu_threads() < _INTERPRETER_THREADS:
+        return (
+            f"its interpreter hangs on few threads, unless PJRT_NPROC={_INTERPRETER_THREADS} is set"
+        )
     return None
 
 

@@ -14,7 +14,7 @@ from jaxshard.models.base import PretrainedModel
 from jaxshard.models.naming import stored_as
 from jaxshard.trees import is_traced, metadata
 
-_INSIDE_BLIP2 = "language_model."
+INSIDE_BLIP2 = "language_model."
 
 
 class LanguageHead(PretrainedModel):
@@ -43,7 +43,7 @@ class LanguageHead(PretrainedModel):
     @property
     def head_name(self) -> str:
         """The head's name in a checkpoint of the whole model."""
-        return _INSIDE_BLIP2 * self.embedding_name.startswith(_INSIDE_BLIP2) + "lm_head"
+        return INSIDE_BLIP2 * self.embedding_name.startswith(INSIDE_BLIP2) + "lm_head"
 
     def tied_names(self) -> dict[str, str]:
         return {"lm_head.weight": self.embedding_name} if self.tied else {}

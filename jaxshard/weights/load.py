@@ -95,10 +95,8 @@ def from_pretrained(
     parameters = stored_parameters(model)
     types = {name: p.variable.get_value().dtype for p in parameters for name in p.names}
     tensors = {name: tensor.astype(types[name], name) for name, tensor in tensors.items()}
-    new = [name for p in parameters for name in p.names if name not in tensors]
-    if new := [
-        name for name in new if not (found.adapter and name in adapter_tensors(found.adapter))
-    ]:
+    supplied = {*tensors, *(adapter_tensors(found.adapter) if found.adapter else ())}
+    if new := [name for p in parameters for name in p.names if name not in supplied]:
         warnings.warn(
             f"The checkpoint has no fitting {some(new)}: this head is new. Train it.", stacklevel=2
         )

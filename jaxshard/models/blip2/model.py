@@ -15,6 +15,7 @@ from jaxshard.models.blip2 import table
 from jaxshard.models.blip2.prompts import Prompt, checked_prompt, spread_labels, with_queries
 from jaxshard.models.blip2.queried import QueriedImages
 from jaxshard.models.blip2.vision import VisionInputs
+from jaxshard.models.language_head import INSIDE_BLIP2
 from jaxshard.models.naming import label_weights, nested
 from jaxshard.models.outputs import BaseModelOutput, Layers, PooledOutput
 from jaxshard.models.text_inputs import TextInputs, checked_tokens, per_token
@@ -25,7 +26,6 @@ _LANGUAGE_MODELS: dict[str, Any] = {
     "qwen2": qwen2.Qwen2ForCausalLM,
     "llama": qwen2.LlamaForCausalLM,
 }
-_INSIDE = "language_model."
 _PROMPT_ARGUMENTS = ("input_ids", "attention_mask", "image_placeholders")
 _DECODER_ARGUMENTS = ("decoder_input_ids", "decoder_attention_mask")
 _LOSS_FIELDS = ("loss", "loss_sum", "loss_count", "token_log_probs")
@@ -96,7 +96,9 @@ class Blip2Model(QueriedImages):
             **self.options(options["rngs"]),
         )
         own = table.QUERIED | {"language_projection": "language_projection"}
-        label_weights(self, own | nested(self.language_model.table_for(text), _INSIDE, _INSIDE))
+        label_weights(
+            self, own | nested(self.language_model.table_for(text), INSIDE_BLIP2, INSIDE_BLIP2)
+        )
 
     def get_input_embeddings(self) -> VocabParallelEmbedding:
         return self.language_model.get_input_embeddings()
@@ -105,7 +107,7 @@ class Blip2Model(QueriedImages):
         return self.language_model.get_output_embeddings()
 
     def tied_names(self) -> dict[str, str]:
-        return {_INSIDE + name: own for name, own in self.language_model.tied_names().items()}
+        return {INSIDE_BLIP2 + name: own for name, own in self.language_model.tied_names().items()}
 
     def get_image_features(self, pixel_values: Any, **arguments: Any) -> Any:
         """The image encoder's output."""

@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxshard.arrays import as_array
 from jaxshard.attention.front import as_keep_mask
 from jaxshard.layers.embedding import IGNORED, checked_ids
 from jaxshard.models.base import switch
@@ -118,7 +117,7 @@ def spread_labels(value: Any, vocab_size: int, mask: Any, longest: int) -> tuple
             f"labels has shape {labels.shape}, but must be [{len(mask)}, up to {longest}]: the "
             "prompt's last tokens, or all of them."
         )
-    return _spread(as_array(labels, "labels"), mask)
+    return _spread(labels, mask)
 
 
 @jax.jit

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxshard.arrays import as_array
+from jaxshard.errors import check_count
 from jaxshard.layers import MLP, Attention, Dropout, LayerNorm, LayerStack, TransformerBlock
 from jaxshard.layers.base import LayerOptions, Normal
 from jaxshard.layers.positions import split_mask
@@ -99,8 +100,7 @@ class Blip2QFormerModel(PretrainedModel):
         if (kind := getattr(config, "position_embedding_type", "absolute")) != "absolute":
             raise ValueError(f"position_embedding_type={kind!r} is not supported, only 'absolute'.")
         depth, every = config.num_hidden_layers, config.cross_attention_frequency
-        if every < 1:
-            raise ValueError(f"cross_attention_frequency={every}: give a whole number from 1 up.")
+        check_count("cross_attention_frequency", every)
 
         def layer(number: int, rngs: nnx.Rngs) -> Blip2QFormerLayer:
             sees_image = number % every == 0

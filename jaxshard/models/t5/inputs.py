@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from jaxshard.arrays import as_array
 from jaxshard.attention.front import as_keep_mask
 from jaxshard.layers.cache import KVCache
 from jaxshard.layers.embedding import IGNORED, checked_ids
@@ -81,7 +80,7 @@ def _target(config: Any, given: dict[str, Any]) -> TextInputs:
         ids = jnp.pad(earlier, ((0, 0), (1, 0)), constant_values=start_token(config))
     target = masked_tokens(config, ids, embeds, given["decoder_attention_mask"], "decoder_")
     if labels is not None:
-        per_token(as_array(labels, "labels"), "labels", target.shape)
+        per_token(labels, "labels", target.shape)
     return target._replace(labels=labels)
 
 
