@@ -26,6 +26,7 @@ Tile = tuple[Any, ...]  # its number along batch, heads, queries and keys
 
 # A CPU wants a tile's scores in its cache; an accelerator wants few, large steps.
 _CPU_TILE = (512, 2**19)  # longest side, most scores
+_CPU_SHORTEST_SIDE = 128
 _ACCELERATOR_TILE = (1024, 2**25)
 _NARROW_GRID = 32  # its rows are too short for a CPU's vectors, so its bias joins the product
 
@@ -44,6 +45,8 @@ class _Tiling:
         side, budget = _CPU_TILE if platform == "cpu" else _ACCELERATOR_TILE
         (batch, queries, heads, _), (_, keys, kv_heads, _) = q.shape, k.shape
         group = heads // kv_heads
+        if platform == "cpu" and terms.last_key is not None:  # a diagonal tile is half wasted
+            side = min(side, max(_CPU_SHORTEST_SIDE, keys // 4))
         query_tiles = -(-queries // side)
         height = -(-queries // query_tiles)
         key_tiles = -(-keys // (side * side // height))
