@@ -16,9 +16,14 @@ def attend(
     # Heads first, as a cache lies: else the compiler transposes the whole cache at every token.
     k, v = k.swapaxes(1, 2), v.swapaxes(1, 2)
     grouped = q.swapaxes(1, 2).reshape(batch, kv_heads, -1, q.shape[3])
-    scores = jnp.einsum("bhqd,bhkd->bhqk", grouped, k, preferred_element_type=wide)
-    scores = scores.reshape(batch, heads, queries, keys)
-    scores = apply_terms(scores * settings.scale, terms)
+    if settings.platform == "cpu" and queries == 1:  # a CPU repacks the right side: keep it small
+        axes = ((3,), (3,)), ((0, 1), (0, 1))
+        turned = jax.lax.dot_general(k, grouped, axes, preferred_element_type=wide)
+        scores = (turned * settings.scale).swapaxes(2, 3)
+    else:
+        scores = jnp.einsum("bhqd,bhkd->bhqk", grouped, k, preferred_element_type=wide)
+        scores *= settings.scale
+    scores = apply_terms(scores.reshape(batch, heads, queries, keys), terms)
     top = jax.lax.stop_gradient(jnp.maximum(scores.max(-1, keepdims=True), LOWEST))
     weights = jnp.exp(scores - top)
     weights *= Softmax(top, weights.sum(-1, keepdims=True)).scale

@@ -10,6 +10,7 @@ from flax import nnx
 from jaxshard.arrays import as_array
 from jaxshard.errors import check_count
 from jaxshard.layers.base import Initializer, Layer, LayerOptions, Normal
+from jaxshard.layers.products import against_table, on_cpu
 from jaxshard.padding import round_up
 from jaxshard.parallel.layout import check_not_explicit
 from jaxshard.trees import inspected, jit_arrays
@@ -123,9 +124,11 @@ class VocabParallelEmbedding(Embedding):
     @jit_arrays
     def _logits(self, hidden: jax.Array, dtype: Any) -> jax.Array:
         hidden = self.layout.constrain_features(hidden, "length", None)
-        logits = jnp.einsum(
-            "...e,ve->...v", hidden, self.head_table(), preferred_element_type=dtype
-        )
+        table = self.head_table()
+        smaller = math.prod(hidden.shape[:-1]) > table.shape[1]  # than the logits
+        if smaller and on_cpu(self.layout) and not self.layout.axes("vocab"):
+            table = table[: self.num_embeddings]  # cutting the padding off either is a copy
+        logits = against_table(hidden, table, dtype, self.layout)
         return self.layout.constrain_features(logits, "length", "vocab")[..., : self.num_embeddings]
 
     def head_inputs(self, hidden: jax.Array) -> jax.Array:

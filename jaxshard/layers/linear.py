@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxshard.layers.base import Initializer, Layer, LayerOptions, Normal, recomputed
+from jaxshard.layers.products import project
 from jaxshard.trees import metadata
 
 # Rearranges one axis of a weight for use; attention pads its heads with it.
@@ -70,7 +71,7 @@ class Linear(Layer):
         if self.in_axis or self.out_axis:
             x = self.layout.constrain_features(x, "length", self.in_axis)
         kernel = self._arranged(self.kernel, arrange)
-        y = jnp.tensordot(x, kernel, 1)
+        y = project(x, kernel, self.layout)
         fused = (None,) * (kernel.ndim - 2)
         if self.out_axis is None:
             y = self.layout.constrain_features(y, "sequence", *fused, None)

@@ -11,6 +11,7 @@ from flax import nnx
 from jaxshard.layers.base import Initializer, Layer, LayerOptions, recomputed
 from jaxshard.layers.dropout import Dropout
 from jaxshard.layers.linear import ColumnParallelLinear, RowParallelLinear
+from jaxshard.layers.products import on_cpu
 
 Activation = Callable[[jax.Array], jax.Array]
 
@@ -84,4 +85,8 @@ class MLP(Layer):
             return (activation(wide) * second).astype(narrow)
 
         inputs = (self.up(x),) if self.gate is None else (self.gate(x), self.up(x))
+        stateless = type(self.down) is RowParallelLinear and self.down.adapter is None
+        if stateless and not self.dropout.active and on_cpu(self.layout):
+            # Activating again costs a CPU less than keeping the result for the backward pass.
+            return recomputed(lambda down, *inputs: down(activate(*inputs)))(self.down, *inputs)
         return self.down(self.dropout(recomputed(activate)(*inputs)))

@@ -10,6 +10,7 @@ import numpy as np
 from jaxshard.attention import FactoredBias
 from jaxshard.layers import Attention, dropout
 from jaxshard.layers.images import resize_matrix
+from jaxshard.layers.products import on_cpu
 
 
 def offset_vectors(table: jax.Array, queries: int, keys: int) -> jax.Array:
@@ -23,6 +24,12 @@ def offset_vectors(table: jax.Array, queries: int, keys: int) -> jax.Array:
         table = jnp.matmul(resize, table, precision="highest").astype(table.dtype)
     query, key = (np.arange(count, dtype="f") * (longer / count) for count in (queries, keys))
     return table[(query[:, None] - key + np.float32((keys - 1) * (longer / keys))).astype(int)]
+
+
+def _along(axis: int, queries: jax.Array, vectors: jax.Array) -> jax.Array:
+    """`[batch, heads, rows, columns, keys]`: each query times the vectors of its row or column."""
+    found = jax.lax.dot_general(queries, vectors, (((4,), (2,)), ((axis,), (0,))))
+    return jnp.moveaxis(found, (0, 3), (axis + 1, 1))
 
 
 class GridAttention(Attention):
@@ -76,10 +83,13 @@ class GridAttention(Attention):
         on_grid = q.reshape(len(q), *window, *q.shape[2:])
         rows = offset_vectors(self.read(self.row_offsets), window[0], window[0])
         columns = offset_vectors(self.read(self.column_offsets), window[1], window[1])
-        factors = (
-            jnp.einsum("brchd,rkd->bhrck", on_grid, rows),
-            jnp.einsum("brchd,ckd->bhrck", on_grid, columns),
-        )
+        if on_cpu(self.layout):  # where einsum's order of operands makes a slow transpose
+            factors = (_along(1, on_grid, rows), _along(2, on_grid, columns))
+        else:
+            factors = (
+                jnp.einsum("brchd,rkd->bhrck", on_grid, rows),
+                jnp.einsum("brchd,ckd->bhrck", on_grid, columns),
+            )
         return FactoredBias(*(jax.lax.collapse(factor, 2, 4) for factor in factors))
 
     def _cut(self, hidden: jax.Array, grid: tuple[int, int], window: tuple[int, int]) -> jax.Array:

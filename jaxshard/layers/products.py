@@ -1,0 +1,61 @@
+"""A layer's matrix products, arranged for the device that runs them."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+
+from jaxshard.attention.backends import target_device
+from jaxshard.parallel.layout import Layout
+
+_FEW_ROWS = 16
+
+
+def on_cpu(layout: Layout) -> bool:
+    return target_device(layout).platform == "cpu"
+
+
+def against_table(x: jax.Array, table: jax.Array, dtype: Any, layout: Layout) -> jax.Array:
+    """`[..., features]` times each row of `[rows, features]`."""
+    if not on_cpu(layout) or math.prod(x.shape[:-1]) > _FEW_ROWS:
+        return jnp.einsum("...e,ve->...v", x, table, preferred_element_type=dtype)
+    # A CPU repacks the right side of a product, which for a few rows costs more than multiplying.
+    axes = ((1,), (x.ndim - 1,)), ((), ())
+    return jnp.moveaxis(lax.dot_general(table, x, axes, preferred_element_type=dtype), 0, -1)
+
+
+def project(x: jax.Array, kernel: jax.Array, layout: Layout) -> jax.Array:
+    """`[batch, ..., features]` times `[features, ...]`."""
+    # Joining axes would gather an array that is split along any but the first of them.
+    explicit = any(any(jax.typeof(array).sharding.spec) for array in (x, kernel))
+    if not on_cpu(layout) or layout.axes("sequence") or explicit:
+        return jnp.tensordot(x, kernel, 1)
+    matrix = kernel if layout.axes("heads") or layout.axes("mlp") else lax.collapse(kernel, 1)
+    return _as_matrices(x, matrix).reshape(*x.shape[:-1], *kernel.shape[1:])
+
+
+@jax.custom_jvp
+def _as_matrices(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    return jnp.tensordot(_rows(x), kernel, 1)
+
+
+def _rows(x: jax.Array) -> jax.Array:
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def _tangent(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    (x, kernel), (dx, d_kernel) = primals, tangents
+    terms = [] if isinstance(dx, SymbolicZero) else [jnp.tensordot(_rows(dx), kernel, 1)]
+    if not isinstance(d_kernel, SymbolicZero):
+        # A wide kernel's gradient is up to twice as fast from a transposed copy of x, and this is
+        # a way to write one that the compiler does not fold into the product.
+        wide = kernel.size > len(kernel) ** 2
+        turned = jnp.moveaxis(x, -1, 0).reshape(len(kernel), -1) if wide else _rows(x).T
+        terms.append(jnp.tensordot(turned, d_kernel, (0, 0)))
+    return _as_matrices(x, kernel), sum(terms[1:], terms[0])
+
+
+_as_matrices.defjvp(_tangent, symbolic_zeros=True)

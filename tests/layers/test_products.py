@@ -1,0 +1,82 @@
+"""The forms that products take on a CPU, against the plain ones that other devices get."""
+
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+import jaxshard as js
+from jaxshard.layers import products
+from jaxshard.layers.products import against_table, project
+from tests.support import assert_close, shard_shapes, text_batch, tiny
+
+WHOLE = js.Layout.of(None)
+SHAPES = st.lists(st.integers(1, 5), max_size=3).map(tuple)
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).normal(size=shape).astype("f")
+
+
+@settings(max_examples=8)
+@given(leading=SHAPES, outputs=st.sampled_from([(2,), (9,), (3, 4)]))
+def test_a_projection_and_its_derivatives(leading, outputs):
+    x, kernel = normal(*leading, 4), normal(4, *outputs)
+
+    def results(product):
+        out, pull_back = jax.vjp(product, x, kernel)
+        along_one = jax.jvp(lambda kernel: product(x, kernel), (kernel,), (kernel**2,))[1]
+        mapped = jax.vmap(product, (None, 0))(x, jnp.stack([kernel, -kernel]))
+        return out, pull_back(jnp.sin(out)), along_one, mapped
+
+    found = jax.jit(lambda: results(lambda x, kernel: project(x, kernel, WHOLE)))()
+    assert_close(found, results(lambda x, kernel: jnp.tensordot(x, kernel, 1)), 1e-5)
+
+
+def test_a_projection_of_an_explicitly_split_length():
+    mesh = jax.make_mesh((2,), ("length",), axis_types=(jax.sharding.AxisType.Explicit,))
+    x, kernel = normal(2, 6, 4), normal(4, 5)
+    with jax.set_mesh(mesh):
+        found = project(jax.device_put(x, jax.P(None, "length")), jnp.asarray(kernel), WHOLE)
+    assert shard_shapes(found) == {(2, 3, 5)}
+    assert_close(found, x @ kernel, 1e-5)
+
+
+@settings(max_examples=5)
+@given(leading=SHAPES)
+@example(leading=(3, 6))
+def test_rows_against_a_table(leading):
+    x, table = normal(*leading, 4), normal(7, 4)
+    assert_close(against_table(x, table, jnp.float32, WHOLE), x @ table.T, 1e-5)
+
+
+def test_an_mlp_keeps_one_wide_array_for_the_backward_pass():
+    mlp, x = js.layers.MLP(4, 13, rngs=nnx.Rngs(0)), normal(2, 3, 4)
+    _, pull_back = jax.vjp(lambda mlp, x: mlp(x), mlp, x)
+    assert [array.shape for array in jax.tree.leaves(pull_back)].count((2, 3, 13)) == 1
+
+
+@pytest.mark.parametrize("architecture", ["Qwen2ForCausalLM", "SamVisionModel"])
+def test_a_model_gives_the_same_with_other_devices_products(architecture, monkeypatch):
+    model = tiny(architecture)
+    random = np.random.default_rng(0)
+    model = jax.tree.map(lambda a: a + 0.1 * random.normal(size=a.shape).astype("f"), model)
+    if architecture == "SamVisionModel":
+        inputs = normal(2, 3, model.config.image_size, model.config.image_size)
+    else:
+        inputs = text_batch(rows=2, length=5)["input_ids"]
+
+    def results():
+        return jax.jit(jax.value_and_grad(lambda model: (model(inputs)[0] ** 3).sum()))(model)
+
+    found, asked = results(), []
+    gpu = types.SimpleNamespace(platform="gpu")
+    monkeypatch.setattr(products, "target_device", lambda _: asked.append(1) or gpu)
+    with jax.default_matmul_precision("F32_F32_F32"):  # which no cached trace has
+        assert_close(found, results())
+    assert asked
