@@ -79,10 +79,9 @@ def _half(rank: int, address: str, folder: str) -> Work:
     mesh, ids = js.make_mesh(tensor=2), rows.tokens(2, 256)
     model = js.from_pretrained(folder, mesh=mesh)
     batch = js.shard_batch({"input_ids": ids, "labels": ids}, mesh)
-    step = nnx.jit(js.value_and_grad)
 
     def work() -> list[float]:
-        loss, grads = jax.block_until_ready(step(model, batch))
+        loss, grads = jax.block_until_ready(js.value_and_grad(model, batch))
         first_norm = grads["model"]["stack"]["layers"]["attention_norm"]["scale"][...]
         return [float(loss), 100 * float(np.linalg.norm(np.asarray(first_norm)[0]))]
 
