@@ -32,21 +32,12 @@ def machine_limits() -> tuple[float, float]:
 
 def race(row: rows.Row, rounds: int, with_compile: bool) -> dict[str, Result]:
     with tempfile.TemporaryDirectory() as folder:
-        arguments = (_write_qwen(folder),) if row.work == "split" else row.arguments
+        arguments = (rows.write_qwen(folder),) if row.work == "split" else row.arguments
         contenders = {"jaxshard": functools.partial(named, _OURS, row.work, *arguments)}
         for name in ("eager", "compiled")[: 1 + with_compile]:
             peer: Any = (_THEIRS, row.work, *arguments, name == "compiled")
             contenders[name] = functools.partial(named, *peer)
         return contest(contenders, fresh_processes(), rounds=rounds, limit=_LIMIT)
-
-
-def _write_qwen(folder: str) -> str:
-    import transformers
-
-    transformers.set_seed(0)
-    transformers.logging.disable_progress_bar()
-    transformers.Qwen2ForCausalLM(transformers.Qwen2Config(**rows.QWEN)).save_pretrained(folder)
-    return folder
 
 
 def figures(row: rows.Row, results: dict[str, Result], limits: tuple[float, float]) -> Any:

@@ -53,16 +53,20 @@ def seconds_by_kind(work: Callable[[], Any], folder: Path) -> collections.Counte
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.cpu.operations", description=__doc__)
-    parser.add_argument("row", choices=[n for n, row in rows.ROWS.items() if row.work != "split"])
+    parser.add_argument("row", choices=list(rows.ROWS))
     row = rows.ROWS[parser.parse_args().row]
     with tempfile.TemporaryDirectory() as folder:
         os.environ.update(PJRT_NPROC="1", XLA_FLAGS=f"--xla_dump_to={folder}")
-        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-        work = getattr(ours, row.work)(*row.arguments)
+        if row.work == "split":  # which gives each process a core; this is the first one's time
+            work = ours.split(rows.write_qwen(f"{folder}/model"))
+        else:
+            os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+            work = getattr(ours, row.work)(*row.arguments)
         work()
         found = seconds_by_kind(work, Path(folder))
     for kind, seconds in found.most_common(12):
-        print(f"{seconds:7.2f} s {seconds / found.total():4.0%}  {kind}")
+        print(f"{seconds:7.2f} s {seconds / found.total():4.0%}  {kind}", flush=True)
+    os._exit(0)  # an orderly exit would wait for a partner process, which waits for this one
 
 
 if __name__ == "__main__":

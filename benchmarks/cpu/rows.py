@@ -35,6 +35,15 @@ def normal(*shape: int) -> np.ndarray:
     return np.random.default_rng(0).standard_normal(shape, np.float32)
 
 
+def write_qwen(folder: str) -> str:
+    import transformers
+
+    transformers.set_seed(0)
+    transformers.logging.disable_progress_bar()
+    transformers.Qwen2ForCausalLM(transformers.Qwen2Config(**QWEN)).save_pretrained(folder)
+    return folder
+
+
 def _forward(count: int, weights: float, keys: float, width: int, layers: int) -> float:
     """For `count` tokens that each meet `weights` weights and, on average, `keys` keys."""
     return 2 * count * (weights + 2 * keys * width * layers)
