@@ -1,6 +1,7 @@
 """Training checkpoints, written by Orbax in the background and restored on any mesh."""
 
 import contextlib
+import copy
 import dataclasses
 import operator
 import os
@@ -199,10 +200,17 @@ def _part_handler() -> Any:
             for work in zip(values, infos, args, strict=True):
                 by_entry.setdefault(id(work[0].entry), []).append(work)
             writes: list[Any] = []
-            for parts, *rest in (zip(*group, strict=True) for group in by_entry.values()):
+            for group in by_entry.values():
+                parts, own_infos, own_args = zip(*group, strict=True)
                 entry = parts[0].entry
                 arrays = dict(zip(entry.stored.names, entry.as_stored(), strict=True))
-                writes += await super().serialize([arrays[part.name] for part in parts], *rest)
+                # Each call writes from its own event loop, and loops cannot share a limiter's lock.
+                limiter = copy.deepcopy(own_infos[0].byte_limiter)
+                writes += await super().serialize(
+                    [arrays[part.name] for part in parts],
+                    [info.replace(byte_limiter=limiter) for info in own_infos],
+                    own_args,
+                )
                 for array in arrays.values():
                     array.delete()
             return writes

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import shutil
 
@@ -169,3 +170,18 @@ _SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text() |
 )
 def test_extra_comes_back_exactly(extra):
     assert repr(extras.decoded(json.loads(json.dumps(extras.encoded(extra))))) == repr(extra)
+
+
+def test_no_two_event_loops_share_a_lock(tmp_path, monkeypatch):
+    """If they did, a save would now and then raise, or wait for ever."""
+    loops, acquire = {}, asyncio.Lock.acquire
+
+    def noting(lock):
+        loops.setdefault(lock, set()).add(asyncio.get_running_loop())
+        return acquire(lock)
+
+    monkeypatch.setattr(asyncio.Lock, "acquire", noting)
+    with js.Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(1, tiny())
+    assert all(len(users) == 1 for users in loops.values())
+    assert checkpoints.steps == [1]
