@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jaxshard.attention.backends import target_device
 from jaxshard.generation import loop
 from jaxshard.generation.options import Options
 from jaxshard.generation.prompts import bucket, left_padded
@@ -16,6 +15,7 @@ from jaxshard.generation.requests import Request, language_model_of, request_for
 from jaxshard.generation.sampling import Filters
 from jaxshard.generation.searches import BeamSearch, Sampler
 from jaxshard.layers.decoding import Unstacked
+from jaxshard.layers.products import on_cpu
 from jaxshard.trees import eval_view
 
 
@@ -142,7 +142,7 @@ def _run(
 
 
 def _prepare_decoding(model: Any, progress: loop.Progress) -> loop.Progress:
-    if target_device(model.layout).platform != "cpu" or model.get_stack().stages > 1:
+    if not on_cpu(model.layout) or model.get_stack().stages > 1:
         return progress
     stack = model.get_stack()
     model.decoder.stack = Unstacked(stack)

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxshard.arrays import as_arrays
-from jaxshard.attention.backends import target_device
 from jaxshard.layers import dropout
 from jaxshard.layers.outputs import mean_of
 from jaxshard.layers.precision import warn_16_bits
+from jaxshard.layers.products import on_cpu
 from jaxshard.layers.stack import LayerStack
 from jaxshard.models.base import PretrainedModel, SingleStack
 from jaxshard.models.naming import WEIGHTS
@@ -128,7 +128,7 @@ def _step(static: Static, state: Any, inputs: Any, batch: Any) -> Any:
     # On a CPU, dividing the loss spares a second copy of the gradients. But float16 would
     # underflow, and microbatches know the count only at the end.
     divided = way.prepared and not way.one_f_one_b and count == 1 and model.dtype != jnp.float16
-    divided = divided and target_device(layout).platform == "cpu"
+    divided = divided and on_cpu(layout)
     if way.one_f_one_b:
         (total, totals), grads = _pipelined(replicas, plan, inputs, batch, objective)
         changed: Any = nnx.State({})
