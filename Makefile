@@ -10,26 +10,43 @@ else
 endif
 # Packages are installed uncompiled, so each test process would compile them anew.
 unexport PYTHONDONTWRITEBYTECODE
-DEMO_EXTRAS := $(shell nvidia-smi -L >/dev/null 2>&1 && echo '[cuda]')
 
-.PHONY: demo test test-latest test-package lint docs
+# JAX's build for this machine. CUDA 13 needs driver 580 and compute capability 7.5.
+EXTRA ?= $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
+  | awk -F, '/^[0-9]/ { print ($$1 + 0 >= 580 && $$2 + 0 >= 7.5 ? "cuda" : "cuda12"); exit }')
+FOR_THIS_MACHINE := --editable ".$(if $(EXTRA),[$(EXTRA)])"
+# Another interpreter or extra builds the environment anew.
+VARIANT := $(shell $(PYTHON) -c 'import sys; print(sys.implementation.cache_tag)')-$(EXTRA)
 
-demo: .venv-demo/ready
+.PHONY: demo test test-latest test-package test-gpu test-uncapped lint docs constraints
+
+demo: .venv-demo/$(VARIANT)
 	.venv-demo/bin/python examples/finetune.py $(ARGS)
 
 test: .venv/ready
 	.venv/bin/python $(PYTEST) -m "not package and not slow and ($(ON_THIS_SYSTEM))" $(ARGS)
 
-# The newest JAX, and no PyTorch. The tests marked slow run only here.
+# What can differ on the newest supported JAX, with no PyTorch.
+LATEST_TESTS = -m "(each_jax or slow) and not oracle and ($(ON_THIS_SYSTEM))"
 test-latest: .venv-latest/ready
-	.venv-latest/bin/python $(PYTEST) -m "not package and not oracle and ($(ON_THIS_SYSTEM))" $(ARGS)
+	.venv-latest/bin/python $(PYTEST) $(LATEST_TESTS) $(ARGS)
 
 # The built wheel with no PyTorch: the notebooks, the examples and every code block in the docs.
 test-package: .venv-package/ready
 	rm -rf dist
-	.venv-package/bin/python -m build --outdir dist . >/dev/null
+	.venv-package/bin/python -m build --no-isolation --outdir dist . >/dev/null
 	.venv-package/bin/pip install --quiet --force-reinstall --no-deps dist/*.whl
 	.venv-package/bin/python $(PYTEST) tests/package $(ARGS)
+
+test-gpu: .venv-gpu/$(VARIANT)
+	JAXSHARD_TEST_GPU=1 .venv-gpu/bin/python -m pytest -n auto --maxprocesses 8 tests/gpu $(ARGS)
+
+# The newest release of everything, past the caps in pyproject.toml. Run it before raising them.
+test-uncapped:
+	$(PYTHON_LATEST) -m venv --clear --upgrade-deps .venv-uncapped
+	.venv-uncapped/bin/pip install --quiet --editable . --group test --group compiler
+	.venv-uncapped/bin/pip install --quiet --upgrade jax flax --group compiler
+	.venv-uncapped/bin/python $(PYTEST) -m "not package and not oracle and ($(ON_THIS_SYSTEM))" $(ARGS)
 
 docs: .venv-package/ready
 	.venv-package/bin/mkdocs build --strict
@@ -40,35 +57,45 @@ lint: .venv/ready
 	.venv/bin/lint-imports --no-cache
 	.venv/bin/mypy
 
+# Renews constraints.txt, for every Python and system. The tpu extra needs no line: JAX pins libtpu.
+constraints:
+	$(PYTHON) -m venv --clear .venv-uv
+	.venv-uv/bin/pip install --quiet uv
+	.venv-uv/bin/uv pip compile pyproject.toml --quiet --upgrade --universal --python-version 3.11 \
+	  --extra cuda --extra cuda12 --extra notebooks \
+	  --group package --group oracle --group lint --group compiler --group cudnn \
+	  --no-annotate --custom-compile-command "make constraints" --output-file constraints.txt
+
+PINS = pyproject.toml constraints.txt
+INSTALL = $(@D)/bin/pip install --quiet --no-compile -c constraints.txt --build-constraint constraints.txt
+
 # $(1): the interpreter; $(2): what pip installs.
 define environment
-	$(1) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --upgrade "pip>=25.1"
-	$(@D)/bin/pip install --quiet --no-compile $(2)
+	$(1) -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet --upgrade -c constraints.txt pip
+	$(INSTALL) $(2)
 endef
 
-define cuda_plugin
-	[ "$$(uname)" != Linux ] || $(@D)/bin/pip install --quiet nvidia-cuda-nvcc $(1) \
-	  "jax-cuda13-plugin==$$($(@D)/bin/python -c 'import jaxlib; print(jaxlib.__version__)')"
-endef
-
-.venv-demo/ready: pyproject.toml
-	$(call environment,$(PYTHON),--editable ".$(DEMO_EXTRAS)")
+.venv-demo/$(VARIANT): $(PINS)
+	$(call environment,$(PYTHON),$(FOR_THIS_MACHINE))
 	touch $@
 
-.venv/ready: pyproject.toml
-	$(call environment,$(PYTHON),--editable . --group test --group oracle --group lint)
-	$(call cuda_plugin,nvidia-cudnn-cu13)
-	$(@D)/bin/pip install --quiet --no-compile --no-deps --upgrade --target $(@D)/transformers4 \
-	  "transformers==4.57.*" "huggingface_hub<1" "tokenizers==0.22.*"
+# JAX comes last: where its CUDA libraries and PyTorch's share a folder, JAX's must win.
+.venv-gpu/$(VARIANT): $(PINS)
+	$(call environment,$(PYTHON),--group test --group oracle)
+	$(INSTALL) $(FOR_THIS_MACHINE)
 	touch $@
 
-.venv-latest/ready: pyproject.toml
-	$(call environment,$(PYTHON_LATEST),--upgrade jax flax --editable . --group test)
-	$(call cuda_plugin,)
+.venv/ready: $(PINS)
+	$(call environment,$(PYTHON),--editable . --group test --group oracle --group lint --group compiler --group cudnn)
+	$(@D)/bin/pip install --quiet --no-compile --no-deps --target $(@D)/transformers4 \
+	  transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2
 	touch $@
 
-.venv-package/ready: pyproject.toml
-	$(call environment,$(PYTHON),".[notebooks]" build --group package)
-	$(call cuda_plugin,)
+.venv-latest/ready: $(PINS)
+	$(call environment,$(PYTHON_LATEST),--editable . --group test --group compiler)
+	touch $@
+
+.venv-package/ready: $(PINS)
+	$(call environment,$(PYTHON),".[notebooks]" --group package --group compiler)
 	touch $@

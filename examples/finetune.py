@@ -2,8 +2,9 @@
 
     python examples/finetune.py --model distilbert/distilgpt2 --mesh data=2,tensor=2 --text my.txt
 
-With no accelerator the mesh's devices are simulated on the CPU. Under Slurm, run it once for each
-GPU with `srun`. With --checkpoints, running it again resumes.
+With no accelerator the mesh's devices are simulated on the CPU. On a cluster, run it once for each
+GPU with `srun` or `mpirun`, once on each host of a TPU pod, or anywhere with --coordinator,
+--processes and --process-id. With --checkpoints, running it again resumes.
 """
 
 import argparse
@@ -47,17 +48,42 @@ def parse_arguments() -> argparse.Namespace:
     add("--lora", type=int, nargs="?", const=8, metavar="RANK", help="train adapters only")
     add("--learning-rate", type=float, help="by default 2e-4, and 2e-3 with --lora")
     add("--dtype", default="float32", help="the type to compute in; bfloat16 on a GPU or TPU")
+    add("--coordinator", metavar="HOST:PORT", help="where process 0 listens for the others")
+    add("--processes", type=int, help="how many there are; srun and mpirun say so themselves")
+    add("--process-id", type=int, help="this one's number, from 0")
     return parser.parse_args()
 
 
-def start_devices(mesh: str | None) -> jax.sharding.Mesh:
-    """Joins the other processes, if any, and simulates devices if there are no accelerators."""
-    processes = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))
+def join_other_processes(args: argparse.Namespace) -> int:
+    """Starts JAX's distributed runtime if this process is one of several. Returns how many."""
+    env = os.environ
+    count, number, gpu = args.processes, args.process_id, None
+    if count is None and "OMPI_COMM_WORLD_SIZE" in env:  # JAX reads these for Open MPI 4 alone
+        names = ("SIZE", "RANK", "LOCAL_RANK")
+        count, number, gpu = (int(env[f"OMPI_COMM_WORLD_{name}"]) for name in names)
+    elif count is None and "SLURM_STEP_NUM_TASKS" in env:
+        count = int(env["SLURM_STEP_NUM_TASKS"])
+    # JAX sets the first on a TPU machine. The second, where it is set, lists the pod's hosts.
+    on_tpu_pod = "TPU_ML_PLATFORM" in env and "," in env.get("TPU_WORKER_HOSTNAMES", ",")
+    if (count or 1) == 1 and not (args.coordinator or number or on_tpu_pod):
+        return 1
+    if args.coordinator and ":" not in args.coordinator:
+        raise ValueError(f"--coordinator needs a port, as in {args.coordinator}:12355.")
+    try:
+        jax.distributed.initialize(args.coordinator, count, number, gpu)
+    except (ValueError, ImportError) as error:
+        raise ValueError(
+            f"Cannot find the other processes ({error}) Give each --coordinator HOST:PORT and, "
+            "unless srun or mpirun starts them, --processes and --process-id."
+        ) from None
+    return count or 1
+
+
+def start_devices(mesh: str | None, processes: int) -> jax.sharding.Mesh:
+    """Simulates devices if there are no accelerators."""
     if jax.config.values["jax_num_cpu_devices"] < 1:
         wanted = math.prod(map(int, re.findall(r"\d+", mesh))) if mesh else 4
         jax.config.update("jax_num_cpu_devices", max(1, wanted // processes))
-    if processes > 1:
-        jax.distributed.initialize()
     if mesh:
         return js.parse_mesh(mesh)
     return js.make_mesh(data=-1, tensor=2 - jax.device_count() % 2)
@@ -75,7 +101,7 @@ def read_text(path: Path | None) -> str:
 
 
 def main(args: argparse.Namespace) -> None:
-    mesh = start_devices(args.mesh)
+    mesh = start_devices(args.mesh, join_other_processes(args))
     log = print if jax.process_index() == 0 else lambda *_, **__: None
     paragraphs = [part for part in re.split(r"\n\s*\n", read_text(args.text)) if part.strip()]
     if not paragraphs:

@@ -2,14 +2,18 @@
 
 import concurrent.futures
 import json
+import os
 import re
+import runpy
 import socket
+import sys
 
+import jax
 import pytest
 from safetensors.numpy import load_file
 
 import jaxshard as js
-from tests.support import assert_close, on_one_device, run_python, tiny
+from tests.support import ROOT, assert_close, on_one_device, run_python, tiny
 from tests.support.text import language_model_folder
 
 PROMPT = [[5, 9, 14]]
@@ -99,3 +103,40 @@ def test_the_example_under_slurm(tmp_path, port):
     js.load_lora(adapted, tmp_path / "out-lora")
     js.merge_lora(adapted)
     assert_close(js.state_dict(adapted), load_file(tmp_path / "out/model.safetensors"), 1e-6)
+
+
+@pytest.fixture
+def joining(monkeypatch):
+    """Gives the arguments with which the example starts JAX's runtime, or None if it does not."""
+    example, calls = runpy.run_path(str(ROOT / "examples/finetune.py")), []
+    monkeypatch.setattr(jax.distributed, "initialize", lambda *arguments: calls.append(arguments))
+
+    def join(flags, environment):
+        monkeypatch.setattr(sys, "argv", ["finetune.py", *flags.split()])
+        monkeypatch.setattr(os, "environ", environment)
+        example["join_other_processes"](example["parse_arguments"]())
+        return calls[0] if calls else None
+
+    return join
+
+
+MPI = {"OMPI_COMM_WORLD_SIZE": "16", "OMPI_COMM_WORLD_RANK": "9", "OMPI_COMM_WORLD_LOCAL_RANK": "1"}
+TPU = {"TPU_ML_PLATFORM": "JAX"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "environment", "expected"),
+    [
+        ("", {}, None),
+        ("", {"SLURM_NTASKS": "8"}, None),  # in an allocation, but not under srun
+        ("", {"SLURM_STEP_NUM_TASKS": "8"}, (None, 8, None, None)),
+        ("", MPI | {"SLURM_STEP_NUM_TASKS": "2"}, (None, 16, 9, 1)),
+        ("--coordinator first:1234", MPI, ("first:1234", 16, 9, 1)),
+        ("--coordinator first:1234 --processes 2 --process-id 0", {}, ("first:1234", 2, 0, None)),
+        ("", TPU, (None, None, None, None)),
+        ("", TPU | {"TPU_WORKER_HOSTNAMES": "first,second"}, (None, None, None, None)),
+        ("", TPU | {"TPU_WORKER_HOSTNAMES": "localhost"}, None),
+    ],
+)
+def test_the_example_finds_its_launcher(flags, environment, expected, joining):
+    assert joining(flags, environment) == expected
