@@ -5,12 +5,17 @@ from pathlib import Path
 
 # Before JAX starts. The shapes are tiny, so the time goes into compiling: do that cheaply, once.
 _OLD_EMITTERS = " --xla_cpu_use_fusion_emitters=false" * version("jaxlib").startswith("0.10.")
+if os.environ.get("JAXSHARD_TEST_GPU"):  # for tests/gpu, whose processes share the card
+    os.environ.update(JAX_PLATFORMS="cuda,cpu", XLA_PYTHON_CLIENT_PREALLOCATE="false")
+else:
+    os.environ.update(
+        JAX_PLATFORMS="cpu",
+        JAX_NUM_CPU_DEVICES="8",
+        PJRT_NPROC="16",
+        XLA_FLAGS="--xla_cpu_parallel_codegen_split_count=1" + _OLD_EMITTERS,
+        JAX_DISABLE_MOST_OPTIMIZATIONS="1",
+    )
 os.environ.update(
-    JAX_PLATFORMS="cpu",
-    JAX_NUM_CPU_DEVICES="8",
-    PJRT_NPROC="16",
-    XLA_FLAGS="--xla_cpu_parallel_codegen_split_count=1" + _OLD_EMITTERS,
-    JAX_DISABLE_MOST_OPTIMIZATIONS="1",
     JAX_COMPILATION_CACHE_DIR=str(Path(__file__).parent.parent / ".cache" / "jax"),
     JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.2",
     JAX_DEFAULT_MATMUL_PRECISION="highest",

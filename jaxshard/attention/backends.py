@@ -1,42 +1,39 @@
-"""Choosing a back end for the devices at hand."""
+"""Choosing a back end for a call and the devices at hand."""
 
 import concurrent.futures
 import functools
-import importlib
 import os
 import warnings
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jaxshard.attention import blockwise, sharded
-from jaxshard.attention.factored import FactoredBias
-from jaxshard.attention.terms import Settings, Terms, mask_terms
-from jaxshard.noise import noise_factors
+from jaxshard.attention import cudnn, routes, trial
+from jaxshard.attention.card import Card
+from jaxshard.attention.routes import Route
+from jaxshard.attention.terms import Settings, Terms
 from jaxshard.parallel.layout import Layout
 
-IMPLEMENTATIONS = ("auto", "reference", "blockwise", "triton", "hopper", "cudnn")
-
-
-class _Needs(NamedTuple):
-    """What a GPU back end needs."""
-
-    capabilities: range  # major versions
-    dtypes: tuple[str, ...]
-    head_size: int
-
+IMPLEMENTATIONS = ("auto", "reference", "blockwise", "triton", "mma", "hopper", "cudnn")
+GPU_ORDER = ("hopper", "cudnn", "triton", "mma")  # the fastest first
+# Becomes true in the commit that records a passing `make test-gpu` on a Hopper GPU.
+HOPPER_HAS_PASSED = False
 
 _HALVES = ("bfloat16", "float16")
-_NEEDS = {
-    "triton": _Needs(range(8, 100), ("float32", *_HALVES), 256),
-    "hopper": _Needs(range(9, 10), _HALVES, 128),  # on another GPU its compiler aborts the process
-    "cudnn": _Needs(range(8, 100), _HALVES, 128),
-}
-_HOPPER_JAX, _HOPPER_INTERPRETER_JAX = (0, 11, 2), (0, 12, 1)
-_INTERPRETER_THREADS = 8  # each warpgroup blocks one of XLA's while it waits
-_HOPPER_FACTORS = 128  # the most rows plus columns of a factored bias's grid
+_MOSAIC_JAX, _MOSAIC_INTERPRETER_JAX = (0, 11, 2), (0, 12, 1)
+_INTERPRETER_THREADS = 8  # each of Hopper's warpgroups blocks one of XLA's while it waits
+
+
+class Call(NamedTuple):
+    """What the choice depends on. Of the arrays, only shapes and types are read."""
+
+    device: Any
+    q: Any
+    k: Any
+    terms: Terms
+    settings: Settings
+    splits_length: bool = False
 
 
 def target_device(layout: Layout) -> Any:
@@ -58,79 +55,142 @@ def check_name(name: str) -> None:
 
 
 def check_choice(name: str, device: Any, dtype: Any, head_dim: int, interpret: bool) -> None:
-    """Raises if the back end that was asked for by name cannot serve."""
+    """Raises if the back end that was asked for by name can serve no call like this."""
     check_name(name)
-    if obstacle := _obstacle(name, device, dtype, head_dim, interpret):
-        raise _refusal(name, obstacle)
-
-
-def choose(name: str, device: Any, q: jax.Array, terms: Terms, settings: Settings) -> Any:
-    """The module that implements a tiled back end."""
-    if name == "blockwise":
-        return blockwise
-    if name == "hopper":
-        if obstacle := _hopper_obstacle(terms, settings):
+    if name in GPU_ORDER:
+        obstacle = _input_obstacle(name, device, dtype, head_dim, interpret)
+        if obstacle or (name != "triton" and (obstacle := _jax_obstacle(name, interpret))):
             raise _refusal(name, obstacle)
-        return _kernels(name)
+
+
+def choose(name: str, call: Call) -> Route:
+    """The route for a name that `check_choice` has passed."""
     if name == "auto":
-        if _obstacle("triton", device, q.dtype, q.shape[3], interpret=False):
-            return blockwise
-        features = (terms.bias is not None, terms.factors is not None, bool(settings.dropout_rate))
-        if _can_run(device) and not _triton_works(device, q.dtype, q.shape[3], features):
-            return blockwise
-    return _kernels("triton")
+        name = _fastest(call, GPU_ORDER)
+    elif name == "triton" and _jax_obstacle(name, call.settings.interpret):
+        name = "blockwise" if obstacle("mma", call) else "mma"
+        _warn_once(
+            f"JAX {jax.__version__} has no Pallas Triton, so 'triton' attention runs as {name!r}. "
+            "Ask for 'auto' instead."
+        )
+    elif name in GPU_ORDER and (found := obstacle(name, call)):
+        raise _refusal(name, found)
+    if name == "cudnn" and cudnn.needs_second(call.terms):
+        return Route(name, _fastest(call, GPU_ORDER[GPU_ORDER.index(name) + 1 :]))
+    return Route(name)
 
 
-def check_cudnn(layout: Layout, settings: Settings) -> None:
+def obstacle(name: str, call: Call) -> str | None:
+    """Why a GPU back end cannot serve a call, if it cannot."""
+    device, q, _, terms, settings, splits_length = call
+    found = _input_obstacle(name, device, q.dtype, q.shape[3], settings.interpret)
+    if found or (found := _jax_obstacle(name, settings.interpret)):
+        return found
+    if name != "cudnn":
+        return routes.module(name).obstacle(q, terms, settings)
     if settings.dropout_rate:
-        raise _refusal("cudnn", "its dropout would not give the other back ends' mask")
-    if layout.axes("length"):
-        raise _refusal("cudnn", "it cannot split the length over a context axis")
+        return "its dropout would not give the other back ends' mask"
+    return "it cannot split the length over a context axis" if splits_length else None
+
+
+def objection(name: str, call: Call) -> str | None:
+    """Why `auto` passes over a GPU back end without trying it, if it does."""
+    if found := obstacle(name, call):
+        return found
+    if name == "hopper" and not HOPPER_HAS_PASSED:
+        return "it has not yet passed on real hardware"
+    if name == "cudnn":
+        if not cudnn.is_native(call.terms):
+            return "it would need this mask or bias as a dense array"
+        if not _can_run(call.device):
+            return "it does not compile for an absent device"
+    return None
+
+
+def _fastest(call: Call, names: tuple[str, ...]) -> str:
+    if call.device.platform != "gpu" and Card.of(call.device) is None:
+        return "blockwise"
+    reasons, kind = {}, trial.Kind.of(call.q, call.k, call.terms, call.settings)
+    for name in names:
+        reasons[name] = objection(name, call)
+        if reasons[name] is None and _can_run(call.device):
+            reasons[name] = _failure(name, call.device, kind)
+        if reasons[name] is None:
+            return name
+    causes = "; ".join(f"{name}: {reasons[name]}" for name in ("triton", "mma"))
+    _warn_once(
+        f"Attention on this {call.device.device_kind} runs as blockwise XLA, several times slower "
+        f"than a kernel ({causes}). {_cure(call)} To keep it without this warning, ask for "
+        "'blockwise'."
+    )
+    return "blockwise"
+
+
+def _cure(call: Call) -> str:
+    card = Card.of(call.device)
+    if card is None or card.capability < (8, 0):
+        return "The kernels need an NVIDIA GPU from Ampere on."
+    if jnp.dtype(call.q.dtype).name not in _HALVES:
+        return "Compute in bfloat16 or float16."
+    return "`jaxshard doctor` shows which kernels work here."
+
+
+@functools.cache
+def _failure(name: str, device: Any, kind: trial.Kind) -> str | None:
+    """Tries a back end, once for each kind of call."""
+    # Another thread is outside any trace that the caller is in.
+    with concurrent.futures.ThreadPoolExecutor(1) as worker:
+        outcome = worker.submit(trial.error, name, device, kind)
+    if error := outcome.exception():
+        cause = f"{type(error).__name__}: {error}"
+    elif outcome.result() < trial.TOLERANCE:
+        return None
+    else:
+        cause = f"it differs from the reference by {outcome.result():.2g}"
+    _warn_once(
+        f"{name!r} attention failed its check on this {device.device_kind} ({cause}), so the next "
+        "back end takes its place. Run `jaxshard doctor`."
+    )
+    return "it failed its check"
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=2)
 
 
 def _refusal(name: str, obstacle: str) -> ValueError:
     return ValueError(f"Cannot use {name!r} attention: {obstacle}. Use 'auto' or 'blockwise'.")
 
 
-def _kernels(name: str) -> Any:
-    # Imported late: JAX has deprecated Pallas Triton, and `auto` must outlive it.
-    return importlib.import_module(f"jaxshard.attention.{name}")
+def _input_obstacle(name: str, device: Any, dtype: Any, size: int, interpret: bool) -> str | None:
+    card = Card() if interpret else Card.of(device)
+    if card is None:
+        return f"it needs an NVIDIA GPU (or interpret=True), and this is a {device.device_kind}"
+    major, minor = card.capability
+    # On another GPU, Hopper's compiler aborts the process.
+    if major < 8 or (name == "hopper" and major != 9 and not interpret):
+        wanted = "9.0" if name == "hopper" else "8.0 or more"
+        return f"it needs compute capability {wanted}, and this GPU has {major}.{minor}"
+    dtypes = ("float32", *_HALVES) if name == "triton" else _HALVES
+    if jnp.dtype(dtype).name not in dtypes:
+        return f"it takes {', '.join(dtypes)}, not {jnp.dtype(dtype).name}"
+    largest = 128 if name == "hopper" or (name == "cudnn" and major < 9) else 256
+    return f"it takes head sizes up to {largest}, not {size}" if size > largest else None
 
 
-def _obstacle(name: str, device: Any, dtype: Any, head_dim: int, interpret: bool) -> str | None:
-    if (needs := _NEEDS.get(name)) is None:
-        return None
-    if not interpret:
-        if device.platform != "gpu":
-            return f"it needs an NVIDIA GPU (or interpret=True), and this is a {device.platform}"
-        capability = str(getattr(device, "compute_capability", "unknown"))
-        major = capability.partition(".")[0]
-        if not major.isdecimal() or int(major) not in needs.capabilities:
-            wanted = f"{needs.capabilities[0]}.0" + " or more" * (len(needs.capabilities) > 1)
-            return f"it needs compute capability {wanted}, and this GPU has {capability}"
-    if jnp.dtype(dtype).name not in needs.dtypes:
-        return f"it takes {', '.join(needs.dtypes)}, not {jnp.dtype(dtype).name}"
-    if head_dim > needs.head_size:
-        return f"it takes head sizes up to {needs.head_size}, not {head_dim}"
-    if name == "cudnn":
-        return None
-    if name == "hopper" and (obstacle := _hopper_runtime_obstacle(interpret)):
-        return obstacle
-    try:
-        _kernels(name)
-    except ImportError as error:
-        return f"JAX {jax.__version__} has no Pallas {name.title()} ({error})"
-    return None
-
-
-def _hopper_runtime_obstacle(interpret: bool) -> str | None:
-    oldest = _HOPPER_INTERPRETER_JAX if interpret else _HOPPER_JAX
-    if jax.__version_info__ < oldest:
+def _jax_obstacle(name: str, interpret: bool) -> str | None:
+    oldest = _MOSAIC_INTERPRETER_JAX if interpret else _MOSAIC_JAX
+    if name in ("hopper", "mma") and jax.__version_info__ < oldest:
         return f"it needs JAX {'.'.join(map(str, oldest))} or newer, and this is {jax.__version__}"
-    if interpret and _cpu_threads() < _INTERPRETER_THREADS:
+    if name == "hopper" and interpret and _cpu_threads() < _INTERPRETER_THREADS:
         return (
             f"its interpreter hangs on few threads, unless PJRT_NPROC={_INTERPRETER_THREADS} is set"
         )
+    try:
+        routes.module(name)
+    except ImportError as error:
+        return f"JAX {jax.__version__} lacks what it is built on ({str(error).partition(' (')[0]})"
     return None
 
 
@@ -138,65 +198,6 @@ def _cpu_threads() -> int:
     return max(int(os.environ.get("PJRT_NPROC") or os.cpu_count() or 1), len(jax.devices("cpu")))
 
 
-def _hopper_obstacle(terms: Terms, settings: Settings) -> str | None:
-    if settings.scale <= 0:
-        return "it needs a positive scale"
-    if terms.factors is None:
-        return None
-    if terms.bias is not None:
-        return "it takes a dense bias or a factored one, not both"
-    if (size := sum(factor.shape[3] for factor in terms.factors)) > _HOPPER_FACTORS:
-        return f"it takes a grid of up to {_HOPPER_FACTORS} rows plus columns, not {size}"
-    return None
-
-
 def _can_run(device: Any) -> bool:
     """False for devices that only describe a target to the compiler."""
     return not device.client.runtime_type.startswith("compile_only")
-
-
-@functools.cache
-def _triton_works(device: Any, dtype: Any, head_dim: int, features: tuple[bool, ...]) -> bool:
-    """Compares the kernel with the blockwise path, once for each kind of call."""
-    # Another thread is outside any trace that the caller is in.
-    with concurrent.futures.ThreadPoolExecutor(1) as worker:
-        outcome = worker.submit(_compare, _kernels("triton"), device, dtype, head_dim, *features)
-    if error := outcome.exception():
-        warnings.warn(
-            f"The Triton attention kernel failed its check on {device.device_kind} "
-            f"({type(error).__name__}: {error}). Using blockwise attention, which is slower.",
-            stacklevel=2,
-        )
-    return error is None
-
-
-def _compare(
-    backend: Any, device: Any, dtype: Any, head_dim: int, dense: bool, factored: bool, dropout: bool
-) -> None:
-    length, heads = 200, 2  # several tiles, the last one ragged
-    settings = Settings(head_dim**-0.5, 0.25 * dropout, device.platform, device.platform == "cpu")
-    random = np.random.default_rng(0)
-    shapes = [(1, length, n, head_dim) for n in (heads, 1, 1, heads)] + [(1, heads, length, length)]
-    inputs = jax.device_put([random.normal(size=shape).astype(dtype) for shape in shapes], device)
-
-    def results(backend: Any, q: Any, k: Any, v: Any, d_out: Any, bias: Any) -> Any:
-        terms = mask_terms(
-            length, length, causal=True, window=None, key_mask=None, segment_ids=None
-        )
-        if dropout:
-            terms = terms.with_noise(*noise_factors(jnp.ones(2, "uint32"), jnp.ones(1), bias.shape))
-
-        def run(q: Any, k: Any, v: Any, biases: Terms) -> jax.Array:
-            return sharded.attend(q, k, v, terms.updated(biases), settings, backend, Layout(), True)
-
-        factors = FactoredBias(bias[..., :10], bias[..., 10:30])
-        biases = Terms(bias=bias if dense else None, factors=factors if factored else None)
-        out, pull_back = jax.vjp(run, q, k, v, biases)
-        return jax.tree.leaves((out, pull_back(d_out)))
-
-    found, expected = (jax.jit(results, static_argnums=0)(b, *inputs) for b in (backend, blockwise))
-    for ours, theirs in zip(found, expected, strict=True):
-        ours, theirs = np.asarray(ours, np.float32), np.asarray(theirs, np.float32)
-        error = np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
-        if not error < 0.02:  # several times bf16's rounding, far below any real fault
-            raise ArithmeticError(f"it differs from the blockwise path by {error:.2g}")

@@ -1,7 +1,17 @@
-"""cuDNN's attention, through JAX. Any mask but the plain causal one reaches it as a dense bias."""
+"""cuDNN's attention, through JAX.
+
+It knows causal masks, causal windows and padding on the right, all in linear memory. Any other
+mask reaches it as a dense bias.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
+from jax.custom_batching import custom_vmap
 
 from jaxshard.attention.terms import Settings, Terms, apply_terms, pad_terms
 from jaxshard.attention.tiles import LOWEST, unpad
@@ -10,31 +20,125 @@ from jaxshard.padding import pad_axis, round_up
 _HIDDEN = -(2.0**15)  # finite in float16, and no score can make up for it
 
 
-def attend(q: jax.Array, k: jax.Array, v: jax.Array, terms: Terms, settings: Settings) -> jax.Array:
-    """One shard's output. JAX differentiates it."""
-    lengths, dense, sees_a_key = (q.shape[1], k.shape[1]), None, jnp.array(True)
-    has_bias = bool(jax.tree.leaves(terms.biases))
-    causal = terms.triangle is not None and not has_bias
-    if jax.tree.leaves(terms) and not causal:
-        lengths = (round_up(lengths[0], 2), round_up(lengths[1], 2))  # for a gradient with a bias
-        dense, sees_a_key = _as_bias(terms, q, k, lengths)
-    depth = round_up(q.shape[3], 8)
+def is_native(terms: Terms) -> bool:
+    """Whether cuDNN needs no dense bias, provided that a key mask turns out to pad on the right."""
+    return terms.pattern is not None and not jax.tree.leaves(terms.biases)
 
-    def padded(array: jax.Array, side: int) -> jax.Array:
-        return pad_axis(pad_axis(array, 1, lengths[side]), 3, depth)
+
+def needs_second(terms: Terms) -> bool:
+    """Whether it takes the key mask's values to tell if cuDNN can serve."""
+    return is_native(terms) and terms.pattern.key_mask
+
+
+def attend(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    terms: Terms,
+    settings: Settings,
+    second: Callable[..., jax.Array],
+) -> jax.Array:
+    """One shard's output. `second(q, k, v, terms)` takes the key masks that cuDNN cannot."""
+    if not is_native(terms):
+        return _with_dense_bias(q, k, v, terms, settings)
+    causal, window = terms.pattern.causal, terms.pattern.window
+    options = {"is_causal": causal, "local_window_size": window and (window - 1, 0)}
+    kept = None
+    if terms.pattern.key_mask:
+        kept = jnp.broadcast_to(terms.key_index[:, 0, 0] >= 0, k.shape[:2])
+    elif k.shape[1] % 2 and not causal:  # `_call` adds a key
+        kept = jnp.ones(k.shape[:2], bool)
+
+    def native(q: jax.Array, k: jax.Array, v: jax.Array, _: Terms) -> jax.Array:
+        sizes = {}
+        if kept is not None:
+            # This zeroes the padding's gradients, which cuDNN does not promise to write.
+            k, v = (jnp.where(kept[:, :, None, None], array, 0) for array in (k, v))
+            sizes["key_value_seq_lengths"] = kept.sum(1, dtype=jnp.int32)
+            sizes["query_seq_lengths"] = jnp.full(len(q), q.shape[1], jnp.int32)
+        return _under_any_vmap(
+            functools.partial(_call, settings=settings, **options), q, k, v, sizes
+        )
+
+    if kept is None or not terms.pattern.key_mask:
+        return native(q, k, v, terms)
+    has_no_gap = (kept[:, :-1] >= kept[:, 1:]).all()
+    all_see_a_key = kept.sum(1).min() > (q.shape[1] - window if window else 0)
+    return lax.cond(_in_all_lanes(has_no_gap & all_see_a_key), native, second, q, k, v, terms)
+
+
+def _even(array: jax.Array) -> int:
+    return round_up(array.shape[1], 2)  # JAX refuses cuDNN's gradient at an odd length
+
+
+def _call(q: Any, k: Any, v: Any, settings: Settings, **options: Any) -> jax.Array:
+    def padded(array: jax.Array) -> jax.Array:
+        return pad_axis(pad_axis(array, 1, _even(array)), 3, round_up(q.shape[3], 8))
 
     out = jax.nn.dot_product_attention(
-        padded(q, 0),
-        padded(k, 1),
-        padded(v, 1),
-        bias=dense if has_bias else None,
-        # As a mask it gets no gradient. A row that sees nothing is zeroed below.
-        mask=None if has_bias or dense is None else (dense == 0) | ~sees_a_key.swapaxes(1, 2),
+        *map(padded, (q, k, v)),
         scale=settings.scale,
-        is_causal=causal,
         implementation="xla" if settings.interpret else "cudnn",
+        **options,
     )
-    return unpad(jnp.where(sees_a_key, out, 0), q)
+    return unpad(out, q)
+
+
+@custom_vmap
+def _in_all_lanes(flag: jax.Array) -> jax.Array:
+    """One answer for a whole `vmap`, under which `cond` would otherwise run both branches."""
+    return flag
+
+
+_in_all_lanes.def_vmap(lambda _, __, flags: (_in_all_lanes(flags.all(0)), False))
+
+
+@custom_vmap
+def _mapped_alike(arrays: list[jax.Array]) -> list[jax.Array]:
+    return arrays
+
+
+@_mapped_alike.def_vmap
+def _map_all(size: int, mapped: Any, arrays: list[jax.Array]) -> Any:
+    # Empty arrays stand for cuDNN's absent operands.
+    wanted = [bool(is_mapped or a.size) for a, is_mapped in zip(arrays, *mapped, strict=True)]
+    cases = zip(arrays, *mapped, wanted, strict=True)
+    arrays = [a if was == now else lax.broadcast(a, [size]) for a, was, now in cases]
+    return _mapped_alike(arrays), wanted
+
+
+def _aligned(tree: Any) -> Any:
+    leaves, structure = jax.tree.flatten(tree)
+    return jax.tree.unflatten(structure, _mapped_alike(leaves))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _under_any_vmap(function: Any, q: Any, k: Any, v: Any, sizes: dict[str, Any]) -> jax.Array:
+    """JAX can map cuDNN only if every operand is mapped, along its first axis. This sees to it."""
+    q, k, v, sizes = _aligned((q, k, v, sizes))
+    return function(q, k, v, **sizes)
+
+
+def _forward(function: Any, *arguments: Any) -> Any:
+    *arrays, sizes = _aligned(arguments)
+    return jax.vjp(functools.partial(function, **sizes), *arrays)
+
+
+def _backward(_: Any, pull_back: Any, d_out: jax.Array) -> Any:
+    pull_back, d_out = _aligned((pull_back, d_out))
+    return *pull_back(d_out), None
+
+
+_under_any_vmap.defvjp(_forward, _backward)
+
+
+def _with_dense_bias(q: Any, k: Any, v: Any, terms: Terms, settings: Settings) -> jax.Array:
+    dense, sees_a_key = _as_bias(terms, q, k, (_even(q), _even(k)))
+    options = {"bias": dense}
+    if not jax.tree.leaves(terms.biases):
+        # As a mask it gets no gradient. A row that sees nothing is zeroed below.
+        options = {"mask": (dense == 0) | ~sees_a_key.swapaxes(1, 2)}
+    return jnp.where(sees_a_key[:, : q.shape[1]], _call(q, k, v, settings, **options), 0)
 
 
 def _as_bias(

@@ -8,7 +8,8 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxshard.arrays import as_array
-from jaxshard.attention import backends, cudnn, reference, sharded
+from jaxshard.attention import backends, reference, routes
+from jaxshard.attention.card import Card
 from jaxshard.attention.factored import FactoredBias
 from jaxshard.attention.terms import Settings, Terms, mask_terms
 from jaxshard.noise import check_rate, noise_factors, seed_from
@@ -47,7 +48,7 @@ def flash_attention(
         bias: Added to the scores. It broadcasts to `[batch, heads, queries, keys]`, or is a
             `FactoredBias`.
         dropout_rate: Drops attention weights. Every back end gets the same mask from `dropout_key`.
-        implementation: "auto", "reference", "blockwise", "triton", "hopper" or "cudnn".
+        implementation: "auto", "reference", "blockwise", "triton", "mma", "hopper" or "cudnn".
         interpret: Runs a GPU kernel in Pallas's interpreter, on any device.
         mesh: The mesh to run shard by shard on. By default that of `q`, if its axes have the
             standard names.
@@ -84,19 +85,22 @@ def attend(
     if is_traced(scale):
         q, scale = (q * scale).astype(q.dtype), 1.0
     scale = q.shape[3] ** -0.5 if scale is None else float(scale)
-    settings = Settings(scale, float(dropout_rate), device.platform, interpret)
-    if implementation == "reference" or (implementation == "auto" and q.dtype == jnp.float64):
+    if scale <= 0:  # the Mosaic kernels scale after they take the maximum
+        q, scale = -q if scale else 0 * q, -scale or 1.0
+    card = Card() if interpret else Card.of(device) or Card()
+    settings = Settings(scale, float(dropout_rate), device.platform, interpret, card)
+    if implementation == "reference":
         return _reference(q, k, v, terms, settings)
-    if implementation == "cudnn":
-        backends.check_cudnn(layout, settings)
-        return _by_shard(q, k, v, terms, settings, cudnn.attend, layout), None
-    backend = backends.choose(implementation, device, q, terms, settings)
-    return _tiled(q, k, v, terms, settings, backend, layout, bool(causal)), None
+    if implementation == "auto" and q.dtype == jnp.float64:  # the tiled back ends sum in float32
+        return _reference_in_strips(q, k, v, terms, settings), None
+    call = backends.Call(device, q, k, terms, settings, bool(layout.axes("length")))
+    route = backends.choose(implementation, call)
+    return _on_route(route, q, k, v, terms, settings, layout, bool(causal)), None
 
 
 _reference = jit_arrays(reference.attend)
-_tiled = jit_arrays(sharded.attend)
-_by_shard = jit_arrays(sharded.attend_whole_rows)
+_reference_in_strips = jit_arrays(reference.attend_in_strips)
+_on_route = jit_arrays(routes.attend)
 
 
 def build_terms(

@@ -6,6 +6,8 @@ import jax.numpy as jnp
 from jaxshard.attention.terms import Settings, Terms, apply_dropout, apply_terms
 from jaxshard.attention.tiles import LOWEST, Softmax
 
+_STRIP = 256  # queries
+
 
 def attend(
     q: jax.Array, k: jax.Array, v: jax.Array, terms: Terms, settings: Settings
@@ -31,3 +33,18 @@ def attend(
     grouped = weights.reshape(batch, kv_heads, -1, keys)
     out = jnp.einsum("bhqk,bhkd->bhqd", grouped, v, preferred_element_type=wide)
     return out.reshape(batch, heads, queries, -1).swapaxes(1, 2).astype(q.dtype), weights
+
+
+def attend_in_strips(
+    q: jax.Array, k: jax.Array, v: jax.Array, terms: Terms, settings: Settings
+) -> jax.Array:
+    """The output in memory linear in the length, in any type and with every derivative."""
+    if q.shape[1] <= _STRIP:
+        return attend(q, k, v, terms, settings)[0]
+
+    @jax.checkpoint
+    def of_query(number: jax.Array) -> jax.Array:
+        own = jax.tree.map(lambda t: t[:, :, number, None] if t.shape[2] > 1 else t, terms)
+        return attend(q[:, number, None], k, v, own, settings)[0][:, 0]
+
+    return jax.lax.map(of_query, jnp.arange(q.shape[1]), batch_size=_STRIP).swapaxes(0, 1)

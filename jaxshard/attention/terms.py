@@ -11,16 +11,22 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxshard.attention.card import Card
 from jaxshard.noise import keeps
 from jaxshard.padding import pad_axis
+from jaxshard.trees import is_traced
 
 HIDDEN = -1  # the index of a key that no query sees
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class Triangle:
-    """Says, even under jit, that a mask is the causal one on a square and nothing more."""
+class Pattern:
+    """Says, even under jit, that a mask is made of these alone. A causal one is on a square."""
+
+    causal: bool
+    window: int | None  # only with `causal`
+    key_mask: bool
 
 
 class Terms(NamedTuple):
@@ -35,7 +41,7 @@ class Terms(NamedTuple):
     key_noise: Any = None
     bias: Any = None
     factors: Any = None  # a FactoredBias, whose last axes are not the keys
-    triangle: Triangle | None = None
+    pattern: Any = None
 
     @property
     def biases(self) -> "Terms":
@@ -63,6 +69,7 @@ class Settings(NamedTuple):
     dropout_rate: float = 0.0
     platform: str = "cpu"
     interpret: bool = False
+    card: Card = Card()
 
 
 def mask_terms(
@@ -89,14 +96,16 @@ def mask_terms(
         reach = jnp.minimum(window, queries + keys).astype(jnp.int32) - 1
         terms = terms._replace(first_key=jnp.maximum(own - reach, 0), last_key=own + reach)
     if causal:
-        alone = all(other is None for other in (window, key_mask, segment_ids, order))
-        square = Triangle() if alone and queries == keys else None
-        terms = terms._replace(last_key=own, triangle=square)
+        terms = terms._replace(last_key=own)
     if segment_ids is not None:
         of_queries, of_keys = (ids.astype(jnp.int32) for ids in segment_ids)
         terms = terms._replace(
             query_segment=of_queries[:, None, :, None], key_segment=of_keys[:, None, None]
         )
+    known_window = window is None or (causal and not is_traced(window))
+    if known_window and segment_ids is None and order is None and (queries == keys or not causal):
+        cuts = None if window is None or int(window) >= keys else int(window)
+        terms = terms._replace(pattern=Pattern(bool(causal), cuts, key_mask is not None))
     return terms
 
 

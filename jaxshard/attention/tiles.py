@@ -5,13 +5,16 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
+from jaxshard.attention.card import Card
 from jaxshard.attention.terms import Terms, apply_dropout
 from jaxshard.padding import pad_axis
 
 # A row's running maximum starts here. Being finite, it makes a row that sees no key sum to zero.
 LOWEST = -1e30
 _INT_MAX = 2**31 - 1
+_KEYS_FOR_A_CORE = 256  # two rounds of blocks, which evens out a causal mask's long and short ones
 
 
 class Softmax(NamedTuple):
@@ -111,6 +114,60 @@ def live_range(live: jax.Array) -> tuple[jax.Array, jax.Array]:
     index = jnp.arange(live.shape[-1], dtype=jnp.int32)
     stop = jnp.where(live, index + 1, 0).max(-1)
     return jnp.minimum(jnp.where(live, index, _INT_MAX).min(-1), stop), stop
+
+
+def group_parts(q: Any, k: Any, card: Card) -> int:
+    """How many blocks share a key head's query heads, so that its gradient fills the card."""
+    group, keys = q.shape[2] // k.shape[2], math.prod(k.shape[:3])
+    divisors = (parts for parts in range(1, group) if group % parts == 0)
+    return next((n for n in divisors if n * keys >= _KEYS_FOR_A_CORE * card.cores), group)
+
+
+def in_parts(k: Any, parts: int) -> jax.ShapeDtypeStruct:
+    """A key gradient with `parts` terms for each head, which `sum_parts` adds up."""
+    batch, length, heads, depth = k.shape
+    dtype = k.dtype if parts == 1 else jnp.float32
+    return jax.ShapeDtypeStruct((batch, length, heads * parts, depth), dtype)
+
+
+def sum_parts(grad: jax.Array, parts: int) -> jax.Array:
+    return grad if parts == 1 else grad.reshape(*grad.shape[:2], -1, parts, grad.shape[3]).sum(3)
+
+
+class BiasTiles(NamedTuple):
+    """A dense bias's gradient in tiles, each the sum over the tiles of scores that share it."""
+
+    shape: tuple[int, ...]  # of the bias
+    counts: tuple[int, int, int, int]  # of the scores' tiles, along batch, heads, queries and keys
+
+    @property
+    def own(self) -> tuple[int, ...]:
+        return tuple(n if size > 1 else 1 for n, size in zip(self.counts, self.shape, strict=True))
+
+    @property
+    def sharers(self) -> int:
+        return math.prod(self.counts) // math.prod(self.own)
+
+    def result(self, height: int, width: int) -> jax.ShapeDtypeStruct:
+        batch, heads, down, across = self.own
+        return jax.ShapeDtypeStruct((batch, heads, down * height, across * width), jnp.float32)
+
+    def sharer(self, place: tuple[Any, ...], number: Any) -> list[Any]:
+        """Row, head, query tile and key tile of one of the sharers of the tile at `place`."""
+        found = []
+        for index, own, count in zip(place, self.own, self.counts, strict=True):
+            if own < count:
+                number, index = divide(number, count)
+            found.append(index)
+        return found
+
+    def summed(self, result: jax.Array) -> jax.Array:
+        return result.sum([axis for axis in (2, 3) if self.shape[axis] == 1], keepdims=True)
+
+
+def divide(number: Any, by: int) -> tuple[Any, Any]:
+    """`divmod` for a kernel, whose numbers are never negative."""
+    return lax.div(number, jnp.int32(by)), lax.rem(number, jnp.int32(by))
 
 
 def unpad(tree: Any, like: Any) -> Any:

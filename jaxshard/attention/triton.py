@@ -6,6 +6,7 @@ kernel uses atomics, so gradients repeat bit for bit.
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,14 +16,20 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pl_triton
 
+from jaxshard.attention.card import Card
 from jaxshard.attention.factored import selectors
 from jaxshard.attention.terms import Settings, Terms, apply_dropout, apply_terms, pad_terms
 from jaxshard.attention.tiles import (
+    BiasTiles,
     Softmax,
     absorb,
+    divide,
+    group_parts,
+    in_parts,
     live_range,
     live_tiles,
     pad_statistics,
+    sum_parts,
     tile_gradient,
     unpad,
 )
@@ -33,6 +40,40 @@ _SMALLEST_SIDE = 16  # of a tensor-core product
 
 def _side(size: int) -> int:
     return max(_SMALLEST_SIDE, pl.next_power_of_2(size))
+
+
+def _shared_bytes(q: Any, terms: Terms, card: Card, backwards: bool, tile: tuple[int, int]) -> int:
+    """An upper bound, fitted to what Triton asks for: it stages every operand of a step."""
+    (height, width), depth = tile, _side(q.shape[3])
+    entries = ((1 + backwards) * height + 2 * width) * depth + height * width
+    size = entries * q.dtype.itemsize + 32 * (height + width)  # the last for masks and statistics
+    for factor in terms.factors or ():
+        size += (height + width) * _side(factor.shape[3]) * factor.dtype.itemsize
+    if terms.bias is not None:
+        size += 4 * height * width
+    # On an H100 or B200 it keeps two copies of the tiles that pass by.
+    return int(size * (1.6 if 9 <= card.capability[0] <= 11 else 1.15))
+
+
+def _tile(q: Any, terms: Terms, settings: Settings, backwards: bool) -> tuple[int, int]:
+    """The largest that the registers hold, halved until it fits in shared memory too."""
+    row_bytes, card = _side(q.shape[3]) * q.dtype.itemsize, settings.card
+    if row_bytes <= 256:
+        height, width = (64, 64) if backwards else (128, 64)
+    else:
+        height, width = (32, 32) if backwards else (64, 32)
+    if row_bytes > 512:
+        height, width = height // 2, width // 2
+    while _shared_bytes(q, terms, card, backwards, (height, width)) > card.shared_memory:
+        if height == _SMALLEST_SIDE:
+            break
+        height, width = (height // 2, width) if height > width else (height, width // 2)
+    return height, width
+
+
+def obstacle(q: Any, terms: Terms, settings: Settings) -> str | None:
+    smallest = (_SMALLEST_SIDE, _SMALLEST_SIDE)
+    return settings.card.shortfall(_shared_bytes(q, terms, settings.card, True, smallest))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,15 +94,7 @@ class _Kernel:
 
     @classmethod
     def of(cls, q: Any, k: Any, terms: Terms, settings: Settings, backwards: bool) -> "_Kernel":
-        depth = _side(q.shape[3])
-        row_bytes = depth * q.dtype.itemsize
-        # Sized for 100 KB of shared memory, the least that a supported GPU has.
-        if row_bytes <= 256:
-            height, width = (64, 64) if backwards else (128, 64)
-        else:
-            height, width = (32, 32) if backwards else (64, 32)
-        if row_bytes > 512:
-            height, width = height // 2, width // 2
+        depth, (height, width) = _side(q.shape[3]), _tile(q, terms, settings, backwards)
         height, width = (
             min(side, _side(length)) for side, length in ((height, q.shape[1]), (width, k.shape[1]))
         )
@@ -133,7 +166,7 @@ class _Kernel:
         """A tile's weights and score gradient, and the q, k and d_out that they multiply."""
         q_ref, k_ref, v_ref, d_out_ref, term_refs, *statistics = inputs
         q, d_out = (ref[row, self.queries(query_tile), head, :] for ref in (q_ref, d_out_ref))
-        kv_head = lax.div(head, jnp.int32(self.group))
+        kv_head, _ = divide(head, self.group)
         k, v = (ref[row, self.keys(key_tile), kv_head, :] for ref in (k_ref, v_ref))
         terms = self.load_terms(term_refs, row, head, query_tile, key_tile)
         softmax, delta = self.load(statistics, row, head, query_tile, key_tile)
@@ -147,6 +180,9 @@ class _Kernel:
             on_gpu=True,
         )
         return weights, d_scores, q, k, d_out
+
+    def bias_tiles(self, q: Any, bias: Any) -> BiasTiles:
+        return BiasTiles(bias.shape, (q.shape[0], q.shape[2], *self.counts))
 
     def launch(self, body: Callable[..., None], grid: Any, results: Any, *inputs: Any) -> Any:
         return pl.pallas_call(
@@ -168,15 +204,15 @@ def _dot(left: jax.Array, right: jax.Array) -> jax.Array:
 
 def _place(tiles: int) -> tuple[Any, Any, Any]:
     """Row, head and tile of this program. Only the first grid axis may exceed 65,535."""
-    number, count = pl.program_id(0), jnp.int32(tiles)
-    return lax.div(number, count), pl.program_id(1), lax.rem(number, count)
+    row, tile = divide(pl.program_id(0), tiles)
+    return row, pl.program_id(1), tile
 
 
 def _forward(kernel: _Kernel, inputs: Any, ranges: Any, out_ref: Any, softmax_refs: Any) -> None:
     q_ref, k_ref, v_ref, term_refs = inputs
     row, head, tile = _place(kernel.counts[0])
     q = q_ref[row, kernel.queries(tile), head, :]
-    kv_head = lax.div(head, jnp.int32(kernel.group))
+    kv_head, _ = divide(head, kernel.group)
 
     def step(key_tile: Any, carry: Any) -> Any:
         out, softmax = carry
@@ -215,7 +251,8 @@ def _query_gradient(
 
 
 def _key_gradient(kernel: _Kernel, inputs: Any, ranges: Any, dk_ref: Any, dv_ref: Any) -> None:
-    row, kv_head, tile = _place(kernel.counts[1])
+    """The share of one of the parts into which a key head's query heads are split."""
+    (row, part, tile), heads = _place(kernel.counts[1]), inputs[0].shape[2] // dk_ref.shape[2]
 
     def for_head(head: Any, grads: Any) -> Any:
         def step(query_tile: Any, grads: Any) -> Any:
@@ -226,26 +263,23 @@ def _key_gradient(kernel: _Kernel, inputs: Any, ranges: Any, dk_ref: Any, dv_ref
         return lax.fori_loop(ranges[0][row, tile], ranges[1][row, tile], step, grads)
 
     zeros = jnp.zeros((kernel.width, kernel.depth), jnp.float32)
-    first = kv_head * kernel.group
-    dk, dv = lax.fori_loop(first, first + kernel.group, for_head, (zeros, zeros))
-    dk_ref[row, kernel.keys(tile), kv_head, :] = (dk * kernel.settings.scale).astype(dk_ref.dtype)
-    dv_ref[row, kernel.keys(tile), kv_head, :] = dv.astype(dv_ref.dtype)
+    dk, dv = lax.fori_loop(part * heads, (part + 1) * heads, for_head, (zeros, zeros))
+    dk_ref[row, kernel.keys(tile), part, :] = (dk * kernel.settings.scale).astype(dk_ref.dtype)
+    dv_ref[row, kernel.keys(tile), part, :] = dv.astype(dv_ref.dtype)
 
 
 def _bias_gradient(kernel: _Kernel, inputs: Any, d_bias_ref: Any) -> None:
     """One tile of a dense bias's gradient, summed over the rows and heads that share it."""
-    row, head, tile = _place(kernel.counts[0] * kernel.counts[1])
-    key_tiles = jnp.int32(kernel.counts[1])
-    query_tile, key_tile = lax.div(tile, key_tiles), lax.rem(tile, key_tiles)
-    rows = inputs[0].shape[0] // d_bias_ref.shape[0]
-    heads = jnp.int32(inputs[0].shape[2] // d_bias_ref.shape[1])
+    tiles = kernel.bias_tiles(inputs[0], inputs[4].bias)
+    row, head, tile = _place(tiles.own[2] * tiles.own[3])
+    query_tile, key_tile = divide(tile, tiles.own[3])
 
-    def step(sharer: Any, total: jax.Array) -> jax.Array:
-        place = (row + lax.div(sharer, heads), head + lax.rem(sharer, heads))
-        return total + kernel.gradient(inputs, *place, query_tile, key_tile)[1]
+    def step(number: Any, total: jax.Array) -> jax.Array:
+        place = tiles.sharer((row, head, query_tile, key_tile), number)
+        return total + kernel.gradient(inputs, *place)[1]
 
     start = jnp.zeros((kernel.height, kernel.width), jnp.float32)
-    total = lax.fori_loop(jnp.int32(0), rows * heads, step, start)
+    total = lax.fori_loop(jnp.int32(0), jnp.int32(tiles.sharers), step, start)
     d_bias_ref[row, head, kernel.queries(query_tile), kernel.keys(key_tile)] = total
 
 
@@ -288,13 +322,14 @@ def backward(
     grid, results = (batch * query_tiles, heads), (large[0], terms.factors)
     dq, d_factors = by_query.launch(_query_gradient, grid, results, inputs, live_range(live))
     live = live_tiles(terms, batch, by_key.counts).swapaxes(1, 2)
-    grid = (batch * key_tiles, k.shape[2])
-    dk, dv = by_key.launch(_key_gradient, grid, large[1:3], inputs, live_range(live))
-    d_bias, bias = None, biases.bias
-    if bias is not None:  # a launch of its own, which the compiler drops for a constant mask
-        grid = (len(bias) * query_tiles * key_tiles, bias.shape[1])
-        whole = jax.ShapeDtypeStruct((*bias.shape[:2], *kernel.lengths), jnp.float32)
-        d_bias = kernel.launch(_bias_gradient, grid, whole, inputs)
-        shared = tuple(axis for axis in (2, 3) if bias.shape[axis] == 1)
-        d_bias = d_bias.sum(shared, keepdims=True)
+    parts = group_parts(q, large[1], settings.card)
+    grid, result = (batch * key_tiles, k.shape[2] * parts), in_parts(large[1], parts)
+    found = by_key.launch(_key_gradient, grid, (result, result), inputs, live_range(live))
+    dk, dv = (sum_parts(grad, parts) for grad in found)
+    d_bias = None
+    if biases.bias is not None:  # a launch of its own, which the compiler drops for a constant mask
+        tiles = kernel.bias_tiles(q, terms.bias)
+        grid = (math.prod(tiles.own) // tiles.own[1], tiles.own[1])
+        result = tiles.result(kernel.height, kernel.width)
+        d_bias = tiles.summed(kernel.launch(_bias_gradient, grid, result, inputs))
     return unpad((dq, dk, dv, Terms(bias=d_bias, factors=d_factors)), (q, k, v, biases))

@@ -18,7 +18,7 @@ class Gpu(NamedTuple):
     """An SXM card's nominal figures. Links are bytes a second for one GPU, in one direction."""
 
     name: str
-    major: int
+    capability: tuple[int, int]
     cores: int
     clock_ghz: float
     shared_memory: int
@@ -39,7 +39,7 @@ class Gpu(NamedTuple):
 
 _H100 = Gpu(
     name="NVIDIA H100 80GB HBM3",
-    major=9,
+    capability=(9, 0),
     cores=132,
     clock_ghz=1.98,
     shared_memory=232_448,
@@ -53,7 +53,7 @@ _H100 = Gpu(
 GPUS = {
     "a100": Gpu(
         name="NVIDIA A100-SXM4-80GB",
-        major=8,
+        capability=(8, 0),
         cores=108,
         clock_ghz=1.41,
         shared_memory=166_912,
@@ -73,13 +73,14 @@ GPUS = {
 
 def description(gpu: Gpu) -> str:
     """The GPU as XLA's `GpuTargetConfigProto`."""
-    hopper = gpu.major >= 9
+    major, minor = gpu.capability
+    hopper = major >= 9
     return f"""
 platform_name: "CUDA"  device_description_str: "{gpu.name}"
 dnn_version_info {{ major: 9 minor: 12 }}
 gpu_device_info {{
   cuda_compute_capability {{
-    major: {gpu.major} {"feature_extension: ACCELERATED_FEATURES" if hopper else ""}
+    major: {major} minor: {minor} {"feature_extension: ACCELERATED_FEATURES" if hopper else ""}
   }}
   core_count: {gpu.cores}  fpus_per_core: {128 if hopper else 64}  clock_rate_ghz: {gpu.clock_ghz}
   threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: 2048
@@ -92,13 +93,18 @@ gpu_device_info {{
 
 
 @functools.cache
-def absent_devices(gpu: str, count: int) -> list[Any]:
+def absent_devices(gpu: str | Gpu, count: int) -> list[Any]:
     """Devices to compile for. This needs the CUDA plugin, and starts JAX."""
     jax.devices()  # loads the plugin
     topology = f"1x{-(-count // HOST)}x{min(count, HOST)}"
-    return topologies.get_topology_desc(
-        "", "cuda", target_config=description(GPUS[gpu]), topology=topology
-    ).devices
+    target = description(GPUS[gpu] if isinstance(gpu, str) else gpu)
+    return topologies.get_topology_desc("", "cuda", target_config=target, topology=topology).devices
+
+
+def lowered_for(device: Any, traced: Any) -> Any:
+    """Mosaic reads the architecture off the default device, and takes a CPU for an H100."""
+    with jax.default_device(device):
+        return traced.lower()
 
 
 def has_cuda_plugin() -> bool:

@@ -9,7 +9,7 @@ from jaxshard.models.decoder import DecoderModel
 from jaxshard.parallel.mesh import MESH_AXES, make_mesh
 from jaxshard.planning import roofline
 from jaxshard.planning.collectives import collectives
-from jaxshard.planning.hardware import GPUS, absent_devices
+from jaxshard.planning.hardware import GPUS, absent_devices, lowered_for
 from jaxshard.planning.program import Program
 from jaxshard.planning.step import TrainStep, compile_quickly
 from jaxshard.planning.workload import Choice, Workload
@@ -24,7 +24,7 @@ def stored(workload: Workload, choice: Choice) -> dict[str, Any]:
 def compiled(workload: Workload, choice: Choice) -> dict[str, Any]:
     gpu, devices = GPUS[workload.gpu], absent_devices(workload.gpu, workload.devices)
     step = TrainStep(workload, choice, make_mesh(**choice.sizes, devices=devices))
-    executable = compile_quickly(step.traced().lower())
+    executable = compile_quickly(lowered_for(devices[0], step.traced()))
     memory, program = executable.memory_analysis(), Program(executable.as_text())
     jax.clear_caches()  # no other layout can use them
     peak = memory.argument_size_in_bytes + memory.temp_size_in_bytes

@@ -14,11 +14,11 @@ from jaxshard.models.registry import check_supported, model_class
 from jaxshard.planning import hardware, measure, search
 from jaxshard.planning.outline import outline
 from jaxshard.planning.results import Candidate, Plan
-from jaxshard.planning.worker import Worker, WorkerError
 from jaxshard.planning.workload import Choice, Workload, mesh_sizes
 from jaxshard.weights.configs import build_config
 from jaxshard.weights.json_files import read_json
 from jaxshard.weights.source import ADAPTER_CONFIG, Source
+from jaxshard.worker import Worker, WorkerError
 
 DEFAULT_RANK = 16
 
@@ -75,7 +75,7 @@ def plan(
         class_is_chosen=cls is not None,
     )
     can_compile = hardware.has_cuda_plugin()
-    with Worker() as worker:
+    with Worker(JAX_PLATFORMS="cpu") as worker:
         model = worker(outline, workload)
         choices, leanest = search.ranked(workload, model, sizes)
 

@@ -87,9 +87,10 @@ def _notes(plan: "Plan") -> list[str]:
         f"{USABLE_SHARE:.0%} of its memory."
     ]
     if any(candidate.total_bytes for candidate in plan.candidates):
-        notes.append(
-            "Activations include gradients. The step time is a roofline estimate; nothing was run."
-        )
+        notes += [
+            "Activations include gradients. The step time is a roofline estimate; nothing was run.",
+            "Attention is planned as a Pallas kernel. On real GPUs it may run as cuDNN's instead.",
+        ]
     if others := plan.other_meshes:
         more = f"; and {len(others) - _OTHERS_SHOWN} more" * (len(others) > _OTHERS_SHOWN)
         notes.append(f"Less promising: {'; '.join(others[:_OTHERS_SHOWN])}{more}.")

@@ -43,9 +43,10 @@ def _flops(instruction: Instruction, scope: Computation, causal: bool) -> float:
     if summed := re.search(r'lhs_contracting_dim\w+(?:":\[|=\{)([^\]}]*)', text):
         depth = math.prod(inputs[0].dims[dim] for dim in numbers(summed[1]))
         work: float = 2 * instruction.results[0].size * depth
-    elif kernel := re.search(rf"flash_({'|'.join(_ATTENTION_PRODUCTS)})", text):
-        queries, keys = inputs[:2]
-        work = 2 * _ATTENTION_PRODUCTS[kernel[1]] * queries.size * keys.dims[-3] / (1 + causal)
+    elif kernel := re.search(rf"(flash|hopper|mma)_({'|'.join(_ATTENTION_PRODUCTS)})", text):
+        # Mosaic's operands have the heads side by side, and count as self-attention.
+        keys = inputs[1].dims[-3] if kernel[1] == "flash" else inputs[0].dims[-2]
+        work = 2 * _ATTENTION_PRODUCTS[kernel[2]] * inputs[0].size * keys / (1 + causal)
     else:
         return 0
     return 2 * work if inputs[0].dtype == "f32" else work

@@ -1,4 +1,8 @@
-"""Compiles a back end for an H100 at the models' shapes, so that ptxas logs its resources."""
+"""Compiles a back end at the models' shapes, so that ptxas logs its resources.
+
+Arguments: the back end, a card, and the shapes' names (by default all). Mosaic compiles for one
+architecture in a process.
+"""
 
 import ctypes
 import os
@@ -18,11 +22,13 @@ SHAPES = {
     "SigLIP so400m": (729, 729, 16, 16, 72, ""),
     "ViT-g": (257, 257, 16, 16, 88, "dropout"),
     "T5": (512, 512, 32, 32, 64, "mask bias dropout"),
+    "Qwen2.5-0.5B": (2048, 2048, 14, 2, 64, "causal mask"),
 }
+WIDEST = {"head size 256": (2048, 2048, 8, 8, 256, "causal mask")}
 
 
-def compile_gradient(implementation, queries, keys, heads, kv_heads, size, features):
-    mesh, features = h100.mesh(), features.split()
+def compile_gradient(implementation, card, queries, keys, heads, kv_heads, size, features):
+    mesh, features = h100.mesh(card), features.split()
 
     def array(*shape, dtype="bfloat16"):
         return h100.array(mesh, shape, dtype)
@@ -54,7 +60,8 @@ def compile_gradient(implementation, queries, keys, heads, kv_heads, size, featu
 
 if __name__ == "__main__":
     os.dup2(1, 2)  # one back end logs to each
-    for name, shape in SHAPES.items():
+    implementation, card, *names = sys.argv[1:]
+    for name in names or SHAPES:
         print(f"\nCASE {name}", flush=True)
-        compile_gradient(sys.argv[1], *shape)
+        compile_gradient(implementation, card, *(SHAPES | WIDEST)[name])
         ctypes.CDLL(None).fflush(None)

@@ -1,5 +1,7 @@
 """Every back end beside a float64 definition that shares no code with them."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,11 +21,14 @@ CASES = {
     "fewer queries": case(70, 300, 16, features="causal segment_ids", bias=(2, 1, 1, 300)),
     "more queries": case(300, 40, 72, features="causal", bias=(2, 2, 300, 40)),
     "two-sided window": case(600, 600, 16, batch=1, features="window"),
+    "split groups": case(140, 140, 16, (6, 1), 1, bias=(1, 6, 1, 140)),
     "one query": case(1, 33, 256, features="causal key_mask"),
 }
 
 
-@pytest.mark.parametrize("implementation", ["reference", "blockwise", "triton"])
+@pytest.mark.parametrize(
+    "implementation", ["reference", "blockwise", pytest.param("triton", marks=pytest.mark.each_jax)]
+)
 @pytest.mark.parametrize("name", CASES)
 def test_output_and_gradients(name, implementation):
     arrays, options = CASES[name]
@@ -132,6 +137,25 @@ def test_rows_under_a_huge_negative_bias(implementation):
     found = run(*arrays, bias=bias, implementation=implementation)
     assert not np.asarray(found[0])[:, 4:6].any()
     assert_close(found, run(*arrays, bias=bias, implementation="reference"), 1e-5)
+
+
+@pytest.mark.parametrize("scale", [-0.3, 0.0])
+def test_a_scale_that_is_not_positive(scale):
+    (q, *rest), options = case(9, 9, 16, features="causal")
+    out, dq, *others = definition(q * scale * 4, *rest, **options)
+    assert_close(run(q, *rest, scale=scale, **options), (out, dq * scale * 4, *others), 1e-5)
+
+
+def test_float64_is_exact_in_linear_memory_and_has_forward_derivatives():
+    arrays, options = case(600, 600, 8, features=ALL, bias=(1, 1, 1, 600), dtype="float64")
+    options["bias"] = options["bias"].astype("float64")
+    with jax.enable_x64():
+        assert_close(run(*arrays, **options), definition(*arrays, **options), 1e-12)
+        q, k, v, _ = arrays
+        out, slope = jax.jvp(lambda v: js.flash_attention(q, k, v), (v,), (v,))
+        assert_close(slope, out, 1e-12)
+        program = jax.make_jaxpr(jax.grad(lambda q: js.flash_attention(q, k, v).sum()))(q)
+    assert not re.search(r"600,(\d+,)*600|512,(\d+,)*600|\[2,256,2,\d+,\d+,600", str(program))
 
 
 def test_masked_tiles_are_not_visited():

@@ -1,64 +1,149 @@
 """Choosing a back end, and refusing bad arguments."""
 
+import itertools
 import sys
 import types
+import warnings
 
 import jax
 import numpy as np
 import pytest
 
 import jaxshard as js
-from jaxshard.attention import backends, blockwise
-from jaxshard.attention.terms import Settings, Terms
-from tests.support import tiny
+from jaxshard.attention import backends, blockwise, routes, trial
+from jaxshard.attention.card import Card
+from jaxshard.attention.front import build_terms
+from jaxshard.attention.terms import Settings
+from tests.support import assert_close, tiny
+
+pytestmark = [pytest.mark.each_jax, pytest.mark.filterwarnings("error::UserWarning")]
 
 Q = np.ones((2, 8, 4, 16), "f")
+IDS = np.ones((2, 8), "i")
+HAS_MOSAIC = jax.__version_info__ >= (0, 12, 1)
 
 
-def gpu(capability="9.0", runtime="compile_only_runtime"):
-    client = types.SimpleNamespace(runtime_type=runtime)
-    return types.SimpleNamespace(platform="gpu", compute_capability=capability, client=client)
+@pytest.fixture(autouse=True)
+def first_use():
+    for remembered in (backends._failure, backends._warn_once):
+        remembered.cache_clear()
 
 
-def chosen(device, q=Q):
-    return backends.choose("auto", device, q, Terms(), Settings(1.0)).__name__.rpartition(".")[2]
+class Gpu:
+    platform, device_kind, core_count = "gpu", "NVIDIA GPU", 100
+
+    def __init__(self, capability="9.0", runtime="pjrt"):
+        self.compute_capability = capability
+        self.client = types.SimpleNamespace(runtime_type=runtime)
 
 
-def test_auto_goes_by_the_device():
-    assert chosen(jax.devices()[0]) == "blockwise"
-    assert chosen(gpu()) == "triton"
-    assert chosen(gpu("7.5")) == chosen(gpu("gfx942")) == "blockwise"
-    assert chosen(gpu(), np.ones((1, 1, 1, 512), "f")) == "blockwise"
+@pytest.fixture
+def errors(monkeypatch):
+    """What each back end's trial finds; by default, nothing wrong."""
+    found = {}
+    monkeypatch.setattr(trial, "error", lambda name, *_: found.get(name, 0.0))
+    return found
 
 
-def test_auto_goes_on_without_triton(monkeypatch):
+@pytest.fixture
+def no_triton(monkeypatch):
     monkeypatch.setitem(sys.modules, "jaxshard.attention.triton", None)
-    assert chosen(gpu()) == "blockwise"
-    with pytest.raises(ValueError, match="has no Pallas Triton"):
-        js.flash_attention(Q, Q, Q, implementation="triton", interpret=True)
+
+
+def chosen(device, name="auto", dtype="bfloat16", size=16, dropout=0.0, context=False, **masks):
+    q = np.ones((2, 8, 4, size), dtype)
+    masks = dict.fromkeys(("causal", "window", "key_mask", "segment_ids", "bias")) | masks
+    settings = Settings(1.0, dropout, "gpu", card=Card.of(device) or Card())
+    call = backends.Call(device, q, q, build_terms((2, 4, 8, 8), **masks), settings, context)
+    route = backends.choose(name, call)
+    return route.first if route.second == "blockwise" else " or ".join(route)
+
+
+@pytest.mark.parametrize(
+    ("call", "expected"),
+    [
+        ({}, "cudnn"),
+        ({"causal": True, "window": 3}, "cudnn"),
+        ({"causal": True, "key_mask": IDS}, "cudnn or triton"),
+        ({"size": 256}, "cudnn"),
+        ({"window": 3}, "triton"),
+        ({"segment_ids": IDS}, "triton"),
+        ({"bias": np.ones((1, 8), "f")}, "triton"),
+        ({"bias": js.FactoredBias(np.ones((8, 2)), np.ones((8, 4)))}, "triton"),
+        ({"dropout": 0.1}, "triton"),
+        ({"context": True}, "triton"),
+        ({"dtype": "float32"}, "triton"),
+    ],
+)
+def test_auto_takes_cudnn_where_it_needs_no_dense_array(call, expected, errors):
+    assert chosen(Gpu(), **call) == expected
+
+
+def test_auto_goes_by_the_device(errors):
+    assert chosen(jax.devices()[0]) == "blockwise"
+    assert chosen(Gpu("8.6"), size=256) == "triton"
+    assert chosen(Gpu(runtime="compile_only_runtime")) == "triton"
+
+
+@pytest.mark.parametrize(
+    ("device", "call", "message"),
+    [
+        (Gpu("7.5"), {}, "this GPU has 7.5.*from Ampere on"),
+        (Gpu("gfx942"), {}, "needs an NVIDIA GPU"),
+        (Gpu(), {"size": 512}, "head sizes up to 256"),
+    ],
+)
+def test_falling_to_blockwise_on_a_gpu_warns_once(device, call, message, errors):
+    with pytest.warns(UserWarning, match=f"runs as blockwise XLA.*{message}"):
+        assert chosen(device, **call) == "blockwise"
+    assert chosen(device, **call) == "blockwise"
+
+
+@pytest.mark.skipif(not HAS_MOSAIC, reason="needs JAX 0.12.1")
+def test_the_order_as_each_fails_its_check(errors, monkeypatch):
+    monkeypatch.setattr(backends, "HOPPER_HAS_PASSED", True)
+    assert (chosen(Gpu()), chosen(Gpu("10.0"))) == ("hopper", "cudnn")
+    order = ["hopper", "cudnn", "triton", "mma", "blockwise"]
+    for faulty, following in itertools.pairwise(order):
+        errors[faulty] = float("nan")
+        with pytest.warns(UserWarning) as caught:
+            assert chosen(Gpu()) == following
+        assert f"{faulty!r} attention failed its check" in str(caught[0].message)
+
+
+def test_without_triton_the_nearest_back_end_runs(errors, no_triton):
+    with pytest.warns(UserWarning, match="runs as blockwise XLA.*Compute in bfloat16"):
+        assert chosen(Gpu(), dtype="float32") == "blockwise"
+    nearest = "mma" if HAS_MOSAIC else "blockwise"
+    with pytest.warns(UserWarning, match=f"has no Pallas Triton.*runs as '{nearest}'"):
+        assert chosen(Gpu(), "triton") == nearest
+    assert chosen(Gpu(), "triton") == nearest
+    if HAS_MOSAIC:
+        assert chosen(Gpu(), key_mask=IDS) == "cudnn or mma"
+    backends._warn_once.cache_clear()
+    with pytest.warns(UserWarning, match="runs as 'blockwise'"):
+        assert_close(js.flash_attention(Q, Q, Q, implementation="triton", interpret=True), Q)
 
 
 @pytest.fixture
 def cpu_as_gpu(monkeypatch):
-    """Lets `auto` try the kernel here, where its check interprets it."""
-    monkeypatch.setattr(backends, "_obstacle", lambda *_, **__: None)
-    backends._triton_works.cache_clear()
-    yield
-    backends._triton_works.cache_clear()
+    """Lets `auto` try the kernels here, where its check interprets them."""
+    monkeypatch.setattr(Card, "of", lambda _: Card())
 
 
-def test_a_sound_kernel_passes_its_check_once_from_inside_a_trace(cpu_as_gpu, recwarn):
+@pytest.mark.parametrize(("dtype", "name"), [("float32", "triton"), ("bfloat16", "cudnn")])
+def test_a_sound_kernel_passes_its_check_once_from_inside_a_trace(dtype, name, cpu_as_gpu):
     def attend(q):
-        return js.flash_attention(q, q, q, interpret=True).sum()
+        return js.flash_attention(q, q, q, causal=True, interpret=True).sum()
 
     for _ in range(2):
-        assert "pallas_call" in str(jax.make_jaxpr(jax.grad(jax.checkpoint(attend)))(Q))
-    assert backends._triton_works.cache_info().misses == 1
-    assert not [warning for warning in recwarn if "failed its check" in str(warning.message)]
+        program = str(jax.make_jaxpr(jax.grad(jax.checkpoint(attend)))(Q.astype(dtype)))
+        assert ("pallas_call" in program, "while" in program) == (name == "triton",) * 2
+    assert backends._failure.cache_info().misses == 1
 
 
 class WrongGradient:
-    forward = staticmethod(blockwise.forward)
+    forward, obstacle = staticmethod(blockwise.forward), staticmethod(lambda *_: None)
 
     @staticmethod
     def backward(*arguments):
@@ -66,7 +151,7 @@ class WrongGradient:
         return dq, 1.1 * dk, dv, d_bias
 
 
-class Crashes:
+class Crashes(WrongGradient):
     @staticmethod
     def forward(*_):
         raise RuntimeError("out of shared memory")
@@ -76,9 +161,18 @@ class Crashes:
     ("kernel", "cause"), [(WrongGradient, "differs"), (Crashes, "shared memory")]
 )
 def test_a_faulty_kernel_is_replaced_with_a_warning(cpu_as_gpu, monkeypatch, kernel, cause):
-    monkeypatch.setattr(backends, "_kernels", lambda _: kernel)
-    with pytest.warns(UserWarning, match=f"failed its check.*{cause}.*Using blockwise"):
-        assert chosen(jax.devices()[0]) == "blockwise"
+    monkeypatch.setattr(routes, "module", lambda _: kernel)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        assert chosen(jax.devices()[0], dtype="float32") == "blockwise"
+    failure, fall = (str(warning.message) for warning in caught)
+    assert "failed its check" in failure and cause in failure and "blockwise XLA" in fall
+
+
+def test_the_check_has_the_call_s_own_grid_and_so_its_tiles():
+    bias = js.FactoredBias(np.ones((1, 1, 8, 64)), np.ones((1, 1, 8, 32)))
+    terms = build_terms((1, 1, 8, 2048), False, None, None, None, bias)
+    _, k, _, biases, _ = trial.Kind.of(Q, Q, terms, Settings(1.0)).arrays()
+    assert k.shape[1] == 2048 and [factor.shape[3] for factor in biases.factors] == [64, 32]
 
 
 def test_a_model_refuses_a_back_end_that_cannot_run():

@@ -8,24 +8,44 @@ import pytest
 from tests.attention.compile_kernels import SHAPES
 from tests.support import run_python
 
-HOPPER = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="needs JAX 0.11.2")
+pytestmark = [pytest.mark.h100, pytest.mark.slow]
+
+TIGHTEST = ["Qwen2.5-7B", "SAM ViT-H, global"]
+CASES = [
+    ("triton", "sm_90", list(SHAPES)),
+    ("hopper", "sm_90", list(SHAPES)),
+    ("mma", "sm_80", list(SHAPES)),
+    ("mma", "sm_86", TIGHTEST),
+    ("mma", "sm_89", ["T5", "ViT-g"]),
+    ("mma", "sm_90", TIGHTEST),
+    ("mma", "sm_100", ["Qwen2.5-7B", "head size 256"]),
+    ("mma", "sm_120", TIGHTEST),
+]
 
 
-@pytest.mark.h100
-@pytest.mark.parametrize("implementation", ["triton", pytest.param("hopper", marks=HOPPER)])
-@pytest.mark.slow
-def test_no_kernel_spills(implementation):
+def spills(implementation, card, names):
+    """The bytes that each kernel of each shape spills."""
     log = run_python(
-        *("-m", "tests.attention.compile_kernels", implementation),
+        *("-m", "tests.attention.compile_kernels", implementation, card, *names),
         MOSAIC_GPU_DUMP_PTXAS="1",
         TF_CPP_MIN_LOG_LEVEL="0",
         TF_CPP_VMODULE="subprocess_compilation=3",
         JAX_COMPILATION_CACHE_DIR=None,
         JAX_DISABLE_MOST_OPTIMIZATIONS=None,
     ).stdout
-    pattern = r"Function properties for (?:flash|hopper)_(\w+)\n.*?(\d+) bytes spill stores"
+    assert set(re.findall(r"entry function '(?:flash|hopper|mma)_\w+' for '(sm_\d+)", log)) == {
+        card
+    }
+    pattern = r"Function properties for (?:flash|hopper|mma)_(\w+)\n.*?(\d+) bytes spill stores"
     cases = dict(part.split("\n", 1) for part in log.split("\nCASE ")[1:])
-    assert list(cases) == list(SHAPES)
-    for name, text in cases.items():
-        spilled = dict(re.findall(pattern, text))
-        assert len(spilled) >= 3 and set(spilled.values()) == {"0"}, (name, spilled)
+    return {name: re.findall(pattern, text) for name, text in cases.items()}
+
+
+@pytest.mark.parametrize(("implementation", "card", "names"), CASES)
+def test_no_kernel_spills(implementation, card, names):
+    if implementation != "triton" and jax.__version_info__ < (0, 11, 2):
+        pytest.skip("needs JAX 0.11.2")
+    found = spills(implementation, card, names)
+    assert list(found) == names
+    for name, kernels in found.items():
+        assert len(dict(kernels)) >= 3 and {size for _, size in kernels} == {"0"}, (name, kernels)

@@ -1,9 +1,11 @@
 """Attention in float64, sharing no code with the back ends, and random calls to compare on."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jaxshard as js
+from tests.support import assert_close
 
 ALL = "causal window key_mask segment_ids"
 
@@ -41,10 +43,12 @@ def definition(
 
 
 def run(q, k, v, d_out, bias=None, **options):
+    interpret = {"interpret": jax.default_backend() != "gpu"}
+
     @jax.jit
     def forward_and_back(q, k, v, d_out, bias):
         def attend(q, k, v, bias):
-            return js.flash_attention(q, k, v, bias=bias, interpret=True, **options)
+            return js.flash_attention(q, k, v, bias=bias, **interpret | options)
 
         out, pull_back = jax.vjp(attend, q, k, v, bias)
         return out, *pull_back(d_out)
@@ -66,3 +70,23 @@ def case(queries, keys, size, heads=(2, 1), batch=2, features="", bias=None, dty
     if bias is not None:
         options["bias"] = random.normal(size=bias).astype("f")
     return arrays, options
+
+
+def with_dropout(arrays, options):
+    return arrays, options | {"dropout_rate": 0.2, "dropout_key": jax.random.key(0)}
+
+
+def with_factors(arrays, options, grid):
+    """Adds a factored bias that hides some rows of the grid from some queries."""
+    random, (batch, queries, heads, _) = np.random.default_rng(1), arrays[0].shape
+    shapes = ((batch, heads, queries, side) for side in grid)
+    rows, columns = (random.normal(size=shape).astype(arrays[0].dtype) for shape in shapes)
+    rows[:, :, :5, : grid[0] // 3] = -np.inf
+    return arrays, options | {"bias": js.FactoredBias(rows, columns)}
+
+
+def assert_matches_reference(implementation, arrays, options, **more):
+    """Output and gradients of 16-bit inputs lie within one rounding step of the exact ones."""
+    found = run(*arrays, implementation=implementation, **options, **more)
+    expected = run(*(a.astype("f") for a in arrays), implementation="reference", **options)
+    assert_close(found, expected, float(jnp.finfo(arrays[0].dtype).eps))

@@ -1,11 +1,34 @@
 """Flash attention as Pallas Mosaic GPU kernels, for Hopper GPUs.
 
 In each block one warpgroup, the producer, fetches tiles with TMA, and two consumers multiply them
-with `wgmma`. Arrays are padded to whole tiles. No kernel uses atomics, so gradients repeat bit for
-bit.
+with `wgmma`.
 """
 
-from jaxshard.attention.hopper.gradients import backward
-from jaxshard.attention.hopper.outputs import forward
+import functools
+from typing import Any
 
-__all__ = ["backward", "forward"]
+from jaxshard.attention.hopper.outputs import forward
+from jaxshard.attention.hopper.warpgroups import ROWS, Warpgroups
+from jaxshard.attention.mosaic import gradients
+from jaxshard.attention.terms import Settings, Terms
+
+__all__ = ["backward", "forward", "obstacle"]
+
+_FACTORS = 128  # the most rows plus columns of a factored bias's grid
+
+
+def obstacle(q: Any, terms: Terms, settings: Settings) -> str | None:
+    if terms.factors is None:
+        return None
+    if terms.bias is not None:
+        return "it takes a dense bias or a factored one, not both"
+    if (size := sum(factor.shape[3] for factor in terms.factors)) > _FACTORS:
+        return f"it takes a grid of up to {_FACTORS} rows plus columns, not {size}"
+    return None
+
+
+def _shapes(q: Any, terms: Terms, settings: Settings) -> gradients.Shapes:
+    return gradients.Shapes(*[gradients.Shape(Warpgroups(settings.interpret), ROWS, 64)] * 3)
+
+
+backward = functools.partial(gradients.backward, _shapes)

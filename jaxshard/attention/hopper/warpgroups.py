@@ -1,7 +1,8 @@
 """A block's three warpgroups: how they are launched, and how tiles pass between them."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import dataclasses
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxshard.attention.mosaic.engine import Launch, Sum, buffer, call, is_operand, store
 
 ROWS, CONSUMERS = 64, 2  # a consumer's rows of scores are one wgmma's
 BLOCK = ROWS * CONSUMERS
@@ -25,7 +28,7 @@ class Feed(NamedTuple):
     @classmethod
     def of(cls, slots: int, *tiles: Any) -> "Feed":
         """The scratch memory for tiles of these shapes and types."""
-        buffers = jax.tree.map(lambda tile: _buffer(slots, tile), tiles)
+        buffers = jax.tree.map(lambda tile: buffer(slots, tile), tiles)
         filled = plgpu.Barrier(num_arrivals=len(jax.tree.leaves(tiles)), num_barriers=slots)
         return cls(buffers, filled, plgpu.Barrier(num_arrivals=CONSUMERS, num_barriers=slots))
 
@@ -37,9 +40,9 @@ class Feed(NamedTuple):
         return lax.rem(jnp.int32(step), jnp.int32(self.slots))
 
     def fill(self, slot: Any, *sources: Any) -> None:
-        for source, buffer in zip(sources, self.buffers, strict=True):
-            if buffer is not None:
-                plgpu.copy_gmem_to_smem(source, buffer.at[slot], self.filled.at[slot])
+        for source, slots in zip(sources, self.buffers, strict=True):
+            if slots is not None:
+                plgpu.copy_gmem_to_smem(source, slots.at[slot], self.filled.at[slot])
 
     def send(self, step: Any, *sources: Any) -> None:
         slot = self._slot(step)
@@ -56,23 +59,10 @@ class Feed(NamedTuple):
     def receive(self, step: Any) -> list[Any]:
         slot = self._slot(step)
         plgpu.barrier_wait(self.filled.at[slot])
-        return [None if buffer is None else buffer.at[slot] for buffer in self.buffers]
+        return [None if slots is None else slots.at[slot] for slots in self.buffers]
 
     def release(self, step: Any) -> None:
         plgpu.barrier_arrive(self.freed.at[self._slot(step)])
-
-
-def _buffer(slots: int, tile: Any) -> Any:
-    if tile.dtype.itemsize != 2:  # statistics, which are no operand of a product
-        return plgpu.SMEM((slots, *tile.shape), tile.dtype)
-    swizzle = next(size for size in (128, 64, 32) if 2 * tile.shape[-1] % size == 0)
-    transforms = (plgpu.TilingTransform((8, swizzle // 2)), plgpu.SwizzleTransform(swizzle))
-    return plgpu.SMEM((slots, *tile.shape), tile.dtype, transforms=transforms)
-
-
-def own_rows(tiles: Sequence[Any], consumer: Any) -> list[Any]:
-    """A consumer's half of tiles that are a block high."""
-    return [None if tile is None else tile.at[pl.ds(consumer * ROWS, ROWS)] for tile in tiles]
 
 
 class Turns(NamedTuple):
@@ -97,12 +87,8 @@ class Turns(NamedTuple):
         plgpu.barrier_arrive(self.barriers.at[1 - consumer])
 
 
-def zeros(width: int) -> jax.Array:
-    return plgpu.layout_cast(jnp.zeros((ROWS, width), jnp.float32), plgpu.Layout.WGMMA)
-
-
-def multiply(*sums: tuple[Any, Sequence[tuple[Any, Any]]], issued: Any = None) -> list[jax.Array]:
-    """For each `(start, pairs)`, `start` plus the pairs' products. All are issued, then awaited."""
+def multiply(*sums: Sum, issued: Any = None) -> list[jax.Array]:
+    """All products are issued, then awaited."""
 
     def issue(accumulators: Any) -> None:
         for accumulator, (_, pairs) in zip(accumulators, sums, strict=True):
@@ -114,66 +100,78 @@ def multiply(*sums: tuple[Any, Sequence[tuple[Any, Any]]], issued: Any = None) -
     return pl.run_state(issue)([plgpu.ACC.init(start) for start, _ in sums])
 
 
-def transposed_pairs(lefts: Sequence[Any], rights: Sequence[Any]) -> list[tuple[Any, Any]]:
-    pairs = zip(lefts, rights, strict=True)
-    return [(left, right.transpose((1, 0))) for left, right in pairs if left is not None]
+@dataclasses.dataclass(frozen=True)
+class Warpgroups:
+    """The engine: a producer that fetches tiles with TMA, and consumers that run `wgmma`."""
 
+    interpret: bool
+    consumers = CONSUMERS
 
-def store(target: Any, value: jax.Array) -> None:
-    """From registers straight to global memory."""
-    if hasattr(plgpu, "store"):  # from JAX 0.12
-        plgpu.store(target, value, optimized=False)
-    else:
-        target[...] = value
+    def multiply(self, *sums: Sum) -> list[jax.Array]:
+        return multiply(*sums)
 
+    def as_left(self, value: jax.Array, dtype: Any) -> jax.Array:
+        return value.astype(dtype)
 
-def write_out(*parts: tuple[jax.Array, Any, Any]) -> None:
-    """Sends each `(value, buffer, target)` through shared memory that is no longer needed."""
-    for value, buffer, _ in parts:
-        buffer[...] = value.astype(buffer.dtype)
-    plgpu.commit_smem()
-    for _, buffer, target in parts:
-        plgpu.copy_smem_to_gmem(buffer, target)
-    plgpu.wait_smem_to_gmem(0)
+    def write_out(self, *parts: tuple[jax.Array, Any, Any]) -> None:
+        if any(spare.dtype != target.dtype for _, spare, target in parts):
+            for value, _, target in parts:
+                store(target, value)
+            return
+        for value, spare, _ in parts:
+            spare[...] = value.astype(spare.dtype)
+        plgpu.commit_smem()
+        for _, spare, target in parts:
+            plgpu.copy_smem_to_gmem(spare, target)
+        plgpu.wait_smem_to_gmem(0)
 
+    def run(self, launch: Launch) -> Any:
+        def roles(place: Any, inputs: Any, results: Any, scratch: Any) -> Any:
+            sweep, (held, feed) = launch.kernel(place, inputs, results), scratch
 
-def launch(
-    kernel: Callable[..., Any], grid: Any, inputs: Any, results: Any, scratch: Any, interpret: bool
-) -> Any:
-    """`kernel(place, inputs, results, scratch)` returns the producer's and a consumer's program."""
-    arrays, input_tree = jax.tree.flatten(inputs)
-    shapes, result_tree = jax.tree.flatten(results)
-    axes = ("row", "head", "block")
+            def produce() -> None:
+                if held is not None:
+                    held.fill(0, *sweep.held)
+                pl.loop(0, sweep.steps)(lambda step: feed.send(step, *sweep.passing(step)))
+                feed.drain(sweep.steps)
 
-    def body(*refs: Any) -> None:
-        ins, outs = refs[: len(arrays)], refs[len(arrays) : -1]
-        group = lax.axis_index("group")
+            def loop(body: Any, carry: Any) -> Any:
+                def step(number: Any, carry: Any) -> Any:
+                    carry = body(number, feed.receive(number), carry)
+                    if not all(map(is_operand, jax.tree.leaves(launch.passing))):
+                        plgpu.commit_smem()  # orders plain reads before the next copy over them
+                    feed.release(number)
+                    return carry
 
-        def programs() -> Any:
-            place = tuple(map(lax.axis_index, axes))
-            trees = jax.tree.unflatten(input_tree, ins), jax.tree.unflatten(result_tree, outs)
-            return kernel(place, *trees, refs[-1])
+                return lax.fori_loop(0, sweep.steps, step, carry)
 
-        @pl.when(group < CONSUMERS)
-        def _consume() -> None:
-            plgpu.set_max_registers(_REGISTERS["consumer"], action="increase")
-            programs()[1](group)
+            def consume(consumer: Any) -> None:
+                sweep.compute(consumer, () if held is None else held.receive(0), loop)
 
-        @pl.when(group == CONSUMERS)
-        def _produce() -> None:
-            plgpu.set_max_registers(_REGISTERS["producer"], action="decrease")
-            programs()[0]()
+            return produce, consume
 
-    found = plgpu.kernel(
-        body,
-        out_type=[jax.ShapeDtypeStruct(shape.shape, shape.dtype) for shape in shapes],
-        scratch_types=[scratch],
-        grid=grid,
-        grid_names=axes,
-        num_threads=CONSUMERS + 1,
-        thread_name="group",
-        kernel_name=f"hopper{getattr(kernel, 'func', kernel).__name__}",
-        compiler_params=plgpu.CompilerParams(approx_math=True),
-        interpret=plgpu.InterpretGPUParams() if interpret else None,
-    )(*arrays)
-    return jax.tree.unflatten(result_tree, found)
+        scratch = Feed.of(1, *launch.held) if launch.held else None, Feed.of(2, *launch.passing)
+        return self.launch(roles, launch.name, launch.grid, launch.inputs, launch.results, scratch)
+
+    def launch(
+        self, roles: Any, name: str, grid: Any, inputs: Any, results: Any, scratch: Any
+    ) -> Any:
+        """`roles(place, inputs, results, scratch)` gives the producer's and consumers' code."""
+
+        def body(*references: Any) -> None:
+            group = lax.axis_index("group")
+
+            @pl.when(group < CONSUMERS)
+            def _consume() -> None:
+                plgpu.set_max_registers(_REGISTERS["consumer"], action="increase")
+                roles(*references)[1](group)
+
+            @pl.when(group == CONSUMERS)
+            def _produce() -> None:
+                plgpu.set_max_registers(_REGISTERS["producer"], action="decrease")
+                roles(*references)[0]()
+
+        threads: Any = {"num_threads": CONSUMERS + 1, "thread_name": "group"}
+        return call(
+            body, f"hopper_{name}", grid, inputs, results, scratch, self.interpret, **threads
+        )

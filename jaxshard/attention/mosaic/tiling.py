@@ -11,17 +11,52 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxshard.attention.factored import FactoredBias, selectors
-from jaxshard.attention.hopper.warpgroups import BLOCK, CONSUMERS, ROWS
+from jaxshard.attention.mosaic.engine import Engine, Tiles, zeros
 from jaxshard.attention.terms import Settings, Terms, apply_dropout, apply_terms, pad_terms
 from jaxshard.attention.tiles import live_range, live_tiles, unmasked_range, unmasked_tiles
 from jaxshard.padding import pad_axis, round_up
 
 LOG2E = math.log2(math.e)
-_DEPTH_STEP = 16  # of a wgmma
+_LENGTH_STEP, DEPTH_STEP = 128, 16  # the largest tile; a product's shortest sum
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Heads:
+    """`[batch, length, heads, depth]` with the heads side by side, the form `cp.async` can cut."""
+
+    flat: Any
+    depth: int = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def padded(cls, array: jax.Array) -> "Heads":
+        length, depth = round_up(array.shape[1], _LENGTH_STEP), round_up(array.shape[3], DEPTH_STEP)
+        return cls(lax.collapse(pad_axis(pad_axis(array, 1, length), 3, depth), 2), depth)
+
+    @classmethod
+    def like(cls, array: Any) -> "Heads":
+        batch, length, heads, depth = array.shape
+        return cls(jax.ShapeDtypeStruct((batch, length, heads * depth), array.dtype), depth)
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        batch, length, width = self.flat.shape
+        return batch, length, width // self.depth, self.depth
+
+    @property
+    def dtype(self) -> Any:
+        return self.flat.dtype
+
+    def array(self) -> jax.Array:
+        return self.flat.reshape(self.shape)
+
+    def at(self, row: Any, head: Any, first: Any, count: int) -> Any:
+        columns = pl.ds(_own(head, self.shape[2]) * self.depth, self.depth)
+        return self.flat.at[_own(row, self.shape[0]), pl.ds(first, count), columns]
 
 
 class Side(NamedTuple):
-    """The queries or the keys, `[batch, length, heads, depth]`.
+    """The queries or the keys, as `Heads`.
 
     A factored bias rides in the scores' product as more features: its factors beside the queries,
     and beside the keys the one-hot vectors that pick from them, which all rows and heads share.
@@ -32,13 +67,10 @@ class Side(NamedTuple):
     partner: Any  # the values beside the keys; the output's gradient beside the queries
 
     def at(self, row: Any, head: Any, first: Any, count: int) -> "Side":
-        def tile(ref: Any) -> Any:
-            return ref.at[_own(row, ref.shape[0]), pl.ds(first, count), _own(head, ref.shape[2])]
-
-        return jax.tree.map(tile, self)
+        return Side(*(part and part.at(row, head, first, count) for part in self))
 
     def tiles(self, count: int) -> "Side":
-        return jax.tree.map(lambda a: jax.ShapeDtypeStruct((count, a.shape[3]), a.dtype), self)
+        return Side(*(p and jax.ShapeDtypeStruct((count, p.depth), p.dtype) for p in self))
 
 
 def _own(index: Any, extent: int) -> Any:
@@ -47,13 +79,29 @@ def _own(index: Any, extent: int) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Tiling:
-    """Static facts of a launch. A consumer's tile is `ROWS` by `width`."""
+    """Static facts of a launch. A consumer's tile is `height` by `width`."""
 
     settings: Settings
+    engine: Engine
+    height: int
     width: int
     group: int
     has_bias: bool  # dense or factored: scores may then be too large to scale last
     keys_down: bool = False  # the tile is transposed
+
+    @property
+    def block(self) -> int:
+        return self.height * self.engine.consumers
+
+    def own_rows(self, tiles: Tiles, consumer: Any) -> Tiles:
+        """A consumer's part of tiles that are a block high."""
+        if self.engine.consumers == 1:
+            return tiles
+        rows = pl.ds(consumer * self.height, self.height)
+        return [None if tile is None else tile.at[rows] for tile in tiles]
+
+    def zeros(self, width: int | None = None) -> jax.Array:
+        return zeros(self.height, width or self.width)
 
     @property
     def gain(self) -> float:
@@ -65,17 +113,17 @@ class Tiling:
         return jax.tree.map(lambda t: t.swapaxes(2, 3), terms) if self.keys_down else terms
 
     def ranges(self, terms: Terms, batch: int, lengths: tuple[int, int]) -> jax.Array:
-        """`[batch, blocks, 6]`: the tiles to visit, then for each consumer those with no mask."""
+        """For each row and block: the tiles to visit, then each consumer's that need no mask."""
 
         def by_block(find: Any, rows: int) -> jax.Array:
             sides = (self.width, rows) if self.keys_down else (rows, self.width)
             found = find(terms, batch, (lengths[0] // sides[0], lengths[1] // sides[1]))
             return found.swapaxes(1, 2) if self.keys_down else found
 
-        start, stop = live_range(by_block(live_tiles, BLOCK))
+        start, stop = live_range(by_block(live_tiles, self.block))
         visited = jnp.stack([start, jnp.maximum(stop, start + 1)], -1)  # never none
-        clear = jnp.stack(unmasked_range(by_block(unmasked_tiles, ROWS)), -1)
-        return jnp.concatenate([visited, clear.reshape(batch, -1, 2 * CONSUMERS)], -1)
+        clear = jnp.stack(unmasked_range(by_block(unmasked_tiles, self.height)), -1)
+        return jnp.concatenate([visited, clear.reshape(*start.shape, -1)], -1)
 
 
 class Tile(NamedTuple):
@@ -90,16 +138,16 @@ class Tile(NamedTuple):
 
     def load(self, ref: Any) -> jax.Array:
         """An array that broadcasts against the scores, at the tile's full size."""
-        width, layout = self.tiling.width, plgpu.Layout.WGMMA
-        down = pl.ds(self.top, ROWS) if ref.shape[2] > 1 else 0
+        height, width, layout = self.tiling.height, self.tiling.width, plgpu.Layout.WGMMA
+        down = pl.ds(self.top, height) if ref.shape[2] > 1 else 0
         across = pl.ds(self.number * width, width) if ref.shape[3] > 1 else 0
         place = (_own(self.row, ref.shape[0]), _own(self.head, ref.shape[1]), down, across)
         kept = [axis for axis in (0, 1) if ref.shape[2 + axis] > 1]
         if not kept:
-            return jnp.full((ROWS, width), ref[place])
+            return jnp.full((height, width), ref[place])
         layout = layout if len(kept) == 2 else layout.reduce(1 - kept[0])
         value = plgpu.load(ref.at[place], layout=layout, optimized=False)
-        return lax.broadcast_in_dim(value, (ROWS, width), kept)
+        return lax.broadcast_in_dim(value, (height, width), kept)
 
     def scores(self, products: jax.Array, unmasked: Any = None) -> jax.Array:
         """Adds the bias and, unless the tile lies in the range `unmasked`, applies the mask."""
@@ -142,21 +190,16 @@ def along_rows(vector: jax.Array, like: jax.Array) -> jax.Array:
     return lax.broadcast_in_dim(vector, like.shape, [0])
 
 
-def padded(array: jax.Array) -> jax.Array:
-    length, depth = round_up(array.shape[1], BLOCK), round_up(array.shape[3], _DEPTH_STEP)
-    return pad_axis(pad_axis(array, 1, length), 3, depth)
-
-
 def prepared(q: Any, k: Any, v: Any, terms: Terms, scale: float) -> tuple[Side, Side, Terms]:
     """The queries, keys and terms, padded to whole blocks."""
-    queries, keys = Side(padded(q), None, None), Side(padded(k), None, padded(v))
+    queries, keys = Side(Heads.padded(q), None, None), Side(Heads.padded(k), None, Heads.padded(v))
     lengths = (queries.features.shape[1], keys.features.shape[1])
     if (factors := terms.factors) is not None:
         scaled = FactoredBias(*(factor.astype(jnp.float32) / scale for factor in factors))
         joined = jnp.concatenate(scaled.finite(q.dtype), 3)
         picks = selectors(jnp.int32(0), k.shape[1], factors.columns.shape[3], factors)
         one_hot = jnp.concatenate(picks, 1)[None, :, None]
-        queries = queries._replace(factors=padded(joined.swapaxes(1, 2)))
-        keys = keys._replace(factors=padded(one_hot.astype(k.dtype)))
+        queries = queries._replace(factors=Heads.padded(joined.swapaxes(1, 2)))
+        keys = keys._replace(factors=Heads.padded(one_hot.astype(k.dtype)))
     terms = pad_terms(terms._replace(factors=None), (q.shape[1], k.shape[1]), lengths)
     return queries, keys, terms

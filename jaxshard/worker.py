@@ -1,9 +1,10 @@
-"""A process for tracing and compiling, so that the caller's JAX is untouched and outlives it."""
+"""A process for compiling and running, so that the caller's JAX is untouched and outlives it."""
 
 import contextlib
 import os
 import pickle
 import re
+import select
 import subprocess
 import sys
 import tempfile
@@ -18,7 +19,7 @@ import gc, os
 answers = os.fdopen(os.dup(1), "wb")
 os.dup2(2, 1)
 gc.set_threshold(200_000, 50, 100)  # tracing makes millions of objects, and few of them garbage
-from jaxshard.planning.worker import serve
+from jaxshard.worker import serve
 serve(answers)
 """
 
@@ -28,9 +29,15 @@ class WorkerError(ChildProcessError):
 
 
 class Worker:
-    """Calls functions in a process of its own, which it starts again after a crash."""
+    """Calls functions in a process of its own, which it starts again after a crash.
 
-    def __init__(self) -> None:
+    Args:
+        seconds: The time limit of one call.
+        **environment: Variables to set for it.
+    """
+
+    def __init__(self, seconds: float | None = None, **environment: str) -> None:
+        self._seconds, self._environment = seconds, environment
         self._process: Any = None
 
     def __enter__(self) -> Self:
@@ -46,6 +53,12 @@ class Worker:
         try:
             self._process.stdin.write(request)
             self._process.stdin.flush()
+            if (
+                self._seconds
+                and not select.select([self._process.stdout], [], [], self._seconds)[0]
+            ):
+                self._stop()
+                raise WorkerError(f"It did not finish in {self._seconds:g} s.")
             result, error = pickle.load(self._process.stdout)
         except (EOFError, BrokenPipeError, pickle.UnpicklingError):
             error = WorkerError(self._cause_of_death())
@@ -62,18 +75,18 @@ class Worker:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
-            env=os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": paths},
+            env=os.environ | self._environment | {"PYTHONPATH": paths},
         )
 
     def _cause_of_death(self) -> str:
         status = self._process.wait()
         if status == -9:
-            return "The compiler's process was killed, probably for this machine's memory."
+            return "The process was killed, probably for this machine's memory."
         self._log.seek(0)
         lines = self._log.read().decode(errors="replace").strip().splitlines()
         fatal = [line for line in lines if re.match(r"F\d{4} |.*: F |LLVM ERROR", line)]
         last_words = (fatal or lines or ["no message"])[-1]
-        return f"The compiler's process ended with status {status}: {_one_line(last_words)}"
+        return f"The process ended with status {status}: {_one_line(last_words)}"
 
     def _stop(self) -> None:
         process, self._process = self._process, None

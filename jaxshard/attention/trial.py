@@ -1,0 +1,119 @@
+"""Comparing a back end with the reference on a small call, before it is trusted with real ones."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxshard.attention import reference, routes
+from jaxshard.attention.card import Card
+from jaxshard.attention.factored import FactoredBias
+from jaxshard.attention.terms import Settings, Terms, mask_terms
+from jaxshard.noise import noise_factors
+from jaxshard.parallel.layout import Layout
+
+TOLERANCE = 0.02  # several times bf16's rounding, far below any real fault
+_ROWS, _LENGTH = 2, 200  # several tiles, the last one ragged
+
+
+class Kind(NamedTuple):
+    """What decides a kernel's code and its tiles. Sizes other than these do not."""
+
+    dtype: str
+    head_dim: int
+    causal: bool = False
+    window: bool = False
+    key_mask: bool = False  # which cuDNN also needs for an odd length
+    segments: bool = False
+    grouped: bool = False
+    dropout: bool = False
+    bias: str | None = None  # its type
+    grid: tuple[int, ...] | None = None  # of a factored bias
+
+    @classmethod
+    def of(cls, q: Any, k: Any, terms: Terms, settings: Settings) -> "Kind":
+        return cls(
+            jnp.dtype(q.dtype).name,
+            q.shape[3],
+            causal=terms.last_key is not None,
+            window=terms.first_key is not None,
+            key_mask=terms.pattern is None or terms.pattern.key_mask or k.shape[1] % 2 == 1,
+            segments=terms.key_segment is not None,
+            grouped=q.shape[2] > k.shape[2],
+            dropout=bool(settings.dropout_rate),
+            bias=None if terms.bias is None else terms.bias.dtype.name,
+            grid=terms.factors and tuple(factor.shape[3] for factor in terms.factors),
+        )
+
+    @property
+    def scores(self) -> tuple[int, int, int, int]:
+        return _ROWS, 4, _LENGTH, math.prod(self.grid) if self.grid else _LENGTH
+
+    def arrays(self) -> list[Any]:
+        """q, k, v, the biases, and the output's gradient."""
+        random, (rows, heads, queries, keys) = np.random.default_rng(0), self.scores
+
+        def draw(*shape: int, dtype: Any = self.dtype) -> Any:
+            return random.normal(size=shape).astype(dtype)
+
+        q, d_out = draw(2, rows, queries, heads, self.head_dim)
+        k, v = draw(2, rows, keys, 1 if self.grouped else heads, self.head_dim)
+        biases = Terms(
+            bias=self.bias and draw(1, heads, queries, keys, dtype=self.bias),
+            factors=self.grid and FactoredBias(*(draw(rows, heads, queries, n) for n in self.grid)),
+        )
+        return [q, k, v, biases, d_out]
+
+    def masks(self) -> Terms:
+        rows, _, queries, keys = self.scores
+        index = jnp.arange(keys)[None]
+        segments = (jnp.arange(queries)[None] * 3 // queries, index * 3 // keys)
+        terms = mask_terms(
+            queries,
+            keys,
+            causal=self.causal,
+            window=keys // 2 + 1 if self.window else None,
+            key_mask=index < jnp.array([[keys], [keys - keys // 3]]) if self.key_mask else None,
+            segment_ids=segments if self.segments else None,
+        )
+        if not self.dropout:
+            return terms
+        return terms.with_noise(
+            *noise_factors(jnp.ones(2, "uint32"), jnp.arange(rows), self.scores)
+        )
+
+    def settings(self, device: Any) -> Settings:
+        """With so few cores, grouped heads are both looped over and split."""
+        card = (Card.of(device) or Card())._replace(cores=4)
+        rate, interpret = 0.25 * self.dropout, device.platform == "cpu"
+        return Settings(self.head_dim**-0.5, rate, device.platform, interpret, card)
+
+
+def error(name: str, device: Any, kind: Kind) -> float:
+    """The largest relative error over the output and the gradients. NaN stays NaN."""
+    settings, arrays = kind.settings(device), jax.device_put(kind.arrays(), device)
+
+    def tried(q: Any, k: Any, v: Any, terms: Terms) -> jax.Array:
+        return routes.attend(routes.Route(name), q, k, v, terms, settings, Layout(), kind.causal)
+
+    def exact(q: Any, k: Any, v: Any, terms: Terms) -> jax.Array:
+        return reference.attend(q, k, v, terms, settings)[0]
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def results(attend: Any, q: Any, k: Any, v: Any, biases: Terms, d_out: Any) -> Any:
+        def run(q: Any, k: Any, v: Any, biases: Terms) -> jax.Array:
+            return attend(q, k, v, kind.masks().updated(biases))
+
+        out, pull_back = jax.vjp(run, q, k, v, biases)
+        return [array.astype("float32") for array in jax.tree.leaves((out, pull_back(d_out)))]
+
+    found = jax.device_get(results(tried, *arrays))
+    with jax.default_matmul_precision("highest"):
+        wide = jax.tree.map(lambda array: array.astype("float32"), arrays)
+        expected = jax.device_get(results(exact, *wide))
+    pairs = zip(found, expected, strict=True)
+    norm = np.linalg.norm  # a gradient may be zero, as with a single key
+    return float(np.max([norm(a - b) / np.maximum(norm(b), 1) for a, b in pairs]))
