@@ -17,10 +17,11 @@ from benchmarks.contest import OUT_OF_TIME, Result, contest, quick_processes
 from benchmarks.gpu import devices, kernels, models
 from jaxshard.planning.hardware import GPUS
 
-_BACK_ENDS = ("hopper", "triton", "cudnn")
+_BACK_ENDS = ("hopper", "mma", "triton", "cudnn")
+_IN_MODELS = ("auto", "hopper", "mma")
 _PEERS = ("reference", "sdpa")  # plain XLA, and PyTorch
 _PRELOADED = ("benchmarks.gpu.kernels", "benchmarks.gpu.models", "transformers.modeling_utils")
-_SECONDS, _CASE_SECONDS = 460, 90
+_SECONDS, _CASE_SECONDS = 560, 90
 
 
 class Run:
@@ -73,13 +74,22 @@ class Run:
                 for case in names[start : start + 3]
                 for name in _BACK_ENDS
             }
-            for case, result, add in self.cases("check", self.race(contenders, 0)):
-                passed = bool(result.output <= float(jnp.finfo(calls[case].dtype).eps))
-                self.failures += not passed
-                text = f"{'ok' if passed else 'FAILED'}: error {result.output:.1e}"
-                add(text, passed=passed, relative_error=result.output)
+            self.judge(contenders, {c: float(jnp.finfo(calls[c].dtype).eps) for c in names})
 
-    def time(self, section: str, case: str, names: Any, build: Any, flops: float) -> None:
+    def judge(self, contenders: dict[Any, Any], tolerances: dict[str, float]) -> list[str]:
+        """Each contender returns its error. Gives the names of those that did not fail."""
+        results = self.race(contenders, 0)
+        for case, result, add in self.cases("check", results):
+            passed = bool(result.output <= tolerances[case])
+            text = f"{'ok' if passed else 'FAILED'}: error {result.output:.1e}"
+            add(text, passed=passed, relative_error=result.output)
+            if not passed:
+                self.failures, result.error = self.failures + 1, "wrong"
+        return [name for (_, name), result in results.items() if result.error is None]
+
+    def time(
+        self, section: str, case: str, names: Any, build: Any, flops: float, tokens: int = 0
+    ) -> None:
         repeats, rounds = (1, 1) if self.smoke else (5 if section == "model" else 20, 5)
         contenders: Any = {(case, n): functools.partial(build, n, repeats=repeats) for n in names}
         for _, result, add in self.cases(section, self.race(contenders, rounds)):
@@ -87,7 +97,9 @@ class Run:
             share = self.peak and flops / seconds / self.peak
             text = f"{1000 * seconds:9.3f} ms {flops / seconds / 1e12:6.0f} TFLOP/s"
             text += f" {share:4.0%} of peak" if share else ""
-            add(text, seconds=seconds, tflops=flops / seconds / 1e12, utilisation=share)
+            text += f" {tokens / seconds:9,.0f} tokens/s" if tokens else ""
+            figures = {"tflops": flops / seconds / 1e12, "tokens_per_second": tokens / seconds}
+            add(text, seconds=seconds, utilisation=share, **figures)
 
 
 def _describe(run: Run) -> None:
@@ -123,8 +135,10 @@ def main() -> None:
                 run.time(section, case, names, build, call.flops(backward))
     if args.only in (None, "models"):
         for case, job in (models.SMOKE if args.smoke else models.TIMED).items():
+            checks = {(case, n): functools.partial(models.checked, job, n) for n in _IN_MODELS}
+            right = run.judge(checks, {case: models.TOLERANCE})
             build = functools.partial(models.timed, job)
-            run.time("model", case, ("auto", "hopper", "pytorch"), build, job.flops())
+            run.time("model", case, (*right, "pytorch"), build, job.flops(), job.tokens)
     print(f"{run.failures} failed. The results are in {args.out}.")
     sys.exit(bool(run.failures))
 

@@ -64,6 +64,7 @@ CHECKED = {
     "factored bias, head 80": Call(2, 196, 196, 2, 2, 80, "factored"),
     "factored bias, SAM's grid": Call(1, 256, 4096, 2, 2, 80, "factored"),
     "causal, head 128": Call(1, 1024, 1024, 2, 2, 128, "causal"),
+    "window, head 64": Call(2, 1024, 1024, 2, 2, 64, "causal window"),
     "bias and dropout, head 64": Call(2, 512, 512, 2, 2, 64, "bias dropout_rate"),
 }
 TIMED = {

@@ -28,7 +28,7 @@ from jaxshard.errors import UnknownOptionError
 from jaxshard.text import printable
 
 app = typer.Typer(
-    help="Move transformer weights between Hugging Face and JAX, try a model, plan a mesh.",
+    help="Move weights between Hugging Face and JAX, try a model, plan a mesh, check a GPU.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -205,6 +205,20 @@ def plan(
     work = {"gpu": gpu, "devices": devices, "batch": batch, "length": length, "lora": lora}
     layout = {"mesh": mesh, "remat": remat, "microbatches": microbatches}
     print_plan(source, as_json, **work, **layout, param_dtype=param_dtype, top=top)
+
+
+@app.command()
+def doctor(
+    time_limit: Annotated[
+        float, typer.Option(min=1, metavar="SECONDS", help="For each check, compiling included.")
+    ] = 120,
+) -> None:
+    """Show versions, devices and set-up mistakes, and check each attention kernel."""
+    from jaxshard.cli.doctor import print_checkup
+
+    if faults := print_checkup(time_limit):
+        raise ValueError(f"Found {faults} problem{'s' * (faults > 1)}; see above.")
+    print("No problems found.")
 
 
 def _report(target: Path, mesh: Any) -> None:

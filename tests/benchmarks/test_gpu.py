@@ -14,6 +14,9 @@ def test_the_smoke_run(tmp_path):
     run_python("-m", "benchmarks.gpu", "--smoke", "--out", tmp_path / "results.jsonl")
     _, *rows = map(json.loads, (tmp_path / "results.jsonl").read_text().splitlines())
     found = {(row["section"], row["contender"]): row for row in rows}
+    models = [row for row in rows if (row["section"], row["contender"]) == ("check", "auto")]
+    assert len(models) == 2 and all(0 < row["relative_error"] < 0.05 for row in models)
+    assert found["model", "auto"]["case"] == "smoke decoding"
     assert 0 < found["check", "triton"]["relative_error"] < 0.01
     for section, peers in {"backward": ("triton", "sdpa"), "model": ("auto", "pytorch")}.items():
         assert all(found[section, name]["tflops"] > 0 for name in peers)

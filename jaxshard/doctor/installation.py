@@ -1,0 +1,90 @@
+"""The packages and the driver, and the mistakes that they show. Nothing here imports JAX."""
+
+import importlib.metadata
+import os
+import re
+import subprocess
+from typing import NamedTuple
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+_SHOWN = re.compile(
+    r"jaxshard|jax|jaxlib|flax|optax|orbax-checkpoint|transformers|libtpu"
+    r"|jax-cuda\d+-(plugin|pjrt)|nvidia-cudnn-cu\d+"
+)
+_CUDA_13_DRIVER, _CUDA_13_CAPABILITY, _CUDA_12_DRIVER = 580, 7.5, 525
+
+
+class Driver(NamedTuple):
+    """The first GPU, as NVIDIA's driver reports it."""
+
+    gpu: str
+    version: str
+    capability: float
+
+    @property
+    def major(self) -> int:
+        return int(self.version.partition(".")[0])
+
+    @property
+    def takes_cuda_13(self) -> bool:
+        return self.major >= _CUDA_13_DRIVER and self.capability >= _CUDA_13_CAPABILITY
+
+
+def versions() -> dict[str, str]:
+    names = {canonicalize_name(each.name or "") for each in importlib.metadata.distributions()}
+    return {n: importlib.metadata.version(n) for n in sorted(names) if _SHOWN.fullmatch(n)}
+
+
+def driver() -> Driver | None:
+    query = ["nvidia-smi", "--query-gpu=name,driver_version,compute_cap", "--format=csv,noheader"]
+    try:
+        answer = subprocess.run(query, capture_output=True, text=True, timeout=30).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    found = re.match(r"(.+), (\d[\d.]*), (\d+\.\d)", answer)
+    return found and Driver(found[1], found[2], float(found[3]))
+
+
+def mistakes(installed: dict[str, str], driver: Driver | None, platform: str | None) -> list[str]:
+    """Each with its cure. `platform` is where JAX runs, or None if it does not start."""
+    found = []
+    for text in importlib.metadata.requires("jaxshard") or () if "jaxshard" in installed else ():
+        wanted = Requirement(text)
+        version = installed.get(wanted.name)
+        if version and not wanted.marker and not wanted.specifier.contains(version, True):
+            found.append(f"jaxshard does not support {wanted.name} {version}: pip install '{text}'")
+    for name, version in installed.items():
+        if name.startswith("jax-cuda") and version != (jaxlib := installed.get("jaxlib", version)):
+            found.append(
+                f"{name} is {version}, but jaxlib is {jaxlib}, and JAX uses no plugin of another "
+                f"version: pip install {name}=={jaxlib}"
+            )
+    plugins = [name for name in installed if name.endswith("-plugin")]
+    if len(plugins) > 1:
+        found.append(f"Both {' and '.join(plugins)} are installed. Uninstall one, with its pjrt.")
+    if driver and platform == "cpu":
+        found.append(
+            f"There is a {driver.gpu}, but JAX runs on the CPU. {_why_cpu(plugins, driver)}"
+        )
+    return found
+
+
+def _why_cpu(plugins: list[str], driver: Driver) -> str:
+    install = f"pip install '.[{'cuda' if driver.takes_cuda_13 else 'cuda12'}]' in jaxshard's clone"
+    if os.environ.get("JAX_PLATFORMS") == "cpu":
+        return "JAX_PLATFORMS=cpu asks for that; unset it."
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return "CUDA_VISIBLE_DEVICES hides every GPU; unset it."
+    if driver.major < _CUDA_12_DRIVER:
+        return f"JAX needs driver {_CUDA_12_DRIVER} or newer, and this is {driver.version}."
+    if not plugins:
+        return f"It has no CUDA plugin: {install}."
+    if "jax-cuda13-plugin" in plugins and not driver.takes_cuda_13:
+        return (
+            f"CUDA 13 needs driver {_CUDA_13_DRIVER} and compute capability {_CUDA_13_CAPABILITY}, "
+            f"and these are {driver.version} and {driver.capability}. Uninstall jax-cuda13-plugin "
+            f"and jax-cuda13-pjrt, then {install}."
+        )
+    return f"Its CUDA libraries may be missing ({install}), or hidden by others on LD_LIBRARY_PATH."
