@@ -1,4 +1,5 @@
 import jax.numpy as jnp
+import pytest
 import treescope
 from flax import nnx
 
@@ -21,6 +22,7 @@ def test_names_stay_text():
     assert "\x1b" not in str(table)
 
 
+@pytest.mark.each_jax
 def test_treescope_shows_the_layers_and_not_the_checkpoint_s_files():
     model = tiny(mesh="tensor=2")
     model.origin.files["tokenizer.json"] = b"a whole vocabulary"

@@ -14,7 +14,7 @@ from jaxshard.models.samples import sample_batch
 from tests.support import h100
 from tests.support.blip2 import full_size
 
-pytestmark = pytest.mark.h100
+pytestmark = [pytest.mark.h100, pytest.mark.each_jax]
 
 
 def published(kind, architecture, **sizes):

@@ -39,6 +39,7 @@ def test_with_no_mask_the_padding_token_is_padding():
     assert (generate(padded, pad_token_id=0)[:, 2:] == generate(IDS)).all()
 
 
+@pytest.mark.each_jax
 def test_twenty_lengths_compile_a_few_times():
     with compilations() as compiled:
         for length in range(3, 63, 3):
@@ -74,6 +75,7 @@ def test_the_live_model_samples_without_dropout_and_stays_as_it_was():
     assert (found == generate(IDS, model=alone, num_beams=2)).all()
 
 
+@pytest.mark.each_jax
 def test_streaming_stops_when_every_row_has_ended():
     whole, received = generate(IDS), []
     streamer = types.SimpleNamespace(put=received.append, end=lambda: received.append("end"))
@@ -143,6 +145,7 @@ def test_a_loop_of_ones_own():
     assert np.isnan(step(model, second.cache, IDS[:, :3], np.ones((2, 3), int)).logits).all()
 
 
+@pytest.mark.each_jax
 @pytest.mark.h100
 def test_a_step_updates_the_cache_in_place_on_an_h100():
     config = tiny("Qwen2ForCausalLM").config
@@ -164,6 +167,7 @@ def test_a_step_updates_the_cache_in_place_on_an_h100():
     assert max(c.size for c in h100.collectives(program)) <= 8 * 256
 
 
+@pytest.mark.each_jax
 @pytest.mark.parametrize("mesh", [None, "tensor=2"])
 def test_decoding_on_a_cpu_copies_no_weight_and_leaves_them_free_to_donate(mesh):
     # XLA borrows memory that is aligned to 64 bytes, as these layers are.

@@ -32,7 +32,7 @@ def test_outputs(architecture, dtype, tolerance):
     batch = sample_batch(model, 2, 10)
     if "T5" not in architecture:  # whose decoder reads them
         batch.pop("labels", None)
-    batch = {key: a.astype("int64") if a.dtype.kind == "i" else a for key, a in batch.items()}
+    batch = {key: a.astype("int64", "C") if a.dtype.kind == "i" else a for key, a in batch.items()}
     found, expected = getattr(model(**batch), name), oracle.call(theirs, batch)[name]
     assert_close(found, oracle.numpy(expected), tolerance)
 
@@ -45,7 +45,11 @@ def test_a_train_step(dtype, tolerance):
     optimizer, before = nnx.Optimizer(model, optax.sgd(1.0), wrt=nnx.Param), js.state_dict(model)
     loss = step(model, optimizer, batch)
     moved = {name: before[name] - after for name, after in js.state_dict(model).items()}
-    assert_close((loss, moved), oracle.loss_and_grads(theirs, batch), tolerance)
+    expected_loss, grads = oracle.loss_and_grads(theirs, batch)
+    if dtype == "bfloat16":  # a key bias all but cancels in the softmax, so rounding is much of it
+        for arrays in (moved, grads):
+            arrays["keys"] = np.stack([arrays.pop(n) for n in sorted(arrays) if "k_proj.b" in n])
+    assert_close((loss, moved), (expected_loss, grads), tolerance)
 
 
 @nnx.jit(donate_argnums=(0, 1))

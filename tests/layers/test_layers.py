@@ -32,6 +32,7 @@ def test_column_then_row():
         row(X)
 
 
+@pytest.mark.each_jax
 @settings(max_examples=5)
 @given(
     vocab=st.integers(2, 70),

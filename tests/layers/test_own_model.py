@@ -62,6 +62,7 @@ def train(mesh, microbatches):
     return losses, nnx.merge(graphdef, *state[:2])
 
 
+@pytest.mark.each_jax
 @pytest.mark.parametrize(("mesh", "rows"), [("data=2,tensor=2", 3), ("pipeline=2,tensor=2", 2)])
 def test_it_trains_alike_on_any_mesh(mesh, rows):
     (losses, model), (expected, alone) = train(mesh, 2), train("data=1", 1)
@@ -88,6 +89,7 @@ def test_a_mean_alone_cannot_be_microbatched():
         js.value_and_grad(model, batch, microbatches=2)
 
 
+@pytest.mark.each_jax
 def test_a_stack_hands_on_flax_state_or_refuses():
     def stack(mesh):
         return js.layers.LayerStack(

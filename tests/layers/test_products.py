@@ -38,6 +38,7 @@ def test_a_projection_and_its_derivatives(leading, outputs):
     assert_close(found, results(lambda x, kernel: jnp.tensordot(x, kernel, 1)), 1e-5)
 
 
+@pytest.mark.each_jax
 def test_a_projection_of_an_explicitly_split_length():
     mesh = jax.make_mesh((2,), ("length",), axis_types=(jax.sharding.AxisType.Explicit,))
     x, kernel = normal(2, 6, 4), normal(4, 5)
@@ -55,6 +56,7 @@ def test_rows_against_a_table(leading):
     assert_close(against_table(x, table, jnp.float32, WHOLE), x @ table.T, 1e-5)
 
 
+@pytest.mark.each_jax
 def test_an_mlp_keeps_one_wide_array_for_the_backward_pass():
     mlp, x = js.layers.MLP(4, 13, rngs=nnx.Rngs(0)), normal(2, 3, 4)
     _, pull_back = jax.vjp(lambda mlp, x: mlp(x), mlp, x)

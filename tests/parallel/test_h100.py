@@ -9,7 +9,7 @@ import jaxshard as js
 from tests.support import config_for, h100
 from tests.support.blip2 import full_size
 
-pytestmark = pytest.mark.h100
+pytestmark = [pytest.mark.h100, pytest.mark.each_jax]
 
 WIDE = {"hidden_size": 512, "num_attention_heads": 8, "num_key_value_heads": 4}
 QWEN2 = config_for(

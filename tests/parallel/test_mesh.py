@@ -56,6 +56,7 @@ def test_shard_batch():
         js.shard_batch({"prompt": ["a", "b"]}, mesh)
 
 
+@pytest.mark.each_jax
 def test_what_each_device_holds():
     model = tiny("Qwen2ForCausalLM", "fsdp=2,pipeline=2,tensor=2", vocab_multiple=3)
     optimizer = js.place(nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param), model.mesh)
@@ -88,6 +89,7 @@ def build_on(mesh, **options):
     return js.from_config(config, mesh=mesh, rngs=nnx.Rngs(0), **options)
 
 
+@pytest.mark.each_jax
 @pytest.mark.parametrize(
     ("names", "rules"),
     [
@@ -107,6 +109,7 @@ def test_a_mesh_from_jax(names, rules):
     assert_close((float(loss), js.state_dict(grads)), on_one_device())
 
 
+@pytest.mark.each_jax
 def test_arrays_and_contexts_of_an_explicit_mesh():
     mesh = jax.make_mesh((2, 2), ("data", "tensor"))
     model, batch = build_on(mesh), text_batch()
@@ -133,6 +136,7 @@ def test_rules_that_cannot_work(rules, message):
         build_on(jax.make_mesh((2, 2), ("x", "y")), rules=rules)
 
 
+@pytest.mark.each_jax
 def test_importing_touches_no_device_and_no_setting():
     run_python(
         "-c",

@@ -25,6 +25,7 @@ def workload(architecture, **options):
     return Workload(config, architecture, "h100", 8, 8, 8, **options)
 
 
+@pytest.mark.each_jax
 @pytest.mark.parametrize(
     ("architecture", "sizes", "lora"),
     [
@@ -80,6 +81,7 @@ def test_without_the_plugin_it_gives_stored_bytes_and_the_cure(monkeypatch):
     assert "None fits" in plan._repr_html_()
 
 
+@pytest.mark.each_jax
 @pytest.mark.h100
 def test_collectives_count_once_for_each_trip():
     mesh = h100.mesh(tensor=4)

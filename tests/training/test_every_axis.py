@@ -113,6 +113,7 @@ def test_dropout_masks_do_not_depend_on_the_mesh(mesh, loading, options):
     assert_close(train(with_dropout(mesh, **loading), **options), steps_with_dropout())
 
 
+@pytest.mark.each_jax
 def test_plain_calls_and_plain_autodiff_on_a_pipeline():
     model, batch = with_dropout("fsdp=2,pipeline=2"), text_batch()
     gradient = nnx.jit(nnx.value_and_grad(lambda model: model(**batch).loss))

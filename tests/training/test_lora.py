@@ -134,6 +134,7 @@ def test_peft_opens_our_adapters(architecture, config, targets, tmp_path, recwar
     assert not [warning for warning in recwarn if "missing" in str(warning.message)]
 
 
+@pytest.mark.each_jax
 def test_adapters_are_sharded_like_their_layers_and_alone_have_state():
     model = tiny(mesh="fsdp=2,pipeline=2,tensor=2")
     mask = js.decay_mask(model)
@@ -162,6 +163,7 @@ def test_adapter_dropout_does_not_depend_on_the_mesh():
     assert_close(run("data=2,tensor=4", 2), run(None, 1))
 
 
+@pytest.mark.each_jax
 def test_merging_saving_and_switching_off(tmp_path):
     plain, model = (
         tiny(),
@@ -184,6 +186,7 @@ def test_merging_saving_and_switching_off(tmp_path):
     assert_close(logits(merged), adapted)
 
 
+@pytest.mark.each_jax
 def test_a_dpo_step_on_a_pipeline():
     model = tiny(mesh="data=2,pipeline=2")
     js.add_lora(model, rank=4, alpha=8, targets=["c_attn"], rngs=nnx.Rngs(0))

@@ -46,6 +46,7 @@ def test_a_loss_over_pairs_with_extras_and_metrics(mesh):
     assert_close((found, js.state_dict(grads)), (expected, js.state_dict(expected_grads)))
 
 
+@pytest.mark.each_jax
 def test_a_loss_fn_sees_the_present_value_of_what_it_closes_over():
     model, gain = tiny(config={"n_layer": 1}), [1.0]
 
@@ -57,6 +58,7 @@ def test_a_loss_fn_sees_the_present_value_of_what_it_closes_over():
     assert js.value_and_grad(model, text_batch(), loss_fn=loss_fn)[0] == pytest.approx(2 * first)
 
 
+@pytest.mark.each_jax
 @pytest.mark.parametrize(
     ("dtype", "mesh", "tolerance"),
     [("bfloat16", "pipeline=2,tensor=2", 0.1), ("float16", "fsdp=2", 0.02)],
@@ -85,6 +87,7 @@ def test_differentiating_sixteen_bit_parameters_warns_once():
         nnx.eval_shape(lambda model: model(**text_batch()), model)
 
 
+@pytest.mark.each_jax
 def test_dropout_moves_on_each_step_unless_given_a_key():
     model, batch = tiny(config=DROPOUT), text_batch()
 
@@ -112,6 +115,7 @@ def test_a_subclass_keeps_its_own_call():
     assert_close((loss, grads), jax.tree.map(lambda value: 2 * value, on_one_device()))
 
 
+@pytest.mark.each_jax
 def test_select_trains_only_what_it_names():
     model, wrt = (
         tiny(mesh="data=2,pipeline=2"),

@@ -37,6 +37,7 @@ def step(model, optimizer):
     return loss
 
 
+@pytest.mark.each_jax
 @pytest.mark.filterwarnings("ignore:The model has LoRA")
 def test_training_goes_on_as_it_would_have_on_another_mesh(tmp_path):
     first, extra = trainee(), {"epoch": 3, "key": np.arange(2)}
@@ -69,6 +70,7 @@ class Own(nnx.Module):
         return self.dropout(self.norm(self.linear(np.eye(4, dtype="f")))) + self.plain[None]
 
 
+@pytest.mark.each_jax
 def test_a_model_of_ones_own_with_flax_random_state(tmp_path):
     model, other = Own(0), Own(1)
     model()
@@ -112,6 +114,7 @@ def test_numbered_folders_of_other_things_are_not_taken_for_steps(tmp_path):
         checkpoints.save(3, Own(0))
 
 
+@pytest.mark.each_jax
 def test_optimizers_that_mask_parameters(tmp_path):
     def optimizer_for(model):
         masked = optax.masked(optax.adam(0.1), lambda p: jax.tree.map(lambda a: a.ndim > 1, p))
@@ -133,6 +136,7 @@ def fixture_trainee():
     return model, nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.LoRAParam)
 
 
+@pytest.mark.each_jax
 def test_format_version_1_opens_and_a_newer_one_does_not(tmp_path):
     model, optimizer = fixture_trainee()
     assert js.Checkpoints(FIXTURE).restore(model, optimizer) == (7, {"seen": (1, b"two")})

@@ -16,6 +16,7 @@ from tests.support.files import reconfigure, rewrite
 EMBEDDING, BIAS = "transformer.wte.weight", "transformer.h.1.ln_1.bias"
 
 
+@pytest.mark.each_jax
 def test_each_shard_reads_only_its_slice(saved):
     model = js.from_pretrained(saved[0], mesh=js.make_mesh(data=2, pipeline=2, tensor=2))
     assert_close(js.state_dict(model), saved[1], 0)

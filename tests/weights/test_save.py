@@ -107,6 +107,7 @@ def test_the_source_and_other_folders_need_overwrite(saved, folder, tmp_path):
     assert_close(js.state_dict(js.from_pretrained(folder)), saved[1], 0)
 
 
+@pytest.mark.each_jax
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_convert_then_export_gives_back_every_bit(saved, folder, tmp_path, dtype):
     tensors = {name: value.astype(dtype) for name, value in saved[1].items()}
@@ -125,6 +126,7 @@ def test_convert_then_export_gives_back_every_bit(saved, folder, tmp_path, dtype
     assert bits(loaded) == bits({name: tensors[name] for name in saved[1]})
 
 
+@pytest.mark.each_jax
 def test_format_version_1_opens():
     weights = js.state_dict(js.from_pretrained(ROOT / "tests/fixtures/converted-v1"))
     assert len(weights) == 16
