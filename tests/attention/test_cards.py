@@ -46,8 +46,9 @@ FAMILIES = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(  # float32, the default, needs the most shared memory
+    ("family", "dtype"), [*((name, "float32") for name in FAMILIES), ("SAM ViT-H", "bfloat16")]
+)
 def test_each_family_trains_on_a_card_with_100_kb(family, dtype):
     model = h100.model(FAMILIES[family], h100.mesh("sm_89"), dtype=dtype)
     model.train()

@@ -18,7 +18,7 @@ CASES = [
     ("mma", "sm_86", TIGHTEST),
     ("mma", "sm_89", ["T5", "ViT-g"]),
     ("mma", "sm_90", TIGHTEST),
-    ("mma", "sm_100", ["Qwen2.5-7B", "head size 256"]),
+    ("mma", "sm_100", TIGHTEST),
     ("mma", "sm_120", TIGHTEST),
 ]
 

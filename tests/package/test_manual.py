@@ -14,7 +14,7 @@ PAGES = {path.name: path.read_text() for path in (ROOT / "README.md", *ROOT.glob
 ELSEWHERE = {
     "pip install .": "make test-package",
     "make demo": "tests/cli/test_finetune_example.py",
-    "make test": ".ci/run",
+    "make test": ".ci/run, which also runs test-gpu's tests on the CPU",
     "srun python examples/finetune.py": "tests/parallel/test_several_hosts.py",
     "python -m benchmarks.gpu": "tests/benchmarks/test_gpu.py",
 }
