@@ -41,7 +41,7 @@ def test_with_no_mask_the_padding_token_is_padding():
 
 @pytest.mark.each_jax
 def test_twenty_lengths_compile_a_few_times():
-    generate([[7]], max_new_tokens=1)  # builds the model, if no earlier test has
+    shared()  # building it compiles too
     with compilations() as compiled:
         for length in range(3, 63, 3):
             assert (
