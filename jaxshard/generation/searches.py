@@ -66,7 +66,7 @@ class Sampler(NamedTuple):
         return (rows, ended | self.filters.is_end(tokens), _mark(seen, tokens)), tokens, None
 
     def unfinished(self, state: Any) -> jax.Array:
-        return ~state[1].all()
+        return _not_all(state[1])
 
     def result(self, state: Any) -> tuple[Rows, None]:
         return state[0], None
@@ -143,6 +143,11 @@ class BeamSearch(NamedTuple):
     def result(self, state: _Beams) -> tuple[Rows, jax.Array]:
         best = (state.ended, state.ended_scores)
         return jax.tree.map(lambda array: lax.collapse(array[:, : self.returned], 0, 2), best)
+
+
+@jax.jit
+def _not_all(flags: jax.Array) -> jax.Array:
+    return ~flags.all()
 
 
 def _pick(tree: Any, beams: jax.Array) -> Any:
