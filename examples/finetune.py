@@ -71,7 +71,7 @@ def join_other_processes(args: argparse.Namespace) -> int:
         raise ValueError(f"--coordinator needs a port, as in {args.coordinator}:12355.")
     try:
         jax.distributed.initialize(args.coordinator, count, number, gpu)
-    except (ValueError, ImportError) as error:
+    except (ValueError, ImportError, RuntimeError) as error:
         raise ValueError(
             f"Cannot find the other processes ({error}) Give each --coordinator HOST:PORT and, "
             "unless srun or mpirun starts them, --processes and --process-id."
