@@ -26,6 +26,12 @@ from transformers import AutoTokenizer
 import jaxshard as js
 
 
+def local_path(text: str) -> Path:
+    if "://" in text:  # now, and not after the training
+        raise argparse.ArgumentTypeError(f"{text!r} is a URL. Give a local path.")
+    return Path(text)
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -34,12 +40,12 @@ def parse_arguments() -> argparse.Namespace:
     add("--model", default="distilbert/distilgpt2", help="a hub id or a folder")
     add(
         "--text",
-        type=Path,
+        type=local_path,
         help="documents between blank lines; by default Python's language reference",
     )
     add("--mesh", help="like data=2,tensor=2; by default pairs of devices share each layer")
-    add("--out", type=Path, default=Path("out/finetuned"), help="the folder to write")
-    add("--checkpoints", type=Path, help="a folder to save progress in, and to resume from")
+    add("--out", type=local_path, default="out/finetuned", help="the folder to write")
+    add("--checkpoints", help="a folder, gs:// or s3:// URL to save progress in and resume from")
     add("--save-every", type=int, default=5, metavar="STEPS")
     add("--steps", type=int, default=15)
     add("--batch", type=int, default=4, help="rows in the global batch")

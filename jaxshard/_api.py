@@ -4,6 +4,7 @@ import jaxshard.drawing as drawing
 import jaxshard.layers as layers
 import jaxshard.models as models
 from jaxshard.attention import FactoredBias, flash_attention
+from jaxshard.checkpointing.checkpoints import Checkpoints
 from jaxshard.generation.generate import generate
 from jaxshard.layers import GPTBlock, KVCache, Qwen2DecoderLayer
 from jaxshard.models.blip2 import (
@@ -45,7 +46,6 @@ from jaxshard.training.gradients import value_and_grad
 from jaxshard.training.lora import add_lora, merge_lora, without_lora
 from jaxshard.training.packing import pack
 from jaxshard.training.vocabulary import resize_token_embeddings
-from jaxshard.weights.checkpoints import Checkpoints
 from jaxshard.weights.from_torch import from_torch
 from jaxshard.weights.load import from_config, from_pretrained
 from jaxshard.weights.parameters import state_dict

@@ -221,7 +221,7 @@ def doctor(
     print("No problems found.")
 
 
-def _report(target: Path, mesh: Any) -> None:
+def _report(target: str, mesh: Any) -> None:
     print(printable(f"Wrote {target}"))
     if mesh is not None:
         print(jaxshard.summary(jaxshard.from_pretrained(target, mesh=mesh)))

@@ -1,7 +1,6 @@
 """The arguments that several commands share."""
 
 import json
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -12,7 +11,7 @@ Source = Annotated[
     str,
     typer.Argument(metavar="SRC", help="A hub id, a model's folder or its weight file."),
 ]
-Target = Annotated[Path, typer.Argument(metavar="OUT", help="The folder to write.")]
+Target = Annotated[str, typer.Argument(metavar="OUT", help="The folder to write.")]
 DType = Annotated[
     str | None, typer.Option(help="float32, bfloat16 or float16. By default the stored type.")
 ]

@@ -10,7 +10,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 _SHOWN = re.compile(
-    r"jaxshard|jax|jaxlib|flax|optax|orbax-checkpoint|transformers|libtpu"
+    r"jaxshard|jax|jaxlib|flax|optax|tensorstore|transformers|libtpu"
     r"|jax-cuda\d+-(plugin|pjrt)|nvidia-cudnn-cu\d+"
 )
 _CUDA_13_DRIVER, _CUDA_13_CAPABILITY, _CUDA_12_DRIVER = 580, 7.5, 525

@@ -1,17 +1,18 @@
 """Opening a user's photograph."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
 
+from jaxshard.paths import local_path
+
 
 def as_picture(image: Any) -> Image.Image:
     """An upright RGB picture from a path, a PIL image or a uint8 array."""
     if isinstance(image, str | os.PathLike):
-        with Image.open(Path(image).expanduser()) as opened:
+        with Image.open(local_path(image)) as opened:
             return as_picture(ImageOps.exif_transpose(opened))  # upright, as a viewer shows it
     if isinstance(image, Image.Image):
         if image.mode.startswith("I;16"):  # converting would clip it at 255

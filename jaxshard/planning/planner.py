@@ -3,14 +3,14 @@
 import math
 import os
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 from jax.typing import DTypeLike
 
-from jaxshard.errors import check_count
+from jaxshard.errors import check_count, printable_errors
 from jaxshard.layers.precision import float_type
 from jaxshard.models.registry import check_supported, model_class
+from jaxshard.paths import local_path
 from jaxshard.planning import hardware, measure, search
 from jaxshard.planning.outline import outline
 from jaxshard.planning.results import Candidate, Plan
@@ -23,6 +23,7 @@ from jaxshard.worker import Worker, WorkerError
 DEFAULT_RANK = 16
 
 
+@printable_errors()
 def plan(
     source: Any,
     *,
@@ -104,7 +105,7 @@ def plan(
 def _config_of(source: Any) -> tuple[dict[str, Any], str | None]:
     """The config's content, and the name that `from_pretrained` would take, if it has one."""
     if isinstance(source, str | os.PathLike):
-        path = Path(source).expanduser()
+        path = local_path(source)
         names_weights = path.name.endswith(".index.json") or path.name == ADAPTER_CONFIG
         if path.suffix != ".json" or names_weights:
             return Source.find(source).config, os.fspath(source)

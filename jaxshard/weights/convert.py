@@ -3,13 +3,14 @@
 import functools
 import os
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 from jax.typing import DTypeLike
 
+from jaxshard.errors import printable_errors
 from jaxshard.layers.precision import float_type
 from jaxshard.models.registry import architecture_of
+from jaxshard.paths import local_path
 from jaxshard.training.lora import merge_lora
 from jaxshard.weights import orbax_format, safetensors_format
 from jaxshard.weights.configs import (
@@ -48,6 +49,7 @@ def export(
     _rewrite(source, folder, write, **options)
 
 
+@printable_errors()
 def _rewrite(
     source: Any,
     folder: Any,
@@ -60,7 +62,7 @@ def _rewrite(
     **hub_options: Any,
 ) -> None:
     dtype, overrides = None if dtype is None else float_type(dtype), overrides or {}
-    found, target = Source.find(source, overrides, layout, **hub_options), Path(folder).expanduser()
+    target, found = local_path(folder), Source.find(source, overrides, layout, **hub_options)
     for own in (found.folder, found.adapter):
         check_target(target, MODEL, overwrite, own)
     converted = (target / orbax_format.MANIFEST).exists()

@@ -1,6 +1,7 @@
 """Writing a model folder so that a failure leaves what was there."""
 
 import fnmatch
+import functools
 import itertools
 import shutil
 import warnings
@@ -13,7 +14,9 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from jaxshard.text import some
-from jaxshard.weights import orbax_format, staging, weight_files
+from jaxshard.weights import orbax_format, staging, stores, weight_files
+from jaxshard.weights.arrays_format import described
+from jaxshard.weights.progress import progress
 from jaxshard.weights.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, COMPANIONS, CONFIG
 from jaxshard.weights.tensors import Tensor
 
@@ -54,11 +57,13 @@ def write_folder(
 
     def write(tensors: Mapping[str, Tensor]) -> None:
         check_target(folder, kind, overwrite, source)
-        with staging.replacing(folder, kind.config, lambda: _leaving(folder, kind)) as new:
+        leaving = functools.partial(_leaving, folder, kind)
+        with stores.writing(folder), staging.replacing(folder, kind.config, leaving) as new:
             for name, content in files.items():
                 (new / name).parent.mkdir(parents=True, exist_ok=True)
                 (new / name).write_bytes(content)
             write_weights(new, tensors)
+            _check_whole(new, kind, tensors, folder)
             if kind is MODEL:
                 _set_adapter_aside(folder, new)
 
@@ -66,6 +71,25 @@ def write_folder(
         write(tensors)
     else:
         _write_on_first_process(write, tensors)
+
+
+def _check_whole(new: Path, kind: Kind, tensors: Mapping[str, Tensor], folder: Path) -> None:
+    """Opens what was written, before it replaces anything."""
+    try:
+        if (new / orbax_format.MANIFEST).exists():
+            found = orbax_format.read(new)
+            for tensor in progress(found.values(), (t.nbytes for t in found.values()), "Checking"):
+                tensor.read()
+        else:  # which has no checksums; opening it checks each file's length
+            first = next((n for n in kind.weights if (new / n).exists()), kind.weights[0])
+            found = weight_files.read(new / first)
+        if described(found) != described(tensors):
+            raise ValueError("It lists other tensors than were written.")
+    except (ValueError, FileNotFoundError) as error:
+        raise OSError(
+            f"What was just written for {folder} does not read back whole, so nothing there was "
+            f"replaced. Check the disk, or write elsewhere. The reader said: {error}"
+        ) from None
 
 
 def _write_on_first_process(write: Callable[..., None], tensors: Mapping[str, Tensor]) -> None:

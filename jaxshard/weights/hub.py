@@ -1,14 +1,22 @@
 """Fetching files from the Hugging Face hub, or from its cache."""
 
+import concurrent.futures
+import contextlib
+import glob
+import http.client
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors
+from huggingface_hub.utils import filter_repo_objects
 
 from jaxshard.weights.progress import ProgressBar
 
 HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only")
+_DOWNLOADS_AT_ONCE = 8
 
 
 def could_be_repository(source: str) -> bool:
@@ -22,13 +30,59 @@ def could_be_repository(source: str) -> bool:
 def download(
     repository: str, patterns: list[str], subfolder: str | None = None, **options: Any
 ) -> Path:
-    """The folder that then holds the matching files or, offline, those that were cached."""
-    patterns = [Path(subfolder or "", pattern).as_posix() for pattern in patterns]
+    """The folder that then holds the matching files or, failing that, those that were cached."""
+    names = [Path(subfolder or "", pattern).as_posix() for pattern in patterns]
+    with _explained(repository, options):
+        try:
+            snapshot = huggingface_hub.snapshot_download(
+                repository,
+                allow_patterns=_inside(subfolder, patterns),
+                tqdm_class=ProgressBar,
+                **options,
+            )
+        except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
+            raise
+        except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
+            if (cached := _cached_folder(repository, names, options)) is None:
+                raise
+            if answer := _answer_in(error):
+                warnings.warn(
+                    f"The hub answered {answer} for {repository!r}, so this uses what is cached. "
+                    "Tokenizer or generation files may be missing; load it again later.",
+                    stacklevel=2,
+                )
+            return cached
+    return Path(snapshot, subfolder or "")
+
+
+def fetch(
+    repository: str, patterns: list[str], subfolder: str | None = None, **options: Any
+) -> None:
+    """Caches the matching files, or raises, where `snapshot_download` may keep quiet."""
+
+    def fetch_one(name: str) -> None:
+        huggingface_hub.hf_hub_download(repository, name, tqdm_class=ProgressBar, **options)
+
+    with _explained(repository, options):
+        if options.get("local_files_only"):
+            raise errors.LocalEntryNotFoundError("local_files_only is set")
+        access: Any = {key: options.get(key) for key in ("revision", "token")}
+        listed = huggingface_hub.HfApi().model_info(repository, **access).siblings or ()
+        names = [file.rfilename for file in listed]
+        wanted = filter_repo_objects(names, allow_patterns=_inside(subfolder, patterns))
+        with concurrent.futures.ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
+            list(pool.map(fetch_one, wanted))
+
+
+def _inside(subfolder: str | None, patterns: list[str]) -> list[str]:
+    return [Path(glob.escape(subfolder or ""), pattern).as_posix() for pattern in patterns]
+
+
+@contextlib.contextmanager
+def _explained(repository: str, options: dict[str, Any]) -> Iterator[None]:
     unknown = f"{repository!r} is no local folder, and could not be fetched from the hub"
     try:
-        snapshot = huggingface_hub.snapshot_download(
-            repository, allow_patterns=patterns, tqdm_class=ProgressBar, **options
-        )
+        yield
     except errors.GatedRepoError:
         raise PermissionError(
             f"{repository!r} is gated. Accept its terms on the hub, then run: hf auth login"
@@ -43,14 +97,32 @@ def download(
             f"{repository!r} has no revision {options.get('revision')!r}. Name a branch, tag or "
             "commit that it has."
         ) from None
-    except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
-        if (cached := _cached_folder(repository, patterns, options)) is not None:
-            return cached
-        raise FileNotFoundError(
-            f"{unknown}: it is not in the cache, and the hub is out of reach or refuses. Check the "
-            "name, the network and HF_HUB_OFFLINE, or give a folder."
-        ) from error
-    return Path(snapshot, subfolder or "")
+    except Exception as error:
+        if answer := _answer_in(error):
+            cure = "Check your token and any proxy"
+            if answer.startswith(("429", "5")):
+                cure = "Try again later" + ", or run: hf auth login" * answer.startswith("429")
+            raise ConnectionError(
+                f"The hub answered {answer} for {repository!r}. {cure}."
+            ) from error
+        # The client's HTTP library has changed its name between versions.
+        is_network = any(kind.__name__ == "TransportError" for kind in type(error).__mro__)
+        if is_network or isinstance(error, errors.LocalEntryNotFoundError | ConnectionError):
+            raise FileNotFoundError(
+                f"{unknown}: what it needs is not in the cache, and the hub is out of reach "
+                f"({str(error.__cause__ or error)[:200]!r}). Check the name, the network and "
+                "HF_HUB_OFFLINE, or give a folder."
+            ) from error
+        raise
+
+
+def _answer_in(error: BaseException | None) -> str | None:
+    """The HTTP status behind an error, in our words and not the server's."""
+    if error is None:
+        return None
+    if (status := getattr(getattr(error, "response", None), "status_code", None)) is None:
+        return _answer_in(error.__cause__)
+    return f"{status} ({http.client.responses.get(status, 'an error')})"
 
 
 def _cached_folder(repository: str, names: list[str], options: dict[str, Any]) -> Path | None:

@@ -10,6 +10,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxshard.attention import backends
+from jaxshard.errors import printable_errors
 from jaxshard.layers.attention import Attention
 from jaxshard.models.registry import check_supported, model_class
 from jaxshard.parallel.layout import Layout, MeshLike, Rules
@@ -28,6 +29,7 @@ _LAYOUT_OPTIONS = ("rules", "sequence_parallel", "pipeline_chunks")
 _MODEL_OPTIONS = ("dtype", "param_dtype", "attention", "remat", "vocab_multiple")
 
 
+@printable_errors()
 def from_pretrained(
     source: str | os.PathLike | Source,
     *,
@@ -120,6 +122,7 @@ def from_pretrained(
     return model
 
 
+@printable_errors()
 def from_config(
     config: Any, *, rngs: nnx.Rngs, mesh: MeshLike = None, cls: Any = None, **more: Any
 ) -> Any:

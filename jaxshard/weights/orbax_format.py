@@ -1,114 +1,45 @@
-"""The folder that `jaxshard convert` writes: an Orbax checkpoint and a versioned manifest."""
+"""The folder that `jaxshard convert` writes: an Orbax checkpoint and a manifest."""
 
+import dataclasses
 import functools
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-
-from jaxshard.weights.json_files import json_bytes, read_json
+from jaxshard.errors import DamagedError
+from jaxshard.weights import arrays_format, manifests, stores
 from jaxshard.weights.progress import progress
-from jaxshard.weights.tensors import Region, Tensor
+from jaxshard.weights.tensors import Tensor
 
-MANIFEST, WEIGHTS = "jaxshard.json", "orbax"
-FORMAT_VERSION = 1
-CHUNK_BYTES = 2**24  # the least that reading a slice reads
+MANIFEST, WEIGHTS = manifests.NAME, "orbax"
+_BUFFER_BYTES = 2**26
 
 
 def read(folder: Path) -> dict[str, Tensor]:
-    manifest = read_json(folder / MANIFEST)
-    check_version(manifest, FORMAT_VERSION, folder)
-    return described_tensors(folder / WEIGHTS, manifest.get("tensors"))
+    def tensors() -> dict[str, Tensor]:
+        manifest = manifests.decoded((folder / MANIFEST).read_bytes(), folder)
+        store, version = stores.open_store(folder / WEIGHTS), manifest["format_version"]
+        return arrays_format.read(store, manifest.get("tensors"), version, folder)
+
+    return {
+        name: dataclasses.replace(t, read_region=functools.partial(_with_cure, t.read_region))
+        for name, t in _with_cure(tensors).items()
+    }
 
 
-def check_version(manifest: dict[str, Any], known: int, folder: Path) -> None:
-    if (version := manifest.get("format_version")) != known:
-        raise ValueError(
-            f"{folder} has format version {version!r}, and this jaxshard reads version {known}. "
-            "Upgrade jaxshard."
-        )
-
-
-def described_tensors(checkpoint: Path, descriptions: Any) -> dict[str, Tensor]:
-    """The arrays of a flat Orbax tree, from each one's shape and type."""
-    # Orbax restores whole trees, on all processes at once. Its storage layer can read one slice.
-    import tensorstore
-
-    base = {"driver": "file", "path": f"{checkpoint.absolute()}/"}
-    context = tensorstore.Context()
-
-    @functools.lru_cache(maxsize=128)
-    def opened(name: str) -> Any:
-        store = {"driver": "ocdbt", "base": base, "path": name}
-        spec = {"driver": "zarr", "kvstore": store, "fill_missing_data_reads": False}
-        return tensorstore.open(spec, read=True, context=context).result()
-
-    def read_region(name: str, region: Region) -> np.ndarray:
-        try:
-            return opened(name)[region].read().result()
-        except (ValueError, IndexError) as error:
-            raise ValueError(
-                f"Cannot read {name!r} from {checkpoint} ({cause_of(error)}). Copy the whole "
-                "folder, use an earlier checkpoint, or convert the model again."
-            ) from None
-
+def _with_cure(function: Callable[..., Any], *arguments: Any) -> Any:
     try:
-        return {
-            name: Tensor(
-                tuple(entry["shape"]),
-                jnp.dtype(entry["dtype"]),
-                functools.partial(read_region, name),
-            )
-            for name, entry in descriptions.items()
-        }
-    except (AttributeError, KeyError, TypeError):
-        raise ValueError(
-            f"The {MANIFEST} of {checkpoint.parent} is damaged. Copy it again."
-        ) from None
-
-
-def cause_of(error: Exception) -> str:
-    """The readable part of one of TensorStore's very long messages."""
-    system = re.search(r"\[OS error \d+: \w* ?([^]]+)\]", str(error))
-    return repr(system[1] if system else str(error).partition(" [")[0][-200:])
-
-
-def tree_handler(kind: type, handler: Any) -> Any:
-    """Orbax's handler of trees, which gives leaves of one more kind to `handler`."""
-    import orbax.checkpoint as ocp
-
-    kinds = ocp.type_handlers
-    usual = ((np.ndarray, kinds.NumpyHandler()), (jax.Array, kinds.ArrayHandler()))
-    registry = kinds.create_type_handler_registry(*usual)
-    registry.add(kind, handler, override=True, ignore_warnings=True)
-    return ocp.PyTreeCheckpointHandler(type_handler_registry=registry, use_zarr3=False)
+        return function(*arguments)
+    except DamagedError as error:
+        raise DamagedError(f"{error} Copy the whole folder, or convert the model again.") from None
 
 
 def write(folder: Path, tensors: Mapping[str, Tensor]) -> None:
-    """Writes a flat Orbax tree of NumPy arrays, with one of them in memory at a time."""
-    import orbax.checkpoint as ocp
-
-    class OneAtATime(ocp.type_handlers.NumpyHandler):
-        async def serialize(self, values: Sequence[Any], infos: Any, args: Any = None) -> list:
-            work = zip(values, infos, args, strict=True)
-            for tensor, info, arg in progress(work, (t.nbytes for t in values), "Converting"):
-                array = tensor.read()
-                try:
-                    for pending in await super().serialize([array], [info], [arg]):
-                        pending.result()
-                except ValueError as error:
-                    raise OSError(
-                        f"Could not write in {folder.parents[1]}: {cause_of(error)}"
-                    ) from None
-            return []
-
-    chunked = dict.fromkeys(tensors, ocp.SaveArgs(chunk_byte_size=CHUNK_BYTES))
-    with ocp.Checkpointer(tree_handler(Tensor, OneAtATime())) as checkpointer:
-        checkpointer.save(folder.absolute() / WEIGHTS, ocp.args.PyTreeSave(dict(tensors), chunked))
-    entries = {name: {"shape": t.shape, "dtype": t.dtype.name} for name, t in tensors.items()}
-    manifest = {"format_version": FORMAT_VERSION, "tensors": entries}
-    (folder / MANIFEST).write_bytes(json_bytes(manifest))
+    """Writes the tensors, with one of them in memory at a time."""
+    (folder / WEIGHTS).mkdir()
+    store = stores.open_store(folder / WEIGHTS)
+    shares = [arrays_format.Share(name, t, [t.whole]) for name, t in tensors.items()]
+    sizes = (tensor.nbytes for tensor in tensors.values())
+    arrays_format.write(store, progress(shares, sizes, "Converting"), 0, _BUFFER_BYTES)
+    arrays_format.join(store, tensors, 1)
+    (folder / MANIFEST).write_bytes(manifests.encoded(tensors=arrays_format.described(tensors)))

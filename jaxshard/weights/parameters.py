@@ -40,7 +40,7 @@ class StoredParameter:
             return jax.device_put(whole).block_until_ready()  # so that host copies do not pile up
         holders: dict[Any, list[Any]] = {}
         for device, index in sharding.addressable_devices_indices_map(shape).items():
-            holders.setdefault(_bounds(index, shape), []).append(device)
+            holders.setdefault(bounds_of(index, shape), []).append(device)
         shards = []
         for bounds, devices in holders.items():
             shard = self._read_shard(tensors, bounds)
@@ -94,7 +94,7 @@ class StoredParameter:
         }
 
 
-def _bounds(index: Any, shape: tuple[int, ...]) -> tuple[tuple[int, int], ...]:
+def bounds_of(index: Any, shape: tuple[int, ...]) -> tuple[tuple[int, int], ...]:
     return tuple(part.indices(extent)[:2] for part, extent in zip(index, shape, strict=True))
 
 

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
+from jaxshard.errors import printable_errors
 from jaxshard.models.registry import CLASSES, architecture_of
+from jaxshard.paths import local_path
 from jaxshard.text import some
 from jaxshard.training import lora
 from jaxshard.training.lora_sites import Site, sites_of
@@ -66,7 +68,7 @@ def save_lora(model: Any, folder: str | os.PathLike, *, overwrite: bool = False)
 
     files = {ADAPTER.config: json_bytes(_config(model, sites))}
     prefixed = {_PREFIX + name: tensor for name, tensor in tensors.items()}
-    write_folder(Path(folder).expanduser(), ADAPTER, files, prefixed, write, overwrite)
+    write_folder(local_path(folder), ADAPTER, files, prefixed, write, overwrite)
 
 
 def _config(model: Any, sites: list[Site]) -> dict[str, Any]:
@@ -98,9 +100,10 @@ def _config(model: Any, sites: list[Site]) -> dict[str, Any]:
     }
 
 
+@printable_errors()
 def load_lora(model: Any, folder: str | os.PathLike, *, rngs: nnx.Rngs | None = None) -> None:
     """Adds a PEFT folder's adapters to the model, in place. `rngs` seeds their dropout."""
-    source = Path(folder).expanduser()
+    source = local_path(folder)
     staging.finish_interrupted(source)
     config, tensors = _checked(source), adapter_tensors(source)
     rank = config["r"]

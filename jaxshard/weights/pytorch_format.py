@@ -10,6 +10,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jaxshard.paths import for_libraries
 from jaxshard.text import some
 from jaxshard.weights.tensors import Region, Tensor
 
@@ -50,7 +51,9 @@ def unpickle(path: Path) -> Any:
         # A class for each name, because PyTorch keeps these in a set of classes.
         records = [(type("Record", (Record,), {}), name) for name in unsafe]
         with torch.serialization.safe_globals(records):
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
+            return torch.load(
+                for_libraries(path), map_location="cpu", weights_only=True, mmap=zipped
+            )
     except pickle.UnpicklingError as error:
         which = f" ({error})" if len(str(error)) < 300 else ""
         raise ValueError(

@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from jaxshard.layers.precision import float_type
 from jaxshard.models.base import PretrainedModel
 from jaxshard.models.registry import architecture_of
+from jaxshard.paths import local_path
 from jaxshard.training.lora import adapted
 from jaxshard.weights import safetensors_format, staging
 from jaxshard.weights.configs import config_content
@@ -55,7 +56,7 @@ def save_pretrained(
             "The model has LoRA adapters, which a transformers folder cannot hold. Call "
             "js.merge_lora(model) first, or save them alone with js.save_lora."
         )
-    target, max_bytes = Path(folder).expanduser(), safetensors_format.shard_bytes(max_shard_size)
+    target, max_bytes = local_path(folder), safetensors_format.shard_bytes(max_shard_size)
     dtype = None if dtype is None else float_type(dtype)
     tensors = {
         model.file_prefix + name: t for name, t in cast(stored_tensors(model), dtype).items()

@@ -3,12 +3,14 @@
 import dataclasses
 import fnmatch
 import functools
+import glob
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from jaxshard.models.registry import check_supported
+from jaxshard.paths import local_path
 from jaxshard.weights import hub, layouts, orbax_format, staging, weight_files
 from jaxshard.weights.json_files import read_json
 from jaxshard.weights.tensors import Tensor
@@ -88,7 +90,7 @@ class _Place:
 
     @classmethod
     def of(cls, source: str | os.PathLike, hub_options: dict[str, Any]) -> "_Place":
-        path = Path(source).expanduser()
+        path = local_path(source)
         if path.is_file():
             names_weights = path.suffix in weight_files.SUFFIXES or path.name.endswith(
                 ".index.json"
@@ -116,13 +118,18 @@ class _Place:
 
     def fetch(self, names: list[str]) -> None:
         if self.repository is not None:
-            hub.download(self.repository, [CONFIG, ADAPTER_CONFIG, *names], **self.hub_options)
+            hub.fetch(self.repository, names, **self.hub_options)
 
     def fetch_first(self, names: tuple[str, ...]) -> Path:
         """Fetches the first of the files that exists, and no other."""
         for name in names:
-            if not (self.folder / name).exists():
-                self.fetch([name])
+            try:
+                if not (self.folder / name).exists():
+                    self.fetch([name])
+            except OSError:
+                if not any((self.folder / other).exists() for other in names):
+                    raise
+                break  # another will do
             if (self.folder / name).exists():
                 break
         return self.folder
@@ -165,11 +172,13 @@ class _Place:
         if self.file is not None:
             return weight_files.read(self.file)
         if (self.folder / orbax_format.MANIFEST).exists():
-            self.fetch([f"{orbax_format.WEIGHTS}/*"])
+            if not (self.folder / orbax_format.WEIGHTS / "manifest.ocdbt").exists():
+                for part in ("*d/*", "*"):  # the data first, so that the manifest means all is here
+                    self.fetch([f"{orbax_format.WEIGHTS}/{part}"])
             return orbax_format.read(self.folder)
         path = weight_files.only_candidate(self.fetch_first(weight_files.STANDARD))
         if not all((self.folder / name).exists() for name in weight_files.files_of(path)):
-            self.fetch(weight_files.files_of(path))
+            self.fetch([*map(glob.escape, weight_files.files_of(path))])
         return weight_files.read(path)
 
 

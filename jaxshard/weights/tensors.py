@@ -24,8 +24,12 @@ class Tensor:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    @property
+    def whole(self) -> Region:
+        return tuple(slice(0, extent) for extent in self.shape)
+
     def read(self) -> np.ndarray:
-        whole = self.read_region(tuple(slice(0, extent) for extent in self.shape))
+        whole = self.read_region(self.whole)
         if np.ndim(whole) < 2 or whole.flags.c_contiguous:
             return np.asarray(whole, order="C")
         return copy_into(np.empty(whole.shape, whole.dtype), whole)

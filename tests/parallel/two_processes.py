@@ -10,8 +10,11 @@ import pytest
 from flax import nnx
 
 import jaxshard as js
+from jaxshard.checkpointing import state
+from jaxshard.parallel.processes import Team
 from jaxshard.weights import safetensors_format
 from tests.support import text_batch
+from tests.support.steps import flip_a_bit
 
 rank, address, folder = int(sys.argv[1]), sys.argv[2], Path(sys.argv[3])
 jax.distributed.initialize(
@@ -19,6 +22,7 @@ jax.distributed.initialize(
 )
 batch = text_batch()
 own_rows = {name: rows[4 * rank : 4 * rank + 4] for name, rows in batch.items()}
+state._SMALL = 64  # so that both processes write parts of these tiny tensors
 report = {"read": 0}
 
 
@@ -61,6 +65,14 @@ with js.Checkpoints(folder / "checkpoints") as checkpoints:
     unplaced = nnx.Optimizer(other, optax.sgd(0.1), wrt=nnx.Param)
     assert checkpoints.restore(other, unplaced) == (1, {"from": "both"})
     checkpoints.save(2, other, unplaced)
+    checkpoints.save(3, other, unplaced)
+    checkpoints.wait()
+    # Only the second process reads what is harmed, and both must fall back.
+    Team().first(lambda: flip_a_bit(folder / "checkpoints", "3/state/ocdbt.process_1"))
+    with pytest.warns(UserWarning, match="EARLIER STEP 2"):
+        assert checkpoints.restore(other, unplaced)[0] == 2
+    with pytest.raises(FileExistsError, match="Another run"):
+        js.Checkpoints(folder / "checkpoints").save(4, other)
 report["generated"] = js.generate(model, [[5, 9, 14]], max_new_tokens=3).tolist()
 with pytest.raises(OSError, match="holds no model|first process"):
     js.save_pretrained(model, folder)

@@ -4,12 +4,16 @@ import hashlib
 import http.server
 import json
 import threading
+import time
+import traceback
+import urllib.parse
 
 import pytest
 from huggingface_hub import constants
 
 import jaxshard as js
-from jaxshard.weights.convert import export
+from jaxshard.weights.convert import convert, export
+from jaxshard.weights.source import Source
 from tests.support import assert_close
 
 COMMIT = "c" * 40
@@ -21,7 +25,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
         self.do_GET()
 
     def do_GET(self):
-        files, path = self.server.files, self.path.partition("?")[0]
+        files, path = self.server.files, urllib.parse.unquote(self.path.partition("?")[0])
         name = path.partition("/resolve/")[2].partition("/")[2]
         status, error = next((r for kind, r in REFUSALS.items() if kind in path), (200, ""))
         if "/tree/" in path:
@@ -31,6 +35,8 @@ class Hub(http.server.BaseHTTPRequestHandler):
         else:
             listing = {"id": "a/b", "sha": COMMIT, "siblings": [{"rfilename": n} for n in files]}
         body = files[name] if name else json.dumps(listing).encode()
+        if self.server.fails(path):
+            status, body = self.server.status, json.dumps({"error": "\x1b[2Jslow down"}).encode()
         self.send_response(status)
         headers = {"X-Error-Code": error, "X-Repo-Commit": COMMIT, "ETag": tag(body)}
         for header, value in (headers | {"Content-Length": len(body)}).items():
@@ -53,6 +59,7 @@ def hub(saved, tmp_path, monkeypatch):
     export(saved[0], tmp_path / "served", max_shard_size="60KB")
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.files = {path.name: path.read_bytes() for path in (tmp_path / "served").iterdir()}
+        server.fails = lambda path: False
         server.fetched, address = [], f"http://127.0.0.1:{server.server_port}"
         template = address + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "ENDPOINT", address)
@@ -92,3 +99,37 @@ def test_refusals(hub):
     hub.server_close()
     with pytest.raises(FileNotFoundError, match="out of reach"):
         js.from_pretrained("a/b")
+
+
+@pytest.mark.parametrize(
+    ("status", "failing"),
+    [(429, "weights"), (503, "weights"), (500, "all"), (429, "all but cached")],
+)
+def test_the_hub_s_trouble_is_reported_as_such(status, failing, hub, saved, monkeypatch):
+    monkeypatch.setattr(time, "sleep", lambda _: None)  # between the client's own attempts
+    if failing == "all but cached":
+        Source.find("a/b")
+    hub.status, hub.fails = status, lambda path: failing != "weights" or path.endswith("tensors")
+    with pytest.raises(ConnectionError, match=f"answered {status} .* Try again later") as caught:
+        js.from_pretrained("a/b")
+    assert "\x1b" not in "".join(traceback.format_exception(caught.value))
+    hub.fails = lambda path: False
+    js.from_pretrained("a/b")
+    hub.fails = lambda path: True
+    assert_close(js.state_dict(js.from_pretrained("a/b")), saved[1], 0)
+
+
+def test_a_tokenizer_that_fails_to_come_is_reported(hub, monkeypatch):
+    monkeypatch.setattr(time, "sleep", lambda _: None)
+    hub.status, hub.fails = 503, lambda path: path.endswith("tokenizer.json")
+    with pytest.warns(UserWarning, match="answered 503.*Tokenizer"):
+        js.from_pretrained("a/b")
+
+
+def test_a_converted_folder_on_the_hub_opens_and_then_opens_offline(hub, saved, tmp_path):
+    convert(saved[0], folder := tmp_path / "converted")
+    paths = (path for path in folder.rglob("*") if path.is_file())
+    hub.files = {f"v[1]/{path.relative_to(folder)}": path.read_bytes() for path in paths}
+    for offline in (False, True):
+        model = js.from_pretrained("a/b", subfolder="v[1]", local_files_only=offline)
+        assert_close(js.state_dict(model), saved[1], 0)

@@ -9,9 +9,11 @@ from pathlib import Path
 import pytest
 
 import jaxshard as js
-from jaxshard.weights.convert import export
+from jaxshard.weights import arrays_format, safetensors_format
+from jaxshard.weights.convert import convert, export
 from tests.support import assert_close, run_python
 from tests.support.files import names_in
+from tests.support.steps import flip_a_bit
 
 # Kills itself as it reads the tenth tensor for writing; or first fails under a limit on file size.
 PROGRAM = """
@@ -103,3 +105,31 @@ def test_convert_keeps_a_tokenizer_that_was_there_alone(saved, tmp_path):
     with pytest.warns(UserWarning, match="Kept the tokenizer"):
         export(saved[0], tmp_path)
     assert (tmp_path / "tokenizer.json").read_text() == "added tokens"
+
+
+@pytest.mark.parametrize("rewrite", [convert, export])
+def test_a_copy_that_does_not_read_back_replaces_nothing(rewrite, folder, monkeypatch):
+    join, write_file = arrays_format.join, safetensors_format.write_file
+
+    def join_and_harm(store, *arguments):
+        join(store, *arguments)
+        flip_a_bit(Path(store.path), "ocdbt.process_0")
+
+    def write_and_cut(path, tensors):
+        write_file(path, tensors)
+        os.truncate(path, path.stat().st_size - 1)
+
+    monkeypatch.setattr(arrays_format, "join", join_and_harm)
+    monkeypatch.setattr(safetensors_format, "write_file", write_and_cut)
+    before = contents(folder)
+    with pytest.raises(OSError, match="does not read back whole"):
+        rewrite(folder, folder, overwrite=True)
+    assert contents(folder) == before and names_in(folder) == sorted(before)
+
+
+@pytest.mark.parametrize("share", [0.1, 0.5, 0.8])
+def test_a_flipped_bit_in_a_converted_folder_shows_in_sliced_reads(share, saved, tmp_path):
+    convert(saved[0], tmp_path)
+    flip_a_bit(tmp_path, "orbax", share)
+    with pytest.raises(ValueError, match=r"'transformer\..*' in .* is damaged.*convert the model"):
+        js.from_pretrained(tmp_path, mesh=js.make_mesh(fsdp=2, tensor=4))

@@ -127,8 +127,9 @@ def test_convert_then_export_gives_back_every_bit(saved, folder, tmp_path, dtype
 
 
 @pytest.mark.each_jax
-def test_format_version_1_opens():
-    weights = js.state_dict(js.from_pretrained(ROOT / "tests/fixtures/converted-v1"))
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_format_version_opens(version):
+    weights = js.state_dict(js.from_pretrained(ROOT / f"tests/fixtures/converted-v{version}"))
     assert len(weights) == 16
     for value in weights.values():  # the fixture's tensors count up from zero
         assert value.dtype == jnp.bfloat16
@@ -138,8 +139,8 @@ def test_format_version_1_opens():
 def test_a_newer_or_damaged_conversion_is_refused(saved, tmp_path):
     convert(saved[0], tmp_path)
     shutil.rmtree(tmp_path / "orbax/ocdbt.process_0")
-    with pytest.raises(ValueError, match="Cannot read.*convert the model again"):
+    with pytest.raises(ValueError, match="weight' in .* is damaged.*convert the model again"):
         js.from_pretrained(tmp_path)
-    (tmp_path / "jaxshard.json").write_text('{"format_version": 2}')
-    with pytest.raises(ValueError, match="format version 2.*Upgrade"):
+    (tmp_path / "jaxshard.json").write_text('{"format_version": 3}')
+    with pytest.raises(ValueError, match="format version 3.*Upgrade"):
         js.from_pretrained(tmp_path)

@@ -1,4 +1,3 @@
-import asyncio
 import json
 import shutil
 
@@ -13,10 +12,10 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import jaxshard as js
-from jaxshard.weights import extras
+from jaxshard.checkpointing import extras
 from tests.support import DROPOUT, ROOT, assert_close, shard_shapes, text_batch, tiny
 
-FIXTURE = ROOT / "tests/fixtures/checkpoints-v1"
+FIXTURES = [ROOT / f"tests/fixtures/checkpoints-v{version}" for version in (1, 2)]
 CONFIG = DROPOUT | {"n_layer": 3}
 
 
@@ -137,24 +136,28 @@ def fixture_trainee():
 
 
 @pytest.mark.each_jax
-def test_format_version_1_opens_and_a_newer_one_does_not(tmp_path):
+@pytest.mark.parametrize("fixture", FIXTURES)
+def test_each_format_version_opens_and_a_newer_one_does_not(fixture, tmp_path):
     model, optimizer = fixture_trainee()
-    assert js.Checkpoints(FIXTURE).restore(model, optimizer) == (7, {"seen": (1, b"two")})
+    assert js.Checkpoints(fixture).restore(model, optimizer) == (7, {"seen": (1, b"two")})
     for value in js.state_dict(model).values():  # the fixture's weights count up from zero
         assert value.ravel().tolist() == list(range(value.size))
     assert {float(x) for leaf in jax.tree.leaves(optimizer) for x in leaf.ravel()} == {7}
     assert model.get_stack().layers.mlp_dropout.state[...].tolist() == [[7] * 6] * 2
-    newer = shutil.copytree(FIXTURE, tmp_path / "newer")
-    (newer / "7/about/jaxshard.json").write_text('{"format_version": 2}')
-    with pytest.raises(ValueError, match="format version 2.*Upgrade"):
+    newer = shutil.copytree(fixture, tmp_path / "newer")
+    (newer / "7/about/jaxshard.json").write_text('{"format_version": 3}')
+    with pytest.raises(ValueError, match="format version 3.*Upgrade"):
         js.Checkpoints(newer).restore(model)
 
 
-def test_orbax_alone_reads_a_step():
+def test_orbax_alone_reads_a_step(tmp_path):
+    js.Checkpoints(FIXTURES[0]).restore(model := fixture_trainee()[0])
+    with js.Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(7, model)
     handler = ocp.PyTreeCheckpointer()
-    names = handler.metadata(FIXTURE / "7/state").item_metadata.tree
+    names = handler.metadata(tmp_path / "7/state").item_metadata.tree
     as_numpy = dict.fromkeys(names, ocp.RestoreArgs(restore_type=np.ndarray))
-    table = handler.restore(FIXTURE / "7/state", restore_args=as_numpy)[
+    table = handler.restore(tmp_path / "7/state", restore_args=as_numpy)[
         "model.transformer.wte.weight"
     ]
     assert table.tolist() == np.arange(20).reshape(5, 4).tolist()
@@ -174,18 +177,3 @@ _SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text() |
 )
 def test_extra_comes_back_exactly(extra):
     assert repr(extras.decoded(json.loads(json.dumps(extras.encoded(extra))))) == repr(extra)
-
-
-def test_no_two_event_loops_share_a_lock(tmp_path, monkeypatch):
-    """If they did, a save would now and then raise, or wait for ever."""
-    loops, acquire = {}, asyncio.Lock.acquire
-
-    def noting(lock):
-        loops.setdefault(lock, set()).add(asyncio.get_running_loop())
-        return acquire(lock)
-
-    monkeypatch.setattr(asyncio.Lock, "acquire", noting)
-    with js.Checkpoints(tmp_path) as checkpoints:
-        checkpoints.save(1, tiny())
-    assert all(len(users) == 1 for users in loops.values())
-    assert checkpoints.steps == [1]

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxshard.errors import DamagedError
+
 
 def encoded(value: Any, where: str = "extra") -> Any:
     """JSON's own scalars and lists stay. All else becomes `{kind: content}`."""
@@ -32,15 +34,22 @@ def encoded(value: Any, where: str = "extra") -> Any:
     )
 
 
-def decoded(value: Any) -> Any:
+def decoded(value: Any, where: str = "the checkpoint") -> Any:
+    try:
+        return _decoded(value)
+    except (ValueError, KeyError, TypeError):  # format version 1 has no checksum to catch it
+        raise DamagedError(f"The extra of {where} is damaged.") from None
+
+
+def _decoded(value: Any) -> Any:
     if isinstance(value, list):
-        return [decoded(item) for item in value]
+        return [_decoded(item) for item in value]
     if not isinstance(value, dict):
         return value
     ((kind, content),) = value.items()
     if kind == "bytes":
         return base64.b64decode(content)
-    content = decoded(content)
+    content = _decoded(content)
     if kind == "key":
         return jax.random.wrap_key_data(content[1], impl=content[0])
     if kind in ("array", "scalar"):

@@ -1,0 +1,1 @@
+"""A run's state: saved, checked, restored on any mesh, and pruned."""

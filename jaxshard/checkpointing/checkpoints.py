@@ -1,0 +1,252 @@
+"""Training checkpoints, written in the background and restored on any mesh."""
+
+import concurrent.futures
+import contextlib
+import functools
+import logging
+import operator
+import os
+import warnings
+from collections.abc import Iterable
+from typing import Any, Self
+
+import jax
+
+from jaxshard.checkpointing import extras, settings
+from jaxshard.checkpointing.fitting import fitted
+from jaxshard.checkpointing.locks import Lock
+from jaxshard.checkpointing.shelves import shelf_at
+from jaxshard.checkpointing.state import State
+from jaxshard.checkpointing.steps import StoredStep, damage_in, write_step
+from jaxshard.errors import DamagedError, printable_errors
+from jaxshard.parallel.processes import Team
+from jaxshard.text import printable, some
+from jaxshard.weights import manifests, stores
+from jaxshard.weights.arrays_format import Share
+
+
+class Checkpoints:
+    """A folder with a checkpoint for each of the latest `keep` steps, or for all if it is None.
+
+    The folder may be a `gs://` or `s3://` URL. From its first save until `close`, or the end of
+    the `with` block, this is the folder's only writer. With several processes, all make every
+    call, and the folder must be one that they share.
+    """
+
+    def __init__(self, folder: str | os.PathLike, *, keep: int | None = 3) -> None:
+        if keep is not None and (not isinstance(keep, int) or keep < 1):
+            raise ValueError(f"keep={keep!r}: give a whole number from 1 up, or None to keep all.")
+        self._shelf = shelf_at(folder)
+        self.folder, self.keep = self._shelf.location, keep
+        self._lock: Lock | None = None
+        self._pending: concurrent.futures.Future | None = None
+        self._newest_seen: int | None = None  # in the folder, at our last save or restore
+        self._found_damaged: set[int] = set()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self.close()
+
+    @property
+    def steps(self) -> list[int]:
+        """The steps that were saved whole, in order. It waits for a save in progress."""
+        self.wait()
+        return self._shelf.survey()[0]
+
+    @property
+    def latest_step(self) -> int | None:
+        """The newest of `steps`, or None if there is none."""
+        return max(self.steps, default=None)
+
+    def wait(self) -> None:
+        """Returns once the last save is on disk, and raises if it failed."""
+        if self._pending is not None:
+            failure = self._pending.exception()  # an interrupt here leaves it pending
+            self._pending = None
+            if failure is not None:
+                raise failure
+
+    def close(self) -> None:
+        """Waits for the last save and gives up the folder, as leaving the `with` block does."""
+        try:
+            self.wait()
+        finally:
+            if self._lock is not None and self._pending is None:
+                self._lock.release()
+                self._lock = None
+
+    def save(self, step: int, model: Any, optimizer: Any = None, extra: Any = None) -> None:
+        """Copies the state to host memory and returns; the next step may donate it at once.
+
+        Args:
+            model: An NNX object, or a dict of them by name. So is `optimizer`.
+            extra: Numbers, text, arrays and random keys, in lists, tuples and dicts.
+        """
+        self.wait()
+        step, state, team = operator.index(step), State.of(model, optimizer), Team()
+        manifest = manifests.encoded(
+            tensors=state.descriptions(), settings=settings.of(state), extra=extras.encoded(extra)
+        )
+        team.first(functools.partial(self._make_way, step))
+        shares = state.shares()
+        worker = concurrent.futures.ThreadPoolExecutor(1, "jaxshard-checkpoint")
+        self._pending = worker.submit(self._write, team, step, shares, manifest)
+        worker.shutdown(wait=False)
+
+    @printable_errors()
+    def restore(
+        self,
+        model: Any,
+        optimizer: Any = None,
+        step: int | None = None,
+        *,
+        allow_changes: bool | str | Iterable[str] = (),
+    ) -> tuple[int, Any]:
+        """Fills the model and the optimizer in place, and returns `(step, extra)`.
+
+        Build them as they were saved, adapters included, on any mesh. If this fails, they are as
+        they were.
+
+        Args:
+            model: An NNX object, or a dict with some or all of those saved. So is `optimizer`.
+            step: By default the newest that is whole. Damaged ones are set aside, with a warning.
+            allow_changes: The settings, such as "max_position_embeddings", that are meant to
+                differ from the saved ones; or True for all.
+        """
+        self.wait()
+        team, damage = Team(), dict[int, str]()
+        while True:
+            listed, broken = team.first(lambda: self._shelf.survey()[:2])
+            # A step that the writer pruned while we read it only looked damaged.
+            damage = {n: cause for n, cause in damage.items() if n in listed + broken}
+            left = [n for n in listed + broken if n not in damage and step in (None, n)]
+            if not left:
+                raise self._nothing_to_restore(step, listed, damage)
+            try:
+                extra = self._restore(team, max(left), State.of(model, optimizer), allow_changes)
+                break
+            except DamagedError as error:
+                damage[max(left)] = str(error)
+        self._newest_seen = max(listed)
+        if damage:
+            self._found_damaged |= damage.keys()
+            fate = team.first(functools.partial(self._try_setting_aside, damage))
+            warnings.warn(
+                printable(
+                    f"RESTORED THE EARLIER STEP {max(left)}. {' '.join(damage.values())} {fate} "
+                    f"The steps before it are {[n for n in listed if n < min(damage)]}."
+                ),
+                stacklevel=3,
+            )
+        return max(left), extra
+
+    def _restore(self, team: Team, step: int, state: State, allow_changes: Any) -> Any:
+        extra = []
+
+        def fill() -> None:
+            stored = StoredStep.open(self._shelf, step)
+            tensors = fitted(state, stored)
+            saved = stored.manifest.get("settings", {})
+            settings.check(saved, settings.of(state), allow_changes, stored.name)
+            extra.append(extras.decoded(stored.manifest["extra"], stored.name))
+            state.fill(tensors)
+
+        with state.undone_on_failure():
+            team.each(fill)
+        return extra[0]
+
+    def _nothing_to_restore(
+        self, step: int | None, listed: list[int], damage: dict[int, str]
+    ) -> Exception:
+        if not damage:
+            which = "any step" if step is None else f"step {step}, only for {listed}"
+            return FileNotFoundError(
+                f"{self.folder} has no checkpoint for {which}. Check latest_step before restoring."
+            )
+        earlier = [n for n in listed if n < min(damage)]
+        cure = "No earlier step exists. Copy a whole one here, or start anew in another folder."
+        if earlier:
+            cure = f"The earlier steps are {earlier}. Leave out step= for the newest whole one."
+        return DamagedError(f"{' '.join(damage.values())} {cure}")
+
+    def _try_setting_aside(self, steps: Iterable[int]) -> str:
+        """A reader may have no right to write, and must not wait for the writer."""
+        try:
+            with contextlib.ExitStack() as stack:
+                if self._lock is None:
+                    stack.callback(self._shelf.lock(wait=False).release)
+                return f"What is damaged now lies in {some(map(self._shelf.set_aside, steps))}."
+        except (OSError, ValueError):
+            return "What is damaged stays where it is, until a save sets it aside."
+
+    def _make_way(self, step: int) -> None:
+        """Takes the folder, and sets aside what is damaged and in the way."""
+        had_lock = self._lock is not None
+        with stores.writing(self.folder):
+            self._lock = self._lock or self._shelf.lock(wait=True)
+            self._lock.confirm()
+        try:
+            damage = self._check_way(step, had_lock)
+        except BaseException:
+            if not had_lock:
+                self.close()
+            raise
+        with stores.writing(self.folder):
+            self._shelf.discard_unfinished()
+            for number, cause in damage.items():
+                name = self._shelf.set_aside(number)
+                warnings.warn(printable(f"{cause} It now lies in {name!r}."), stacklevel=5)
+        self._found_damaged.clear()
+
+    def _check_way(self, step: int, had_lock: bool) -> dict[int, str]:
+        listed, broken, others = self._shelf.survey()
+        for number, names in others.items():
+            raise FileExistsError(
+                f"{self.folder}/{number} holds {some(names)}, which would be deleted as an old "
+                "step. Move that away, or choose another folder."
+            )
+        if not had_lock and self._newest_seen is not None and max([0, *listed]) > self._newest_seen:
+            raise FileExistsError(
+                f"Another run has saved step {listed[-1]} in {self.folder} since this one was "
+                "there. Restore that step, or use another folder."
+            )
+        damage = {}
+        for number in sorted(listed + broken, reverse=True):
+            is_suspect = number >= step or number in broken or number in self._found_damaged
+            if step >= 0 and is_suspect and (cause := damage_in(self._shelf, number)):
+                damage[number] = cause
+            elif number >= step:
+                break
+        if step <= max([-1, *(number for number in listed if number not in damage)]):
+            raise ValueError(
+                f"Cannot save step {step}: steps count up from 0, and {self.folder} holds "
+                f"{listed}. Save a later step, or use another folder."
+            )
+        return damage
+
+    def _write(self, team: Team, step: int, shares: list[Share], manifest: bytes) -> None:
+        try:
+            write_step(team, self._shelf, step, shares, manifest)
+            team.first(functools.partial(self._publish, step))
+        except Exception as error:
+            # A program may end without the call that would raise this.
+            logging.getLogger("jaxshard").error("Saving step %d: %s", step, printable(str(error)))
+            if jax.process_index() == 0 and self._lock is not None:
+                with contextlib.suppress(OSError, ValueError):
+                    self._lock.confirm()
+                    self._shelf.discard_unfinished()
+            raise
+        finally:
+            shares.clear()  # an error's traceback would keep the host copy
+
+    def _publish(self, step: int) -> None:
+        assert self._lock is not None
+        with stores.writing(self.folder):
+            self._lock.confirm()
+            self._shelf.finish(step)
+            self._newest_seen = step
+            for old in self._shelf.survey()[0][: -self.keep] if self.keep else ():
+                self._shelf.withdraw(old)
+            self._shelf.discard_unfinished()

@@ -1,0 +1,75 @@
+"""Matching a step's tensors with the state that is to take them, before anything changes."""
+
+import numpy as np
+
+from jaxshard.checkpointing.state import State
+from jaxshard.checkpointing.steps import StoredStep
+from jaxshard.text import some
+from jaxshard.weights.tensors import Tensor
+
+
+def fitted(state: State, step: StoredStep) -> dict[str, Tensor]:
+    """The tensors for the state's entries. Only dropout's may be left without one."""
+    ours = {name: entry for entry in state.entries for name in entry.stored.names}
+    tensors, what = _of_parts(state, step), step.name[0].upper() + step.name[1:]
+    # A rate of zero has no random state, and a constant learning rate no counter.
+    missing = {name for name in ours.keys() - tensors.keys() if not ours[name].is_dropout}
+    unknown = {n for n in tensors.keys() - ours.keys() if not _is_dropout_or_counter(n, tensors[n])}
+    for prefix in state.optimizers:
+        tensors |= _counters(prefix, missing, tensors)
+    if (missing := missing - tensors.keys()) or unknown:
+        problems = [f"it lacks {some(sorted(missing), 4)}"] * bool(missing)
+        problems += [f"nothing takes {some(sorted(unknown), 4)}"] * bool(unknown)
+        raise ValueError(
+            f"{what} does not fit: {'; '.join(problems)}. Build the model and the optimizer as "
+            "they were saved, with the same adapters and wrt."
+        )
+    for name in sorted(ours.keys() & tensors.keys()):
+        entry = ours[name]
+        if step.manifest["tensors"].get(name, {}).get("bound_to") != entry.bound_to:
+            raise ValueError(
+                f"{what} has optimizer state, {name!r}, that mixes its parameter's layers or "
+                "padding. Restore it with the same pipeline and vocab_multiple, or without the "
+                "optimizer."
+            )
+        if tensors[name].shape != entry.stored.stored_shape:
+            raise ValueError(
+                f"{what} holds {name!r} with shape {tensors[name].shape}, but here it is "
+                f"{entry.stored.stored_shape}. Build the model with the same config."
+            )
+    return tensors
+
+
+def _of_parts(state: State, step: StoredStep) -> dict[str, Tensor]:
+    """The tensors of those models and optimizers that were asked for."""
+
+    def part_of(name: str) -> str:
+        words = name.split(".")
+        return ".".join(words[: 2 if words[0] in ("models", "optimizers") else 1])
+
+    wanted = {*state.models, *state.optimizers}
+    stored = {*map(part_of, step.tensors), *step.manifest.get("settings", ())}
+    if absent := sorted(wanted - stored):
+        raise ValueError(
+            f"There is no {some(absent)} in {step.name}, which holds {some(sorted(stored))}. Pass "
+            "what was saved in a dict in a dict, under the same name, and what was saved alone, "
+            "alone."
+        )
+    return {name: tensor for name, tensor in step.tensors.items() if part_of(name) in wanted}
+
+
+def _is_dropout_or_counter(name: str, tensor: Tensor) -> bool:
+    is_dropout = name.endswith(".state") and (tensor.shape, tensor.dtype) == ((6,), np.uint32)
+    return is_dropout or (name.startswith("optimizer") and _is_counter(name, tensor))
+
+
+def _is_counter(name: str, tensor: Tensor) -> bool:
+    return name.endswith((".count", ".step", ".gradient_step")) and tensor.shape == ()
+
+
+def _counters(prefix: str, missing: set[str], tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A new schedule starts where the optimizer's other counters stand, if they agree."""
+    wanted = [name for name in missing if name.startswith(f"{prefix}.") and name.endswith(".count")]
+    held = [t for n, t in tensors.items() if n.startswith(f"{prefix}.") and _is_counter(n, t)]
+    agree = wanted and len({int(tensor.read()) for tensor in held}) == 1
+    return dict.fromkeys(wanted, held[0]) if agree else {}

@@ -1,0 +1,107 @@
+"""One writer at a time, with no lock that outlives its holder."""
+
+import contextlib
+import secrets
+import threading
+import time
+import weakref
+from pathlib import Path
+from typing import Any, Protocol
+
+import filelock
+
+_NAME = ".jaxshard-writer"
+_GRACE_SECONDS = 1.0  # a reader holds the lock for an instant, to set a damaged step aside
+_BEAT_SECONDS, _BEATS_MISSED = 5.0, 4
+
+
+class Lock(Protocol):
+    """Dropping the last reference to it gives it up too."""
+
+    def confirm(self) -> None: ...
+
+    def release(self) -> None: ...
+
+
+def busy(location: Any) -> FileExistsError:
+    return FileExistsError(
+        f"Another run is writing checkpoints in {location}. Give each run its own folder, or end "
+        "the other one; within one program, close() its Checkpoints."
+    )
+
+
+class FolderLock:
+    """The system's lock on a file, which ends with the process."""
+
+    def __init__(self, folder: Path, wait: bool) -> None:
+        self._lock = filelock.FileLock(folder / _NAME, thread_local=False)
+        try:
+            self._lock.acquire(timeout=_GRACE_SECONDS * wait)
+        except filelock.Timeout:
+            raise busy(folder) from None
+
+    def confirm(self) -> None:
+        """It cannot be lost."""
+
+    def release(self) -> None:
+        self._lock.release()
+
+
+class Lease:
+    """An object in a bucket, which its holder keeps rewriting. One that lies still is free."""
+
+    def __init__(self, store: Any, location: str, wait: bool) -> None:
+        self._store, self._location = store, location
+        self._token, self._turn, self._released = secrets.token_hex(), threading.Lock(), False
+        seen = self._read()
+        for _ in range(_BEATS_MISSED * 4 * wait):
+            if not seen.value:
+                break
+            time.sleep(_BEAT_SECONDS / 4)
+            before, seen = seen, self._read()
+            if seen.value and seen.value != before.value:
+                raise busy(location)
+        if (seen.value and not wait) or not self._rewrite(seen):
+            if not self._read().value:  # Google's client lists a missing bucket as an empty one
+                raise OSError(f"Cannot write in {location}. Check the bucket's name.")
+            raise busy(location)
+        threading.Thread(target=_keep_alive, args=(weakref.ref(self),), daemon=True).start()
+
+    def _read(self) -> Any:
+        return self._store.read(_NAME).result()
+
+    def _rewrite(self, seen: Any, keep: bool = True) -> bool:
+        value = f"{self._token} {time.time_ns()}" if keep else None
+        stamp = self._store.write(_NAME, value, if_equal=seen.stamp.generation).result()
+        return bool(stamp.generation)  # which is empty if someone else came first
+
+    def _renew(self, keep: bool) -> bool:
+        with self._turn:
+            if self._released:
+                return False
+            seen, self._released = self._read(), not keep
+            return seen.value.startswith(self._token.encode()) and self._rewrite(seen, keep)
+
+    def confirm(self) -> None:
+        """Raises if this process stood still for so long that another took over."""
+        if not self._renew(keep=True):
+            raise busy(self._location)
+
+    def release(self) -> None:
+        with contextlib.suppress(ValueError):  # out of reach, it runs out by itself
+            self._renew(keep=False)
+        self._released = True
+
+
+def _keep_alive(reference: "weakref.ref[Lease]") -> None:
+    while True:
+        time.sleep(_BEAT_SECONDS)
+        if (lease := reference()) is None:
+            return
+        try:
+            lease.confirm()
+        except FileExistsError:
+            return
+        except ValueError:  # the network may be back for the next beat
+            pass
+        del lease

@@ -1,0 +1,250 @@
+"""Models' and optimizers' state as named tensors that do not depend on the mesh."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import NamedSharding
+
+from jaxshard.layers.dropout import DropoutState
+from jaxshard.models.naming import Stored, stored_as
+from jaxshard.parallel.layout import partition
+from jaxshard.trees import dotted, is_traced, is_variable, metadata
+from jaxshard.weights.arrays_format import Share
+from jaxshard.weights.parameters import StoredParameter, bounds_of
+from jaxshard.weights.tensors import Region, Tensor
+
+_DESCRIPTION = ("slots", "true_shape", "fused")
+_SMALL = 2**16  # entries; one process writes such a tensor whole
+
+
+@dataclasses.dataclass
+class Entry:
+    """One array of the state."""
+
+    owner: Any  # the model or the optimizer
+    path: tuple[Any, ...]
+    stored: StoredParameter  # whose variable holds a random key's data
+    key_impl: Any
+    is_dropout: bool
+    # How its parameter lies in memory, if it is state that fits no other arrangement.
+    bound_to: list[Any] | None = None
+
+    @property
+    def array(self) -> jax.Array:
+        return self.stored.variable.get_value()
+
+    def read(self, tensors: Mapping[str, Tensor]) -> jax.Array:
+        own = {name: tensors[name].astype(self.array.dtype, name) for name in self.stored.names}
+        return self.stored.load(own, self.array.sharding if self.array.committed else None)
+
+    def replace(self, array: jax.Array) -> None:
+        self.stored.variable.set_value(array)
+        if self.key_impl is not None:
+            array = jax.random.wrap_key_data(array, impl=self.key_impl)
+        nnx.update(self.owner, nnx.from_flat_state([(self.path, array)]))
+
+    def backup(self) -> Callable[[], jax.Array]:
+        """Copies the array to the host. The result puts it on the devices again."""
+        shape, sharding = self.array.shape, self.array.sharding
+        distinct = {bounds_of(shard.index, shape): shard for shard in self.array.addressable_shards}
+        held = {bounds: np.asarray(shard.data) for bounds, shard in distinct.items()}
+        if not self.array.committed:
+            return lambda: jax.device_put(*held.values())
+        return lambda: jax.make_array_from_callback(
+            shape, sharding, lambda index: held[bounds_of(index, shape)]
+        )
+
+    def shares(self) -> list[Share]:
+        """Host copies of what this process writes. Each tensor is first spread over the mesh."""
+        stored, array = self.stored, self.array
+        places = tuple(map(stored.slots.index, stored.name_of)) if stored.slots else None
+        sharding = _spread(stored.stored_shape, getattr(array.sharding, "mesh", None))
+        shapes = (tuple(stored.true_shape), stored.stored_shape)
+        arrays = _as_stored(array, places, shapes, stored.transposed, sharding)
+        return list(map(_share, stored.names, arrays))
+
+
+def _share(name: str, array: jax.Array) -> Share:
+    shards = [shard for shard in array.addressable_shards if shard.replica_id == 0]
+    if array.is_fully_addressable and jax.process_index() > 0:  # each process has its own
+        shards = []
+    for shard in shards:
+        shard.data.copy_to_host_async()
+    shape = array.shape
+    held = {bounds_of(shard.index, shape): np.asarray(shard.data) for shard in shards}
+
+    def read_region(region: Region) -> np.ndarray:
+        return held[bounds_of(region, shape)]
+
+    regions = [tuple(slice(*ends) for ends in bounds) for bounds in held]
+    return Share(name, Tensor(shape, array.dtype, read_region), regions)
+
+
+@dataclasses.dataclass
+class State:
+    """What is saved or restored together, each part under the prefix of its tensors' names."""
+
+    models: dict[str, Any]
+    optimizers: dict[str, Any]
+    entries: list[Entry]
+    _replaced: list[tuple[Entry, Callable[[], jax.Array]]] = dataclasses.field(default_factory=list)
+
+    @classmethod
+    def of(cls, model: Any, optimizer: Any) -> Self:
+        models = _by_prefix(model, "model")
+        optimizers = {} if optimizer is None else _by_prefix(optimizer, "optimizer")
+        variables = {prefix: dict(_variables(each, prefix)) for prefix, each in models.items()}
+        entries = [
+            _entry(models[prefix], path, each, prefix, stored_as(dotted(path), each), each)
+            for prefix in models
+            for path, each in variables[prefix].items()
+        ]
+        for prefix, each in optimizers.items():
+            namesake = prefix.replace("optimizer", "model", 1)
+            likeliest_first = sorted(variables, key=lambda name: (name != namesake, name))
+            entries += _optimizer_entries(each, prefix, [variables[n] for n in likeliest_first])
+        entries = [entry for entry in entries if entry.array.size]
+        names = [name for entry in entries for name in entry.stored.names]
+        if len(set(names)) < len(names):
+            raise ValueError(
+                "This holds several models with the same tensor names. Pass them in a dict, as in "
+                "{'policy': policy, 'critic': critic}."
+            )
+        return cls(models, optimizers, entries)
+
+    def descriptions(self) -> dict[str, Any]:
+        return {
+            name: {"shape": entry.stored.stored_shape, "dtype": entry.array.dtype.name}
+            | ({} if entry.bound_to is None else {"bound_to": entry.bound_to})
+            for entry in self.entries
+            for name in entry.stored.names
+        }
+
+    def shares(self) -> list[Share]:
+        """The devices need room for a copy of one array, and not of the whole state."""
+        return [share for entry in self.entries for share in entry.shares()]
+
+    def fill(self, tensors: Mapping[str, Tensor]) -> None:
+        """Replaces one array at a time. The old ones wait on the host, in case of a failure."""
+        for entry in self.entries:
+            if all(name in tensors for name in entry.stored.names):
+                array = entry.read(tensors)
+                self._replaced.append((entry, entry.backup()))
+                entry.replace(array)
+
+    @contextlib.contextmanager
+    def undone_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            while self._replaced:
+                entry, old = self._replaced.pop()
+                entry.replace(old())
+            raise
+
+
+def _by_prefix(given: Any, kind: str) -> dict[str, Any]:
+    if isinstance(given, nnx.Pytree | nnx.State) or not isinstance(given, Mapping):
+        return {kind: given}
+    if kind == "model" and not given:
+        raise ValueError("The dict of models is empty. Put at least one in it.")
+    for name in given:
+        if not isinstance(name, str) or not re.fullmatch(r"[\w -]+", name):
+            raise ValueError(f"{name!r} cannot name a {kind}. Use letters, digits, _ and -.")
+    return {f"{kind}s.{name}": each for name, each in given.items()}
+
+
+def _optimizer_entries(optimizer: Any, prefix: str, models: list[dict]) -> Iterator[Entry]:
+    """State that is shaped like a parameter goes under that parameter's names."""
+    for path, state in _variables(optimizer, prefix):
+        shape = jnp.shape(state.get_value())
+        ends = [path[cut:] for cut in range(len(path))]
+        found = [(cut, each[end]) for cut, end in enumerate(ends) for each in models if end in each]
+        if not found:
+            yield _entry(optimizer, path, state, prefix, Stored((dotted(path),), False))
+            continue
+        cut, parameter = min(found, key=lambda f: (f[0], f[1].get_value().shape != shape))
+        own, label = f"{prefix}.{dotted(path[:cut])}", stored_as(dotted(path[cut:]), parameter)
+        if shape == parameter.get_value().shape:
+            yield _entry(optimizer, path, state, own, label, parameter)
+        else:  # such as Adafactor's rows and columns
+            entry = _entry(optimizer, path, state, own, Stored(label.names[:1], False))
+            if math.prod(shape) > 1:
+                entry.bound_to = [*map(list, (parameter.shape, metadata(parameter, "slots", ())))]
+            yield entry
+
+
+def _variables(tree: Any, name: str) -> Iterator[tuple[tuple[Any, ...], nnx.Variable]]:
+    if not isinstance(tree, nnx.Pytree):
+        raise TypeError(
+            f"The {name} is a {type(tree).__name__}, but must be an NNX object, such as an "
+            "nnx.Module or an nnx.Optimizer, or a dict of them. Other state can go in extra."
+        )
+    for path, leaf in nnx.to_flat_state(nnx.state(tree)):
+        variable = leaf if is_variable(leaf) else nnx.Variable(leaf)
+        if is_traced(value := variable.get_value()):
+            raise ValueError("A checkpoint cannot be saved or restored under jit. Do it outside.")
+        if isinstance(value, jax.Array) and value.is_deleted():
+            raise ValueError(
+                f"The {name}'s {dotted(path)} was donated to a step. Pass the step's result."
+            )
+        leaves = jax.tree.leaves(value)  # none where optax has masked a parameter out
+        if leaves and leaves[0] is not value:
+            raise TypeError(
+                f"The {name}'s {dotted(path)} holds a {type(value).__name__}, but a checkpoint "
+                "takes one array in each variable. Save without it."
+            )
+        if leaves:
+            yield path, variable
+
+
+def _entry(
+    owner: Any, path: Any, variable: nnx.Variable, prefix: str, label: Stored, like: Any = None
+) -> Entry:
+    array = jnp.asarray(variable.get_value())
+    data = jax.random.key_data(array) if _is_key(array) else array
+    described = {} if like is None else like.get_metadata()
+    described = {name: described[name] for name in _DESCRIPTION if name in described}
+    if "true_shape" in described:
+        described["true_shape"] += data.shape[array.ndim :]
+    label = Stored(tuple(f"{prefix}.{name}" for name in label.names), label.transposed)
+    stored = StoredParameter("", nnx.Variable(data, stored=label, **described))
+    key_impl = jax.random.key_impl(array) if _is_key(array) else None
+    return Entry(owner, path, stored, key_impl, isinstance(variable, DropoutState))
+
+
+def _is_key(array: Any) -> bool:
+    return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def _spread(shape: tuple[int, ...], mesh: Any) -> NamedSharding | None:
+    """Each mesh axis on the first dimension that it divides, unless the array is small."""
+    if mesh is None:
+        return None
+    split: list[tuple[str, ...]] = [() for _ in shape]
+    left = list(shape)
+    for axis, size in mesh.shape.items() if math.prod(shape) > _SMALL else ():
+        if size > 1 and (dim := next((d for d, n in enumerate(left) if n % size == 0), -1)) >= 0:
+            split[dim], left[dim] = (*split[dim], axis), left[dim] // size
+    return NamedSharding(mesh, partition(*split))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
+def _as_stored(array: Any, places: Any, shapes: Any, transposed: bool, sharding: Any) -> Any:
+    def one(value: jax.Array) -> jax.Array:
+        true, stored = shapes
+        value = value[tuple(map(slice, true))]
+        value = value.reshape(stored[::-1]).T if transposed else value.reshape(stored)
+        value = jnp.copy(value)  # the next step may donate the original while this is written
+        return value if sharding is None else jax.lax.with_sharding_constraint(value, sharding)
+
+    return [one(array)] if places is None else [one(array[place]) for place in places]

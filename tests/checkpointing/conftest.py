@@ -1,0 +1,21 @@
+import pytest
+
+from jaxshard.checkpointing import locks
+from tests.support import buckets
+
+
+@pytest.fixture(scope="session")
+def servers():
+    with buckets.serving() as gcs:
+        yield gcs
+
+
+@pytest.fixture(params=["folder", "gs", "s3"])
+def place(request, tmp_path, monkeypatch):
+    """An empty place for checkpoints, of each kind."""
+    monkeypatch.setattr(locks, "_GRACE_SECONDS", 0.1)
+    monkeypatch.setattr(locks, "_BEAT_SECONDS", 0.5)
+    if request.param == "folder":
+        return tmp_path / "steps"
+    request.getfixturevalue("servers")
+    return f"{request.param}://bucket/{tmp_path.name}/lr=[1e-4] 5%"

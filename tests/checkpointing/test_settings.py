@@ -1,0 +1,192 @@
+"""Restoring into something else than was saved, and several models in one step."""
+
+import jax
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import jaxshard as js
+from jaxshard.checkpointing import settings
+from jaxshard.checkpointing.state import State
+from jaxshard.layers.rotary import Rotary
+from jaxshard.weights.load import abstract_model
+from tests.support import DROPOUT, FLAN, assert_close, config_for, shard_shapes, tiny
+from tests.support.steps import Tables, holds
+
+YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 64}
+
+
+def qwen(alpha=4, **options):
+    model = js.from_config(config_for("Qwen2ForCausalLM"), rngs=nnx.Rngs(0), **options)
+    js.add_lora(model, rank=2, alpha=alpha, targets=["q_proj"], rngs=nnx.Rngs(0))
+    return model
+
+
+@pytest.fixture(scope="module")
+def of_qwen(tmp_path_factory):
+    with js.Checkpoints(tmp_path_factory.mktemp("qwen")) as checkpoints:
+        checkpoints.save(1, qwen())
+    return checkpoints
+
+
+@pytest.mark.parametrize(
+    ("change", "names"),
+    [
+        (
+            {"num_attention_heads": 2, "num_key_value_heads": 1},
+            "num_attention_heads num_key_value_heads",
+        ),
+        ({"rope_theta": 5e5}, "rope_theta"),
+        ({"alpha": 32}, "lora_alpha"),
+        (
+            {"max_position_embeddings": 128, "rope_scaling": YARN},
+            "max_position_embeddings rope_parameters",
+        ),
+    ],
+)
+def test_another_model_is_refused_by_name_unless_it_is_meant(change, names, of_qwen):
+    model, names = qwen(**change), names.split()
+    for left_out in names:
+        with pytest.raises(ValueError, match=f"{left_out}.* was .* and is .*allow_changes"):
+            of_qwen.restore(model, allow_changes=set(names) - {left_out})
+    for allowed in (names, True):
+        assert of_qwen.restore(model, allow_changes=allowed) == (1, None)
+
+
+def test_what_may_differ_freely(of_qwen):
+    options = {"remat": True, "dtype": "bfloat16", "param_dtype": "bfloat16", "vocab_multiple": 3}
+    options |= {"attention_dropout": 0.1, "pad_token_id": 0, "attention": "reference"}
+    assert of_qwen.restore(qwen(mesh=js.make_mesh(tensor=2), **options)) == (1, None)
+
+
+def test_dropout_may_be_switched_off(tmp_path):
+    with js.Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(1, model := tiny(config=DROPOUT))
+        checkpoints.restore(plain := tiny())
+    assert_close(js.state_dict(plain), js.state_dict(model), 0)
+
+
+def record(model, transform=None):
+    optimizers = {"optimizer": nnx.Optimizer(model, transform, wrt=nnx.Param)} if transform else {}
+    return settings.of(State({"model": model}, optimizers, []))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "config"),
+    [
+        *((name, {}) for name in ("GPT2LMHeadModel", "Qwen3ForCausalLM", "OPTForCausalLM")),
+        *((name, {}) for name in ("SamModel", "SiglipModel", "Blip2ForConditionalGeneration")),
+        ("T5ForConditionalGeneration", FLAN),
+        ("T5ForConditionalGeneration", {}),
+    ],
+)
+def test_an_export_is_still_the_same_model(architecture, config, tmp_path):
+    model = tiny(architecture, config=config)
+    js.save_pretrained(model, tmp_path)
+    settings.check(record(model), record(js.from_pretrained(tmp_path)), (), "it")
+
+
+def test_a_part_of_a_composite_model_is_named():
+    config = config_for("SiglipModel")
+    other = abstract_model(config, vision_config={"num_attention_heads": 1})
+    with pytest.raises(ValueError, match="model.vision_config.num_attention_heads was"):
+        settings.check(record(abstract_model(config)), record(other), (), "it")
+
+
+@pytest.mark.parametrize(("heads", "theta", "name"), [(4, 1e4, "head_dim"), (2, 1e6, "rotary")])
+def test_a_model_of_ones_own(heads, theta, name):
+    def own(heads, theta):
+        rotary = Rotary.build(16 // heads, {"rope_theta": theta})
+
+        def layer(rngs):
+            return js.layers.Attention(16, heads, rotary=rotary, rngs=rngs)
+
+        return record(nnx.Dict(stack=js.layers.LayerStack(layer, 2, rngs=nnx.Rngs(0))))
+
+    with pytest.raises(ValueError, match=rf"model\.stack\.layers\.0\.{name} was"):
+        settings.check(own(2, 1e4), own(heads, theta), (), "it")
+
+
+OPTIMIZERS = [
+    *(optax.adam, optax.adamw, optax.nadam, optax.radam, optax.lamb, optax.adabelief, optax.adamax),
+    *(
+        optax.sgd,
+        optax.adafactor,
+        optax.lion,
+        optax.contrib.muon,
+        optax.contrib.schedule_free_adamw,
+    ),
+    lambda rate: optax.adam(rate, b2=0.95),
+    lambda rate: optax.sgd(rate, 0.9),
+    lambda rate: optax.chain(optax.clip_by_global_norm(1), optax.adam(rate)),
+    lambda rate: optax.MultiSteps(optax.adam(rate), 2),
+    lambda rate: optax.MultiSteps(optax.lamb(rate), 2),
+    lambda rate: optax.inject_hyperparams(optax.adam)(rate),
+    lambda rate: optax.inject_hyperparams(optax.radam)(rate),
+    lambda rate: optax.apply_if_finite(optax.adam(rate), 3),
+    lambda rate: optax.apply_if_finite(optax.lamb(rate), 3),
+]
+
+
+def test_optimizers_are_told_apart_and_learning_rates_are_not():
+    model = Tables()
+    records = [record(model, make(0.1)) for make in OPTIMIZERS]
+    for make, own in zip(OPTIMIZERS, records, strict=True):
+        for rate in (3e-4, *[optax.linear_schedule(0.2, 0, 9)] * ("free" not in repr(make))):
+            settings.check(own, record(model, make(rate)), (), "it")
+        for other in (other for other in records if other is not own):
+            with pytest.raises(ValueError, match="optimizer"):
+                settings.check(own, other, (), "it")
+
+
+def test_a_schedule_may_replace_a_constant_rate_and_starts_at_the_step(tmp_path):
+    def trainee(rate):
+        return (model := Tables()), nnx.Optimizer(model, optax.adam(rate), wrt=nnx.Param)
+
+    constant, scheduled = trainee(0.1), trainee(optax.linear_schedule(0.1, 0, 10))
+    for _ in range(3):
+        constant[1].update(constant[0], nnx.state(Tables(1)))
+    with js.Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(3, *constant)
+        checkpoints.restore(*scheduled)
+        assert scheduled[1].opt_state[1].count[...] == 3
+        checkpoints.save(4, *scheduled)
+        assert checkpoints.restore(*constant)[0] == 4
+        lamb = nnx.Optimizer(constant[0], optax.lamb(0.1), wrt=nnx.Param)
+        with pytest.raises(ValueError, match="was 'scale_by_adam' and is .*trust_ratio"):
+            checkpoints.restore(constant[0], lamb)
+
+
+@pytest.mark.each_jax
+def test_several_models_in_one_step(tmp_path):
+    def run(shift, mesh=None):
+        models = {"policy": tiny(mesh=mesh), "ema": tiny(vocab_multiple=7), "critic": Tables()}
+        optimizers = {
+            name: nnx.Optimizer(models[of], optax.adam(0.1), wrt=nnx.Param)
+            for name, of in (("policy", "policy"), ("value", "critic"))
+        }
+        for number, part in enumerate((*models.values(), *optimizers.values()), 1):
+            nnx.update(part, jax.tree.map(lambda a, n=number: a + n * shift, nnx.state(part)))
+        return models, optimizers
+
+    saved, other = run(1), run(0, "tensor=2,pipeline=2")
+    with js.Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(1, *saved)
+        checkpoints.restore(*other)
+    for name, model in saved[0].items():
+        assert_close(js.state_dict(other[0][name]), js.state_dict(model), 0)
+    assert shard_shapes(other[0]["policy"].get_input_embeddings().embedding[...]) == {(32, 32)}
+    assert [int(optimizer.step[...]) for optimizer in other[1].values()] == [4, 5]
+    assert np.all(other[1]["value"].opt_state[0].mu["a"][...] == 5)
+    checkpoints.restore({"ema": (alone := tiny())})
+    assert_close(js.state_dict(alone), js.state_dict(saved[0]["ema"]), 0)
+    for wrong, message in (
+        (alone, "no 'model' in step 1.*'models.ema'"),
+        ({"critic": (critic := Tables(7)), "actor": alone}, "no 'models.actor'"),
+        ({"a.b": alone}, "cannot name a model"),
+        ({}, "empty"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            checkpoints.restore(wrong)
+    assert holds(critic, 7)

@@ -1,0 +1,133 @@
+"""Two runs in one place, and a run that dies."""
+
+import itertools
+import os
+import shutil
+import signal
+
+import pytest
+
+import jaxshard as js
+from jaxshard.checkpointing import locks, shelves
+from jaxshard.weights import stores
+from tests.support import run_python
+from tests.support.steps import Tables, holds, saved_steps
+
+
+def test_the_second_writer_is_refused_and_readers_are_not(place):
+    with js.Checkpoints(place) as first, js.Checkpoints(place) as second:
+        first.save(5, Tables(5))
+        first.wait()
+        with pytest.raises(FileExistsError, match="Another run is writing"):
+            second.save(6, Tables(6))
+        model = Tables()
+        assert second.restore(model)[0] == 5 and holds(model, 5)
+        first.save(7, Tables(7))
+        first.close()
+        with pytest.raises(FileExistsError, match="has saved step 7 .* Restore that step"):
+            second.save(8, model)
+        saved_steps(place, 8)  # so the refused one holds no lock
+        second.restore(model)
+        second.save(9, model)
+        assert second.steps == [7, 8, 9]
+
+
+def test_a_writer_that_is_dropped_gives_way(place):
+    for step in (1, 2):  # as when a notebook's cell runs again
+        checkpoints = js.Checkpoints(place)
+        checkpoints.save(step, Tables())
+        assert checkpoints.latest_step == step
+
+
+# Its child, like a data loader's worker, outlives it.
+DYING = """
+import os, signal, sys, time
+import jaxshard as js
+from tests.support.steps import Tables
+
+checkpoints = js.Checkpoints(sys.argv[1])
+checkpoints.save(1, Tables(1)), checkpoints.wait()
+if os.fork() == 0:
+    os.close(1), os.close(2), time.sleep(10), os._exit(0)
+checkpoints._shelf.finish = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+checkpoints.save(2, Tables(0)), checkpoints.wait()
+"""
+
+
+def test_a_killed_run_leaves_no_lock_and_no_half_step(place):
+    assert run_python("-c", DYING, place, check=False).returncode == -signal.SIGKILL
+    assert js.Checkpoints(place).steps == [1]
+    saved_steps(place, 2)
+    assert js.Checkpoints(place).restore(model := Tables())[0] == 2 and holds(model, 2)
+
+
+@pytest.mark.parametrize("place", ["gs"], indirect=True)
+def test_a_writer_that_stood_still_and_was_replaced_adds_no_step(place, monkeypatch):
+    with js.Checkpoints(place) as stalled:
+        with monkeypatch.context() as patch:
+            patch.setattr(locks, "_keep_alive", lambda _: None)
+            stalled.save(1, Tables())
+            stalled.wait()
+        saved_steps(place, 2)
+        with pytest.raises(FileExistsError, match="Another run"):
+            stalled.save(3, Tables())
+
+
+class Death(BaseException):
+    pass
+
+
+def test_death_at_any_point_of_pruning_leaves_whole_steps(tmp_path, monkeypatch):
+    saved_steps(tmp_path / "start", 1, 2)
+    for fatal in itertools.count():
+        folder, calls = (
+            shutil.copytree(tmp_path / "start", tmp_path / str(fatal)),
+            itertools.count(),
+        )
+
+        def mortal(function, calls=calls, fatal=fatal):
+            def call(*args, **kwargs):
+                if next(calls) == fatal:
+                    raise Death
+                return function(*args, **kwargs)
+
+            return call
+
+        with monkeypatch.context() as patch, js.Checkpoints(folder, keep=1) as checkpoints:
+            checkpoints.save(3, Tables(3))
+            for name in ("rename", "unlink"):
+                patch.setattr(os, name, mortal(getattr(os, name)))
+            try:
+                checkpoints.wait()
+                patch.undo()
+                break
+            except Death:
+                patch.undo()
+        for step in (steps := checkpoints.steps):
+            assert checkpoints.restore(model := Tables(), step=step)[0] and holds(model, step)
+        assert steps and saved_steps(folder, 4, keep=1)
+        assert [name for name in os.listdir(folder) if "writer" not in name] == ["4"]
+    assert fatal > 15
+
+
+@pytest.mark.parametrize("place", ["gs", "s3"], indirect=True)
+def test_a_bucket_unlists_a_step_before_it_deletes_it(place, monkeypatch):
+    def die_after_one(futures):
+        next(futures).result()
+        raise Death
+
+    saved_steps(place, 1)
+    with monkeypatch.context() as patch, pytest.raises(Death):
+        patch.setattr(shelves, "_await", die_after_one)
+        saved_steps(place, 2, keep=1)
+    assert js.Checkpoints(place).steps == [2]
+    saved_steps(place, 3, keep=1)
+    assert {key[:2] for key in stores.open_store(place).list().result()} == {b"3/"}
+
+
+@pytest.mark.parametrize("scheme", ["gs", "s3"])
+def test_a_bucket_that_is_not_there_is_named(scheme, servers):
+    with pytest.raises(OSError, match="Cannot .*no-such.*bucket's name"):
+        saved_steps(f"{scheme}://no-such/run", 1)
+    with pytest.raises(ValueError, match="no valid bucket"):
+        js.Checkpoints(f"{scheme}://")

@@ -1,0 +1,38 @@
+"""A small state to save, and ways to harm what was saved."""
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+import jaxshard as js
+from jaxshard.weights import stores
+
+
+class Tables(nnx.Module):
+    def __init__(self, seed=0):
+        values = np.random.default_rng(seed).random((3, 1000), "f")
+        self.a, self.b, self.c = (nnx.Param(jnp.asarray(row)) for row in values)
+
+
+def holds(model, seed):
+    return all(
+        np.array_equal(model_a[...], getattr(Tables(seed), n)[...])
+        for n, model_a in nnx.state(model).items()
+    )
+
+
+def saved_steps(place, *steps, **options):
+    """Step n holds `Tables(n)`."""
+    with js.Checkpoints(place, **options) as checkpoints:
+        for step in steps:
+            checkpoints.save(step, Tables(step), extra=f"extra {step}")
+    return place
+
+
+def flip_a_bit(place, inside, share=0.5):
+    """In the largest file, which holds the arrays."""
+    store = stores.open_store(place) / f"{inside}/"
+    files = {key: bytearray(store[key]) for key in store.list().result()}
+    key = max(files, key=lambda key: len(files[key]))
+    files[key][int(share * len(files[key]))] ^= 0x10
+    store[key] = bytes(files[key])
