@@ -27,6 +27,7 @@ from jaxshard.models.qwen2 import (
     Qwen2Model,
 )
 from jaxshard.models.qwen3 import Qwen3ForCausalLM, Qwen3Model
+from jaxshard.models.registry import register
 from jaxshard.models.sam import SamModel, SamPredictor, SamVisionModel
 from jaxshard.models.siglip import (
     SiglipForImageClassification,
@@ -106,6 +107,7 @@ __all__ = [
     "parse_mesh",
     "place",
     "plan",
+    "register",
     "resize_token_embeddings",
     "save_lora",
     "save_pretrained",

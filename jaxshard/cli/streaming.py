@@ -10,6 +10,7 @@ import jaxshard
 from jaxshard.generation.options import Options
 from jaxshard.generation.requests import language_model_of
 from jaxshard.models.pictures import as_picture
+from jaxshard.models.registry import MAIN_CLASSES
 from jaxshard.text import printable
 from jaxshard.weights.source import Source
 
@@ -32,8 +33,10 @@ def print_continuation(
     found = Source.find(source)
     if not any(name.startswith(("tokenizer", "vocab", "spiece")) for name in found.files):
         raise FileNotFoundError(f"{source} has no tokenizer. Save one into the folder first.")
-    if (image is None) == (found.config["model_type"] == "blip-2"):
-        cure = "needs --image" if image is None else "is no BLIP-2, so it takes no --image"
+    if (image is None) == (
+        "pixel_values" in MAIN_CLASSES[found.config["model_type"]].generation_inputs
+    ):
+        cure = "needs --image" if image is None else "reads no pictures, so it takes no --image"
         raise ValueError(f"{source} {cure}.")
     own = found.adapter and any(found.adapter.glob("tokenizer*"))
     tokenizer = transformers.AutoTokenizer.from_pretrained(

@@ -1,1 +1,19 @@
-"""The model families: for each, the mathematics and a weight table."""
+"""The model families, and what a new one is built from."""
+
+from jaxshard.models import blip2, gpt, opt, qwen2, qwen3, sam, siglip, t5  # noqa: F401
+from jaxshard.models.base import PretrainedModel, SingleStack
+from jaxshard.models.decoder import Decoder
+from jaxshard.models.decoder_heads import CausalLM, SequenceClassifier, TokenClassifier
+from jaxshard.models.naming import InputsFirst, label_weights, nested
+
+__all__ = [
+    "CausalLM",
+    "Decoder",
+    "InputsFirst",
+    "PretrainedModel",
+    "SequenceClassifier",
+    "SingleStack",
+    "TokenClassifier",
+    "label_weights",
+    "nested",
+]

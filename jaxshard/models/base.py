@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, NotRequired, Unpack
 
@@ -12,10 +12,12 @@ from flax import nnx
 
 from jaxshard.layers import dropout
 from jaxshard.layers.base import Layer, LayerOptions
+from jaxshard.layers.images import pair
 from jaxshard.layers.precision import warn_if_differentiating_16_bits
 from jaxshard.layers.stack import LayerStack
 from jaxshard.models.naming import WeightTable
 from jaxshard.models.outputs import NOT_GATHERED, ByLayer
+from jaxshard.models.samples import Sampler
 from jaxshard.text import ShownBriefly
 from jaxshard.trees import is_traced, jit_arrays
 
@@ -59,6 +61,9 @@ class PretrainedModel(Layer):
     # one. Batches are then never cut.
     whole_batch_loss: ClassVar[Mapping[str, Any] | None] = None
     text_config_name: ClassVar[str] = "text_config"  # the sub-config that holds the vocabulary
+    former_names: ClassVar[tuple[str, ...]] = ()  # that old configs have for this class
+    peft_task: ClassVar[str | None] = None  # PEFT's `task_type`
+    generation_inputs: ClassVar[tuple[str, ...]] = ()  # what `generate` takes beside the prompt
 
     def __init__(
         self,
@@ -172,6 +177,49 @@ class PretrainedModel(Layer):
     def resized(self, name: str, stored: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
         """A position table fitted to an overridden image size; None for any other tensor."""
         return None
+
+    def resize_processor(self, settings: dict[str, Any]) -> None:
+        """Fits an image processor's settings to an overridden image size, in place."""
+        height, width = pair(getattr(self.config, "vision_config", self.config).image_size)
+        if "size" in settings:
+            settings["size"] = {"height": height, "width": width}
+
+    @classmethod
+    def settle_config(
+        cls, config: Any, fields: Mapping[str, Any], read_tensors: Callable[[], Mapping[str, Any]]
+    ) -> None:
+        """Sets in `config` what only a checkpoint's tensors, or its `fields` as written, tell."""
+
+    @classmethod
+    def exported_fields(cls, config: Any, fields: dict[str, Any]) -> dict[str, Any]:
+        """What to write in config.json in place of `fields`."""
+        return fields
+
+    @classmethod
+    def exported_tensors(cls, config: Any, tensors: dict[str, Any]) -> dict[str, Any]:
+        """What to write in the weight files in place of `tensors`."""
+        return tensors
+
+    def sample_row(self, draw: Sampler) -> dict[str, np.ndarray]:
+        """One row of made-up arguments, with labels if the loss needs them."""
+        vision = getattr(self.config, "vision_config", self.config)
+        if hasattr(vision, "image_size"):
+            return {"pixel_values": draw.pixels(vision)}
+        return {"input_ids": draw.tokens(self.config)}
+
+    def sample_switches(self) -> dict[str, Any]:
+        """The arguments that go with `sample_row` and cannot be traced."""
+        return {}
+
+    def tokens_in(self, part: str, length: int) -> int:
+        """How many tokens of a row pass through the stack under the attribute `part`."""
+        config = (
+            getattr(self.config, "vision_config", self.config) if "vision" in part else self.config
+        )
+        if not hasattr(config, "patch_size"):
+            return length
+        (height, width), (down, across) = pair(config.image_size), pair(config.patch_size)
+        return (height // down) * (width // across)
 
 
 @jit_arrays

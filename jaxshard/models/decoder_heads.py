@@ -16,6 +16,7 @@ from jaxshard.models.decoder import Decoder, DecoderModel
 from jaxshard.models.language_head import LanguageHead
 from jaxshard.models.naming import label_weights, nested
 from jaxshard.models.outputs import CausalLMOutput, ClassifierOutput
+from jaxshard.models.samples import Sampler
 from jaxshard.models.text_inputs import TextInputs, per_token
 from jaxshard.trees import is_traced
 
@@ -59,6 +60,8 @@ class DecoderWithHead(DecoderModel):
 class CausalLM(LanguageHead, DecoderWithHead):
     """Predicts the next token, through the input embedding if the config ties the two."""
 
+    peft_task = "CAUSAL_LM"
+
     def build_head(self, options: LayerOptions) -> None:
         deviation = getattr(self.config, "init_std", None) or self.config.initializer_range
         self.build_language_head(self.config.tie_word_embeddings, Normal(deviation), options)
@@ -99,6 +102,8 @@ def _kept(logits_to_keep: Any, length: int) -> int | tuple[int, ...]:
 class SequenceClassifier(DecoderWithHead):
     """Scores each row at its last real token: single-label, multi-label or regression."""
 
+    peft_task = "SEQ_CLS"
+
     def build_head(self, options: LayerOptions) -> None:
         config, init = self.config, Normal(self.config.initializer_range)
         self.score = Linear(
@@ -119,6 +124,11 @@ class SequenceClassifier(DecoderWithHead):
             labels, problem = sequence_labels(labels, inputs.shape[0], self.config)
         return inputs._replace(labels=labels, for_head=(real, problem))
 
+    def sample_row(self, draw: Sampler) -> dict[str, np.ndarray]:
+        single = self.config.problem_type == "single_label_classification"
+        labels = np.zeros((), np.int32) if single else np.zeros(self.config.num_labels, np.float32)
+        return super().sample_row(draw) | {"labels": labels}
+
     def output_from(self, hidden: jax.Array, inputs: TextInputs) -> ClassifierOutput:
         real, problem = inputs.for_head
         index = jnp.arange(real.shape[1])[None]
@@ -131,6 +141,8 @@ class SequenceClassifier(DecoderWithHead):
 
 class TokenClassifier(DecoderWithHead):
     """Scores every token."""
+
+    peft_task = "TOKEN_CLS"
 
     def build_head(self, options: LayerOptions) -> None:
         config = self.config
@@ -152,6 +164,9 @@ class TokenClassifier(DecoderWithHead):
             size = self.config.num_labels
             labels = checked_ids(labels, size, "labels", "the classifier", ignorable=True)
         return inputs._replace(labels=labels)
+
+    def sample_row(self, draw: Sampler) -> dict[str, np.ndarray]:
+        return super().sample_row(draw) | {"labels": np.zeros(draw.length, np.int32)}
 
     def output_from(self, hidden: jax.Array, inputs: TextInputs) -> ClassifierOutput:
         logits, labels = self.score(self.dropout(hidden)), inputs.labels

@@ -2,9 +2,10 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
+import numpy as np
 from flax import nnx
 
 from jaxshard.layers.base import Initializer, LayerOptions
@@ -12,15 +13,16 @@ from jaxshard.layers.embedding import VocabParallelEmbedding
 from jaxshard.layers.loss import cross_entropy
 from jaxshard.models.base import PretrainedModel
 from jaxshard.models.naming import stored_as
+from jaxshard.models.samples import Sampler
 from jaxshard.trees import is_traced, metadata
-
-INSIDE_BLIP2 = "language_model."
 
 
 class LanguageHead(PretrainedModel):
     """A model that predicts tokens."""
 
     get_input_embeddings: Any
+    name_prefix = ""  # of its tensors, inside a larger model
+    reads_source: ClassVar[bool] = False  # an encoder takes the prompt; see `with_source`
 
     def build_language_head(self, tied: bool, init: Initializer, options: LayerOptions) -> None:
         self.tied, table = bool(tied), self.get_input_embeddings()
@@ -43,7 +45,7 @@ class LanguageHead(PretrainedModel):
     @property
     def head_name(self) -> str:
         """The head's name in a checkpoint of the whole model."""
-        return INSIDE_BLIP2 * self.embedding_name.startswith(INSIDE_BLIP2) + "lm_head"
+        return f"{self.name_prefix}lm_head"
 
     def tied_names(self) -> dict[str, str]:
         return {"lm_head.weight": self.embedding_name} if self.tied else {}
@@ -55,6 +57,9 @@ class LanguageHead(PretrainedModel):
         self.lm_head.embedding.set_metadata(stored=dataclasses.replace(stored, names=names))
         self.tied = False
         self.reconfigure(tie_word_embeddings=False)
+
+    def sample_row(self, draw: Sampler) -> dict[str, np.ndarray]:
+        return dict.fromkeys(("input_ids", "labels"), draw.tokens(self.config))
 
     def scored(
         self, hidden: jax.Array, shown: jax.Array, targets: Any, *, shift: bool

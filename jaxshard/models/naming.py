@@ -44,7 +44,11 @@ class Stored(ShownBriefly):
 
 
 def label_weights(model: nnx.Module, table: WeightTable) -> None:
-    """Labels every weight. Entries for parts that this model lacks are passed over."""
+    """Gives every weight its name in a checkpoint. End a model's `__init__` with it.
+
+    The table maps a transformers module's or tensor's name to the path of ours, with `{}` for a
+    layer's number. Entries for parts that this model lacks are passed over.
+    """
     entries = {str(path): (name, path) for name, path in table.items()}
     labels = []
     for path, variable in named_variables(nnx.state(model, WEIGHTS)):
@@ -52,7 +56,13 @@ def label_weights(model: nnx.Module, table: WeightTable) -> None:
         parts = _with_layer_gap(path, variable).split(".") if layers else path.split(".")
         numbers = [part for part in parts if part.isdecimal() or part == "{}"]
         parts = ["{}" if part.isdecimal() else part for part in parts]
-        end = max(end for end in range(len(parts) + 1) if ".".join(parts[:end]) in entries)
+        ends = [end for end in range(len(parts) + 1) if ".".join(parts[:end]) in entries]
+        if not ends:
+            raise ValueError(
+                f"The weight table of {type(model).__name__} has no entry for {path!r}. Add one "
+                f"from its name in a checkpoint to {'.'.join(parts[:-1] or parts)!r}."
+            )
+        end = ends[-1]
         (name, entry), rest = entries[".".join(parts[:end])], parts[end:]
         name = ".".join([name, *rest[:-1], *(_LEAF_NAMES.get(leaf, leaf) for leaf in rest[-1:])])
         transposed = parts[-1] == "kernel" and not isinstance(entry, InputsFirst)

@@ -1,58 +1,83 @@
-"""Finding the class for a config."""
+"""The families that can be loaded, and finding the class for a config."""
 
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from jaxshard.models import blip2, gpt, opt, qwen2, qwen3, sam, siglip, t5
 from jaxshard.models.base import PretrainedModel
+from jaxshard.parallel.layout import add_logical_axes
 
-CLASSES: dict[str, type[PretrainedModel]] = {
-    name: getattr(family, name)
-    for family in (gpt, qwen2, qwen3, opt, t5, sam, siglip, blip2)
-    for name in family.__all__
-    if PretrainedModel in getattr(getattr(family, name), "__mro__", ())
-}
-_OLD_NAMES = {"T5WithLMHeadModel": "T5ForConditionalGeneration"}
-# For a config that names no architecture.
-DEFAULT_CLASSES = {
-    "gpt2": "GPT2LMHeadModel",
-    "qwen2": "Qwen2ForCausalLM",
-    "qwen3": "Qwen3ForCausalLM",
-    "llama": "LlamaForCausalLM",
-    "opt": "OPTForCausalLM",
-    "t5": "T5ForConditionalGeneration",
-    "sam": "SamModel",
-    "sam_vision_model": "SamVisionModel",
-    "siglip": "SiglipModel",
-    "siglip_vision_model": "SiglipVisionModel",
-    "siglip_text_model": "SiglipTextModel",
-    "blip-2": "Blip2ForConditionalGeneration",
-    "blip_2_vision_model": "Blip2VisionModel",
-    "blip_2_qformer": "Blip2QFormerModel",
-}
+ModelClass = type[PretrainedModel]
+
+CLASSES: dict[str, ModelClass] = {}  # by the name in a config's `architectures`
+MAIN_CLASSES: dict[str, ModelClass] = {}  # by `model_type`, for a config that names none
+
+
+def register(
+    *classes: ModelClass,
+    config: Any = None,
+    axes: Mapping[str, str | Sequence[str] | None] | None = None,
+) -> None:
+    """Lets `from_pretrained`, `from_config`, `plan` and the rest find a family's classes.
+
+    A class goes by its own name, and replaces one of that name. For a config that names no
+    architecture, the first class given with its `model_type` is taken.
+
+    Args:
+        classes: Subclasses of `js.models.PretrainedModel`.
+        config: The family's config class, if transformers does not have it.
+        axes: New logical axes, each with the mesh axes that split it: `{"slots": "tensor"}`.
+    """
+    for cls in classes or [None]:
+        if not (isinstance(cls, type) and issubclass(cls, PretrainedModel)):
+            raise TypeError(f"register takes subclasses of js.models.PretrainedModel, not {cls!r}.")
+        if not isinstance(getattr(cls, "model_type", None), str):
+            raise TypeError(f"{cls.__name__} needs a model_type: the one that its configs have.")
+    if config is not None:
+        from transformers import AutoConfig  # slow to import
+
+        AutoConfig.register(config.model_type, config, exist_ok=True)
+    add_logical_axes(axes or {})
+    for cls in classes:
+        CLASSES.update(dict.fromkeys((cls.__name__, *vars(cls).get("former_names", ())), cls))
+        main = MAIN_CLASSES.get(cls.model_type, cls)
+        MAIN_CLASSES[cls.model_type] = CLASSES[main.__name__]
 
 
 def check_supported(model_type: Any, architectures: Any) -> None:
-    if not isinstance(model_type, str) or model_type not in DEFAULT_CLASSES:
+    if not isinstance(model_type, str) or model_type not in MAIN_CLASSES:
         raise ValueError(
             f"The model type {model_type!r} (architectures {architectures!r}) is not supported. "
-            f"Use a checkpoint of one of these types: {', '.join(DEFAULT_CLASSES)}."
+            f"Use a checkpoint of one of these types: {', '.join(MAIN_CLASSES)}. For a family of "
+            "your own, call js.register first."
         )
 
 
-def model_class(config: Any, cls: Any = None) -> type[PretrainedModel]:
+def model_class(config: Any, cls: Any = None) -> ModelClass:
     """`cls`, given as a class or its name, or else the class that the config names."""
     check_supported(getattr(config, "model_type", None), getattr(config, "architectures", None))
     if isinstance(cls, type) and issubclass(cls, PretrainedModel):
         return cls
-    wanted = cls or (config.architectures or [DEFAULT_CLASSES[config.model_type]])[0]
-    wanted = _OLD_NAMES.get(wanted, wanted)
+    wanted = cls or (config.architectures or [MAIN_CLASSES[config.model_type].__name__])[0]
     if wanted not in CLASSES:
-        family = [f"js.{name}" for name, c in CLASSES.items() if c.model_type == config.model_type]
+        family = [f"js.{each.__name__}" for each in classes_of(config.model_type)]
         raise ValueError(
             f"The architecture {wanted!r} is not supported. Pass one of these as cls: "
             f"{', '.join(family)}."
         )
     return CLASSES[wanted]
+
+
+def classes_of(model_type: str) -> list[ModelClass]:
+    return [cls for cls in dict.fromkeys(CLASSES.values()) if cls.model_type == model_type]
+
+
+def families_in(config: Any) -> Iterator[tuple[str | None, Any, ModelClass]]:
+    """The config and those of its parts that are a family's: the field, the config, the class."""
+    for name in (None, *config.sub_configs):
+        part = config if name is None else getattr(config, name, None)
+        # By its class: older files give a part an empty model_type.
+        if cls := MAIN_CLASSES.get(getattr(type(part), "model_type", "")):
+            yield name, part, cls
 
 
 def architecture_of(model: Any) -> str:

@@ -21,7 +21,7 @@ MeshAxes = tuple[str, ...]
 LogicalAxes = Sequence[str | None]
 Rules = Mapping[str, str | Sequence[str] | None]
 
-DEFAULT_RULES: Mapping[str, MeshAxes] = {
+DEFAULT_RULES: dict[str, MeshAxes] = {
     "batch": ("data", "fsdp"),
     "length": ("context",),
     "embed": ("fsdp",),  # weights as stored; they are gathered for use
@@ -30,7 +30,7 @@ DEFAULT_RULES: Mapping[str, MeshAxes] = {
     "vocab": ("pipeline", "tensor"),
     "layers": ("pipeline",),
 }
-_WEIGHT_AXES = ("embed", "heads", "mlp", "vocab", "layers")
+_OF_ACTIVATIONS = ("batch", "length", "sequence")  # the last is the residual stream's length
 # Logical axes that meet in one array, and so cannot share a mesh axis.
 _EXCLUSIVE = (
     *itertools.product(("batch", "length"), ("heads", "mlp", "vocab", "layers")),
@@ -91,6 +91,11 @@ class Layout(ShownBriefly):
 
     def axes(self, logical: str | None) -> MeshAxes:
         """The mesh axes, larger than one, that split a logical axis."""
+        if logical is not None and logical not in DEFAULT_RULES and logical not in _OF_ACTIVATIONS:
+            raise ValueError(
+                f"There is no logical axis {logical!r}. Use None or one of "
+                f"{', '.join(DEFAULT_RULES)}, or add it with js.register(..., axes=...)."
+            )
         return dict(self.table).get(logical or "", ())
 
     def size(self, logical: str | None) -> int:
@@ -103,7 +108,9 @@ class Layout(ShownBriefly):
     @property
     def replica_axes(self) -> MeshAxes:
         """The mesh axes that split the batch and no weight."""
-        weights = {axis for logical in _WEIGHT_AXES for axis in self.axes(logical)}
+        weights = {
+            a for logical, axes in self.table if logical not in _OF_ACTIVATIONS for a in axes
+        }
         return tuple(axis for axis in self.axes("batch") if axis not in weights)
 
     def without(self, mesh_axes: MeshAxes) -> "Layout":
@@ -249,11 +256,26 @@ def check_not_explicit(array: jax.Array, name: str) -> None:
         )
 
 
+def add_logical_axes(rules: Rules) -> None:
+    """Extends `DEFAULT_RULES`, for the layouts that are made from now on."""
+    new = _as_tuples(rules)
+    for logical, axes in new.items():
+        if logical in (*MESH_AXES, "sequence") or DEFAULT_RULES.get(logical, axes) != axes:
+            raise ValueError(f"The axis name {logical!r} is taken. Choose another.")
+        if unknown := [axis for axis in axes if axis not in MESH_AXES]:
+            raise ValueError(
+                f"{logical!r} cannot lie on {unknown[0]!r}. Choose from {', '.join(MESH_AXES)}; "
+                "rules= can then send it to any axis of your own mesh."
+            )
+    DEFAULT_RULES.update(new)
+
+
+def _as_tuples(rules: Rules) -> dict[str, MeshAxes]:
+    return {key: (v,) if isinstance(v, str) else tuple(v or ()) for key, v in dict(rules).items()}
+
+
 def _resolve_rules(mesh: Mesh | AbstractMesh, rules: Rules | None) -> dict[str, MeshAxes]:
-    given = {
-        key: (value,) if isinstance(value, str) else tuple(value or ())
-        for key, value in dict(rules or {}).items()
-    }
+    given = _as_tuples(rules or {})
     for key, axes in given.items():
         if key not in DEFAULT_RULES and key not in MESH_AXES:
             raise ValueError(

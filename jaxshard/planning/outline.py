@@ -3,12 +3,12 @@
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from flax import nnx
 
 from jaxshard.layers.attention import Attention
-from jaxshard.layers.images import pair
 from jaxshard.layers.stack import LayerStack
-from jaxshard.models.base import PretrainedModel
+from jaxshard.models.samples import sample_batch
 from jaxshard.overview import summary
 from jaxshard.planning.step import TrainStep
 from jaxshard.planning.workload import Choice, Workload
@@ -29,6 +29,7 @@ class Outline(NamedTuple):
     trained: int
     stacks: tuple[Stack, ...]
     has_loss: bool
+    has_length: bool  # false if the config fixes every input's size
 
 
 def outline(workload: Workload) -> Outline:
@@ -38,10 +39,11 @@ def outline(workload: Workload) -> Outline:
     model, stacks = step.model, []
     for path, module in nnx.iter_modules(model):
         if isinstance(module, LayerStack):
-            stacks.append(_stack(module, _tokens(model, path, workload.length)))
+            stacks.append(_stack(module, model.tokens_in(str(path[0]), workload.length)))
     parameters = summary(model).parameters
     trained = min(parameters, _count(model, step.wrt))
-    return Outline(parameters, trained, tuple(stacks), step.has_loss)
+    short, long = (jax.tree.map(np.shape, sample_batch(model, 1, length)) for length in (1, 2))
+    return Outline(parameters, trained, tuple(stacks), step.has_loss, short != long)
 
 
 def _stack(stack: LayerStack, tokens: int) -> Stack:
@@ -53,18 +55,6 @@ def _stack(stack: LayerStack, tokens: int) -> Stack:
     )
     heads = attention.head_plan.heads, attention.head_plan.kv_heads
     return Stack(len(stack), _count(stack, nnx.Param), width, *heads, tokens)
-
-
-def _tokens(model: PretrainedModel, path: tuple[Any, ...], length: int) -> int:
-    config = model.config
-    if "vision" in str(path[0]):
-        config = getattr(config, "vision_config", config)
-    if hasattr(config, "patch_size"):
-        (height, width), (down, across) = pair(config.image_size), pair(config.patch_size)
-        return (height // down) * (width // across)
-    if config.model_type.startswith("siglip"):
-        return getattr(config, "text_config", config).max_position_embeddings
-    return getattr(config, "num_query_tokens", length) if path[0] == "qformer" else length
 
 
 def _count(module: Any, kind: Any) -> int:

@@ -62,9 +62,11 @@ def plan(
         check_count("devices", devices)
     sizes = None if mesh is None else mesh_sizes(mesh, devices)
     content, name = _config_of(source)
+    chosen = model_class(build_config(content, {}), cls)
     workload = Workload(
         config=content,
-        architecture=model_class(build_config(content, {}), cls).__name__,
+        architecture=chosen.__name__,
+        module=chosen.__module__,
         gpu=str(gpu).lower(),
         devices=(devices or hardware.HOST) if sizes is None else math.prod(sizes.values()),
         batch=batch,
@@ -99,7 +101,8 @@ def plan(
     found.sort(key=_merit)
     shown = {str(each.choice) for each in found}
     others = tuple(str(choice) for choice in choices if str(choice) not in shown)
-    return Plan(workload, model.parameters, tuple(found), others, _notes(found, can_compile))
+    notes = _notes(found, can_compile)
+    return Plan(workload, model.parameters, tuple(found), others, notes, model.has_length)
 
 
 def _config_of(source: Any) -> tuple[dict[str, Any], str | None]:

@@ -1,6 +1,7 @@
 """The train step that is planned for, built from shapes alone."""
 
 import functools
+import importlib
 import math
 from collections.abc import Callable
 from typing import Any
@@ -23,6 +24,7 @@ class TrainStep:
 
     def __init__(self, workload: Workload, choice: Choice, mesh: Any) -> None:
         self.workload, self.choice = workload, choice
+        importlib.import_module(workload.module)
         self.wrt = nnx.LoRAParam if workload.lora else nnx.Param
         self.model = abstract_model(
             build_config(workload.config, {}),
@@ -74,15 +76,9 @@ class TrainStep:
         """Raises what the model would, as for a length beyond its positions."""
 
         def prepare(batch: Any) -> None:
-            self.model.prepare(**self._arguments(batch))
+            self.model.prepare(**batch, **self.model.sample_switches())
 
         jax.eval_shape(prepare, self.batch)
-
-    def _arguments(self, batch: Any) -> dict[str, Any]:
-        config = self.model.config
-        if config.model_type != "blip-2":
-            return batch
-        return batch | {"image_placeholders": config.image_token_index is not None}
 
     def traced(self) -> Any:
         options: Any = {"microbatches": self.choice.microbatches, "wrt": self.wrt}
@@ -90,7 +86,7 @@ class TrainStep:
 
         def step(model: Any, optimizer: Any, batch: Any) -> Any:
             model, optimizer = nnx.clone(model), nnx.clone(optimizer)
-            loss, grads = value_and_grad(model, self._arguments(batch), **options)
+            loss, grads = value_and_grad(model, batch | self.model.sample_switches(), **options)
             optimizer.update(model, grads)
             return model, optimizer, loss
 

@@ -28,8 +28,14 @@ class Workload:
     microbatches: int | None = None
     param_dtype: str = "float32"
     class_is_chosen: bool = False  # by the caller, and not by the config
+    module: str = "jaxshard.models"  # registers the class when the worker's process imports it
 
     def __post_init__(self) -> None:
+        if self.module == "__main__":
+            raise ValueError(
+                f"The planner compiles in another process, which cannot see {self.architecture}. "
+                "Define and register it in a module that can be imported."
+            )
         if self.gpu not in GPUS:
             raise ValueError(f"Unknown GPU {self.gpu!r}. Choose from {', '.join(GPUS)}.")
         for name in ("devices", "batch", "length", "lora", "microbatches"):

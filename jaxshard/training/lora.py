@@ -12,7 +12,7 @@ from flax import nnx
 from jaxshard.errors import check_count
 from jaxshard.layers.lora import Adapter
 from jaxshard.layers.stack import build_stacked
-from jaxshard.models.blip2 import Blip2Model
+from jaxshard.models.base import PretrainedModel
 from jaxshard.models.naming import Stored, recatalogue, stored_as
 from jaxshard.noise import check_rate
 from jaxshard.training.filters import select
@@ -190,8 +190,8 @@ def merge_lora(model: Any) -> None:
 def _untie(model: Any, owner: Any) -> Any:
     owner.untie()
     for _, module in nnx.iter_modules(model):
-        if isinstance(module, Blip2Model):
-            module.reconfigure(text_config=module.language_model.config)
+        if isinstance(module, PretrainedModel) and getattr(module, "language_model", 0) is owner:
+            module.reconfigure(**{module.text_config_name: owner.config})
     return owner.lm_head
 
 

@@ -4,15 +4,14 @@ import copy
 import difflib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from huggingface_hub.errors import StrictDataclassError
 
 from jaxshard.errors import UnknownOptionError
-from jaxshard.layers.images import pair
+from jaxshard.models.registry import families_in
 from jaxshard.weights.json_files import json_bytes
-from jaxshard.weights.t5_head import head_fields, t5_config
 
 _ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_parameters")
 _OPTIONAL_KEYS = ("classifier_dropout", "head_dim")  # read by some models, declared by no config
@@ -108,13 +107,28 @@ def config_content(config: Any, architecture: str, dtype: Any) -> dict[str, Any]
     return with_dtype(spelt_both_ways(content, config), dtype)
 
 
+def settle(config: Any, read_tensors: Callable[[], Any], *contents: Mapping[str, Any]) -> None:
+    """Lets each family complete its config. Of `contents`, the later override the earlier."""
+    for name, part, cls in families_in(config):
+        own = contents if name is None else [content.get(name) for content in contents]
+        fields = {k: v for each in own if isinstance(each, Mapping) for k, v in each.items()}
+        cls.settle_config(part, fields, read_tensors)
+
+
+def exported_tensors(config: Any, tensors: dict[str, Any]) -> dict[str, Any]:
+    for _, part, cls in families_in(config):
+        tensors = cls.exported_tensors(part, tensors)
+    return tensors
+
+
 def spelt_both_ways(content: Mapping[str, Any], config: Any) -> dict[str, Any]:
-    """transformers 4 ignores `rope_parameters`, and reads T5's head from another field."""
-    content = {key: value for key, value in content.items() if key != "separate_head"}
-    if isinstance(content.get("text_config"), Mapping):
-        content["text_config"] = spelt_both_ways(content["text_config"], config.text_config)
-    if t5_config(config) is config:
-        content |= head_fields(config)
+    """transformers 4 ignores `rope_parameters`, and a family may have more such fields."""
+    content = dict(content)
+    for name, part, cls in families_in(config):
+        if name is None:
+            content = cls.exported_fields(config, content)
+        elif isinstance(content.get(name), Mapping):
+            content[name] = spelt_both_ways(content[name], part)
     if rope := getattr(config, "rope_parameters", None):
         content |= {"rope_parameters": rope, "rope_theta": rope["rope_theta"]}
         if rope.get("rope_type", "default") != "default":
@@ -134,21 +148,11 @@ def with_dtype(content: dict[str, Any], dtype: Any) -> dict[str, Any]:
     return content | typed | names
 
 
-def with_image_size(
-    files: Mapping[str, bytes], image_size: Any, patch_size: Any
-) -> dict[str, bytes]:
-    """A checkpoint's other files, with the image processor set to another image size."""
-    size = pair(image_size)
-    mask_size = [4 * (side // patch) for side, patch in zip(size, pair(patch_size), strict=True)]
+def with_image_size(files: Mapping[str, bytes], model: Any) -> dict[str, bytes]:
+    """A checkpoint's other files, with the image processor set to the model's image size."""
     files = dict(files)
     for name in files.keys() & {"preprocessor_config.json", "processor_config.json"}:
         content = json.loads(files[name])
-        processor = content.get("image_processor", content)
-        if "longest_edge" in processor.get("size", {}):  # SAM's, which pads images and masks
-            for prefix, (height, width) in (("", size), ("mask_", mask_size)):
-                processor[f"{prefix}size"] = {"longest_edge": max(height, width)}
-                processor[f"{prefix}pad_size"] = {"height": height, "width": width}
-        elif "size" in processor:
-            processor["size"] = {"height": size[0], "width": size[1]}
+        model.resize_processor(content.get("image_processor", content))
         files[name] = json_bytes(content)
     return files

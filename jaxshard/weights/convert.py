@@ -16,7 +16,9 @@ from jaxshard.weights import orbax_format, safetensors_format
 from jaxshard.weights.configs import (
     build_config,
     config_content,
+    exported_tensors,
     overridden,
+    settle,
     spelt_both_ways,
     with_dtype,
 )
@@ -27,7 +29,6 @@ from jaxshard.weights.matching import match_tensors
 from jaxshard.weights.parameters import stored_tensors
 from jaxshard.weights.save import files_for
 from jaxshard.weights.source import CONFIG, Source
-from jaxshard.weights.t5_head import settle_head, with_stored_head
 from jaxshard.weights.tensors import Tensor, cast, unwrapped
 
 
@@ -80,7 +81,7 @@ def _rewrite(
 def _checked(found: Source, overrides: Mapping[str, Any]) -> tuple[dict, dict[str, Tensor]]:
     content = overridden(found.config, overrides)
     config = build_config(content, {})
-    settle_head(config, found.tensors, content)
+    settle(config, lambda: found.tensors, content)
     model = abstract_model(config)
     matched, tensors = match_tensors(model, found.tensors), unwrapped(found.tensors)
     # transformers 4 needs a tower's prefix, and a tied tensor under its first name.
@@ -88,7 +89,7 @@ def _checked(found: Source, overrides: Mapping[str, Any]) -> tuple[dict, dict[st
     for own in set(model.tied_names().values()):
         if not tensors.keys() & {own, own.removeprefix(f"{model.base_prefix}.")}:
             tensors[own] = matched[own]
-    return spelt_both_ways(content, config), with_stored_head(config, tensors)
+    return spelt_both_ways(content, config), exported_tensors(config, tensors)
 
 
 def _merged(found: Source, overrides: Mapping[str, Any]) -> tuple[dict, dict[str, Tensor]]:
@@ -97,4 +98,4 @@ def _merged(found: Source, overrides: Mapping[str, Any]) -> tuple[dict, dict[str
     merge_lora(model)
     tensors = {model.file_prefix + name: t for name, t in stored_tensors(model).items()}
     content = config_content(model.config, architecture_of(model), model.param_dtype)
-    return content, with_stored_head(model.config, tensors)
+    return content, exported_tensors(model.config, tensors)

@@ -16,14 +16,13 @@ from jaxshard.models.registry import check_supported, model_class
 from jaxshard.parallel.layout import Layout, MeshLike, Rules
 from jaxshard.text import some
 from jaxshard.trees import named_variables
-from jaxshard.weights.configs import build_config, with_image_size
+from jaxshard.weights.configs import build_config, settle, with_image_size
 from jaxshard.weights.hub import HUB_OPTIONS
 from jaxshard.weights.matching import match_tensors, stored_dtype
 from jaxshard.weights.parameters import stored_parameters
 from jaxshard.weights.peft_format import adapter_tensors, fit_vocabulary, for_adapter, load_lora
 from jaxshard.weights.progress import progress
 from jaxshard.weights.source import Source
-from jaxshard.weights.t5_head import settle_head, t5_config
 
 _LAYOUT_OPTIONS = ("rules", "sequence_parallel", "pipeline_chunks")
 _MODEL_OPTIONS = ("dtype", "param_dtype", "attention", "remat", "vocab_multiple")
@@ -84,8 +83,9 @@ def from_pretrained(
         return cls(config, mesh=layout, rngs=rngs, **options)
 
     model = _abstract(build)  # before the download, so that a bad option fails at once
-    if t5_config(config) is not None:
-        settle_head(config, found.tensors, found.config, more)
+    unsettled = config.to_dict()
+    settle(config, lambda: found.tensors, found.config, more)
+    if config.to_dict() != unsettled:
         model = _abstract(build)
     resized = "image_size" in more or "image_size" in (more.get("vision_config") or ())
     tensors = match_tensors(model, found.tensors, resized, relabelled="num_labels" in more)
@@ -113,8 +113,7 @@ def from_pretrained(
     model.origin.files, model.origin.name = dict(found.files), found.name
     model.origin.folder = found.folder and found.folder.absolute()
     if resized:
-        vision = getattr(model.config, "vision_config", model.config)
-        model.origin.files = with_image_size(found.files, vision.image_size, vision.patch_size)
+        model.origin.files = with_image_size(found.files, model)
     if found.adapter is not None:
         fit_vocabulary(model, found.adapter)
         load_lora(model, found.adapter, rngs=rngs)

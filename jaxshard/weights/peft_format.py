@@ -9,7 +9,8 @@ import numpy as np
 from flax import nnx
 
 from jaxshard.errors import printable_errors
-from jaxshard.models.registry import CLASSES, architecture_of
+from jaxshard.models.naming import InputsFirst
+from jaxshard.models.registry import classes_of
 from jaxshard.paths import local_path
 from jaxshard.text import some
 from jaxshard.training import lora
@@ -24,12 +25,6 @@ from jaxshard.weights.parameters import StoredParameter, stored_parameters
 from jaxshard.weights.tensors import Tensor
 
 _PREFIX = "base_model.model."
-_TASKS = {
-    "CAUSAL_LM": ("ForCausalLM", "LMHeadModel"),
-    "SEQ_2_SEQ_LM": ("T5ForConditionalGeneration",),
-    "SEQ_CLS": ("ForSequenceClassification",),
-    "TOKEN_CLS": ("ForTokenClassification",),
-}
 # Settings that do not change what the saved tensors compute. Any other must be off.
 _UNDERSTOOD = (
     *("peft_type", "peft_version", "task_type", "auto_mapping", "inference_mode"),
@@ -72,7 +67,7 @@ def save_lora(model: Any, folder: str | os.PathLike, *, overwrite: bool = False)
 
 
 def _config(model: Any, sites: list[Site]) -> dict[str, Any]:
-    adapter, architecture = sites[0].layer.adapter, architecture_of(model)
+    adapter, table = sites[0].layer.adapter, getattr(model, "table", {})
     rank, names = adapter.down.shape[-1], {name for site in sites for name in site.names}
     endings = {name.rpartition(".")[2] for name in names}
     by_ending = {
@@ -85,16 +80,14 @@ def _config(model: Any, sites: list[Site]) -> dict[str, Any]:
     alpha = round(adapter.scale * rank, 9)
     return {
         "peft_type": "LORA",
-        "task_type": next(
-            (task for task, ends in _TASKS.items() if architecture.endswith(ends)), None
-        ),
+        "task_type": getattr(model, "peft_task", None),
         "base_model_name_or_path": getattr(getattr(model, "origin", None), "name", None),
         "r": rank,
         "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
         "lora_dropout": adapter.dropout.rate,
         "target_modules": sorted(endings if short else names),
         "modules_to_save": heads or None,
-        "fan_in_fan_out": architecture.startswith("GPT2"),
+        "fan_in_fan_out": any(isinstance(path, InputsFirst) for path in table.values()),
         "bias": "none",
         "inference_mode": True,
     }
@@ -147,9 +140,8 @@ def for_adapter(
     folder: Path, base: dict[str, Any], cls: Any, overrides: dict[str, Any]
 ) -> tuple[Any, dict[str, Any]]:
     """The class and the config overrides with which an adapter's base model was loaded."""
-    endings = _TASKS.get(_checked(folder).get("task_type") or "", ())
-    family = (name for name, c in CLASSES.items() if c.model_type == base["model_type"])
-    cls = cls or next((name for name in family if name.endswith(endings)), None)
+    if task := _checked(folder).get("task_type"):
+        cls = cls or next((c for c in classes_of(base["model_type"]) if c.peft_task == task), None)
     tensors = adapter_tensors(folder)
     head = next(filter(None, (tensors.get(f"{n}.weight") for n in lora.CLASSIFIER_HEADS)), None)
     return cls, overrides if head is None else {"num_labels": head.shape[0]} | overrides

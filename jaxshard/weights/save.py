@@ -14,7 +14,7 @@ from jaxshard.models.registry import architecture_of
 from jaxshard.paths import local_path
 from jaxshard.training.lora import adapted
 from jaxshard.weights import safetensors_format, staging
-from jaxshard.weights.configs import config_content
+from jaxshard.weights.configs import config_content, exported_tensors
 from jaxshard.weights.folders import MODEL, is_same, write_folder
 from jaxshard.weights.json_files import json_bytes, read_json
 from jaxshard.weights.matching import stored_dtype
@@ -26,7 +26,6 @@ from jaxshard.weights.source import (
     read_files,
     with_other_files,
 )
-from jaxshard.weights.t5_head import with_stored_head
 from jaxshard.weights.tensors import cast
 
 
@@ -61,7 +60,7 @@ def save_pretrained(
     tensors = {
         model.file_prefix + name: t for name, t in cast(stored_tensors(model), dtype).items()
     }
-    tensors = with_stored_head(model.config, tensors)
+    tensors = exported_tensors(model.config, tensors)
     stored = stored_dtype(tensors, model.float32_parts)
     config = config_content(model.config, architecture_of(model), stored)
 

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple, Unpack
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxshard.layers import ColumnParallelLinear, VocabParallelEmbedding
 from jaxshard.layers.base import Normal
@@ -13,12 +14,13 @@ from jaxshard.models import opt, qwen2, t5
 from jaxshard.models.base import ModelOptions
 from jaxshard.models.blip2 import table
 from jaxshard.models.blip2.prompts import Prompt, checked_prompt, spread_labels, with_queries
-from jaxshard.models.blip2.queried import QueriedImages
+from jaxshard.models.blip2.queried import IMAGE_ARGUMENTS, QueriedImages
 from jaxshard.models.blip2.vision import VisionInputs
-from jaxshard.models.language_head import INSIDE_BLIP2
 from jaxshard.models.naming import label_weights, nested
 from jaxshard.models.outputs import BaseModelOutput, Layers, PooledOutput
+from jaxshard.models.samples import Sampler
 from jaxshard.models.text_inputs import TextInputs, checked_tokens, per_token
+from jaxshard.trees import jit_arrays
 
 _LANGUAGE_MODELS: dict[str, Any] = {
     "opt": opt.OPTForCausalLM,
@@ -26,6 +28,7 @@ _LANGUAGE_MODELS: dict[str, Any] = {
     "qwen2": qwen2.Qwen2ForCausalLM,
     "llama": qwen2.LlamaForCausalLM,
 }
+_INSIDE = "language_model."
 _PROMPT_ARGUMENTS = ("input_ids", "attention_mask", "image_placeholders")
 _DECODER_ARGUMENTS = ("decoder_input_ids", "decoder_attention_mask")
 _LOSS_FIELDS = ("loss", "loss_sum", "loss_count", "token_log_probs")
@@ -77,6 +80,7 @@ class Blip2Model(QueriedImages):
 
     unused = tuple(pattern for model in _LANGUAGE_MODELS.values() for pattern in model.unused)
     float32_parts = (*table.FLOAT32_PARTS, *t5.T5ForConditionalGeneration.float32_parts)
+    generation_inputs = IMAGE_ARGUMENTS
 
     def __init__(self, config: Any, **options: Unpack[ModelOptions]) -> None:
         super().__init__(config, **options)
@@ -87,7 +91,8 @@ class Blip2Model(QueriedImages):
                 f"one of these types: {', '.join(_LANGUAGE_MODELS)}."
             )
         self.language_model = _LANGUAGE_MODELS[kind](text, **options)
-        self.is_encoder_decoder = kind == "t5"
+        self.language_model.name_prefix = _INSIDE
+        self.is_encoder_decoder = self.language_model.reads_source
         self.language_projection = ColumnParallelLinear(
             config.qformer_config.hidden_size,
             self.get_input_embeddings().features,
@@ -96,9 +101,7 @@ class Blip2Model(QueriedImages):
             **self.options(options["rngs"]),
         )
         own = table.QUERIED | {"language_projection": "language_projection"}
-        label_weights(
-            self, own | nested(self.language_model.table_for(text), INSIDE_BLIP2, INSIDE_BLIP2)
-        )
+        label_weights(self, own | nested(self.language_model.table_for(text), _INSIDE, _INSIDE))
 
     def get_input_embeddings(self) -> VocabParallelEmbedding:
         return self.language_model.get_input_embeddings()
@@ -107,7 +110,7 @@ class Blip2Model(QueriedImages):
         return self.language_model.get_output_embeddings()
 
     def tied_names(self) -> dict[str, str]:
-        return {INSIDE_BLIP2 + name: own for name, own in self.language_model.tied_names().items()}
+        return {_INSIDE + name: own for name, own in self.language_model.tied_names().items()}
 
     def get_image_features(self, pixel_values: Any, **arguments: Any) -> Any:
         """The image encoder's output."""
@@ -177,6 +180,25 @@ class Blip2Model(QueriedImages):
         embeddings = with_queries(tokens.embedded(self.get_input_embeddings()), is_query, queries)
         return tokens._replace(inputs_embeds=embeddings)
 
+    def generation_prompt(self, ids: Any, mask: Any, **pictured: Any) -> tuple[TextInputs, Any]:
+        """The embedded prompt that the language model continues, and the ids that lead a result."""
+        images, text = self.prepare_images(pictured, ()), self.config.text_config
+        if ids is None:
+            first = getattr(text, "bos_token_id", None)
+            row = [*self.placeholders(), np.ravel(text.eos_token_id)[0] if first is None else first]
+            ids = np.tile(row, (len(images.images), 1))
+        prompt = self.prompt_for(images, {"input_ids": ids, "attention_mask": mask})
+        tokens = TextInputs(prompt.ids, key_mask=prompt.mask)
+        embeddings = _embedded(self, images, tokens, prompt.is_query)
+        # The ids serve the repetition penalty. A query that had no placeholder counts as no token.
+        stand_in = self.placeholders()[0] if prompt.had_placeholders else np.iinfo(np.int32).max
+        seen = np.where(prompt.is_query, stand_in, prompt.ids).astype(np.int32)
+        return TextInputs(seen, embeddings, key_mask=prompt.mask), np.asarray(ids, np.int32)
+
+    def sample_row(self, draw: Sampler) -> dict[str, np.ndarray]:
+        row = super().sample_row(draw)
+        return row | {"labels": row["input_ids"][-draw.length :]}
+
     def execute(self, inputs: _Inputs) -> Blip2Output:
         return self.run(inputs)  # compiled part by part, so that logits can wait to be read
 
@@ -201,6 +223,11 @@ class Blip2Model(QueriedImages):
             language_model_outputs=output,
             **loss,
         )
+
+
+@jit_arrays
+def _embedded(model: Blip2Model, images: VisionInputs, tokens: TextInputs, is_query: Any) -> Any:
+    return model.embed_prompt(tokens, is_query, model.look(images)[1]).inputs_embeds
 
 
 def _kept(logits_to_keep: Any, shown: int) -> int:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Unpack
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from jaxshard.arrays import as_array
@@ -16,6 +17,7 @@ from jaxshard.models.base import ModelOptions, PretrainedModel
 from jaxshard.models.blip2.table import OTHER_PARTS, QFORMER
 from jaxshard.models.naming import label_weights
 from jaxshard.models.outputs import ByLayer, PooledOutput
+from jaxshard.models.samples import Sampler
 from jaxshard.models.text_inputs import per_token
 from jaxshard.trees import is_traced
 
@@ -112,6 +114,12 @@ class Blip2QFormerModel(PretrainedModel):
         self.dropout = Dropout(config.hidden_dropout_prob, rngs=rngs, mesh=self.layout)
         self.stack = LayerStack(group, depth, remat=self.remat, mesh=self.layout, rngs=rngs)
         label_weights(self, self.table)
+
+    def sample_row(self, draw: Sampler) -> dict[str, np.ndarray]:
+        return {
+            "query_embeds": draw.floats(draw.length, self.config.hidden_size),
+            "encoder_hidden_states": draw.floats(draw.length, self.config.encoder_hidden_size),
+        }
 
     def prepare(
         self,

@@ -11,6 +11,7 @@ from jaxshard.models.base import ModelOptions, PretrainedModel
 from jaxshard.models.blip2.qformer import Blip2QFormerModel, QFormerInputs
 from jaxshard.models.blip2.vision import Blip2VisionModel, VisionInputs
 from jaxshard.models.outputs import PooledOutput
+from jaxshard.models.samples import Sampler
 
 IMAGE_ARGUMENTS = ("pixel_values", "interpolate_pos_encoding")
 
@@ -46,6 +47,24 @@ class QueriedImages(PretrainedModel):
     def get_qformer_features(self, pixel_values: Any, **arguments: Any) -> jax.Array:
         """`[batch, queries, hidden]`: what the queries read from each image."""
         return self.look(self.prepare_images({"pixel_values": pixel_values, **arguments}, ()))[1][0]
+
+    def sample_row(self, draw: Sampler) -> dict[str, np.ndarray]:
+        text = draw.tokens(getattr(self.config, self.text_config_name))
+        ids = np.hstack([self.placeholders(), text]).astype(np.int32)
+        return super().sample_row(draw) | {"input_ids": ids, "attention_mask": np.ones_like(ids)}
+
+    def sample_switches(self) -> dict[str, Any]:
+        return {"image_placeholders": bool(self.placeholders())}
+
+    def placeholders(self) -> list[int]:
+        """The ids that stand for one image in a prompt. Older checkpoints have none."""
+        token = self.config.image_token_index
+        return [] if token is None else [token] * self.config.num_query_tokens
+
+    def tokens_in(self, part: str, length: int) -> int:
+        return (
+            self.config.num_query_tokens if part == "qformer" else super().tokens_in(part, length)
+        )
 
     def resized(self, name: str, stored: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
         return self.vision_model.resized(name, stored, shape)

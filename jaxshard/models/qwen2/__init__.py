@@ -11,6 +11,7 @@ from jaxshard.models.qwen2.model import (
     Qwen2ForTokenClassification,
     Qwen2Model,
 )
+from jaxshard.models.registry import register
 
 __all__ = [
     "LlamaForCausalLM",
@@ -23,3 +24,6 @@ __all__ = [
     "Qwen2ForTokenClassification",
     "Qwen2Model",
 ]
+
+register(Qwen2ForCausalLM, Qwen2Model, Qwen2ForSequenceClassification, Qwen2ForTokenClassification)
+register(LlamaForCausalLM, LlamaModel, LlamaForSequenceClassification, LlamaForTokenClassification)

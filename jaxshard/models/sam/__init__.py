@@ -1,5 +1,6 @@
 """Segment Anything: the model, and what turns its logits into masks."""
 
+from jaxshard.models.registry import register
 from jaxshard.models.sam.encoder import SamVisionLayer, SamVisionModel
 from jaxshard.models.sam.losses import dice_loss, focal_loss, iou_loss
 from jaxshard.models.sam.masks import post_process_masks
@@ -18,3 +19,5 @@ __all__ = [
     "pad_prompts",
     "post_process_masks",
 ]
+
+register(SamModel, SamVisionModel)

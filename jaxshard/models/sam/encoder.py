@@ -140,6 +140,13 @@ class SamVisionModel(SingleStack):
             attentions=jax.tree.map(lambda a: jax.lax.collapse(a, 0, 2), gathered["attentions"]),
         )
 
+    def resize_processor(self, settings: dict[str, Any]) -> None:
+        """SAM's scales the longer edge, and pads images and masks."""
+        sizes = {"": pair(self.config.image_size), "mask_": [4 * side for side in self.grid]}
+        for prefix, (height, width) in sizes.items() if "size" in settings else ():
+            settings[f"{prefix}size"] = {"longest_edge": max(height, width)}
+            settings[f"{prefix}pad_size"] = {"height": height, "width": width}
+
     def resized(self, name: str, stored: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
         if name.endswith("pos_embed"):
             return resize_grid(stored[0], self.grid)[None]

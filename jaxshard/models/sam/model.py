@@ -19,6 +19,7 @@ from jaxshard.models.sam.mask_decoder import MaskDecoder
 from jaxshard.models.sam.prompt_encoder import PromptEncoder
 from jaxshard.models.sam.prompts import Prompts, checked_prompts
 from jaxshard.models.sam.table import FOURIER, WHOLE
+from jaxshard.models.samples import Sampler
 from jaxshard.trees import inspected
 
 _PROMPTS = ("input_points", "input_labels", "input_boxes", "input_masks")
@@ -196,6 +197,17 @@ class SamModel(SingleStack):
 
     def tied_names(self) -> dict[str, str]:
         return {"prompt_encoder.shared_embedding.positional_embedding": FOURIER}
+
+    def sample_row(self, draw: Sampler) -> dict[str, np.ndarray]:
+        side = self.config.vision_config.image_size
+        return super().sample_row(draw) | {
+            "input_points": draw.random.uniform(0, side, (1, 2, 2)).astype(np.float32),
+            "input_labels": np.ones((1, 2), np.int32),
+            "labels": (draw.floats(1, *self.mask_size) > 0).astype(np.float32),
+        }
+
+    def resize_processor(self, settings: dict[str, Any]) -> None:
+        self.vision_encoder.resize_processor(settings)
 
     def resized(self, name: str, stored: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
         return self.vision_encoder.resized(name, stored, shape)

@@ -1,5 +1,6 @@
 """SigLIP, and its vision transformer from plain sizes."""
 
+from jaxshard.models.registry import register
 from jaxshard.models.siglip.model import SiglipModel, sigmoid_loss
 from jaxshard.models.siglip.text import SiglipTextModel
 from jaxshard.models.siglip.transformer import AttentionPool, SiglipEncoderLayer, VisionTransformer
@@ -15,3 +16,5 @@ __all__ = [
     "VisionTransformer",
     "sigmoid_loss",
 ]
+
+register(SiglipModel, SiglipForImageClassification, SiglipTextModel, SiglipVisionModel)

@@ -12,6 +12,7 @@ from jaxshard.layers.outputs import Output, loss_fields
 from jaxshard.models.base import ModelOptions, PretrainedModel
 from jaxshard.models.naming import label_weights
 from jaxshard.models.outputs import PooledOutput
+from jaxshard.models.samples import Sampler
 from jaxshard.models.siglip.table import BOTH, BUFFERS
 from jaxshard.models.siglip.text import SiglipTextModel
 from jaxshard.models.siglip.vision import SiglipVisionModel
@@ -108,6 +109,12 @@ class SiglipModel(PretrainedModel):
             vision_model_output=vision,
             **loss,
         )
+
+    def sample_row(self, draw: Sampler) -> dict[str, np.ndarray]:
+        return super().sample_row(draw) | self.text_model.sample_row(draw)
+
+    def tokens_in(self, part: str, length: int) -> int:
+        return getattr(self, part).tokens_in(part, length)
 
     def resized(self, name: str, stored: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
         return self.vision_model.resized(name, stored, shape)

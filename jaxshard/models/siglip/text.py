@@ -12,6 +12,7 @@ from jaxshard.layers.base import Normal
 from jaxshard.models.base import ModelOptions, SingleStack
 from jaxshard.models.naming import label_weights
 from jaxshard.models.outputs import NOT_GATHERED, ByLayer, PooledOutput
+from jaxshard.models.samples import Sampler
 from jaxshard.models.siglip.table import BUFFERS, LOGITS, TEXT
 from jaxshard.models.siglip.transformer import SiglipEncoderLayer
 from jaxshard.models.siglip.vision import encoder_sizes
@@ -69,6 +70,12 @@ class SiglipTextModel(SingleStack):
                 position_ids=np.broadcast_to(np.arange(length, dtype="i"), inputs.shape)
             )
         return inputs._replace(wanted=wanted)
+
+    def sample_row(self, draw: Sampler) -> dict[str, np.ndarray]:
+        return {"input_ids": draw.tokens(self.config, self.config.max_position_embeddings)}
+
+    def tokens_in(self, part: str, length: int) -> int:
+        return self.config.max_position_embeddings
 
     def embed(self, inputs: TextInputs) -> jax.Array:
         return self.token_embedding(inputs.input_ids) + self.position_embedding(inputs.position_ids)

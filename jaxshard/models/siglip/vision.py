@@ -14,6 +14,7 @@ from jaxshard.models.classification import classification_loss, sequence_labels
 from jaxshard.models.naming import label_weights
 from jaxshard.models.outputs import NOT_GATHERED, ByLayer, ClassifierOutput, PooledOutput
 from jaxshard.models.pixels import ImageInputs, channels_last
+from jaxshard.models.samples import Sampler
 from jaxshard.models.siglip.table import BUFFERS, CLASSIFIER, LOGITS, VISION
 from jaxshard.models.siglip.transformer import VisionTransformer
 
@@ -120,6 +121,9 @@ class SiglipForImageClassification(SingleStack):
         logits = self.classifier(self.vision_model.transformer.norm(hidden).mean(1))
         loss = classification_loss(logits, inputs.labels, inputs.problem) if inputs.problem else {}
         return ClassifierOutput(logits=logits, **loss, **by_layer.fields(hidden))
+
+    def sample_row(self, draw: Sampler) -> dict[str, np.ndarray]:
+        return super().sample_row(draw) | {"labels": np.zeros((), np.int32)}
 
     def is_head(self, name: str) -> bool:
         return name.startswith("classifier.")

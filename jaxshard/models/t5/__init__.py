@@ -1,5 +1,8 @@
 """T5 and Flan-T5."""
 
+from jaxshard.models.registry import register
 from jaxshard.models.t5.model import T5ForConditionalGeneration
 
 __all__ = ["T5ForConditionalGeneration"]
+
+register(T5ForConditionalGeneration)

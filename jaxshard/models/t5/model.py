@@ -13,8 +13,14 @@ from jaxshard.models.base import ModelOptions, Wanted
 from jaxshard.models.language_head import LanguageHead
 from jaxshard.models.naming import label_weights
 from jaxshard.models.outputs import BaseModelOutput, ByLayer, Layers
-from jaxshard.models.t5 import table
-from jaxshard.models.t5.inputs import ARGUMENTS, Seq2SeqInputs, masked_tokens, seq2seq_inputs
+from jaxshard.models.t5 import head, table
+from jaxshard.models.t5.inputs import (
+    ARGUMENTS,
+    Seq2SeqInputs,
+    masked_tokens,
+    seq2seq_inputs,
+    start_token,
+)
 from jaxshard.models.t5.tower import T5Tower
 from jaxshard.models.text_inputs import TextInputs
 
@@ -36,11 +42,6 @@ class Seq2SeqOutput(Output):
     cache: Any = None
 
 
-def has_own_head(config: Any) -> bool:
-    """transformers 5 calls every T5 tied. Loading sets `separate_head` by the checkpoint."""
-    return getattr(config, "separate_head", not config.scale_decoder_outputs)
-
-
 class T5ForConditionalGeneration(LanguageHead):
     """T5 and Flan-T5.
 
@@ -54,6 +55,11 @@ class T5ForConditionalGeneration(LanguageHead):
 
     model_type, unused, float32_parts = "t5", table.UNUSED, table.FLOAT32_PARTS
     positional = ("input_ids", "attention_mask", "decoder_input_ids")
+    former_names, peft_task = ("T5WithLMHeadModel",), "SEQ_2_SEQ_LM"
+    generation_inputs, reads_source = ("decoder_input_ids",), True
+    settle_config = staticmethod(head.settle)
+    exported_fields = staticmethod(head.exported_fields)
+    exported_tensors = staticmethod(head.exported_tensors)
 
     def __init__(self, config: Any, **options: Unpack[ModelOptions]) -> None:
         super().__init__(config, **options)
@@ -71,7 +77,7 @@ class T5ForConditionalGeneration(LanguageHead):
         )
         self.output_scale = config.d_model**-0.5 if config.scale_decoder_outputs else 1.0
         head_init = Normal(init.std * config.d_model**-0.5 / self.output_scale)
-        self.build_language_head(not has_own_head(config), head_init, shared)
+        self.build_language_head(not head.has_own_head(config), head_init, shared)
         self.config.separate_head = not self.tied
         label_weights(self, self.table_for(config))
 
@@ -143,6 +149,9 @@ class T5ForConditionalGeneration(LanguageHead):
             hidden, fields["cache"] = self.extend(target)
             hidden = self.finish(hidden)
         return Seq2SeqOutput(**fields, **self.scored(hidden, hidden, target.labels, shift=False))
+
+    def start_token(self) -> int:
+        return start_token(self.config)
 
     def with_source(self, cache: KVCache, source: TextInputs) -> KVCache:
         """An empty cache that remembers the encoder's output."""
