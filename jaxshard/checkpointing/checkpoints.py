@@ -40,7 +40,7 @@ class Checkpoints:
         self.folder, self.keep = self._shelf.location, keep
         self._lock: Lock | None = None
         self._pending: concurrent.futures.Future | None = None
-        self._newest_seen: int | None = None  # in the folder, at our last save or restore
+        self._newest_seen: int | None = None  # in the folder, when we last looked
         self._found_damaged: set[int] = set()
 
     def __enter__(self) -> Self:
@@ -53,7 +53,9 @@ class Checkpoints:
     def steps(self) -> list[int]:
         """The steps that were saved whole, in order. It waits for a save in progress."""
         self.wait()
-        return self._shelf.survey()[0]
+        listed = self._shelf.survey()[0]
+        self._newest_seen = max(listed, default=-1)
+        return listed
 
     @property
     def latest_step(self) -> int | None:
@@ -135,8 +137,8 @@ class Checkpoints:
             fate = team.first(functools.partial(self._try_setting_aside, damage))
             warnings.warn(
                 printable(
-                    f"RESTORED THE EARLIER STEP {max(left)}. {' '.join(damage.values())} {fate} "
-                    f"The steps before it are {[n for n in listed if n < min(damage)]}."
+                    f"RESTORED THE EARLIER STEP {max(left)}, the newest of {sorted(left)}. "
+                    f"{' '.join(damage.values())} {fate}"
                 ),
                 stacklevel=3,
             )
@@ -177,7 +179,10 @@ class Checkpoints:
             with contextlib.ExitStack() as stack:
                 if self._lock is None:
                     stack.callback(self._shelf.lock(wait=False).release)
-                return f"What is damaged now lies in {some(map(self._shelf.set_aside, steps))}."
+                # A writer may have been here since, and saved these steps anew.
+                still = [step for step in steps if damage_in(self._shelf, step)]
+                names = some(map(self._shelf.set_aside, still))
+                return f"What is damaged now lies in {names}." if still else "It is whole again."
         except (OSError, ValueError):
             return "What is damaged stays where it is, until a save sets it aside."
 
@@ -207,7 +212,11 @@ class Checkpoints:
                 f"{self.folder}/{number} holds {some(names)}, which would be deleted as an old "
                 "step. Move that away, or choose another folder."
             )
-        if not had_lock and self._newest_seen is not None and max([0, *listed]) > self._newest_seen:
+        if (
+            not had_lock
+            and self._newest_seen is not None
+            and max([-1, *listed]) > self._newest_seen
+        ):
             raise FileExistsError(
                 f"Another run has saved step {listed[-1]} in {self.folder} since this one was "
                 "there. Restore that step, or use another folder."
@@ -228,7 +237,7 @@ class Checkpoints:
 
     def _write(self, team: Team, step: int, shares: list[Share], manifest: bytes) -> None:
         try:
-            write_step(team, self._shelf, step, shares, manifest)
+            write_step(team, self._shelf, self._lock, step, shares, manifest)
             team.first(functools.partial(self._publish, step))
         except Exception as error:
             # A program may end without the call that would raise this.

@@ -1,9 +1,11 @@
 """One writer at a time, with no lock that outlives its holder."""
 
 import contextlib
+import errno
 import secrets
 import threading
 import time
+import warnings
 import weakref
 from pathlib import Path
 from typing import Any, Protocol
@@ -39,6 +41,13 @@ class FolderLock:
             self._lock.acquire(timeout=_GRACE_SECONDS * wait)
         except filelock.Timeout:
             raise busy(folder) from None
+        except OSError as error:
+            if error.errno not in (errno.ENOLCK, errno.EOPNOTSUPP):
+                raise
+            warnings.warn(
+                f"{folder} lies on a file system without locks, so nothing keeps a second run out.",
+                stacklevel=2,
+            )
 
     def confirm(self) -> None:
         """It cannot be lost."""

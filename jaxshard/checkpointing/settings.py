@@ -10,6 +10,7 @@ import types
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 from flax import nnx
 
 from jaxshard.checkpointing.state import State
@@ -23,7 +24,7 @@ from jaxshard.trees import dotted, named_variables
 _FREE_IN_CONFIG = re.compile(
     r"drop|dtype|init|label|^_|^(output|return|summary|chunk_size)_|(bos|eos|pad|sep)_token_id"
     r"|^(architectures|transformers_version|use_cache|task_specific_params|n_ctx|type)$"
-    r"|^(gradient_checkpointing|pretraining_tp|problem_type|reorder_and_upcast_attn)$"
+    r"|^(gradient_checkpointing|pretraining_tp|reorder_and_upcast_attn)$"
 )
 _OF_LAYERS = (
     *("head_dim", "causal", "window", "scale", "rotary", "epsilon", "activation"),
@@ -53,7 +54,7 @@ def check(saved: Any, now: Any, allowed: bool | str | Iterable[str], where: str)
     changes: dict[str, str] = {}
     for prefix, settings in now.items():
         for name, before, after in _differences(saved.get(prefix, {}), settings):
-            if not any(f".{each}." in f".{prefix}.{name}." for each in names):
+            if not any(f".{each}." in f".{name}." or each == f"{prefix}.{name}" for each in names):
                 change = f"{prefix}.{name} was {before!r} and is {after!r}"
                 changes.setdefault(name.rpartition(".")[2], change)
     if changes:
@@ -137,7 +138,13 @@ def _transformations(value: Any, seen: set[int]) -> Iterator[tuple[str, dict[str
         values = {name: cell.cell_contents for name, cell in cells if cell != _EMPTY_CELL}
     else:
         return
-    values = {name: held for name, held in values.items() if not _LEARNING_RATE.search(name)}
+    if every_k := values.get("_every_k_schedule"):  # of `MultiSteps`
+        values["every_k"] = int(every_k(0))
+    values = {
+        name: held.item() if isinstance(held, np.generic) else held
+        for name, held in values.items()
+        if not _LEARNING_RATE.search(name)
+    }
     if factory := values.get("inner_factory"):  # of `inject_hyperparams`
         values["inner_factory"] = getattr(factory, "__name__", None)
     yield function.__qualname__.partition(".")[0], values

@@ -54,7 +54,9 @@ class Shelf(abc.ABC):
         found = {int(n): held for n, held in self.contents().items() if _is_number(n)}
         others = {step: sorted(held - _OF_A_STEP - {MANIFEST}) for step, held in found.items()}
         listed = sorted(step for step, held in found.items() if MANIFEST in held)
-        broken = sorted(step for step in found if step not in listed and not others[step])
+        broken = sorted(
+            step for step in found if found[step] and step not in listed and not others[step]
+        )
         return listed, broken, {step: names for step, names in others.items() if names}
 
     def set_aside(self, step: int) -> str:
@@ -119,7 +121,10 @@ class _Folder(Shelf):
         self._path(step, True).rename(self._path(step, False))
 
     def discard_unfinished(self) -> None:
-        for pattern in (f"{self._UNFINISHED}*", "*.orbax-checkpoint-tmp*"):  # version 1 left those
+        for pattern in (
+            f"{self._UNFINISHED}*",
+            "[0-9]*.orbax-checkpoint-tmp*",
+        ):  # version 1 left those
             for path in self.location.glob(pattern):
                 if path.is_symlink():
                     path.unlink()

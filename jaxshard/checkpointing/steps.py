@@ -45,12 +45,25 @@ def damage_in(shelf: Shelf, step: int) -> str | None:
 
 
 def write_step(
-    team: Team, shelf: Shelf, step: int, shares: list[arrays_format.Share], manifest: bytes
+    team: Team,
+    shelf: Shelf,
+    lock: Any,
+    step: int,
+    shares: list[arrays_format.Share],
+    manifest: bytes,
 ) -> None:
-    """Leaves the step unfinished, but read back and found whole. Every process calls this."""
+    """Leaves the step unfinished, but read back and found whole. Every process calls this.
+
+    The first has the lock. In a bucket it may lose it, and must then leave its successor's step be.
+    """
     store = shelf.store(step, finished=False)
 
+    def begin() -> None:
+        lock.confirm()
+        shelf.begin(step)
+
     def join() -> None:
+        lock.confirm()
         arrays_format.join(store / STATE, (share.name for share in shares), jax.process_count())
         store[MANIFEST] = manifest
 
@@ -69,7 +82,7 @@ def write_step(
     def attempt(function: Callable[..., None], *arguments: Any) -> Callable[[], None]:
         return stores.writing(shelf.location)(functools.partial(function, *arguments))
 
-    team.first(attempt(shelf.begin, step))
+    team.first(attempt(begin))
     team.each(
         attempt(arrays_format.write, store / STATE, shares, jax.process_index(), _BUFFER_BYTES)
     )

@@ -190,7 +190,7 @@ def merge_lora(model: Any) -> None:
 def _untie(model: Any, owner: Any) -> Any:
     owner.untie()
     for _, module in nnx.iter_modules(model):
-        if isinstance(module, PretrainedModel) and getattr(module, "language_model", 0) is owner:
+        if isinstance(module, PretrainedModel) and owner is vars(module).get("language_model"):
             module.reconfigure(**{module.text_config_name: owner.config})
     return owner.lm_head
 

@@ -13,6 +13,7 @@ import huggingface_hub
 from huggingface_hub import errors
 from huggingface_hub.utils import filter_repo_objects
 
+from jaxshard.paths import local_path
 from jaxshard.weights.progress import ProgressBar
 
 HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only")
@@ -28,31 +29,39 @@ def could_be_repository(source: str) -> bool:
 
 
 def download(
-    repository: str, patterns: list[str], subfolder: str | None = None, **options: Any
+    repository: str,
+    needed: list[str],
+    wanted: list[str],
+    subfolder: str | None = None,
+    **options: Any,
 ) -> Path:
-    """The folder that then holds the matching files or, failing that, those that were cached."""
-    names = [Path(subfolder or "", pattern).as_posix() for pattern in patterns]
+    """The folder that then holds the matching files, or at least those that are `needed`."""
+    if options.get("cache_dir") is not None:
+        options["cache_dir"] = local_path(options["cache_dir"])
+
+    def snapshot(patterns: list[str]) -> Path:
+        found = huggingface_hub.snapshot_download(
+            repository,
+            allow_patterns=_inside(subfolder, patterns),
+            tqdm_class=ProgressBar,
+            **options,
+        )
+        return Path(found, subfolder or "")
+
     with _explained(repository, options):
         try:
-            snapshot = huggingface_hub.snapshot_download(
-                repository,
-                allow_patterns=_inside(subfolder, patterns),
-                tqdm_class=ProgressBar,
-                **options,
-            )
-        except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
-            raise
+            return snapshot(needed + wanted)
         except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
-            if (cached := _cached_folder(repository, names, options)) is None:
-                raise
-            if answer := _answer_in(error):
-                warnings.warn(
-                    f"The hub answered {answer} for {repository!r}, so this uses what is cached. "
-                    "Tokenizer or generation files may be missing; load it again later.",
-                    stacklevel=2,
-                )
-            return cached
-    return Path(snapshot, subfolder or "")
+            answer = _answer_in(error)
+        # The client refuses a cache that lacks any match, even a tokenizer that nobody needs.
+        folder = snapshot(needed)
+    if answer:
+        warnings.warn(
+            f"The hub answered {answer} for {repository!r}. Tokenizer or generation files may be "
+            "missing; load it again later.",
+            stacklevel=2,
+        )
+    return folder
 
 
 def fetch(
@@ -123,10 +132,3 @@ def _answer_in(error: BaseException | None) -> str | None:
     if (status := getattr(getattr(error, "response", None), "status_code", None)) is None:
         return _answer_in(error.__cause__)
     return f"{status} ({http.client.responses.get(status, 'an error')})"
-
-
-def _cached_folder(repository: str, names: list[str], options: dict[str, Any]) -> Path | None:
-    """The hub client refuses a cache that lacks any match, even a tokenizer that nobody needs."""
-    where = {key: options.get(key) for key in ("cache_dir", "revision")}
-    found = (huggingface_hub.try_to_load_from_cache(repository, name, **where) for name in names)
-    return next((Path(path).parent for path in found if isinstance(path, str)), None)

@@ -32,7 +32,12 @@ TOKENIZER_FILES = (
 )
 # The files that follow a model when it is saved.
 COMPANIONS = (*TOKENIZER_FILES, "generation_config.json", "*processor_config.json")
-_SMALL = [CONFIG, ADAPTER_CONFIG, orbax_format.MANIFEST, *weight_files.STANDARD[1::2], *COMPANIONS]
+_DECISIVE = [
+    CONFIG,
+    ADAPTER_CONFIG,
+    orbax_format.MANIFEST,
+]  # whether each is there says what to load
+_OTHER_SMALL = [*weight_files.STANDARD[1::2], *COMPANIONS]
 
 
 @dataclasses.dataclass
@@ -110,7 +115,8 @@ class _Place:
                 return cls(folder, hub_options)
             source = folder
         elif isinstance(source, str) and hub.could_be_repository(source):
-            return cls(hub.download(source, _SMALL, **hub_options), hub_options, None, source)
+            folder = hub.download(source, _DECISIVE, _OTHER_SMALL, **hub_options)
+            return cls(folder, hub_options, None, source)
         raise FileNotFoundError(
             f"There is no folder {str(source)!r}. Give the folder that holds {CONFIG}, or a hub id "
             "like 'openai-community/gpt2'."

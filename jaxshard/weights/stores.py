@@ -19,7 +19,7 @@ _MAY_PASS = re.compile(
     r"^(UNAVAILABLE|DEADLINE|PERMISSION|UNAUTHENTICATED|RESOURCE|ABORTED|CANCELLED)"
     r"|\[curl_code=|\[http_response_code='(?!404|416)"
 )
-_SYSTEM_ERROR = re.compile(r"\[OS error (\d+): \w* ?([^]]+)\]")
+_SYSTEM_ERROR = re.compile(r"\[os_error_code='(\d+)'")
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
 
@@ -72,10 +72,10 @@ def writing(where: Any) -> Iterator[None]:
 
 def cause_of(error: Exception) -> str:
     """The readable part of one of TensorStore's very long messages."""
-    if system := _SYSTEM_ERROR.search(str(error)):
-        return system[2]
+    if number := _number_of(error):
+        return os.strerror(number)
     text = re.split(r" \[(?:source locations|\w+=')", str(error))[0]
-    return printable(text.rpartition('": ')[2][-200:])  # after the last file that it names
+    return printable(text.rpartition('": ')[2][:300])  # after the last file that it names
 
 
 def _number_of(error: Exception) -> int | None:

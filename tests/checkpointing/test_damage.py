@@ -54,7 +54,7 @@ def test_the_run_goes_on_from_the_newest_whole_step(place):
         with pytest.raises(ValueError, match=r"'model\.[abc]' in step 3 .* are \[1, 2\]"):
             checkpoints.restore(model := Tables(9), step=3)
         assert holds(model, 9) and checkpoints.steps == [1, 2, 3]
-        with pytest.warns(UserWarning, match=r"STEP 2\. 'model\.[abc]' in step 3.*'3.damaged'"):
+        with pytest.warns(UserWarning, match=r"STEP 2.* 'model\.[abc]' in step 3.*'3.damaged'"):
             assert checkpoints.restore(model) == (2, "extra 2") and holds(model, 2)
         assert checkpoints.steps == [1, 2]
         checkpoints.save(3, Tables(3))
@@ -105,6 +105,27 @@ def test_a_step_that_is_pruned_while_it_is_read_is_no_damage(tmp_path, monkeypat
     monkeypatch.setattr(state.State, "fill", overtaken)
     with warnings.catch_warnings(action="error", category=UserWarning):
         assert js.Checkpoints(tmp_path).restore(Tables())[0] == 2
+
+
+def test_a_reader_spares_a_step_that_was_saved_anew_meanwhile(tmp_path, monkeypatch):
+    fill = state.State.fill
+
+    def overtaken(*arguments):
+        fill(*arguments)
+        saved_steps(tmp_path, 2, keep=1)
+
+    flip_a_bit(saved_steps(tmp_path, 1, 2), 2)
+    monkeypatch.setattr(state.State, "fill", overtaken)
+    with pytest.warns(UserWarning, match="damaged"):
+        js.Checkpoints(tmp_path).restore(Tables())
+    assert js.Checkpoints(tmp_path).steps == [2]
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_an_empty_folder_is_no_damaged_step(tmp_path):
+    (saved_steps(tmp_path, 1) / "2").mkdir()
+    assert js.Checkpoints(tmp_path).restore(Tables())[0] == 1
+    assert js.Checkpoints(saved_steps(tmp_path, 2)).steps == [1, 2]
 
 
 def test_a_file_that_cannot_be_opened_just_now_is_no_damage(tmp_path):

@@ -118,6 +118,8 @@ OPTIMIZERS = [
         optax.contrib.schedule_free_adamw,
     ),
     lambda rate: optax.adam(rate, b2=0.95),
+    lambda rate: optax.adam(rate, b2=np.float32(0.5)),
+    lambda rate: optax.MultiSteps(optax.adam(rate), 8),
     lambda rate: optax.sgd(rate, 0.9),
     lambda rate: optax.chain(optax.clip_by_global_norm(1), optax.adam(rate)),
     lambda rate: optax.MultiSteps(optax.adam(rate), 2),
@@ -138,6 +140,12 @@ def test_optimizers_are_told_apart_and_learning_rates_are_not():
         for other in (other for other in records if other is not own):
             with pytest.raises(ValueError, match="optimizer"):
                 settings.check(own, other, (), "it")
+
+
+def test_allowing_another_optimizer_does_not_allow_other_numbers():
+    before, after = (record(Tables(), each) for each in (optax.adam(1), optax.adamw(1, b2=0.9)))
+    with pytest.raises(ValueError, match=r"allow_changes=\['b2'\]"):
+        settings.check(before, after, ["optimizer"], "it")
 
 
 def test_a_schedule_may_replace_a_constant_rate_and_starts_at_the_step(tmp_path):

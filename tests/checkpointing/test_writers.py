@@ -1,5 +1,6 @@
 """Two runs in one place, and a run that dies."""
 
+import errno
 import itertools
 import os
 import shutil
@@ -9,7 +10,8 @@ import pytest
 
 import jaxshard as js
 from jaxshard.checkpointing import locks, shelves
-from jaxshard.weights import stores
+from jaxshard.checkpointing.state import State
+from jaxshard.weights import arrays_format, stores
 from tests.support import run_python
 from tests.support.steps import Tables, holds, saved_steps
 
@@ -62,15 +64,38 @@ def test_a_killed_run_leaves_no_lock_and_no_half_step(place):
 
 
 @pytest.mark.parametrize("place", ["gs"], indirect=True)
-def test_a_writer_that_stood_still_and_was_replaced_adds_no_step(place, monkeypatch):
-    with js.Checkpoints(place) as stalled:
-        with monkeypatch.context() as patch:
-            patch.setattr(locks, "_keep_alive", lambda _: None)
-            stalled.save(1, Tables())
-            stalled.wait()
-        saved_steps(place, 2)
-        with pytest.raises(FileExistsError, match="Another run"):
-            stalled.save(3, Tables())
+@pytest.mark.parametrize("stalls_in", [(State, "shares"), (arrays_format, "write")])
+def test_a_writer_that_stood_still_leaves_its_successor_s_step_be(stalls_in, place, monkeypatch):
+    original = getattr(*stalls_in)
+
+    def overtaken(*arguments):
+        monkeypatch.setattr(*stalls_in, original)
+        saved_steps(place, 1)
+        return original(*arguments)
+
+    monkeypatch.setattr(locks, "_keep_alive", lambda _: None)
+    monkeypatch.setattr(*stalls_in, overtaken)
+    with pytest.raises(FileExistsError, match="Another run"), js.Checkpoints(place) as stalled:
+        stalled.save(1, Tables(9))
+    js.Checkpoints(place).restore(model := Tables())
+    assert holds(model, 1)
+
+
+def test_of_two_fresh_runs_the_slower_is_refused(tmp_path):
+    with js.Checkpoints(tmp_path) as slower:
+        assert slower.latest_step is None
+        saved_steps(tmp_path, 0)
+        with pytest.raises(FileExistsError, match="has saved step 0"):
+            slower.save(10, Tables())
+
+
+def test_a_file_system_without_locks_still_serves(tmp_path, monkeypatch):
+    def refuse(*_, **__):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(locks.filelock.FileLock, "acquire", refuse)
+    with pytest.warns(UserWarning, match="without locks"):
+        assert js.Checkpoints(saved_steps(tmp_path, 1)).steps == [1]
 
 
 class Death(BaseException):
@@ -127,7 +152,7 @@ def test_a_bucket_unlists_a_step_before_it_deletes_it(place, monkeypatch):
 
 @pytest.mark.parametrize("scheme", ["gs", "s3"])
 def test_a_bucket_that_is_not_there_is_named(scheme, servers):
-    with pytest.raises(OSError, match="Cannot .*no-such.*bucket's name"):
+    with pytest.raises(OSError, match="no-such.*(NOT_FOUND|bucket's name)"):
         saved_steps(f"{scheme}://no-such/run", 1)
     with pytest.raises(ValueError, match="no valid bucket"):
         js.Checkpoints(f"{scheme}://")

@@ -91,6 +91,8 @@ def test_an_old_repository_falls_back_to_its_bin(hub):
 
 
 def test_refusals(hub):
+    with pytest.raises(ValueError, match="is a URL"):
+        js.from_pretrained("a/b", cache_dir="gs://bucket/cache")
     with pytest.raises(PermissionError, match="gated. Accept its terms"):
         js.from_pretrained("a/gated")
     with pytest.raises(FileNotFoundError, match="no such model. Check its spelling"):
@@ -117,6 +119,15 @@ def test_the_hub_s_trouble_is_reported_as_such(status, failing, hub, saved, monk
     js.from_pretrained("a/b")
     hub.fails = lambda path: True
     assert_close(js.state_dict(js.from_pretrained("a/b")), saved[1], 0)
+
+
+@pytest.mark.parametrize("name", ["config.json", "adapter_config.json", "jaxshard.json"])
+def test_a_file_that_decides_what_to_load_must_come(name, hub, monkeypatch):
+    monkeypatch.setattr(time, "sleep", lambda _: None)
+    hub.files.setdefault(name, b"{}")
+    hub.status, hub.fails = 503, lambda path: path.endswith(f"/{name}")
+    with pytest.raises(ConnectionError, match="answered 503"):
+        js.from_pretrained("a/b")
 
 
 def test_a_tokenizer_that_fails_to_come_is_reported(hub, monkeypatch):

@@ -141,11 +141,7 @@ class SamVisionModel(SingleStack):
         )
 
     def resize_processor(self, settings: dict[str, Any]) -> None:
-        """SAM's scales the longer edge, and pads images and masks."""
-        sizes = {"": pair(self.config.image_size), "mask_": [4 * side for side in self.grid]}
-        for prefix, (height, width) in sizes.items() if "size" in settings else ():
-            settings[f"{prefix}size"] = {"longest_edge": max(height, width)}
-            settings[f"{prefix}pad_size"] = {"height": height, "width": width}
+        settings |= processor_sizes(self.config.image_size, self.config.patch_size)
 
     def resized(self, name: str, stored: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
         if name.endswith("pos_embed"):
@@ -153,3 +149,13 @@ class SamVisionModel(SingleStack):
         return (
             resize_matrix(len(stored), shape[0], "linear") @ stored if ".rel_pos_" in name else None
         )
+
+
+def processor_sizes(image_size: Any, patch_size: Any) -> dict[str, Any]:
+    """The settings of SAM's processor, which scales the longer edge and pads images and masks."""
+    image, settings = pair(image_size), {}
+    mask = [4 * (side // patch) for side, patch in zip(image, pair(patch_size), strict=True)]
+    for prefix, (height, width) in (("", image), ("mask_", mask)):
+        settings[f"{prefix}size"] = {"longest_edge": max(height, width)}
+        settings[f"{prefix}pad_size"] = {"height": height, "width": width}
+    return settings

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxshard.weights.configs import with_image_size
+from jaxshard.models.sam.encoder import processor_sizes
 from jaxshard.weights.json_files import json_bytes
 from jaxshard.weights.layouts.base import Foreign, Translated, count_numbered, renamed
 from jaxshard.weights.tensors import Tensor
@@ -36,7 +36,6 @@ _RULES = {
 _PROCESSOR = {
     "image_processor_type": "SamImageProcessor",
     "processor_class": "SamProcessor",
-    "size": {"longest_edge": 1024},
 }
 
 
@@ -44,10 +43,8 @@ def translate(found: Foreign) -> Translated:
     tensors = {renamed(name, _RULES): tensor for name, tensor in found.parts[0].items()}
     config = found.config_of("sam") or _config(tensors)
     vision = {"image_size": 1024, "patch_size": 16} | config.get("vision_config", {})
-    files = {"preprocessor_config.json": json_bytes(_PROCESSOR)}
-    return Translated(
-        config, tensors, with_image_size(files, vision["image_size"], vision["patch_size"])
-    )
+    processor = _PROCESSOR | processor_sizes(vision["image_size"], vision["patch_size"])
+    return Translated(config, tensors, {"preprocessor_config.json": json_bytes(processor)})
 
 
 def _config(tensors: dict[str, Tensor]) -> dict[str, Any]:
