@@ -16,10 +16,10 @@ import numpy as np
 import transformers
 
 from benchmarks.processes import measured
-from jaxshard.weights import safetensors_format
+from jaxshard.formats import safetensors_format
+from jaxshard.formats.tensors import Tensor
 from jaxshard.weights.load import abstract_model
 from jaxshard.weights.parameters import stored_parameters
-from jaxshard.weights.tensors import Tensor
 
 _LAYER_BYTES, _TABLES_BYTES = 0.354e9, 0.524e9
 _LOAD = "import sys, jax, jaxshard; jax.block_until_ready(jaxshard.from_pretrained(sys.argv[1]))"

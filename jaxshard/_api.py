@@ -47,11 +47,12 @@ from jaxshard.training.gradients import value_and_grad
 from jaxshard.training.lora import add_lora, merge_lora, without_lora
 from jaxshard.training.packing import pack
 from jaxshard.training.vocabulary import resize_token_embeddings
+from jaxshard.weights.adapters import load_lora, save_lora
 from jaxshard.weights.from_torch import from_torch
 from jaxshard.weights.load import from_config, from_pretrained
 from jaxshard.weights.parameters import state_dict
-from jaxshard.weights.peft_format import load_lora, save_lora
 from jaxshard.weights.save import save_pretrained
+from jaxshard.weights.state_dicts import load_state_dict
 
 __all__ = [
     "Blip2ForConditionalGeneration",
@@ -100,6 +101,7 @@ __all__ = [
     "generate",
     "layers",
     "load_lora",
+    "load_state_dict",
     "make_mesh",
     "merge_lora",
     "models",

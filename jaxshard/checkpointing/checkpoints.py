@@ -19,10 +19,10 @@ from jaxshard.checkpointing.shelves import shelf_at
 from jaxshard.checkpointing.state import State
 from jaxshard.checkpointing.steps import StoredStep, damage_in, write_step
 from jaxshard.errors import DamagedError, printable_errors
+from jaxshard.formats import manifests, stores
+from jaxshard.formats.arrays_format import Share
 from jaxshard.parallel.processes import Team
 from jaxshard.text import printable, some
-from jaxshard.weights import manifests, stores
-from jaxshard.weights.arrays_format import Share
 
 
 class Checkpoints:

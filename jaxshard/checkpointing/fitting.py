@@ -4,8 +4,8 @@ import numpy as np
 
 from jaxshard.checkpointing.state import State
 from jaxshard.checkpointing.steps import StoredStep
+from jaxshard.formats.tensors import Tensor
 from jaxshard.text import some
-from jaxshard.weights.tensors import Tensor
 
 
 def fitted(state: State, step: StoredStep) -> dict[str, Tensor]:

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from jaxshard.checkpointing.locks import FolderLock, Lease, Lock
+from jaxshard.formats import manifests, stores
 from jaxshard.paths import as_url, local_path
-from jaxshard.weights import manifests, stores
 
 STATE, MANIFEST = "state/", f"about/{manifests.NAME}"
 _OF_A_STEP = {"state", "about", "_CHECKPOINT_METADATA", "commit_success.txt", ".DS_Store"}

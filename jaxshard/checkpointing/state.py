@@ -14,13 +14,13 @@ import numpy as np
 from flax import nnx
 from jax.sharding import NamedSharding
 
+from jaxshard.formats.arrays_format import Share
+from jaxshard.formats.tensors import Region, Tensor
 from jaxshard.layers.dropout import DropoutState
 from jaxshard.models.naming import Stored, stored_as
 from jaxshard.parallel.layout import partition
 from jaxshard.trees import dotted, is_traced, is_variable, metadata
-from jaxshard.weights.arrays_format import Share
 from jaxshard.weights.parameters import StoredParameter, bounds_of
-from jaxshard.weights.tensors import Region, Tensor
 
 _DESCRIPTION = ("slots", "true_shape", "fused")
 _SMALL = 2**16  # entries; one process writes such a tensor whole

@@ -9,9 +9,9 @@ import jax
 
 from jaxshard.checkpointing.shelves import MANIFEST, STATE, Shelf
 from jaxshard.errors import DamagedError
+from jaxshard.formats import arrays_format, manifests, stores
+from jaxshard.formats.tensors import Tensor
 from jaxshard.parallel.processes import Team
-from jaxshard.weights import arrays_format, manifests, stores
-from jaxshard.weights.tensors import Tensor
 
 _BUFFER_BYTES = 2**29
 

@@ -9,7 +9,7 @@ import transformers
 import jaxshard
 from jaxshard.generation.options import Options
 from jaxshard.generation.requests import language_model_of
-from jaxshard.models.pictures import as_picture
+from jaxshard.images import as_picture
 from jaxshard.models.registry import MAIN_CLASSES
 from jaxshard.text import printable
 from jaxshard.weights.source import Source

@@ -107,6 +107,7 @@ class Attention(Layer):
         )
         self.dropout = Dropout(dropout, rngs=options["rngs"], mesh=self.layout)
 
+    @jax.named_scope("attention")
     def __call__(
         self,
         hidden: jax.Array,

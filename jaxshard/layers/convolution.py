@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxshard.images import pair
 from jaxshard.layers.base import Layer, LayerOptions, Normal
-from jaxshard.layers.images import pair
 
 
 class _Convolution(Layer):

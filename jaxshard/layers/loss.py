@@ -64,6 +64,7 @@ def cross_entropy(
 
 
 @jit_arrays
+@jax.named_scope("loss")
 def _cross_entropy(
     hidden: jax.Array, head: Any, labels: jax.Array, shift: bool, chunk_size: int | None
 ) -> TokenLoss:

@@ -77,6 +77,7 @@ class MLP(Layer):
         self.down = RowParallelLinear(intermediate_size, hidden_size, **shared)
         self.dropout = Dropout(dropout, rngs=options["rngs"], mesh=self.layout)
 
+    @jax.named_scope("mlp")
     def __call__(self, x: jax.Array) -> jax.Array:
         activation, narrow = get_activation(self.activation), self.down.dtype
 

@@ -155,6 +155,7 @@ class LayerStack(nnx.Module):
     def _scan(self, stacked: Any, hidden: jax.Array, arguments: Any, keep: bool) -> Any:
         args, kwargs = arguments
 
+        @jax.named_scope("block")
         def apply(layer: Any, hidden: jax.Array, settings: Any) -> tuple[jax.Array, Any, Any]:
             result = layer(hidden, *args, **kwargs, **settings)
             result, extra = result if isinstance(result, tuple) else (result, None)
@@ -198,6 +199,7 @@ class LayerStack(nnx.Module):
                 )
         chunks = self.layout.pipeline_chunks
 
+        @jax.named_scope("stage")
         def stage(stacked: Any, hidden: jax.Array, work: Work) -> tuple[jax.Array, Any]:
             chunk = work.chunk if chunks > 1 else 0
             stacked = jax.tree.map(lambda array: array[chunk], stacked)

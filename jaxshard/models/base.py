@@ -10,9 +10,9 @@ import jax
 import numpy as np
 from flax import nnx
 
+from jaxshard.images import pair
 from jaxshard.layers import dropout
 from jaxshard.layers.base import Layer, LayerOptions
-from jaxshard.layers.images import pair
 from jaxshard.layers.precision import warn_if_differentiating_16_bits
 from jaxshard.layers.stack import LayerStack
 from jaxshard.models.naming import WeightTable

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxshard.layers.images import pair
+from jaxshard.images import pair
 
 
 class Sampler:

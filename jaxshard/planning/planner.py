@@ -8,6 +8,7 @@ from typing import Any
 from jax.typing import DTypeLike
 
 from jaxshard.errors import check_count, printable_errors
+from jaxshard.formats.json_files import read_json
 from jaxshard.layers.precision import float_type
 from jaxshard.models.registry import check_supported, model_class
 from jaxshard.paths import local_path
@@ -16,7 +17,6 @@ from jaxshard.planning.outline import outline
 from jaxshard.planning.results import Candidate, Plan
 from jaxshard.planning.workload import Choice, Workload, mesh_sizes
 from jaxshard.weights.configs import build_config
-from jaxshard.weights.json_files import read_json
 from jaxshard.weights.source import ADAPTER_CONFIG, Source
 from jaxshard.worker import Worker, WorkerError
 

@@ -189,9 +189,10 @@ def merge_lora(model: Any) -> None:
 
 def _untie(model: Any, owner: Any) -> Any:
     owner.untie()
+    config = owner.config
     for _, module in nnx.iter_modules(model):
-        if isinstance(module, PretrainedModel) and owner is vars(module).get("language_model"):
-            module.reconfigure(**{module.text_config_name: owner.config})
+        if isinstance(module, PretrainedModel) and vars(module).get("language_model", 0) is owner:
+            module.reconfigure(**{module.text_config_name: config})
     return owner.lm_head
 
 

@@ -10,8 +10,8 @@ from typing import Any
 from huggingface_hub.errors import StrictDataclassError
 
 from jaxshard.errors import UnknownOptionError
+from jaxshard.formats.json_files import json_bytes
 from jaxshard.models.registry import families_in
-from jaxshard.weights.json_files import json_bytes
 
 _ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_parameters")
 _OPTIONAL_KEYS = ("classifier_dropout", "head_dim")  # read by some models, declared by no config

@@ -8,11 +8,13 @@ from typing import Any
 from jax.typing import DTypeLike
 
 from jaxshard.errors import printable_errors
+from jaxshard.formats import orbax_format, safetensors_format
+from jaxshard.formats.json_files import json_bytes
+from jaxshard.formats.tensors import Tensor, cast, unwrapped
 from jaxshard.layers.precision import float_type
 from jaxshard.models.registry import architecture_of
 from jaxshard.paths import local_path
 from jaxshard.training.lora import merge_lora
-from jaxshard.weights import orbax_format, safetensors_format
 from jaxshard.weights.configs import (
     build_config,
     config_content,
@@ -23,13 +25,11 @@ from jaxshard.weights.configs import (
     with_dtype,
 )
 from jaxshard.weights.folders import MODEL, check_target, write_folder
-from jaxshard.weights.json_files import json_bytes
 from jaxshard.weights.load import abstract_model, from_pretrained
 from jaxshard.weights.matching import match_tensors
 from jaxshard.weights.parameters import stored_tensors
 from jaxshard.weights.save import files_for
 from jaxshard.weights.source import CONFIG, Source
-from jaxshard.weights.tensors import Tensor, cast, unwrapped
 
 
 def convert(source: str | os.PathLike, folder: str | os.PathLike, **options: Any) -> None:

@@ -13,12 +13,13 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from jaxshard.formats import orbax_format, stores, weight_files
+from jaxshard.formats.arrays_format import described
+from jaxshard.formats.progress import progress
+from jaxshard.formats.tensors import Tensor
 from jaxshard.text import some
-from jaxshard.weights import orbax_format, staging, stores, weight_files
-from jaxshard.weights.arrays_format import described
-from jaxshard.weights.progress import progress
+from jaxshard.weights import staging
 from jaxshard.weights.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, COMPANIONS, CONFIG
-from jaxshard.weights.tensors import Tensor
 
 
 class Kind(NamedTuple):

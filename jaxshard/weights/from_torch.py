@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from jaxshard.formats.pytorch_format import from_state_dict
 from jaxshard.models.registry import CLASSES
 from jaxshard.weights.load import from_pretrained
-from jaxshard.weights.pytorch_format import from_state_dict
 from jaxshard.weights.source import Source
 
 

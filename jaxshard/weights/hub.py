@@ -13,8 +13,8 @@ import huggingface_hub
 from huggingface_hub import errors
 from huggingface_hub.utils import filter_repo_objects
 
+from jaxshard.formats.progress import ProgressBar
 from jaxshard.paths import local_path
-from jaxshard.weights.progress import ProgressBar
 
 HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only")
 _DOWNLOADS_AT_ONCE = 8

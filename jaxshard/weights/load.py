@@ -11,17 +11,17 @@ from jax.typing import DTypeLike
 
 from jaxshard.attention import backends
 from jaxshard.errors import printable_errors
+from jaxshard.formats.progress import progress
 from jaxshard.layers.attention import Attention
 from jaxshard.models.registry import check_supported, model_class
 from jaxshard.parallel.layout import Layout, MeshLike, Rules
 from jaxshard.text import some
 from jaxshard.trees import named_variables
+from jaxshard.weights.adapters import adapter_tensors, fit_vocabulary, for_adapter, load_lora
 from jaxshard.weights.configs import build_config, settle, with_image_size
 from jaxshard.weights.hub import HUB_OPTIONS
 from jaxshard.weights.matching import match_tensors, stored_dtype
 from jaxshard.weights.parameters import stored_parameters
-from jaxshard.weights.peft_format import adapter_tensors, fit_vocabulary, for_adapter, load_lora
-from jaxshard.weights.progress import progress
 from jaxshard.weights.source import Source
 
 _LAYOUT_OPTIONS = ("rules", "sequence_parallel", "pipeline_chunks")

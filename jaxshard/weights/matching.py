@@ -7,11 +7,11 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jaxshard.formats.tensors import Tensor, unwrapped
 from jaxshard.models.base import PretrainedModel
 from jaxshard.models.registry import architecture_of
 from jaxshard.text import some
 from jaxshard.weights.parameters import stored_parameters
-from jaxshard.weights.tensors import Tensor, unwrapped
 
 _OTHER_HEADS = ("lm_head.*", "score.*", "classifier.*", "qa_outputs.*", "multiple_choice_head.*")
 _SHAPE_CURE = "Correct the sizes in config.json, or drop the override that changes them."

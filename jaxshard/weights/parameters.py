@@ -13,9 +13,9 @@ import numpy as np
 from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxshard.formats.tensors import Region, Tensor, copy_into
 from jaxshard.models.naming import WEIGHTS, layers_of, stored_as
 from jaxshard.trees import is_traced, metadata, named_variables
-from jaxshard.weights.tensors import Region, Tensor, copy_into
 
 
 class StoredParameter:

@@ -8,15 +8,17 @@ from typing import Any
 
 from jax.typing import DTypeLike
 
+from jaxshard.formats import safetensors_format
+from jaxshard.formats.json_files import json_bytes, read_json
+from jaxshard.formats.tensors import cast
 from jaxshard.layers.precision import float_type
 from jaxshard.models.base import PretrainedModel
 from jaxshard.models.registry import architecture_of
 from jaxshard.paths import local_path
 from jaxshard.training.lora import adapted
-from jaxshard.weights import safetensors_format, staging
+from jaxshard.weights import staging
 from jaxshard.weights.configs import config_content, exported_tensors
 from jaxshard.weights.folders import MODEL, is_same, write_folder
-from jaxshard.weights.json_files import json_bytes, read_json
 from jaxshard.weights.matching import stored_dtype
 from jaxshard.weights.parameters import stored_tensors
 from jaxshard.weights.source import (
@@ -26,7 +28,6 @@ from jaxshard.weights.source import (
     read_files,
     with_other_files,
 )
-from jaxshard.weights.tensors import cast
 
 
 def save_pretrained(

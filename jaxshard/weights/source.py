@@ -9,11 +9,12 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from jaxshard.formats import orbax_format, weight_files
+from jaxshard.formats.json_files import read_json
+from jaxshard.formats.tensors import Tensor
 from jaxshard.models.registry import check_supported
 from jaxshard.paths import local_path
-from jaxshard.weights import hub, layouts, orbax_format, staging, weight_files
-from jaxshard.weights.json_files import read_json
-from jaxshard.weights.tensors import Tensor
+from jaxshard.weights import foreign, hub, staging
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -156,7 +157,7 @@ class _Place:
     def model(self, overrides: Mapping[str, Any], layout: str | None) -> Source:
         folder, name = self.folder, self.repository or str(self.file or self.folder)
         config = read_json(folder / CONFIG) if (folder / CONFIG).is_file() else {}
-        files, ranks = read_files(folder, COMPANIONS), layouts.rank_files(self.file or folder)
+        files, ranks = read_files(folder, COMPANIONS), foreign.rank_files(self.file or folder)
         read: Callable[[], dict[str, Tensor]] = functools.cache(self.tensors)
         # Another library's weights show only in their names, and then decide the config.
         lone_weights = not config and bool(self.file or weight_files.candidates(folder))
@@ -164,7 +165,7 @@ class _Place:
         if layout or ranks or suspect:
             parts = list(map(weight_files.read, ranks)) or [read()]
             paths = ranks or ([self.file] if self.file else weight_files.candidates(folder))
-            found = layouts.translated(layouts.Foreign(parts, paths, config, overrides), layout)
+            found = foreign.translated(foreign.Foreign(parts, paths, config, overrides), layout)
             if found is not None:
                 config, files, read = found.config, found.files | files, found.tensors.copy
         if not config:

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxshard.formats import weight_files
+from jaxshard.formats.pytorch_format import import_torch
 from jaxshard.models.registry import architecture_of
 from jaxshard.models.samples import sample_batch
-from jaxshard.weights import weight_files
 from jaxshard.weights.convert import export
 from jaxshard.weights.load import from_pretrained
-from jaxshard.weights.pytorch_format import import_torch
 from jaxshard.weights.source import Source
 
 _LENGTH = 12

@@ -16,7 +16,7 @@ from flax import nnx
 import jaxshard as js
 from jaxshard.checkpointing import state
 from jaxshard.errors import DamagedError
-from jaxshard.weights import arrays_format, stores
+from jaxshard.formats import arrays_format, stores
 from tests.support import DROPOUT, ROOT, assert_close, tiny
 from tests.support.steps import Tables, flip_a_bit, holds, saved_steps
 

@@ -11,7 +11,7 @@ import pytest
 import jaxshard as js
 from jaxshard.checkpointing import locks, shelves
 from jaxshard.checkpointing.state import State
-from jaxshard.weights import arrays_format, stores
+from jaxshard.formats import arrays_format, stores
 from tests.support import run_python
 from tests.support.steps import Tables, holds, saved_steps
 

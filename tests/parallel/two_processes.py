@@ -11,8 +11,8 @@ from flax import nnx
 
 import jaxshard as js
 from jaxshard.checkpointing import state
+from jaxshard.formats import safetensors_format
 from jaxshard.parallel.processes import Team
-from jaxshard.weights import safetensors_format
 from tests.support import text_batch
 from tests.support.steps import flip_a_bit
 

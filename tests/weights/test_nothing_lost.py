@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import jaxshard as js
-from jaxshard.weights import arrays_format, safetensors_format
+from jaxshard.formats import arrays_format, safetensors_format
 from jaxshard.weights.convert import convert, export
 from tests.support import assert_close, run_python
 from tests.support.files import names_in
@@ -19,7 +19,8 @@ from tests.support.steps import flip_a_bit
 PROGRAM = """
 import itertools, os, resource, signal, sys
 import jaxshard as js
-from jaxshard.weights import convert, tensors
+from jaxshard.weights import convert
+from jaxshard.formats import tensors
 
 command, source, *targets = sys.argv[1:]
 model = js.from_pretrained(source)

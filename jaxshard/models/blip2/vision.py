@@ -9,14 +9,13 @@ import numpy as np
 from flax import nnx
 
 from jaxshard.arrays import as_array
+from jaxshard.images import channels_last, pair, resize_grid
 from jaxshard.layers import MLP, Attention, Conv, LayerNorm, LayerStack, TransformerBlock
 from jaxshard.layers.base import LayerOptions, Normal
-from jaxshard.layers.images import pair, resize_grid
 from jaxshard.models.base import ModelOptions, SingleStack, switch
 from jaxshard.models.blip2.table import OTHER_PARTS, VISION
 from jaxshard.models.naming import label_weights
 from jaxshard.models.outputs import NOT_GATHERED, ByLayer, PooledOutput
-from jaxshard.models.pixels import channels_last
 
 
 class VisionInputs(NamedTuple):

@@ -7,13 +7,12 @@ import jax
 import numpy as np
 from flax import nnx
 
+from jaxshard.images import ImageInputs, channels_last, pair, resize_grid, resize_matrix
 from jaxshard.layers import MLP, Conv, LayerNorm, LayerStack, TransformerBlock
 from jaxshard.layers.base import LayerOptions
-from jaxshard.layers.images import pair, resize_grid, resize_matrix
 from jaxshard.models.base import ModelOptions, SingleStack
 from jaxshard.models.naming import label_weights
 from jaxshard.models.outputs import NOT_GATHERED, BaseModelOutput, ByLayer
-from jaxshard.models.pixels import ImageInputs, channels_last
 from jaxshard.models.sam.grid_attention import GridAttention
 from jaxshard.models.sam.table import VISION
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxshard.attention import FactoredBias
+from jaxshard.images import resize_matrix
 from jaxshard.layers import Attention, dropout
-from jaxshard.layers.images import resize_matrix
 from jaxshard.layers.products import on_cpu
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxshard.layers.images import pair, resize_matrix
+from jaxshard.images import pair, resize_matrix
 
 
 def post_process_masks(

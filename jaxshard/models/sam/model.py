@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxshard.arrays import as_array
+from jaxshard.images import pair
 from jaxshard.layers import LayerStack, dropout
-from jaxshard.layers.images import pair
 from jaxshard.layers.outputs import Output, loss_fields
 from jaxshard.models.base import ModelOptions, SingleStack, switch
 from jaxshard.models.naming import label_weights

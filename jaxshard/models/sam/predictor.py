@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from jaxshard.models.pictures import as_picture
+from jaxshard.images import as_picture
 from jaxshard.models.sam.masks import bounding_box, stability, suppress_overlaps, upscale
 from jaxshard.models.sam.model import SamModel
 from jaxshard.models.sam.prompts import PADDING, pad_prompts

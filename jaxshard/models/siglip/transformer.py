@@ -8,12 +8,11 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxshard.arrays import as_array
+from jaxshard.images import check_normalised, pair, resize_grid
 from jaxshard.layers import MLP, Attention, Conv, Layer, LayerNorm, LayerStack, TransformerBlock
 from jaxshard.layers.base import LayerOptions, Normal
-from jaxshard.layers.images import pair, resize_grid
 from jaxshard.layers.mlp import Activation
 from jaxshard.models.outputs import NOT_GATHERED, ByLayer, PooledOutput
-from jaxshard.models.pixels import check_normalised
 
 
 class SiglipEncoderLayer(TransformerBlock):

@@ -6,14 +6,13 @@ from typing import Any, Unpack
 import jax
 import numpy as np
 
+from jaxshard.images import ImageInputs, channels_last, resize_grid
 from jaxshard.layers import LayerStack, Linear
 from jaxshard.layers.base import Normal
-from jaxshard.layers.images import resize_grid
 from jaxshard.models.base import ModelOptions, SingleStack, switch
 from jaxshard.models.classification import classification_loss, sequence_labels
 from jaxshard.models.naming import label_weights
 from jaxshard.models.outputs import NOT_GATHERED, ByLayer, ClassifierOutput, PooledOutput
-from jaxshard.models.pixels import ImageInputs, channels_last
 from jaxshard.models.samples import Sampler
 from jaxshard.models.siglip.table import BUFFERS, CLASSIFIER, LOGITS, VISION
 from jaxshard.models.siglip.transformer import VisionTransformer

@@ -4,10 +4,10 @@ import fnmatch
 from collections.abc import Iterable
 from pathlib import Path
 
+from jaxshard.formats import pytorch_format, safetensors_format
+from jaxshard.formats.json_files import read_json
+from jaxshard.formats.tensors import Tensor
 from jaxshard.text import some
-from jaxshard.weights import pytorch_format, safetensors_format
-from jaxshard.weights.json_files import read_json
-from jaxshard.weights.tensors import Tensor
 
 SUFFIXES = (".safetensors", *pytorch_format.SUFFIXES)
 # The best first.

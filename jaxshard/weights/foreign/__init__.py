@@ -1,10 +1,10 @@
 """Checkpoints that other libraries wrote, turned into transformers' names, shapes and config."""
 
+from jaxshard.formats.tensors import unwrapped
 from jaxshard.text import some
-from jaxshard.weights.layouts import megatron, sam, timm
-from jaxshard.weights.layouts.base import Foreign, Translated
-from jaxshard.weights.layouts.megatron import rank_files
-from jaxshard.weights.tensors import unwrapped
+from jaxshard.weights.foreign import megatron, sam, timm
+from jaxshard.weights.foreign.base import Foreign, Translated
+from jaxshard.weights.foreign.megatron import rank_files
 
 LAYOUTS = {"sam": sam, "timm": timm, "megatron": megatron}
 

@@ -5,7 +5,7 @@ import zlib
 from typing import Any
 
 from jaxshard.errors import DamagedError
-from jaxshard.weights.json_files import json_bytes
+from jaxshard.formats.json_files import json_bytes
 
 NAME = "jaxshard.json"
 FORMAT_VERSION = 2  # of converted folders and of training checkpoints

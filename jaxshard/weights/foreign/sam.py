@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from jaxshard.formats.json_files import json_bytes
+from jaxshard.formats.tensors import Tensor
 from jaxshard.models.sam.encoder import processor_sizes
-from jaxshard.weights.json_files import json_bytes
-from jaxshard.weights.layouts.base import Foreign, Translated, count_numbered, renamed
-from jaxshard.weights.tensors import Tensor
+from jaxshard.weights.foreign.base import Foreign, Translated, count_numbered, renamed
 
 TELLTALE = "pe_layer.positional_encoding_gaussian_matrix"
 _HEADS = r"(output_hypernetworks_mlps\.\d+|iou_prediction_head)"

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from jaxshard.formats.json_files import json_bytes
+from jaxshard.formats.progress import progress
+from jaxshard.formats.tensors import Region, Tensor
 from jaxshard.text import some
-from jaxshard.weights.json_files import json_bytes
-from jaxshard.weights.progress import progress
-from jaxshard.weights.tensors import Region, Tensor
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _DTYPES = {

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxshard.weights import pytorch_format, weight_files
-from jaxshard.weights.layouts.base import Foreign, Translated, count_numbered, derived, renamed
-from jaxshard.weights.tensors import Tensor
+from jaxshard.formats import pytorch_format, weight_files
+from jaxshard.formats.tensors import Tensor
+from jaxshard.weights.foreign.base import Foreign, Translated, count_numbered, derived, renamed
 
 TELLTALE = "query_key_value.weight"
 _RANK = re.compile(r"(?:rank|(?<![a-z])tp)[_-]?(\d+)(?:_(\d+))?")

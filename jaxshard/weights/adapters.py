@@ -9,6 +9,9 @@ import numpy as np
 from flax import nnx
 
 from jaxshard.errors import printable_errors
+from jaxshard.formats import safetensors_format, weight_files
+from jaxshard.formats.json_files import json_bytes, read_json
+from jaxshard.formats.tensors import Tensor
 from jaxshard.models.naming import InputsFirst
 from jaxshard.models.registry import classes_of
 from jaxshard.paths import local_path
@@ -17,12 +20,10 @@ from jaxshard.training import lora
 from jaxshard.training.lora_sites import Site, sites_of
 from jaxshard.training.vocabulary import resize_token_embeddings
 from jaxshard.trees import metadata
-from jaxshard.weights import safetensors_format, staging, weight_files
+from jaxshard.weights import staging
 from jaxshard.weights.folders import ADAPTER, write_folder
-from jaxshard.weights.json_files import json_bytes, read_json
 from jaxshard.weights.matching import check_tensor
 from jaxshard.weights.parameters import StoredParameter, stored_parameters
-from jaxshard.weights.tensors import Tensor
 
 _PREFIX = "base_model.model."
 # Settings that do not change what the saved tensors compute. Any other must be off.

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxshard.weights.tensors import Tensor
+from jaxshard.formats.tensors import Tensor
 
 
 class Foreign(NamedTuple):

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from jaxshard.errors import DamagedError
-from jaxshard.weights import arrays_format, manifests, stores
-from jaxshard.weights.progress import progress
-from jaxshard.weights.tensors import Tensor
+from jaxshard.formats import arrays_format, manifests, stores
+from jaxshard.formats.progress import progress
+from jaxshard.formats.tensors import Tensor
 
 MANIFEST, WEIGHTS = manifests.NAME, "orbax"
 _BUFFER_BYTES = 2**26

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxshard.errors import DamagedError
-from jaxshard.weights import stores
-from jaxshard.weights.json_files import json_bytes
-from jaxshard.weights.tensors import Region, Tensor
+from jaxshard.formats import stores
+from jaxshard.formats.json_files import json_bytes
+from jaxshard.formats.tensors import Region, Tensor
 
 _CHUNK_BYTES = 2**24  # the least that reading a slice reads
 # No compression: it saves float32 weights 8% of their size, and makes reading 40% slower.

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxshard.weights.layouts.base import Foreign, Translated, count_numbered, derived, renamed
-from jaxshard.weights.tensors import Tensor
+from jaxshard.formats.tensors import Tensor
+from jaxshard.weights.foreign.base import Foreign, Translated, count_numbered, derived, renamed
 
 TELLTALE = "attn_pool.latent"
 _RULES = {

@@ -10,9 +10,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jaxshard.formats.tensors import Region, Tensor
 from jaxshard.paths import for_libraries
 from jaxshard.text import some
-from jaxshard.weights.tensors import Region, Tensor
 
 SINGLE, INDEX = "pytorch_model.bin", "pytorch_model.bin.index.json"
 SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")

@@ -1,0 +1,1 @@
+"""File formats. They know tensors, and not models."""
