@@ -7,6 +7,7 @@ from jaxshard.layers.attention import Attention
 from jaxshard.layers.base import Layer
 from jaxshard.layers.block import TransformerBlock
 from jaxshard.layers.cache import KVCache
+from jaxshard.layers.contract import Sums
 from jaxshard.layers.convolution import Conv, ConvTranspose
 from jaxshard.layers.decoder_blocks import GPTBlock, Qwen2DecoderLayer
 from jaxshard.layers.dropout import Dropout
@@ -36,6 +37,7 @@ __all__ = [
     "RMSNorm",
     "Rotary",
     "RowParallelLinear",
+    "Sums",
     "TokenLoss",
     "TransformerBlock",
     "VocabParallelEmbedding",

@@ -6,6 +6,7 @@ import jax
 from flax import nnx
 
 from jaxshard.layers.base import Layer, LayerOptions
+from jaxshard.layers.contract import LayerResult, own_state
 from jaxshard.layers.dropout import Dropout
 
 
@@ -47,9 +48,12 @@ class TransformerBlock(Layer):
         setattr(self, f"{name}_dropout", Dropout(self.dropout_rate, rngs=rngs, mesh=self.layout))
 
     def __call__(self, hidden: jax.Array, attention_mask: Any = None, **inputs: Any) -> Any:
-        """Takes the arguments of `Attention`, and returns as it does."""
+        """Takes the arguments of `Attention`, and returns as it does. The MLP may add `Sums`."""
         hidden, *more = self.branch("attention", hidden, attention_mask, **inputs)
-        (hidden,) = self.branch("mlp", hidden)
+        hidden, *of_mlp = self.branch("mlp", hidden)
+        if of_mlp:
+            _, extra, sums = LayerResult.of((hidden, *more))
+            more = [*[extra] * (extra is not None), sums.plus(*of_mlp)]
         return (hidden, *more) if more else hidden
 
     def branch(self, name: str, hidden: jax.Array, *args: Any, **inputs: Any) -> tuple[Any, ...]:
@@ -65,7 +69,13 @@ class TransformerBlock(Layer):
 
         recompute = self.remat_part is not None and name.endswith(self.remat_part)
         hidden = self._pin(hidden.astype(self.dtype))
-        return (jax.checkpoint(run) if recompute else run)(self, hidden)
+        if not recompute:
+            return run(self, hidden)
+        remat = jax.checkpoint(lambda block, hidden: (run(block, hidden), own_state(block)))
+        results, state = remat(self, hidden)
+        if jax.tree.leaves(state):
+            nnx.update(self, state)
+        return results
 
     def _pin(self, hidden: jax.Array) -> jax.Array:
         return self.layout.constrain(hidden, "batch", "sequence")

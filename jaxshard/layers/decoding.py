@@ -11,6 +11,7 @@ from jax import lax
 from jaxshard.attention.terms import HIDDEN
 from jaxshard.layers import dropout
 from jaxshard.layers.cache import KVCache, LayerCache
+from jaxshard.layers.contract import LayerResult
 from jaxshard.layers.stack import LayerStack
 from jaxshard.trees import jit_arrays
 
@@ -83,7 +84,7 @@ def run_cached(
 
 @jit_arrays
 def _apply(layer: Any, hidden: jax.Array, view: LayerCache, arguments: Any) -> Any:
-    return layer(hidden, cache=view, **arguments)
+    return LayerResult.of(layer(hidden, cache=view, **arguments))[:2]
 
 
 def _unrolled(
@@ -107,7 +108,7 @@ def _scanned(
     def step(carry: Any, slot: Any) -> tuple[Any, None]:
         (hidden, keys, values, index), (layer, own, filled) = carry, slot
         held = view._replace(keys=keys, values=values, slot=index)
-        result, held = layer(hidden, cache=held, **arguments, **own)
+        result, held, _ = LayerResult.of(layer(hidden, cache=held, **arguments, **own))
         hidden = result if filled is None else jnp.where(filled, result, hidden)
         return (hidden, held.keys, held.values, index + 1), None
 

@@ -59,11 +59,28 @@ class Output:
 
     def joined(self, join_rows: Callable[[Any], Any]) -> Self:
         """One output from several stacked on a new first axis, each for a part of the batch."""
-        fields = {name: self[name] for name in self if name not in ("loss", *_TOTALS)}
+        fields = {name: self[name] for name in self if name not in ("loss", "sums", *_TOTALS)}
         fields = join_rows(fields)
+        if "sums" in self:
+            fields["sums"] = jax.tree.map(lambda each: each.sum(0), self["sums"])
         if "loss" in self:
             fields |= loss_fields(*(self[name].sum(0) for name in _TOTALS))
         return type(self)(**fields)
+
+
+def with_sums(output: Any, sums: dict[str, jax.Array]) -> Any:
+    """Puts a stack's sums into an output, and the one called "loss" into its loss."""
+    if not sums:
+        return output
+    if "sums" not in getattr(output, "__dict__", ()):
+        raise ValueError(
+            f"The layers return sums, but {type(output).__name__} has no place for them. Give it "
+            "a field `sums: Any = None`."
+        )
+    output.sums = sums
+    if "loss" in sums and "loss_sum" in output:
+        vars(output).update(loss_fields(output.loss_sum + sums["loss"], output.loss_count))
+    return output
 
 
 def loss_fields(total: jax.Array, count: Any) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """The layer stack. It owns scanning, rematerialisation and pipelining, for any kind of layer."""
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ import numpy as np
 from flax import nnx
 
 from jaxshard.layers import dropout
+from jaxshard.layers.contract import LayerResult, Sums, own_state
 from jaxshard.parallel.layout import Layout, MeshLike
 from jaxshard.parallel.pipeline import run_forward
 from jaxshard.parallel.schedule import Schedule, Work, layer_slots
@@ -30,7 +30,6 @@ _REMAT = {
     "attention": "attention",
     "mlp": "mlp",
 }
-_FIXED = (nnx.Param, dropout.DropoutState)  # what a call leaves as it is, or only steps
 
 
 Builder = Callable[[nnx.Rngs], nnx.Module]
@@ -44,6 +43,15 @@ class StackOutput(NamedTuple):
     extras: tuple[Any, ...] | None  # the second result of layers that return a pair
 
 
+class _Pass(NamedTuple):
+    """What running some slots gives."""
+
+    hidden: jax.Array
+    gathered: Any  # for each builder, its layers' inputs and extras by slot
+    sums: Sums
+    state: Any  # the layers' own
+
+
 class LayerStack(nnx.Module):
     """`num_layers` layers of one shape, compiled once, their weights stacked on a first axis.
 
@@ -52,7 +60,8 @@ class LayerStack(nnx.Module):
 
     Args:
         make_layer: Builds a layer from an `nnx.Rngs`. A layer maps `[batch, length, ...]` to the
-            same shape. Layers of several shapes take a list of builders, which repeats.
+            same shape; it may also return an extra and `Sums`, and update its own state.
+            Layers of several shapes take a list of builders, which repeats.
         remat: Recomputes in the backward pass: True or "block", "attention", or "mlp".
         per_layer: Keyword arguments that differ between layers, with a number for each layer.
     """
@@ -118,29 +127,43 @@ class LayerStack(nnx.Module):
         self, hidden: jax.Array, *args: Any, keep_layer_inputs: bool = False, **kwargs: Any
     ) -> StackOutput:
         """`__call__`, also returning what is gathered layer by layer."""
-        output, changed = self._run(hidden, (args, kwargs), keep_layer_inputs)
-        if jax.tree.leaves(changed):
-            nnx.update(self.layers, changed)
+        return self.run_with_sums(hidden, *args, keep_layer_inputs=keep_layer_inputs, **kwargs)[0]
+
+    def run_with_sums(
+        self, hidden: jax.Array, *args: Any, keep_layer_inputs: bool = False, **kwargs: Any
+    ) -> tuple[StackOutput, Sums]:
+        """`run`, also returning the total of the `Sums` that the layers return."""
+        output, sums, state = self._run(hidden, (args, kwargs), keep_layer_inputs)
+        if jax.tree.leaves(state):
+            nnx.update(self.layers, state)
         dropout.advance(self)
-        return output
+        return output, sums
+
+    def shapes_of_sums(self, hidden: jax.Array, **kwargs: Any) -> Sums:
+        """Of those that the layers return. Nothing runs."""
+        return jax.eval_shape(
+            lambda: self._scan(self.scanned_inputs(), hidden, ((), kwargs), False).sums
+        )
 
     @jit_arrays
-    def _run(self, hidden: jax.Array, arguments: Any, keep: bool) -> tuple[StackOutput, Any]:
+    def _run(self, hidden: jax.Array, arguments: Any, keep: bool) -> tuple[StackOutput, Sums, Any]:
         hidden = self.layout.constrain(hidden, "batch", "sequence")
-        changed: Any = {}
         if self.stages > 1 or (self.microbatches or 1) > 1:
-            hidden, gathered = self._in_microbatches(hidden, arguments, keep)
+            hidden, gathered, sums, state = self._in_microbatches(hidden, arguments, keep)
         else:
-            hidden, (gathered, changed) = self._scan(self.scanned_inputs(), hidden, arguments, keep)
+            hidden, gathered, sums, state = self._scan(
+                self.scanned_inputs(), hidden, arguments, keep
+            )
 
         def of_layer(layer: int) -> Any:
             repeat, member = divmod(layer, self.period)
             return jax.tree.map(lambda array: array[self.slots.index(repeat)], gathered[member])
 
         inputs, extras = zip(*map(of_layer, range(self.num_layers)), strict=True)
-        return StackOutput(
+        output = StackOutput(
             hidden, inputs if keep else None, None if extras[0] is None else extras
-        ), changed
+        )
+        return output, sums, state
 
     def scanned_inputs(self) -> tuple[Any, dict[str, jax.Array], jax.Array | None]:
         """What is scanned: the layers, their own arguments, and which slots hold a layer."""
@@ -152,30 +175,32 @@ class LayerStack(nnx.Module):
         layers = dropout.forked(self.layout.pin_variables(self.layers))
         return layers, settings, jnp.array(slots >= 0) if (slots < 0).any() else None
 
-    def _scan(self, stacked: Any, hidden: jax.Array, arguments: Any, keep: bool) -> Any:
+    def _scan(self, stacked: Any, hidden: jax.Array, arguments: Any, keep: bool) -> _Pass:
         args, kwargs = arguments
 
         @jax.named_scope("block")
-        def apply(layer: Any, hidden: jax.Array, settings: Any) -> tuple[jax.Array, Any, Any]:
-            result = layer(hidden, *args, **kwargs, **settings)
-            result, extra = result if isinstance(result, tuple) else (result, None)
-            return result.astype(hidden.dtype), extra, nnx.state(layer, nnx.Not(_FIXED))
+        def apply(layer: Any, hidden: jax.Array, settings: Any) -> tuple[LayerResult, Any]:
+            result = LayerResult.of(layer(hidden, *args, **kwargs, **settings))
+            return result._replace(hidden=result.hidden.astype(hidden.dtype)), own_state(layer)
 
         if self.remat == "block":  # a scan keeps the compiler from undoing it, but only if alone
             apply = jax.checkpoint(apply, prevent_cse=self.period > 1)
 
         def step(start: jax.Array, slot: Any) -> tuple[jax.Array, Any]:
             layers, settings, filled = slot
-            hidden, gathered, changed = start, [], {}
+            hidden, gathered, sums, state = start, [], Sums(), {}
             for member, layer in enumerate([layers] if self.period == 1 else layers):
                 own = {name: values[member] for name, values in settings.items()}
-                result, extra, changed[member] = apply(layer, hidden, own)
-                gathered.append((hidden if keep else None, extra))
-                hidden = result
-            hidden = hidden if filled is None else jnp.where(filled, hidden, start)
-            return hidden, (gathered, changed[0] if self.period == 1 else changed)
+                result, state[member] = apply(layer, hidden, own)
+                gathered.append((hidden if keep else None, result.extra))
+                hidden, sums = result.hidden, sums.plus(result.sums)
+            if filled is not None:
+                hidden = jnp.where(filled, hidden, start)
+                sums = jax.tree.map(lambda each: jnp.where(filled, each, 0), sums)
+            return hidden, (gathered, sums, state[0] if self.period == 1 else state)
 
-        return jax.lax.scan(step, hidden, stacked)
+        hidden, (gathered, sums, state) = jax.lax.scan(step, hidden, stacked)
+        return _Pass(hidden, gathered, jax.tree.map(lambda each: each.sum(0), sums), state)
 
     def run_stages(
         self,
@@ -184,39 +209,43 @@ class LayerStack(nnx.Module):
         arguments_of: Callable[[Any], Any],
         rows_of: Callable[[Any], tuple[Any, int]],
         keep: bool = False,
-    ) -> tuple[jax.Array, Any]:
+        state: Any = None,
+    ) -> _Pass:
         """One tick: each stage runs a chunk of its layers on its part of `[stages, rows, ...]`.
 
         `arguments_of(microbatch)` gives the layers' `(args, kwargs)`, and `rows_of(microbatch)`
-        its first row and stride in the batch.
+        its first row and stride in the batch. `state` is the layers' own, after the last tick.
         """
-        for path, variable in named_variables(self):
-            changes = isinstance(variable, nnx.RngState | nnx.BatchStat)
-            if changes and not isinstance(variable, dropout.DropoutState):
-                raise ValueError(
-                    f"A pipeline cannot update {path} between microbatches. Use js.layers.Dropout "
-                    "and LayerNorm in its layers, or pipeline=1."
-                )
-        chunks = self.layout.pipeline_chunks
+        chunks, stacked = self.layout.pipeline_chunks, self.scanned_inputs()
+        if stateful := bool(jax.tree.leaves(state)):
+            nnx.update(stacked[0], state)
 
         @jax.named_scope("stage")
-        def stage(stacked: Any, hidden: jax.Array, work: Work) -> tuple[jax.Array, Any]:
-            chunk = work.chunk if chunks > 1 else 0
-            stacked = jax.tree.map(lambda array: array[chunk], stacked)
-            stacked = dropout.for_rows(stacked, *rows_of(work.microbatch))
-            hidden, (gathered, _) = self._scan(stacked, hidden, arguments_of(work.microbatch), keep)
-            return hidden, gathered
+        def stage(stacked: Any, hidden: jax.Array, work: Work) -> _Pass:
+            # An idle stage gets a microbatch whose masks it can read.
+            chunk, microbatch = work.chunk if chunks > 1 else 0, jnp.maximum(work.microbatch, 0)
+            own = jax.tree.map(lambda array: array[chunk], stacked)
+            own = dropout.for_rows(own, *rows_of(microbatch))
+            ran = self._scan(own, hidden, arguments_of(microbatch), keep)
+            if not stateful:
+                return ran._replace(state=None)
+
+            def handed_on(old: jax.Array, new: jax.Array) -> jax.Array:
+                return old.at[chunk].set(jnp.where(work.microbatch < 0, old[chunk], new))
+
+            before, structure = jax.tree.flatten(own_state(stacked[0]))
+            after = map(handed_on, before, jax.tree.leaves(ran.state))
+            return ran._replace(state=jax.tree.unflatten(structure, after))
 
         def by_stage(array: jax.Array) -> jax.Array:
             return array.reshape(self.stages, chunks, -1, *array.shape[1:])
 
-        stacked = jax.tree.map(by_stage, self.scanned_inputs())
         axes = self.layout.axes("layers") or None
-        return jax.vmap(stage, spmd_axis_name=axes)(stacked, hidden, work)
+        ran = jax.vmap(stage, spmd_axis_name=axes)(jax.tree.map(by_stage, stacked), hidden, work)
+        by_slot = jax.tree.map(lambda array: array.reshape(-1, *array.shape[3:]), ran.state)
+        return ran._replace(state=by_slot if stateful else state)
 
-    def _in_microbatches(
-        self, hidden: jax.Array, arguments: Any, keep: bool
-    ) -> tuple[jax.Array, Any]:
+    def _in_microbatches(self, hidden: jax.Array, arguments: Any, keep: bool) -> _Pass:
         """GPipe. With one stage it still saves memory, as each microbatch is recomputed alone."""
         rows = len(hidden)
         asked = self.microbatches
@@ -235,20 +264,35 @@ class LayerStack(nnx.Module):
 
             return show_static(jax.tree.map(take, hide_static(arguments)))
 
-        hidden, gathered = run_forward(
+        def stages(hidden: jax.Array, state: Any, work: Work) -> Any:
+            ran = self.run_stages(hidden, work, arguments_of, lambda m: (m, count), keep, state)
+            return ran.hidden, ran.state, (ran.gathered, ran.sums)
+
+        hidden, state, (gathered, sums) = run_forward(
             Schedule("gpipe", self.stages, count, self.layout.pipeline_chunks),
             self.layout,
-            functools.partial(
-                self.run_stages, arguments_of=arguments_of, rows_of=lambda m: (m, count), keep=keep
-            ),
+            stages,
             self.layout.constrain(split(hidden), None, "batch", "sequence"),
+            own_state(self.layers),
         )
 
         def by_slot(array: jax.Array) -> jax.Array:
-            return jax.vmap(join, 1)(array.reshape(count, len(self.slots), *array.shape[4:]))
+            array = array.reshape(count, len(self.slots), *array.shape[4:])
+            if array.ndim == 2:  # a scalar has no rows to join, so it counts as a sum
+                return array.sum(0)
+            if array.shape[2] * count != rows:
+                raise ValueError(
+                    f"A layer returned an array of shape {array.shape[2:]} for {rows // count} "
+                    "rows, so microbatches cannot join it. Return it in a js.layers.Sums."
+                )
+            return jax.vmap(join, 1)(array)
 
-        hidden = self.layout.constrain(join(hidden), "batch", "sequence")
-        return hidden, jax.tree.map(by_slot, gathered)
+        return _Pass(
+            self.layout.constrain(join(hidden), "batch", "sequence"),
+            jax.tree.map(by_slot, gathered),
+            jax.tree.map(lambda each: each.sum((0, 1, 2)), sums),
+            state,
+        )
 
     def _default_microbatches(self, rows: int) -> int:
         """Up to four a stage, which leaves the stages idle for a fifth of the time at most."""

@@ -13,9 +13,11 @@ from flax import nnx
 from jaxshard.images import pair
 from jaxshard.layers import dropout
 from jaxshard.layers.base import Layer, LayerOptions
+from jaxshard.layers.contract import own_state
+from jaxshard.layers.outputs import with_sums
 from jaxshard.layers.precision import warn_if_differentiating_16_bits
 from jaxshard.layers.stack import LayerStack
-from jaxshard.models.naming import WeightTable
+from jaxshard.models.naming import WEIGHTS, WeightTable
 from jaxshard.models.outputs import NOT_GATHERED, ByLayer
 from jaxshard.models.samples import Sampler
 from jaxshard.text import ShownBriefly
@@ -125,7 +127,11 @@ class PretrainedModel(Layer):
             raise TypeError(f"Pass the arguments after {', '.join(self.positional)} by name.")
         inputs = self.prepare(**named, **arguments)
         warn_if_differentiating_16_bits(self)
-        return (self if rngs is None else dropout.reseeded(self, rngs)).execute(inputs)
+        if rngs is None:
+            return self.execute(inputs)
+        output = (seeded := dropout.reseeded(self, rngs)).execute(inputs)
+        _hand_over(changing_state(seeded), self)
+        return output
 
     def has_standard_call(self) -> bool:
         """False if a subclass has a `__call__` of its own, which `run` would bypass."""
@@ -141,7 +147,8 @@ class PretrainedModel(Layer):
 
     def execute(self, inputs: Any) -> Any:
         """`run`, compiled as a whole even if the caller is not."""
-        output = _compiled_run(self, inputs)
+        output, state = _compiled_run(self, inputs)
+        _hand_over(state, self)
         dropout.advance(self)
         return output
 
@@ -224,7 +231,18 @@ class PretrainedModel(Layer):
 
 @jit_arrays
 def _compiled_run(model: PretrainedModel, inputs: Any) -> Any:
-    return model.run(inputs)
+    return model.run(inputs), changing_state(model)
+
+
+def changing_state(model: nnx.Module) -> nnx.State:
+    """The variables that a call may update, such as batch statistics. Our families have none."""
+    return nnx.filter_state(own_state(model), nnx.All(nnx.Variable, nnx.Not(WEIGHTS)))
+
+
+def _hand_over(state: nnx.State, model: nnx.Module) -> None:
+    """Keeps what a call changed in a copy of the model."""
+    if state:
+        nnx.update(model, state)
 
 
 class Wanted(NamedTuple):
@@ -268,10 +286,10 @@ class SingleStack(PretrainedModel):
         return not any(inputs.wanted)
 
     def run(self, inputs: Any) -> Any:
-        hidden, *by_layer = self.get_stack().run(
+        (hidden, *by_layer), sums = self.get_stack().run_with_sums(
             self.embed(inputs),
             keep_layer_inputs=inputs.wanted.output_hidden_states,
             output_attentions=inputs.wanted.output_attentions,
             **self.layer_arguments(inputs),
         )
-        return self.head(hidden, inputs, ByLayer(*by_layer))
+        return with_sums(self.head(hidden, inputs, ByLayer(*by_layer)), sums)

@@ -31,6 +31,7 @@ class BaseModelOutput(Output):
     hidden_states: Layers = None
     attentions: Layers = None
     cache: Any = None
+    sums: Any = None
 
 
 class PooledOutput(Output):
@@ -48,6 +49,7 @@ class ClassifierOutput(Output):
     attentions: Layers = None
     loss_sum: Any = None
     loss_count: Any = None
+    sums: Any = None
 
 
 class CausalLMOutput(Output):
@@ -61,3 +63,4 @@ class CausalLMOutput(Output):
     loss_count: Any = None
     token_log_probs: Any = None
     cache: Any = None
+    sums: Any = None

@@ -10,11 +10,12 @@ from flax import nnx
 
 from jaxshard.arrays import as_arrays
 from jaxshard.layers import dropout
-from jaxshard.layers.outputs import mean_of
+from jaxshard.layers.contract import Sums
+from jaxshard.layers.outputs import mean_of, with_sums
 from jaxshard.layers.precision import warn_16_bits
 from jaxshard.layers.products import on_cpu
 from jaxshard.layers.stack import LayerStack
-from jaxshard.models.base import PretrainedModel, SingleStack
+from jaxshard.models.base import PretrainedModel, SingleStack, changing_state
 from jaxshard.models.naming import WEIGHTS
 from jaxshard.parallel.layout import Layout
 from jaxshard.parallel.pipeline import run_forward_backward
@@ -67,6 +68,9 @@ def value_and_grad(
     _check_trainable(model, wrt)
     arguments = {name: value for name, value in batch.items() if name != "extra"}
     ours: Any = model if isinstance(model, PretrainedModel) and model.has_standard_call() else None
+    # State passes between microbatches, so replicas cannot run apart, nor 1F1B recompute.
+    if ours is not None and changing_state(model):
+        ours = None
     if loss_fn is None:
         arguments = {**(getattr(model, "whole_batch_loss", None) or {}), **arguments}
     coupled = any(
@@ -191,26 +195,39 @@ def _pipelined(
 ) -> Any:
     """Cuts a single-stack model at its seams and hands the parts to the 1F1B schedule."""
 
-    def embed(params: Any, number: Any) -> jax.Array:
-        first_row = number * inputs.size
-        return replicas.call(lambda model, x: model.embed(x), params, first_row, inputs[number])
+    shapes: list[Sums] = []  # learnt once, as it takes a trace of the layers
 
-    def stages(params: Any, hidden: jax.Array, work: Work) -> jax.Array:
-        def run(model: Any, hidden: jax.Array, own_inputs: Any) -> jax.Array:
+    # The layers' sums travel with the activations, each replica's as one more row.
+    def embed(params: Any, number: Any) -> Any:
+        def run(model: Any, own_inputs: Any) -> Any:
+            hidden, stack = model.embed(own_inputs), model.get_stack()
+            if not shapes:
+                shapes.append(stack.shapes_of_sums(hidden, **model.layer_arguments(own_inputs)))
+            return hidden, jax.tree.map(lambda each: jnp.zeros_like(each)[None], shapes[0])
+
+        return replicas.call(run, params, number * inputs.size, inputs[number])
+
+    def stages(params: Any, travelling: Any, work: Work) -> Any:
+        def run(model: Any, hidden: jax.Array, sums: Sums, own_inputs: Any) -> Any:
             def arguments_of(number: Any) -> Any:
                 return (), model.layer_arguments(inputs.take(own_inputs, number))
 
             stack = model.get_stack()
-            return stack.run_stages(hidden, work, arguments_of, lambda m: (m * inputs.size, 1))[0]
+            ran = stack.run_stages(hidden, work, arguments_of, lambda m: (m * inputs.size, 1))
+            return ran.hidden, sums.plus(jax.tree.map(lambda each: each[:, None], ran.sums))
 
-        return replicas.call(run, params, 0, hidden, inputs.arrays, axis=1)
+        return replicas.call(run, params, 0, *travelling, inputs.arrays, axis=1)
 
-    def head(params: Any, hidden: jax.Array, number: Any) -> Any:
-        first_row = number * inputs.size
+    def head(params: Any, travelling: Any, number: Any) -> Any:
+        hidden, sums = travelling
         output = replicas.call(
-            lambda model, *args: model.head(*args), params, first_row, hidden, inputs[number]
+            lambda model, *args: model.head(*args),
+            params,
+            number * inputs.size,
+            hidden,
+            inputs[number],
         )
-        return objective(output, batch[number])
+        return objective(with_sums(output, jax.tree.map(lambda s: s.sum(0), sums)), batch[number])
 
     return run_forward_backward(
         plan,

@@ -79,7 +79,8 @@ class Replicas:
         rows = jax.tree.leaves(hide_static(trees))[0].shape[axis] // self.count
 
         def split(array: jax.Array) -> jax.Array:
-            return array.reshape(*array.shape[:axis], self.count, rows, *array.shape[axis + 1 :])
+            own = array.shape[axis] // self.count
+            return array.reshape(*array.shape[:axis], self.count, own, *array.shape[axis + 1 :])
 
         def join(tree: Any) -> Any:
             return jax.tree.map(lambda array: jax.lax.collapse(array, axis, axis + 2), tree)

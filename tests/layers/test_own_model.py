@@ -87,16 +87,3 @@ def test_a_mean_alone_cannot_be_microbatched():
     assert_close(js.value_and_grad(model, batch)[1].kernel[...], np.ones((3, 1)))
     with pytest.raises(ValueError, match="loss_sum and loss_count"):
         js.value_and_grad(model, batch, microbatches=2)
-
-
-@pytest.mark.each_jax
-def test_a_stack_hands_on_flax_state_or_refuses():
-    def stack(mesh):
-        return js.layers.LayerStack(
-            lambda rngs: nnx.Dropout(0.5, rngs=rngs), 2, mesh=mesh, rngs=nnx.Rngs(0)
-        )
-
-    plain, x = stack(None), np.ones((4, 4, 8), "f")
-    assert (plain(x) != plain(x)).any()
-    with pytest.raises(ValueError, match="Use js.layers.Dropout"):
-        stack(js.make_mesh(pipeline=2))(x)

@@ -11,7 +11,10 @@ class GatedConfig(transformers.LlamaConfig):
 
 
 class GatedLayer(js.layers.Qwen2DecoderLayer):
-    """A Llama layer whose output is scaled by a learned gain, split along an axis of its own."""
+    """A Llama layer whose input is scaled by a learned gain, split along an axis of its own.
+
+    It adds a penalty on what it reads to the loss, and counts each feature's positive entries.
+    """
 
     def __init__(self, config, **options):
         sizes = {
@@ -21,12 +24,15 @@ class GatedLayer(js.layers.Qwen2DecoderLayer):
         super().__init__(
             config.hidden_size, config.num_attention_heads, qkv_bias=False, **sizes, **options
         )
+        self.penalty = getattr(config, "penalty", 0.0)
         ones = jax.nn.initializers.ones
         self.gain = self.parameter(ones, (config.hidden_size,), ("gains",), options["rngs"])
 
     def __call__(self, hidden, *args, **inputs):
-        gain = self.read(self.gain)[None, None]
-        return super().__call__(hidden * gain, *args, **inputs)
+        hidden *= self.read(self.gain)[None, None]
+        result = super().__call__(hidden, *args, **inputs)
+        sums = js.layers.Sums(loss=self.penalty * (hidden**2).sum(), signs=(hidden > 0).sum((0, 1)))
+        return *(result if isinstance(result, tuple) else [result]), sums
 
 
 _LAYER = {
