@@ -47,8 +47,8 @@ def check_supported(model_type: Any, architectures: Any) -> None:
     if not isinstance(model_type, str) or model_type not in MAIN_CLASSES:
         raise ValueError(
             f"The model type {model_type!r} (architectures {architectures!r}) is not supported. "
-            f"Use a checkpoint of one of these types: {', '.join(MAIN_CLASSES)}. For a family of "
-            "your own, call js.register first."
+            f"Use a checkpoint of one of these types: {', '.join(sorted(MAIN_CLASSES))}. For a "
+            "family of your own, call js.register first."
         )
 
 

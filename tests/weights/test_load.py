@@ -90,7 +90,7 @@ def test_weights_that_do_not_fit(folder, change, message):
             "git lfs pull",
         ),
         ("config.json", lambda old: old[:-9], "not valid JSON"),
-        ("config.json", lambda _: b'{"model_type": "bert"}', "'bert'.*gpt2, qwen2, qwen3, llama"),
+        ("config.json", lambda _: b'{"model_type": "bert"}', "'bert'.*gpt2, llama, opt, qwen2"),
         ("config.json", lambda _: b'{"model_type": "gpt2", "n_embd": "wide"}', "n_embd"),
     ],
 )
