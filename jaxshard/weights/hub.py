@@ -1,11 +1,11 @@
 """Fetching files from the Hugging Face hub, or from its cache."""
 
-import concurrent.futures
 import contextlib
 import glob
 import http.client
 import warnings
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -35,52 +35,70 @@ def download(
     subfolder: str | None = None,
     **options: Any,
 ) -> Path:
-    """The folder that then holds the matching files, or at least those that are `needed`."""
+    """The folder that then holds the matching files, or at least those that are `needed`.
+
+    Those come in their order, so a cache that has the last has the others too.
+    """
     if options.get("cache_dir") is not None:
         options["cache_dir"] = local_path(options["cache_dir"])
-
-    def snapshot(patterns: list[str]) -> Path:
-        found = huggingface_hub.snapshot_download(
-            repository,
-            allow_patterns=_inside(subfolder, patterns),
-            tqdm_class=ProgressBar,
-            **options,
-        )
-        return Path(found, subfolder or "")
-
-    with _explained(repository, options):
-        try:
-            return snapshot(needed + wanted)
-        except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
-            answer = _answer_in(error)
-        # The client refuses a cache that lacks any match, even a tokenizer that nobody needs.
-        folder = snapshot(needed)
-    if answer:
+    found, trouble = dict[str, Path](), None
+    try:
+        listed = _listed(repository, options)
+    except OSError as error:
+        listed, trouble = [], error
+    for pattern in _inside(subfolder, needed):
+        found |= _fetched(repository, listed, [pattern], options)
+    try:
+        found |= _fetched(repository, listed, _inside(subfolder, wanted), options)
+    except (ConnectionError, FileNotFoundError) as error:
+        trouble = error
+    root = next((path.parents[name.count("/")] for name, path in found.items()), None)
+    if root is None:  # the cache may serve
+        with _explained(repository, options):
+            patterns = _inside(subfolder, needed)
+            root = Path(
+                huggingface_hub.snapshot_download(
+                    repository, allow_patterns=patterns, tqdm_class=ProgressBar, **options
+                )
+            )
+    if (answer := _answer_in(trouble)) or (trouble and listed):
         warnings.warn(
-            f"The hub answered {answer} for {repository!r}. Tokenizer or generation files may be "
-            "missing; load it again later.",
+            f"The hub answered {answer or 'nothing'} for {repository!r}, so this uses what is "
+            "cached. Tokenizer or generation files may be missing.",
             stacklevel=2,
         )
-    return folder
+    return root / (subfolder or "")
 
 
 def fetch(
     repository: str, patterns: list[str], subfolder: str | None = None, **options: Any
 ) -> None:
-    """Caches the matching files, or raises, where `snapshot_download` may keep quiet."""
+    """Caches the matching files, or raises."""
+    _fetched(repository, _listed(repository, options), _inside(subfolder, patterns), options)
 
-    def fetch_one(name: str) -> None:
-        huggingface_hub.hf_hub_download(repository, name, tqdm_class=ProgressBar, **options)
 
+def _listed(repository: str, options: dict[str, Any]) -> list[str]:
     with _explained(repository, options):
         if options.get("local_files_only"):
             raise errors.LocalEntryNotFoundError("local_files_only is set")
         access: Any = {key: options.get(key) for key in ("revision", "token")}
-        listed = huggingface_hub.HfApi().model_info(repository, **access).siblings or ()
-        names = [file.rfilename for file in listed]
-        wanted = filter_repo_objects(names, allow_patterns=_inside(subfolder, patterns))
-        with concurrent.futures.ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
-            list(pool.map(fetch_one, wanted))
+        files = huggingface_hub.HfApi().model_info(repository, **access).siblings or ()
+    return [file.rfilename for file in files]
+
+
+def _fetched(
+    repository: str, listed: list[str], patterns: list[str], options: dict[str, Any]
+) -> dict[str, Path]:
+    """File by file: `snapshot_download` may keep quiet about a failure."""
+
+    def fetch_one(name: str) -> Path:
+        return Path(
+            huggingface_hub.hf_hub_download(repository, name, tqdm_class=ProgressBar, **options)
+        )
+
+    names = list(filter_repo_objects(listed, allow_patterns=patterns))
+    with _explained(repository, options), ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
+        return dict(zip(names, pool.map(fetch_one, names), strict=True))
 
 
 def _inside(subfolder: str | None, patterns: list[str]) -> list[str]:

@@ -33,11 +33,8 @@ TOKENIZER_FILES = (
 )
 # The files that follow a model when it is saved.
 COMPANIONS = (*TOKENIZER_FILES, "generation_config.json", "*processor_config.json")
-_DECISIVE = [
-    CONFIG,
-    ADAPTER_CONFIG,
-    orbax_format.MANIFEST,
-]  # whether each is there says what to load
+# Whether each is there says what to load.
+_DECISIVE = [ADAPTER_CONFIG, orbax_format.MANIFEST, CONFIG]
 _OTHER_SMALL = [*weight_files.STANDARD[1::2], *COMPANIONS]
 
 

@@ -7,7 +7,6 @@ import sys
 from pathlib import Path
 
 import filelock
-import huggingface_hub
 import pytest
 import skimage.data
 import transformers
@@ -15,6 +14,7 @@ from flax import nnx
 from PIL import Image
 
 import jaxshard as js
+from jaxshard.weights.source import Source
 from tests.support import ROOT, config_for
 from tests.support.blip2 import CAPTIONS
 
@@ -39,10 +39,8 @@ def _save_tiny(config, folder):
 
 def _write_models(home):
     for name, sizes in SHRUNK.items():
-        wanted = {"allow_patterns": ["*.json", "*.txt", "*.model"], "ignore_patterns": ["*/*"]}
-        shutil.copytree(huggingface_hub.snapshot_download(name, **wanted), home / name)
-        for weights in (home / name).glob("*.safetensors"):  # if the cache holds them
-            weights.unlink()
+        weights = shutil.ignore_patterns("*.safetensors")  # if the cache holds them
+        shutil.copytree(Source.find(name).folder, home / name, ignore=weights)
         config = transformers.AutoConfig.from_pretrained(home / name)
         for field, value in sizes.items():
             is_part = isinstance(value, dict)

@@ -126,8 +126,15 @@ def test_a_file_that_decides_what_to_load_must_come(name, hub, monkeypatch):
     monkeypatch.setattr(time, "sleep", lambda _: None)
     hub.files.setdefault(name, b"{}")
     hub.status, hub.fails = 503, lambda path: path.endswith(f"/{name}")
-    with pytest.raises(ConnectionError, match="answered 503"):
-        js.from_pretrained("a/b")
+    for _ in range(2):  # the second time with what the first left in the cache, and no hub at all
+        with pytest.raises(ConnectionError, match="answered 503"):
+            js.from_pretrained("a/b")
+        hub.fails = lambda path: True
+
+
+def test_a_mirror_that_cannot_list_the_commit_still_serves(hub, saved):
+    hub.status, hub.fails = 404, lambda path: "/tree/" in path
+    assert_close(js.state_dict(js.from_pretrained("a/b")), saved[1], 0)
 
 
 def test_a_tokenizer_that_fails_to_come_is_reported(hub, monkeypatch):
