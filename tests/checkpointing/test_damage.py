@@ -5,6 +5,7 @@ import gc
 import itertools
 import os
 import shutil
+import types
 import warnings
 
 import jax
@@ -185,6 +186,8 @@ def test_a_failed_restore_changes_nothing_and_holds_no_second_copy(failure, tmp_
         replace(entry, array)
 
     monkeypatch.setattr(state.Entry, "replace", watched)
+    # From an accelerator this copies. On a CPU it is a view, as the array is on the host already.
+    monkeypatch.setattr(state, "np", types.SimpleNamespace(asarray=np.array))
     gc.collect()
     start = on_devices()
     with pytest.raises((ValueError, KeyboardInterrupt), match="damaged|65504|^$"):
