@@ -1,6 +1,6 @@
 """Showing text that came from a user or a checkpoint."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 
@@ -14,6 +14,15 @@ def some(names: Iterable[str], most: int = 8) -> str:
     names = list(names)
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(map(repr, names[:most])) + more
+
+
+def misfit(
+    missing: Sequence[str], unknown: Sequence[str], most: int = 8, lack: str = "it lacks"
+) -> str:
+    """How stored names differ from those that are wanted."""
+    problems = [f"{lack} {some(missing, most)}"] * bool(missing)
+    problems += [f"nothing takes {some(unknown, most)}"] * bool(unknown)
+    return "; ".join(problems)
 
 
 class ShownBriefly:

@@ -5,7 +5,7 @@ import numpy as np
 from jaxshard.checkpointing.state import State
 from jaxshard.checkpointing.steps import StoredStep
 from jaxshard.formats.tensors import Tensor
-from jaxshard.text import some
+from jaxshard.text import misfit, some
 
 
 def fitted(state: State, step: StoredStep) -> dict[str, Tensor]:
@@ -18,10 +18,9 @@ def fitted(state: State, step: StoredStep) -> dict[str, Tensor]:
     for prefix in state.optimizers:
         tensors |= _counters(prefix, missing, tensors)
     if (missing := missing - tensors.keys()) or unknown:
-        problems = [f"it lacks {some(sorted(missing), 4)}"] * bool(missing)
-        problems += [f"nothing takes {some(sorted(unknown), 4)}"] * bool(unknown)
+        problems = misfit(sorted(missing), sorted(unknown), 4)
         raise ValueError(
-            f"{what} does not fit: {'; '.join(problems)}. Build the model and the optimizer as "
+            f"{what} does not fit: {problems}. Build the model and the optimizer as "
             "they were saved, with the same adapters and wrt."
         )
     for name in sorted(ours.keys() & tensors.keys()):

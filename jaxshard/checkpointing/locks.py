@@ -71,7 +71,7 @@ class Lease:
             if seen.value and seen.value != before.value:
                 raise busy(location)
         if (seen.value and not wait) or not self._rewrite(seen):
-            if not self._read().value:  # Google's client lists a missing bucket as an empty one
+            if not self._read().value:  # on S3, a missing bucket looks like a lost race
                 raise OSError(f"Cannot write in {location}. Check the bucket's name.")
             raise busy(location)
         threading.Thread(target=_keep_alive, args=(weakref.ref(self),), daemon=True).start()

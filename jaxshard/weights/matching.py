@@ -10,7 +10,7 @@ import numpy as np
 from jaxshard.formats.tensors import Tensor, unwrapped
 from jaxshard.models.base import PretrainedModel
 from jaxshard.models.registry import architecture_of
-from jaxshard.text import some
+from jaxshard.text import misfit, some
 from jaxshard.weights.parameters import stored_parameters
 
 _OTHER_HEADS = ("lm_head.*", "score.*", "classifier.*", "qa_outputs.*", "multiple_choice_head.*")
@@ -64,11 +64,9 @@ def match_tensors(
     same_class = architecture_of(model) in (model.config.architectures or ()) and not relabelled
     missing = [n for n in shapes if n not in found and (same_class or not model.is_head(n))]
     if missing or unknown:
-        problems = [f"it lacks {some(missing)}"] * bool(missing)
-        problems += [f"nothing takes {some(unknown)}"] * bool(unknown)
         raise ValueError(
-            f"The checkpoint does not fit {type(model).__name__}: {'; '.join(problems)}. Check "
-            "that config.json and any overrides belong to these weights."
+            f"The checkpoint does not fit {type(model).__name__}: {misfit(missing, unknown)}. "
+            "Check that config.json and any overrides belong to these weights."
         )
     return found
 

@@ -9,7 +9,7 @@ from flax import nnx
 
 from jaxshard.formats.pytorch_format import from_state_dict
 from jaxshard.formats.tensors import Tensor, unwrapped
-from jaxshard.text import some
+from jaxshard.text import misfit
 from jaxshard.weights.parameters import stored_parameters, stored_tensors
 
 
@@ -35,10 +35,9 @@ def load_state_dict(model: nnx.Module, arrays: Mapping[str, Any], strict: bool =
     given = _under_our_names(model, held, {n: _tensor(n, array) for n, array in arrays.items()})
     missing, unexpected = [n for n in held if n not in given], [n for n in given if n not in held]
     if strict and (missing or unexpected):
-        problems = [f"they lack {some(missing)}"] * bool(missing)
-        problems += [f"nothing takes {some(unexpected)}"] * bool(unexpected)
+        problems = misfit(missing, unexpected, lack="they lack")
         raise ValueError(
-            f"The arrays do not fit {type(model).__name__}: {'; '.join(problems)}. Use the names "
+            f"The arrays do not fit {type(model).__name__}: {problems}. Use the names "
             "of js.state_dict(model), or pass strict=False."
         )
     new = {name: _checked(name, given[name], held[name]) for name in held if name in given}
