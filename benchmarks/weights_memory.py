@@ -35,9 +35,8 @@ def write_checkpoint(folder: Path, config: Any) -> tuple[int, int]:
     config.save_pretrained(folder)
     noise = np.random.default_rng(0).normal(0, 0.02, 2**24 + 1).astype(jnp.bfloat16)
     tensors = {
-        name: Tensor(p.stored_shape, noise.dtype, lambda _, p=p: np.resize(noise, p.stored_shape))  # type: ignore[misc]
+        p.name: Tensor(p.stored_shape, noise.dtype, lambda _, p=p: np.resize(noise, p.stored_shape))  # type: ignore[misc]
         for p in stored_parameters(abstract_model(config))
-        for name in p.names
     }
     safetensors_format.write(folder, tensors, 5 * 10**9)
     sizes = [tensor.nbytes for tensor in tensors.values()]

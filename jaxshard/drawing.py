@@ -82,17 +82,15 @@ def shards(model: nnx.Module, name: str, *, ax: Any = None) -> Any:
     Args:
         name: A tensor's name in `js.state_dict(model)`.
     """
-    parameter = next((each for each in stored_parameters(model) if name in each.names), None)
+    parameter = next((each for each in stored_parameters(model) if name == each.name), None)
     if parameter is None:
         raise ValueError(f"The model has no tensor {name!r}. js.state_dict(model) lists the names.")
-    array, slots = parameter.variable.get_value(), parameter.slots
-    shape, holders = array.shape[slots is not None :], collections.defaultdict(list)
-    for device, index in array.sharding.devices_indices_map(array.shape).items():
-        parts = [range(size)[part] for size, part in zip(array.shape, index, strict=True)]
-        if slots is None or name in [parameter.name_of.get(slots[i]) for i in parts.pop(0)]:
-            down = parts[0] if len(parts) > 1 else range(1)
-            across = parts[-1] if parts else range(1)
-            holders[across.start, down.start, len(across), len(down)].append(device.id)
+    array = parameter.variable.get_value()
+    shape, holders = array.shape, collections.defaultdict(list)
+    for device, index in array.sharding.devices_indices_map(shape).items():
+        parts = [range(size)[part] for size, part in zip(shape, index, strict=True)]
+        down, across = parts[0] if len(parts) > 1 else range(1), parts[-1] if parts else range(1)
+        holders[across.start, down.start, len(across), len(down)].append(device.id)
     ax, palette = _axes(ax, 4, 3), _pyplot().get_cmap("Set3")
     for number, (box, devices) in enumerate(holders.items()):
         _cell(ax, box, palette(number % palette.N), ", ".join(map(str, sorted(devices))))

@@ -1,5 +1,6 @@
 """A table of where a model's weights live."""
 
+import collections
 import dataclasses
 import html
 import math
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 
 from flax import nnx
 
+from jaxshard.description import without_numbers
 from jaxshard.text import printable
 from jaxshard.weights.parameters import StoredParameter, stored_parameters
 
@@ -15,10 +17,11 @@ _HEADINGS = ("parameter", "shape", "dtype", "partition", "bytes per device")
 
 class Row(NamedTuple):
     name: str
-    shape: tuple[int, ...]  # in memory: stacked and padded
+    shape: tuple[int, ...]  # of one array in memory, padded
     dtype: str
     partition: tuple[Any, ...]
-    bytes_per_device: int
+    bytes_per_device: int  # of all the arrays
+    arrays: int = 1  # layers that are alike share a row
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -39,12 +42,12 @@ class Summary:
         body = [
             (
                 name,
-                str(shape),
+                f"{arrays} x " * (arrays > 1) + str(shape),
                 dtype,
                 ", ".join(map(axes, split)) if any(split) else "replicated",
                 f"{size:,}",
             )
-            for name, shape, dtype, split, size in self.rows
+            for name, shape, dtype, split, size, arrays in self.rows
         ]
         total = (f"{self.parameters:,} parameters", "", "", "", f"{self.bytes_per_device:,}")
         return [tuple(map(printable, cells)) for cells in (_HEADINGS, *body, total)]
@@ -69,8 +72,17 @@ class Summary:
 def summary(model: nnx.Module) -> Summary:
     """Each parameter's name, shape, partition over the mesh, and bytes on one device."""
     parameters = stored_parameters(model)
-    count = sum(math.prod(p.stored_shape) * len(p.names) for p in parameters)
-    return Summary(tuple(map(_row, parameters)), count)
+    alike = collections.defaultdict(list)
+    for row in map(_row, parameters):
+        alike[row._replace(name=without_numbers(row.name))].append(row.name.split("."))
+    rows = []
+    for row, names in alike.items():
+        name = ".".join(
+            same[0] if len(set(same)) == 1 else "*" for same in zip(*names, strict=True)
+        )
+        size = row.bytes_per_device * len(names)
+        rows.append(row._replace(name=name, bytes_per_device=size, arrays=len(names)))
+    return Summary(tuple(rows), sum(math.prod(each.stored_shape) for each in parameters))
 
 
 def _row(parameter: StoredParameter) -> Row:
@@ -78,9 +90,6 @@ def _row(parameter: StoredParameter) -> Row:
     sharding = getattr(array, "sharding", None)
     spec = tuple(getattr(sharding, "spec", ()))
     shard = array.shape if sharding is None else sharding.shard_shape(array.shape)
-    ends = zip(parameter.names[0].split("."), parameter.names[-1].split("."), strict=True)
-    name = ".".join(first if first == last else "*" for first, last in ends)
     partition = spec + (None,) * (array.ndim - len(spec))
-    return Row(
-        name, array.shape, array.dtype.name, partition, math.prod(shard) * array.dtype.itemsize
-    )
+    size = math.prod(shard) * array.dtype.itemsize
+    return Row(parameter.name, array.shape, array.dtype.name, partition, size)

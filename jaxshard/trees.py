@@ -110,7 +110,3 @@ def named_variables(tree: Any) -> Iterator[tuple[str, nnx.Variable]]:
 
 def dotted(path: tuple[Any, ...]) -> str:
     return ".".join(map(str, path))
-
-
-def metadata(variable: nnx.Variable, name: str, default: Any = None) -> Any:
-    return variable.get_metadata().get(name, default)

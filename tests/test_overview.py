@@ -13,7 +13,16 @@ def test_summary_gives_what_a_device_holds():
     assert set(bytes_by_device(model).values()) == {table.bytes_per_device}
     assert table.parameters == sum(value.size for value in js.state_dict(model).values())
     (line,) = (line for line in str(table).splitlines() if "h.*.mlp.c_fc.weight" in line)
-    assert line.split()[1:] == ["(2,", "32,", "128)", "float32", "-,", "fsdp,", "tensor", "8,192"]
+    assert line.split()[1:] == [
+        "2",
+        "x",
+        "(32,",
+        "128)",
+        "float32",
+        "fsdp,",
+        "tensor",
+        "8,192",
+    ]
 
 
 def test_names_stay_text():

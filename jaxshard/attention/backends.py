@@ -11,8 +11,8 @@ import jax.numpy as jnp
 
 from jaxshard.attention import cudnn, routes, trial
 from jaxshard.attention.card import Card
+from jaxshard.attention.masks import Masks, Settings
 from jaxshard.attention.routes import Route
-from jaxshard.attention.terms import Settings, Terms
 from jaxshard.parallel.layout import Layout
 
 IMPLEMENTATIONS = ("auto", "reference", "blockwise", "triton", "mma", "hopper", "cudnn")
@@ -31,7 +31,7 @@ class Call(NamedTuple):
     device: Any
     q: Any
     k: Any
-    terms: Terms
+    masks: Masks
     settings: Settings
     splits_length: bool = False
 
@@ -75,19 +75,19 @@ def choose(name: str, call: Call) -> Route:
         )
     elif name in GPU_ORDER and (found := obstacle(name, call)):
         raise _refusal(name, found)
-    if name == "cudnn" and cudnn.needs_second(call.terms):
+    if name == "cudnn" and cudnn.needs_second(call.masks):
         return Route(name, _fastest(call, GPU_ORDER[GPU_ORDER.index(name) + 1 :]))
     return Route(name)
 
 
 def obstacle(name: str, call: Call) -> str | None:
     """Why a GPU back end cannot serve a call, if it cannot."""
-    device, q, _, terms, settings, splits_length = call
+    device, q, _, masks, settings, splits_length = call
     found = _input_obstacle(name, device, q.dtype, q.shape[3], settings.interpret)
     if found or (found := _jax_obstacle(name, settings.interpret)):
         return found
     if name != "cudnn":
-        return routes.module(name).obstacle(q, terms, settings)
+        return routes.module(name).obstacle(q, masks, settings)
     if settings.dropout_rate:
         return "its dropout would not give the other back ends' mask"
     return "it cannot split the length over a context axis" if splits_length else None
@@ -100,7 +100,7 @@ def objection(name: str, call: Call) -> str | None:
     if name == "hopper" and not HOPPER_HAS_PASSED:
         return "it has not yet passed on real hardware"
     if name == "cudnn":
-        if not cudnn.is_native(call.terms):
+        if not cudnn.is_native(call.masks):
             return "it would need this mask or bias as a dense array"
         if not _can_run(call.device):
             return "it does not compile for an absent device"
@@ -110,7 +110,7 @@ def objection(name: str, call: Call) -> str | None:
 def _fastest(call: Call, names: tuple[str, ...]) -> str:
     if call.device.platform != "gpu" and Card.of(call.device) is None:
         return "blockwise"
-    reasons, kind = {}, trial.Kind.of(call.q, call.k, call.terms, call.settings)
+    reasons, kind = {}, trial.Kind.of(call.q, call.k, call.masks, call.settings)
     for name in names:
         reasons[name] = objection(name, call)
         if reasons[name] is None and _can_run(call.device):

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxshard.attention.factored import FactoredBias, selectors
-from jaxshard.attention.terms import Settings, Terms, apply_dropout, apply_terms, pad_terms
+from jaxshard.attention.masks import Masks, Settings, apply_dropout, apply_masks, pad_masks
 from jaxshard.attention.tiles import (
     Softmax,
     absorb,
@@ -20,14 +20,12 @@ from jaxshard.attention.tiles import (
     unpad,
 )
 from jaxshard.padding import pad_axis, round_up
+from jaxshard.platforms import Traits
 
 T = TypeVar("T")
+
 Tile = tuple[Any, ...]  # its number along batch, heads, queries and keys
 
-# A CPU wants a tile's scores in its cache; an accelerator wants few, large steps.
-_CPU_TILE = (512, 2**19)  # longest side, most scores
-_CPU_SHORTEST_SIDE = 128
-_ACCELERATOR_TILE = (1024, 2**25)
 _NARROW_GRID = 32  # its rows are too short for a CPU's vectors, so its bias joins the product
 
 
@@ -41,16 +39,16 @@ class _Tiling:
     grid_width: int  # under a factored bias, tiles hold whole rows of the keys' grid
 
     @classmethod
-    def of(cls, q: jax.Array, k: jax.Array, terms: Terms, platform: str) -> "_Tiling":
-        side, budget = _CPU_TILE if platform == "cpu" else _ACCELERATOR_TILE
+    def of(cls, q: jax.Array, k: jax.Array, masks: Masks, traits: Traits) -> "_Tiling":
+        side, budget = traits.attention_side, traits.attention_scores
         (batch, queries, heads, _), (_, keys, kv_heads, _) = q.shape, k.shape
         group = heads // kv_heads
-        if platform == "cpu" and terms.last_key is not None:  # a diagonal tile is half wasted
-            side = min(side, max(_CPU_SHORTEST_SIDE, keys // 4))
+        if masks.last_key is not None:
+            side = min(side, max(traits.shortest_causal_side, keys // 4))
         query_tiles = -(-queries // side)
         height = -(-queries // query_tiles)
         key_tiles = -(-keys // (side * side // height))
-        grid_width = 1 if terms.factors is None else terms.factors.columns.shape[3]
+        grid_width = 1 if masks.factors is None else masks.factors.columns.shape[3]
         width = round_up(-(-keys // key_tiles), grid_width)
         key_tiles = -(-keys // width)
         tile_heads = group * _largest_divisor(kv_heads, budget // (group * height * width))
@@ -90,19 +88,19 @@ class _Tiling:
         shared = tuple(axis for axis, extent in enumerate(old.shape) if extent == 1)
         return self.put(array, tile, kind, old + value.sum(shared, keepdims=True))
 
-    def pad_terms(self, terms: Terms, q: jax.Array, k: jax.Array) -> Terms:
-        terms = pad_terms(terms, (q.shape[1], k.shape[1]), self.lengths)
-        if terms.factors is None:
-            return terms
-        rows = pad_axis(terms.factors.rows, 3, self.lengths[1] // self.grid_width)
-        return terms._replace(factors=terms.factors._replace(rows=rows))
+    def pad_masks(self, masks: Masks, q: jax.Array, k: jax.Array) -> Masks:
+        masks = pad_masks(masks, (q.shape[1], k.shape[1]), self.lengths)
+        if masks.factors is None:
+            return masks
+        rows = pad_axis(masks.factors.rows, 3, self.lengths[1] // self.grid_width)
+        return masks._replace(factors=masks.factors._replace(rows=rows))
 
-    def take_terms(self, terms: Terms, tile: Tile) -> Terms:
-        return jax.tree.map(lambda term, kind: self.take(term, tile, kind), terms, _kinds(terms))
+    def take_masks(self, masks: Masks, tile: Tile) -> Masks:
+        return jax.tree.map(lambda mask, kind: self.take(mask, tile, kind), masks, _kinds(masks))
 
-    def loop(self, terms: Terms, visit: Callable[[Any, Any, T], T], carry: T) -> T:
+    def loop(self, masks: Masks, visit: Callable[[Any, Any, T], T], carry: T) -> T:
         """Calls `visit(place, (start, stop), carry)` for each row of tiles and its live range."""
-        live = live_tiles(terms, self.sizes[0] * self.counts[0], self.counts[2:])
+        live = live_tiles(masks, self.sizes[0] * self.counts[0], self.counts[2:])
         starts, stops = live_range(live.reshape(self.counts[0], -1, *self.counts[2:]).any(1))
 
         def step(number: Any, carry: T) -> T:
@@ -127,9 +125,9 @@ class _Tiling:
         return jnp.matmul(turned, self.grouped(scores), preferred_element_type=jnp.float32)
 
 
-def _kinds(terms: Terms) -> Terms:
-    kinds = jax.tree.map(lambda _: "scores", terms)
-    return kinds._replace(factors=terms.factors and FactoredBias._make(("grid rows", "queries")))
+def _kinds(masks: Masks) -> Masks:
+    kinds = jax.tree.map(lambda _: "scores", masks)
+    return kinds._replace(factors=masks.factors and FactoredBias._make(("grid rows", "queries")))
 
 
 def _largest_divisor(number: int, limit: int) -> int:
@@ -138,8 +136,8 @@ def _largest_divisor(number: int, limit: int) -> int:
 
 def _heads_first(array: jax.Array, length: int, settings: Settings) -> jax.Array:
     array = pad_axis(array, 1, length).swapaxes(1, 2)
-    # A CPU has no 16-bit products, and would widen each tile again at every visit.
-    return array.astype(jnp.float32) if settings.platform == "cpu" else array
+    # Widened once, or each tile would be at every visit.
+    return array if settings.traits.has_16_bit_products else array.astype(jnp.float32)
 
 
 def _restore(array: jax.Array, like: jax.Array) -> jax.Array:
@@ -147,24 +145,24 @@ def _restore(array: jax.Array, like: jax.Array) -> jax.Array:
 
 
 def _scores(
-    tiling: _Tiling, q: jax.Array, k: jax.Array, terms: Terms, settings: Settings
+    tiling: _Tiling, q: jax.Array, k: jax.Array, masks: Masks, settings: Settings
 ) -> jax.Array:
     if settings.platform != "cpu":
-        return apply_terms(tiling.matmul("bhqd,bhkd->bhqk", q, k) * settings.scale, terms)
+        return apply_masks(tiling.matmul("bhqd,bhkd->bhqk", q, k) * settings.scale, masks)
     q = q * settings.scale  # which spares a pass over the scores
-    if terms.factors is not None and tiling.grid_width < _NARROW_GRID:
-        picks = selectors(jnp.int32(0), k.shape[2], tiling.grid_width, terms.factors)
+    if masks.factors is not None and tiling.grid_width < _NARROW_GRID:
+        picks = selectors(jnp.int32(0), k.shape[2], tiling.grid_width, masks.factors)
         one_hot = [jnp.broadcast_to(each, (*k.shape[:2], *each.shape)) for each in picks]
-        q = jnp.concatenate([q, *terms.factors.finite(jnp.float32)], 3)
-        k, terms = jnp.concatenate([k, *one_hot], 3), terms._replace(factors=None)
-    return apply_terms(tiling.matmul("bhqd,bhkd->bhqk", q, k), terms)
+        q = jnp.concatenate([q, *masks.factors.finite(jnp.float32)], 3)
+        k, masks = jnp.concatenate([k, *one_hot], 3), masks._replace(factors=None)
+    return apply_masks(tiling.matmul("bhqd,bhkd->bhqk", q, k), masks)
 
 
 def forward(
-    q: jax.Array, k: jax.Array, v: jax.Array, terms: Terms, settings: Settings
+    q: jax.Array, k: jax.Array, v: jax.Array, masks: Masks, settings: Settings
 ) -> tuple[jax.Array, Softmax]:
-    tiling = _Tiling.of(q, k, terms, settings.platform)
-    terms = tiling.pad_terms(terms, q, k)
+    tiling = _Tiling.of(q, k, masks, settings.traits)
+    masks = tiling.pad_masks(masks, q, k)
     queries = _heads_first(q, tiling.lengths[0], settings)
     keys_values = tuple(_heads_first(array, tiling.lengths[1], settings) for array in (k, v))
 
@@ -174,7 +172,7 @@ def forward(
         def step(key_tile: Any, carry: Any) -> Any:
             out, softmax = carry
             k_tile, v_tile = tiling.take(keys_values, (*place, key_tile), "keys")
-            local = tiling.take_terms(terms, (*place, key_tile))
+            local = tiling.take_masks(masks, (*place, key_tile))
             scores = _scores(tiling, q_tile, k_tile, local, settings)
             softmax, weights, decay = absorb(softmax, scores)
             weights = apply_dropout(weights, local, settings.dropout_rate).astype(v_tile.dtype)
@@ -189,7 +187,7 @@ def forward(
         )
 
     blank = (jnp.zeros_like(queries), Softmax.empty((*queries.shape[:3], 1)))
-    out, softmax = tiling.loop(terms, visit, blank)
+    out, softmax = tiling.loop(masks, visit, blank)
     return _restore(out, q), jax.tree.map(lambda array: array[:, :, : q.shape[1]], softmax)
 
 
@@ -197,14 +195,14 @@ def backward(
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
-    terms: Terms,
+    masks: Masks,
     settings: Settings,
     softmax: Softmax,
     delta: jax.Array,
     d_out: jax.Array,
-) -> tuple[jax.Array, jax.Array, jax.Array, Terms]:
-    tiling = _Tiling.of(q, k, terms, settings.platform)
-    biases, terms = terms.biases, tiling.pad_terms(terms, q, k)
+) -> tuple[jax.Array, jax.Array, jax.Array, Masks]:
+    tiling = _Tiling.of(q, k, masks, settings.traits)
+    biases, masks = masks.biases, tiling.pad_masks(masks, q, k)
     queries, d_out = (_heads_first(array, tiling.lengths[0], settings) for array in (q, d_out))
     keys, values = (_heads_first(array, tiling.lengths[1], settings) for array in (k, v))
     softmax, delta = pad_statistics(softmax, delta, tiling.lengths[0])
@@ -220,7 +218,7 @@ def backward(
             dq_tile, dk, dv, d_bias = carry
             tile = (*place, key_tile)
             k_tile, v_tile = tiling.take((keys, values), tile, "keys")
-            local = tiling.take_terms(terms, tile)
+            local = tiling.take_masks(masks, tile)
             d_weights = tiling.matmul("bhqd,bhkd->bhqk", d_out_tile, v_tile)
             weights, d_scores = tile_gradient(
                 _scores(tiling, q_tile, k_tile, local, settings),
@@ -248,18 +246,18 @@ def backward(
         )
         return tiling.put(dq, (*place, 0), "queries", dq_tile), *rest
 
-    blank = (queries, keys.swapaxes(2, 3), values.swapaxes(2, 3), terms.biases)
-    dq, dk, dv, d_bias = tiling.loop(terms, visit, jax.tree.map(_wide_zeros, blank))
+    blank = (queries, keys.swapaxes(2, 3), values.swapaxes(2, 3), masks.biases)
+    dq, dk, dv, d_bias = tiling.loop(masks, visit, jax.tree.map(_wide_zeros, blank))
     dk, dv = dk.swapaxes(2, 3), dv.swapaxes(2, 3)
     dq, dk = _restore(dq * settings.scale, q), _restore(dk * settings.scale, k)
     return dq, dk, _restore(dv, v), unpad(d_bias, biases)
 
 
-def _bias_gradients(terms: Terms, d_scores: jax.Array) -> Terms:
-    grads = Terms(bias=None if terms.bias is None else d_scores)
-    if terms.factors is None:
+def _bias_gradients(masks: Masks, d_scores: jax.Array) -> Masks:
+    grads = Masks(bias=None if masks.bias is None else d_scores)
+    if masks.factors is None:
         return grads
-    on_grid = d_scores.reshape(*terms.factors.rows.shape, -1)
+    on_grid = d_scores.reshape(*masks.factors.rows.shape, -1)
     return grads._replace(factors=FactoredBias(on_grid.sum(-1), on_grid.sum(-2)))
 
 

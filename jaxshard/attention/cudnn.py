@@ -13,43 +13,43 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
 
-from jaxshard.attention.terms import Settings, Terms, apply_terms, pad_terms
+from jaxshard.attention.masks import Masks, Settings, apply_masks, pad_masks
 from jaxshard.attention.tiles import LOWEST, unpad
 from jaxshard.padding import pad_axis, round_up
 
 _HIDDEN = -(2.0**15)  # finite in float16, and no score can make up for it
 
 
-def is_native(terms: Terms) -> bool:
+def is_native(masks: Masks) -> bool:
     """Whether cuDNN needs no dense bias, provided that a key mask turns out to pad on the right."""
-    return terms.pattern is not None and not jax.tree.leaves(terms.biases)
+    return masks.pattern is not None and not jax.tree.leaves(masks.biases)
 
 
-def needs_second(terms: Terms) -> bool:
+def needs_second(masks: Masks) -> bool:
     """Whether it takes the key mask's values to tell if cuDNN can serve."""
-    return is_native(terms) and terms.pattern.key_mask
+    return is_native(masks) and masks.pattern.key_mask
 
 
 def attend(
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
-    terms: Terms,
+    masks: Masks,
     settings: Settings,
     second: Callable[..., jax.Array],
 ) -> jax.Array:
-    """One shard's output. `second(q, k, v, terms)` takes the key masks that cuDNN cannot."""
-    if not is_native(terms):
-        return _with_dense_bias(q, k, v, terms, settings)
-    causal, window = terms.pattern.causal, terms.pattern.window
+    """One shard's output. `second(q, k, v, masks)` takes the key masks that cuDNN cannot."""
+    if not is_native(masks):
+        return _with_dense_bias(q, k, v, masks, settings)
+    causal, window = masks.pattern.causal, masks.pattern.window
     options = {"is_causal": causal, "local_window_size": window and (window - 1, 0)}
     kept = None
-    if terms.pattern.key_mask:
-        kept = jnp.broadcast_to(terms.key_index[:, 0, 0] >= 0, k.shape[:2])
+    if masks.pattern.key_mask:
+        kept = jnp.broadcast_to(masks.key_index[:, 0, 0] >= 0, k.shape[:2])
     elif k.shape[1] % 2 and not causal:  # `_call` adds a key
         kept = jnp.ones(k.shape[:2], bool)
 
-    def native(q: jax.Array, k: jax.Array, v: jax.Array, _: Terms) -> jax.Array:
+    def native(q: jax.Array, k: jax.Array, v: jax.Array, _: Masks) -> jax.Array:
         sizes = {}
         if kept is not None:
             # This zeroes the padding's gradients, which cuDNN does not promise to write.
@@ -60,11 +60,11 @@ def attend(
             functools.partial(_call, settings=settings, **options), q, k, v, sizes
         )
 
-    if kept is None or not terms.pattern.key_mask:
-        return native(q, k, v, terms)
+    if kept is None or not masks.pattern.key_mask:
+        return native(q, k, v, masks)
     has_no_gap = (kept[:, :-1] >= kept[:, 1:]).all()
     all_see_a_key = kept.sum(1).min() > (q.shape[1] - window if window else 0)
-    return lax.cond(_in_all_lanes(has_no_gap & all_see_a_key), native, second, q, k, v, terms)
+    return lax.cond(_in_all_lanes(has_no_gap & all_see_a_key), native, second, q, k, v, masks)
 
 
 def _even(array: jax.Array) -> int:
@@ -132,23 +132,23 @@ def _backward(_: Any, pull_back: Any, d_out: jax.Array) -> Any:
 _under_any_vmap.defvjp(_forward, _backward)
 
 
-def _with_dense_bias(q: Any, k: Any, v: Any, terms: Terms, settings: Settings) -> jax.Array:
-    dense, sees_a_key = _as_bias(terms, q, k, (_even(q), _even(k)))
+def _with_dense_bias(q: Any, k: Any, v: Any, masks: Masks, settings: Settings) -> jax.Array:
+    dense, sees_a_key = _as_bias(masks, q, k, (_even(q), _even(k)))
     options = {"bias": dense}
-    if not jax.tree.leaves(terms.biases):
+    if not jax.tree.leaves(masks.biases):
         # As a mask it gets no gradient. A row that sees nothing is zeroed below.
         options = {"mask": (dense == 0) | ~sees_a_key.swapaxes(1, 2)}
     return jnp.where(sees_a_key[:, : q.shape[1]], _call(q, k, v, settings, **options), 0)
 
 
 def _as_bias(
-    terms: Terms, q: jax.Array, k: jax.Array, lengths: tuple[int, int]
+    masks: Masks, q: jax.Array, k: jax.Array, lengths: tuple[int, int]
 ) -> tuple[jax.Array, jax.Array]:
-    if terms.factors is not None:
-        own = apply_terms(jnp.zeros((), jnp.float32), terms.biases)
-        terms = terms._replace(bias=own, factors=None)
-    terms = pad_terms(terms, (q.shape[1], k.shape[1]), lengths)
-    dense = apply_terms(jnp.zeros((len(q), 1, *lengths), jnp.float32), terms)
+    if masks.factors is not None:
+        own = apply_masks(jnp.zeros((), jnp.float32), masks.biases)
+        masks = masks._replace(bias=own, factors=None)
+    masks = pad_masks(masks, (q.shape[1], k.shape[1]), lengths)
+    dense = apply_masks(jnp.zeros((len(q), 1, *lengths), jnp.float32), masks)
     # Each row's largest entry moves to zero, where 16 bits are finest.
     top = jax.lax.stop_gradient(dense.max(3, keepdims=True))
     bias = jnp.maximum(dense - jnp.maximum(top, LOWEST), _HIDDEN)

@@ -1,4 +1,4 @@
-"""The front door: checks the arguments, turns them into terms, and calls a back end."""
+"""The front door: checks the arguments, turns them into masks and a bias, and calls a back end."""
 
 from typing import Any
 
@@ -11,10 +11,10 @@ from jaxshard.arrays import as_array
 from jaxshard.attention import backends, reference, routes
 from jaxshard.attention.card import Card
 from jaxshard.attention.factored import FactoredBias
-from jaxshard.attention.terms import Settings, Terms, mask_terms
-from jaxshard.noise import check_rate, noise_factors, seed_from
+from jaxshard.attention.masks import Masks, Settings, make_masks
 from jaxshard.parallel.layout import Layout, MeshLike
-from jaxshard.parallel.mesh import MESH_AXES
+from jaxshard.parallel.mesh import KNOWN_AXES
+from jaxshard.rng import check_rate, coordinate_hashes, seed_from
 from jaxshard.trees import inspected, is_traced, jit_arrays
 
 
@@ -56,14 +56,16 @@ def flash_attention(
     q, k, v = (as_array(array, name) for array, name in ((q, "q"), (k, "k"), (v, "v")))
     _check_qkv(q, k, v)
     scores = (len(q), q.shape[2], q.shape[1], k.shape[1])
-    terms = build_terms(scores, causal, window, key_mask, segment_ids, bias)
+    masks = checked_masks(scores, causal, window, key_mask, segment_ids, bias)
     check_rate(dropout_rate)
     if dropout_rate:
         if dropout_key is None:
             raise ValueError(f"dropout_rate={dropout_rate} needs dropout_key=jax.random.key(...).")
-        terms = terms.with_noise(*noise_factors(seed_from(dropout_key), jnp.arange(len(q)), scores))
+        masks = masks.with_dropout(
+            *coordinate_hashes(seed_from(dropout_key), jnp.arange(len(q)), scores)
+        )
     layout = Layout.of(_mesh_of(q) if mesh is None else mesh)
-    out, _ = attend(q, k, v, terms, layout, implementation, scale, dropout_rate, causal, interpret)
+    out, _ = attend(q, k, v, masks, layout, implementation, scale, dropout_rate, causal, interpret)
     return out
 
 
@@ -71,7 +73,7 @@ def attend(
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
-    terms: Terms,
+    masks: Masks,
     layout: Layout,
     implementation: str,
     scale: Any,
@@ -90,12 +92,12 @@ def attend(
     card = Card() if interpret else Card.of(device) or Card()
     settings = Settings(scale, float(dropout_rate), device.platform, interpret, card)
     if implementation == "reference":
-        return _reference(q, k, v, terms, settings)
+        return _reference(q, k, v, masks, settings)
     if implementation == "auto" and q.dtype == jnp.float64:  # the tiled back ends sum in float32
-        return _reference_in_strips(q, k, v, terms, settings), None
-    call = backends.Call(device, q, k, terms, settings, bool(layout.axes("length")))
+        return _reference_in_strips(q, k, v, masks, settings), None
+    call = backends.Call(device, q, k, masks, settings, bool(layout.axes("length")))
     route = backends.choose(implementation, call)
-    return _on_route(route, q, k, v, terms, settings, layout, bool(causal)), None
+    return _on_route(route, q, k, v, masks, settings, layout, bool(causal)), None
 
 
 _reference = jit_arrays(reference.attend)
@@ -103,7 +105,7 @@ _reference_in_strips = jit_arrays(reference.attend_in_strips)
 _on_route = jit_arrays(routes.attend)
 
 
-def build_terms(
+def checked_masks(
     scores: tuple[int, ...],
     causal: bool,
     window: Any,
@@ -111,7 +113,7 @@ def build_terms(
     segment_ids: Any,
     bias: Any,
     order: Any = None,
-) -> Terms:
+) -> Masks:
     """Checks the masks and the bias against the shape of the scores, and gives them one form."""
     batch, _, queries, keys = scores
     if window is not None and not is_traced(window) and (window != int(window) or window < 1):
@@ -131,7 +133,7 @@ def build_terms(
             _per_token(ids, "segment_ids", batch, length)
             for ids, length in zip(segment_ids, (queries, keys), strict=True)
         )
-    terms = mask_terms(
+    masks = make_masks(
         queries,
         keys,
         causal=causal,
@@ -141,10 +143,10 @@ def build_terms(
         order=order,
     )
     if bias is None:
-        return terms
+        return masks
     if isinstance(bias, FactoredBias):
-        return terms._replace(factors=_factors(bias, scores))
-    return terms._replace(bias=_dense_bias(bias, scores))
+        return masks._replace(factors=_factors(bias, scores))
+    return masks._replace(bias=_dense_bias(bias, scores))
 
 
 def as_keep_mask(mask: Any, name: str) -> Any:
@@ -219,4 +221,4 @@ def _mesh_of(q: Any) -> Any:
     mesh = getattr(jax.typeof(q).sharding if is_traced(q) else q.sharding, "mesh", None)
     if mesh is None or mesh.empty or not mesh.are_all_axes_auto:
         return None
-    return mesh if set(mesh.axis_names) <= set(MESH_AXES) else None
+    return mesh if set(mesh.axis_names) <= set(KNOWN_AXES) else None

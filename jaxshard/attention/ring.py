@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxshard.attention.terms import KEY_TERMS, QUERY_TERMS, Settings, Terms
+from jaxshard.attention.masks import KEY_MASKS, QUERY_MASKS, Masks, Settings
 from jaxshard.attention.tiles import Softmax
 
 T = TypeVar("T")
@@ -31,13 +31,13 @@ class Ring:
     balanced: bool
 
     def forward(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, terms: Terms, settings: Settings
+        self, q: jax.Array, k: jax.Array, v: jax.Array, masks: Masks, settings: Settings
     ) -> tuple[jax.Array, Softmax]:
-        q, staying, travelling = self._start(q, k, v, terms)
+        q, staying, travelling = self._start(q, k, v, masks)
 
         def step(carry: Any, _: None) -> tuple[Any, None]:
-            (k, v, key_terms), out, before = carry
-            part, own = self.backend.forward(q, k, v, staying.updated(key_terms), settings)
+            (k, v, key_masks), out, before = carry
+            part, own = self.backend.forward(q, k, v, staying.updated(key_masks), settings)
             top = jnp.maximum(before.top, own.top)
             shares = [side.total * jnp.exp(side.top - top) for side in (before, own)]
             merged = Softmax(top, shares[0] + shares[1])
@@ -54,18 +54,18 @@ class Ring:
         q: jax.Array,
         k: jax.Array,
         v: jax.Array,
-        terms: Terms,
+        masks: Masks,
         settings: Settings,
         softmax: Softmax,
         delta: jax.Array,
         d_out: jax.Array,
-    ) -> tuple[jax.Array, jax.Array, jax.Array, Terms]:
-        q, staying, travelling = self._start(q, k, v, terms)
+    ) -> tuple[jax.Array, jax.Array, jax.Array, Masks]:
+        q, staying, travelling = self._start(q, k, v, masks)
         rest = (settings, *self._deal((softmax, delta), 2), self._deal(d_out, 1))
 
         def step(carry: Any, _: None) -> tuple[Any, None]:
-            (k, v, key_terms), *totals = carry
-            *parts, _ = self.backend.backward(q, k, v, staying.updated(key_terms), *rest)
+            (k, v, key_masks), *totals = carry
+            *parts, _ = self.backend.backward(q, k, v, staying.updated(key_masks), *rest)
             dq, dk, dv = map(jnp.add, totals, parts)
             # The keys' gradients travel with them, and so are home after a full turn.
             return (self._pass_on(carry[0]), dq, *self._pass_on((dk, dv))), None
@@ -73,12 +73,12 @@ class Ring:
         zeros = (jnp.zeros(array.shape, jnp.float32) for array in (q, k, v))
         (_, *grads), _ = lax.scan(step, (travelling, *zeros), length=self.size)
         dq, dk, dv = (self._gather(grad.astype(q.dtype), 1) for grad in grads)
-        return dq, dk, dv, Terms()
+        return dq, dk, dv, Masks()
 
-    def _start(self, q: Any, k: Any, v: Any, terms: Terms) -> tuple[jax.Array, Terms, Any]:
+    def _start(self, q: Any, k: Any, v: Any, masks: Masks) -> tuple[jax.Array, Masks, Any]:
         q, k, v = self._deal((q, k, v), 1)
-        key_terms = self._deal(terms.only(KEY_TERMS), 3)
-        return q, self._deal(terms.only(QUERY_TERMS), 2), (k, v, key_terms)
+        key_masks = self._deal(masks.only(KEY_MASKS), 3)
+        return q, self._deal(masks.only(QUERY_MASKS), 2), (k, v, key_masks)
 
     def _pass_on(self, tree: T) -> T:
         return lax.ppermute(tree, self.axes, [(i, (i + 1) % self.size) for i in range(self.size)])

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxshard.attention import cudnn, sharded
-from jaxshard.attention.terms import Settings, Terms
+from jaxshard.attention.masks import Masks, Settings
 from jaxshard.parallel.layout import Layout
 
 
@@ -28,16 +28,16 @@ def attend(
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
-    terms: Terms,
+    masks: Masks,
     settings: Settings,
     layout: Layout,
     causal: bool,
 ) -> jax.Array:
     if route.first != "cudnn":
-        return sharded.attend(q, k, v, terms, settings, module(route.first), layout, causal)
+        return sharded.attend(q, k, v, masks, settings, module(route.first), layout, causal)
 
-    def second(q: Any, k: Any, v: Any, terms: Terms) -> jax.Array:
-        return attend(Route(route.second), q, k, v, terms, settings, Layout(), causal)
+    def second(q: Any, k: Any, v: Any, masks: Masks) -> jax.Array:
+        return attend(Route(route.second), q, k, v, masks, settings, Layout(), causal)
 
     function = functools.partial(cudnn.attend, second=second)
-    return sharded.attend_whole_rows(q, k, v, terms, settings, function, layout)
+    return sharded.attend_whole_rows(q, k, v, masks, settings, function, layout)

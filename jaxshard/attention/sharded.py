@@ -9,9 +9,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
+from jaxshard.attention.masks import Masks, Settings, pad_masks
 from jaxshard.attention.ring import Ring
-from jaxshard.attention.terms import Settings, Terms, pad_terms
 from jaxshard.padding import pad_axis, round_up
 from jaxshard.parallel.layout import Layout, MeshAxes, partition, psum
 
@@ -45,7 +46,7 @@ def attend(
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
-    terms: Terms,
+    masks: Masks,
     settings: Settings,
     backend: Any,
     layout: Layout,
@@ -58,18 +59,18 @@ def attend(
     if query_axes:
         padded = (round_up(queries, 2 * shards), keys)
         # With a bias, or keys from another sequence, each shard gathers all the keys instead.
-        if queries == keys and terms.bias is None and terms.factors is None:
+        if queries == keys and masks.bias is None and masks.factors is None:
             backend, key_axes = Ring(backend, query_axes, shards, causal), query_axes
             padded = (padded[0], padded[0])
-        terms = pad_terms(terms, (queries, keys), padded)
+        masks = pad_masks(masks, (queries, keys), padded)
         q, k, v = pad_axis(q, 1, padded[0]), pad_axis(k, 1, padded[1]), pad_axis(v, 1, padded[1])
     batch_axes, head_axes = layout.dividing("batch", len(q)), layout.dividing("heads", k.shape[2])
     plan = _Plan(backend, settings, layout, (batch_axes, head_axes, query_axes, key_axes))
-    return _attend(plan, q, k, v, terms)[:, :queries]
+    return _attend(plan, q, k, v, masks)[:, :queries]
 
 
 def attend_whole_rows(
-    q: Any, k: Any, v: Any, terms: Terms, settings: Settings, function: Any, layout: Layout
+    q: Any, k: Any, v: Any, masks: Masks, settings: Settings, function: Any, layout: Layout
 ) -> jax.Array:
     """For a back end that is one differentiable function, and keeps the length whole."""
     split = (layout.dividing("batch", len(q)), layout.dividing("heads", k.shape[2]), (), ())
@@ -77,34 +78,35 @@ def attend_whole_rows(
     queries, keys, _ = plan.specs
     return layout.per_shard(
         lambda *shards: function(*shards, settings),
-        (queries, keys, keys, plan.like_scores(terms)),
+        (queries, keys, keys, plan.like_scores(masks)),
         queries,
-    )(q, k, v, terms)
+    )(q, k, v, masks)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(plan: _Plan, q: jax.Array, k: jax.Array, v: jax.Array, terms: Terms) -> jax.Array:
-    return _forward(plan, q, k, v, terms)[0]
+def _attend(plan: _Plan, q: jax.Array, k: jax.Array, v: jax.Array, masks: Masks) -> jax.Array:
+    return _forward(plan, q, k, v, masks)[0]
 
 
-def _forward(plan: _Plan, q: Any, k: Any, v: Any, terms: Terms) -> tuple[jax.Array, Any]:
+def _forward(plan: _Plan, q: Any, k: Any, v: Any, masks: Masks) -> tuple[jax.Array, Any]:
     queries, keys, statistics = plan.specs
     out, softmax = plan.layout.per_shard(
         lambda *shards: plan.backend.forward(*shards, plan.settings),
-        (queries, keys, keys, plan.like_scores(terms)),
+        (queries, keys, keys, plan.like_scores(masks)),
         (queries, statistics),
-    )(q, k, v, terms)
-    return out, (q, k, v, terms, out, softmax)
+    )(q, k, v, masks)
+    out, softmax = jax.tree.map(lambda array: checkpoint_name(array, "attention"), (out, softmax))
+    return out, (q, k, v, masks, out, softmax)
 
 
 def _backward(plan: _Plan, saved: Any, d_out: jax.Array) -> Any:
     queries, keys, statistics = plan.specs
     biases = saved[3].biases
 
-    def on_shard(q: Any, k: Any, v: Any, terms: Terms, out: Any, softmax: Any, d_out: Any) -> Any:
+    def on_shard(q: Any, k: Any, v: Any, masks: Masks, out: Any, softmax: Any, d_out: Any) -> Any:
         delta = (out.astype(jnp.float32) * d_out).sum(-1, keepdims=True).swapaxes(1, 2)
         dq, dk, dv, d_bias = plan.backend.backward(
-            q, k, v, terms, plan.settings, softmax, delta, d_out
+            q, k, v, masks, plan.settings, softmax, delta, d_out
         )
         if not plan.split[3]:
             dk, dv = psum(dk, plan.split[2]), psum(dv, plan.split[2])

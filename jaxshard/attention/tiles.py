@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxshard.attention.card import Card
-from jaxshard.attention.terms import Terms, apply_dropout
+from jaxshard.attention.masks import Masks, apply_dropout
 from jaxshard.padding import pad_axis
 
 # A row's running maximum starts here. Being finite, it makes a row that sees no key sum to zero.
@@ -53,51 +53,51 @@ def tile_gradient(
     d_weights: jax.Array,
     softmax: Softmax,
     delta: jax.Array,
-    terms: Terms,
+    masks: Masks,
     dropout_rate: float,
     on_gpu: bool = False,
 ) -> tuple[jax.Array, jax.Array]:
     """A tile's weights after dropout and its scores' gradient. `delta` is `sum(out * d_out)`."""
     weights = _exp(scores - softmax.top, on_gpu) * softmax.scale
-    d_scores = weights * (apply_dropout(d_weights, terms, dropout_rate) - delta)
-    return apply_dropout(weights, terms, dropout_rate), d_scores
+    d_scores = weights * (apply_dropout(d_weights, masks, dropout_rate) - delta)
+    return apply_dropout(weights, masks, dropout_rate), d_scores
 
 
-def _by_tile(terms: Terms, counts: tuple[int, int]) -> Terms:
-    """A mask's terms as `[batch, query tiles, key tiles, entries]`, each broadcasting."""
+def _by_tile(masks: Masks, counts: tuple[int, int]) -> Masks:
+    """The masks as `[batch, query tiles, key tiles, entries]`, each broadcasting."""
 
-    def of_queries(term: jax.Array) -> jax.Array:
-        return term.reshape(len(term), min(counts[0], term.shape[2]), 1, -1)
+    def of_queries(mask: jax.Array) -> jax.Array:
+        return mask.reshape(len(mask), min(counts[0], mask.shape[2]), 1, -1)
 
-    def of_keys(term: jax.Array) -> jax.Array:
-        return term.reshape(len(term), 1, min(counts[1], term.shape[3]), -1)
+    def of_keys(mask: jax.Array) -> jax.Array:
+        return mask.reshape(len(mask), 1, min(counts[1], mask.shape[3]), -1)
 
-    queries = jax.tree.map(of_queries, terms.only(("first_key", "last_key", "query_segment")))
-    return queries.updated(jax.tree.map(of_keys, terms.only(("key_index", "key_segment"))))
+    queries = jax.tree.map(of_queries, masks.only(("first_key", "last_key", "query_segment")))
+    return queries.updated(jax.tree.map(of_keys, masks.only(("key_index", "key_segment"))))
 
 
-def live_tiles(terms: Terms, batch: int, counts: tuple[int, int]) -> jax.Array:
+def live_tiles(masks: Masks, batch: int, counts: tuple[int, int]) -> jax.Array:
     """`[batch, query tiles, key tiles]`: false where no query of a tile can see any of its keys."""
-    terms, live = _by_tile(terms, counts), jnp.ones((batch, *counts), bool)
-    if (index := terms.key_index) is not None:
-        live &= index.max(-1) >= (0 if terms.first_key is None else terms.first_key.min(-1))
-        if terms.last_key is not None:
-            live &= jnp.where(index < 0, _INT_MAX, index).min(-1) <= terms.last_key.max(-1)
-    if terms.key_segment is not None:
-        queries, keys = terms.query_segment, terms.key_segment
+    masks, live = _by_tile(masks, counts), jnp.ones((batch, *counts), bool)
+    if (index := masks.key_index) is not None:
+        live &= index.max(-1) >= (0 if masks.first_key is None else masks.first_key.min(-1))
+        if masks.last_key is not None:
+            live &= jnp.where(index < 0, _INT_MAX, index).min(-1) <= masks.last_key.max(-1)
+    if masks.key_segment is not None:
+        queries, keys = masks.query_segment, masks.key_segment
         live &= (keys.max(-1) >= queries.min(-1)) & (keys.min(-1) <= queries.max(-1))
     return live
 
 
-def unmasked_tiles(terms: Terms, batch: int, counts: tuple[int, int]) -> jax.Array:
+def unmasked_tiles(masks: Masks, batch: int, counts: tuple[int, int]) -> jax.Array:
     """`[batch, query tiles, key tiles]`: true where every query of a tile sees all of its keys."""
-    terms, clear = _by_tile(terms, counts), jnp.ones((batch, *counts), bool)
-    if (index := terms.key_index) is not None:
-        clear &= index.min(-1) >= (0 if terms.first_key is None else terms.first_key.max(-1))
-        if terms.last_key is not None:
-            clear &= index.max(-1) <= terms.last_key.min(-1)
-    if terms.key_segment is not None:
-        queries, keys = terms.query_segment, terms.key_segment
+    masks, clear = _by_tile(masks, counts), jnp.ones((batch, *counts), bool)
+    if (index := masks.key_index) is not None:
+        clear &= index.min(-1) >= (0 if masks.first_key is None else masks.first_key.max(-1))
+        if masks.last_key is not None:
+            clear &= index.max(-1) <= masks.last_key.min(-1)
+    if masks.key_segment is not None:
+        queries, keys = masks.query_segment, masks.key_segment
         clear &= (keys.max(-1) <= queries.min(-1)) & (keys.min(-1) >= queries.max(-1))
     return clear
 

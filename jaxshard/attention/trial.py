@@ -11,9 +11,9 @@ import numpy as np
 from jaxshard.attention import reference, routes
 from jaxshard.attention.card import Card
 from jaxshard.attention.factored import FactoredBias
-from jaxshard.attention.terms import Settings, Terms, mask_terms
-from jaxshard.noise import noise_factors
+from jaxshard.attention.masks import Masks, Settings, make_masks
 from jaxshard.parallel.layout import Layout
+from jaxshard.rng import coordinate_hashes
 
 TOLERANCE = 0.02  # several times bf16's rounding, far below any real fault
 _ROWS, _LENGTH = 2, 200  # several tiles, the last one ragged
@@ -34,18 +34,18 @@ class Kind(NamedTuple):
     grid: tuple[int, ...] | None = None  # of a factored bias
 
     @classmethod
-    def of(cls, q: Any, k: Any, terms: Terms, settings: Settings) -> "Kind":
+    def of(cls, q: Any, k: Any, masks: Masks, settings: Settings) -> "Kind":
         return cls(
             jnp.dtype(q.dtype).name,
             q.shape[3],
-            causal=terms.last_key is not None,
-            window=terms.first_key is not None,
-            key_mask=terms.pattern is None or terms.pattern.key_mask or k.shape[1] % 2 == 1,
-            segments=terms.key_segment is not None,
+            causal=masks.last_key is not None,
+            window=masks.first_key is not None,
+            key_mask=masks.pattern is None or masks.pattern.key_mask or k.shape[1] % 2 == 1,
+            segments=masks.key_segment is not None,
             grouped=q.shape[2] > k.shape[2],
             dropout=bool(settings.dropout_rate),
-            bias=None if terms.bias is None else terms.bias.dtype.name,
-            grid=terms.factors and tuple(factor.shape[3] for factor in terms.factors),
+            bias=None if masks.bias is None else masks.bias.dtype.name,
+            grid=masks.factors and tuple(factor.shape[3] for factor in masks.factors),
         )
 
     @property
@@ -61,17 +61,17 @@ class Kind(NamedTuple):
 
         q, d_out = draw(2, rows, queries, heads, self.head_dim)
         k, v = draw(2, rows, keys, 1 if self.grouped else heads, self.head_dim)
-        biases = Terms(
+        biases = Masks(
             bias=self.bias and draw(1, heads, queries, keys, dtype=self.bias),
             factors=self.grid and FactoredBias(*(draw(rows, heads, queries, n) for n in self.grid)),
         )
         return [q, k, v, biases, d_out]
 
-    def masks(self) -> Terms:
+    def masks(self) -> Masks:
         rows, _, queries, keys = self.scores
         index = jnp.arange(keys)[None]
         segments = (jnp.arange(queries)[None] * 3 // queries, index * 3 // keys)
-        terms = mask_terms(
+        masks = make_masks(
             queries,
             keys,
             causal=self.causal,
@@ -80,9 +80,9 @@ class Kind(NamedTuple):
             segment_ids=segments if self.segments else None,
         )
         if not self.dropout:
-            return terms
-        return terms.with_noise(
-            *noise_factors(jnp.ones(2, "uint32"), jnp.arange(rows), self.scores)
+            return masks
+        return masks.with_dropout(
+            *coordinate_hashes(jnp.ones(2, "uint32"), jnp.arange(rows), self.scores)
         )
 
     def settings(self, device: Any) -> Settings:
@@ -96,15 +96,15 @@ def error(name: str, device: Any, kind: Kind) -> float:
     """The largest relative error over the output and the gradients. NaN stays NaN."""
     settings, arrays = kind.settings(device), jax.device_put(kind.arrays(), device)
 
-    def tried(q: Any, k: Any, v: Any, terms: Terms) -> jax.Array:
-        return routes.attend(routes.Route(name), q, k, v, terms, settings, Layout(), kind.causal)
+    def tried(q: Any, k: Any, v: Any, masks: Masks) -> jax.Array:
+        return routes.attend(routes.Route(name), q, k, v, masks, settings, Layout(), kind.causal)
 
-    def exact(q: Any, k: Any, v: Any, terms: Terms) -> jax.Array:
-        return reference.attend(q, k, v, terms, settings)[0]
+    def exact(q: Any, k: Any, v: Any, masks: Masks) -> jax.Array:
+        return reference.attend(q, k, v, masks, settings)[0]
 
     @functools.partial(jax.jit, static_argnums=0)
-    def results(attend: Any, q: Any, k: Any, v: Any, biases: Terms, d_out: Any) -> Any:
-        def run(q: Any, k: Any, v: Any, biases: Terms) -> jax.Array:
+    def results(attend: Any, q: Any, k: Any, v: Any, biases: Masks, d_out: Any) -> Any:
+        def run(q: Any, k: Any, v: Any, biases: Masks) -> jax.Array:
             return attend(q, k, v, kind.masks().updated(biases))
 
         out, pull_back = jax.vjp(run, q, k, v, biases)

@@ -18,7 +18,7 @@ from jax.experimental.pallas import triton as pl_triton
 
 from jaxshard.attention.card import Card
 from jaxshard.attention.factored import selectors
-from jaxshard.attention.terms import Settings, Terms, apply_dropout, apply_terms, pad_terms
+from jaxshard.attention.masks import Masks, Settings, apply_dropout, apply_masks, pad_masks
 from jaxshard.attention.tiles import (
     BiasTiles,
     Softmax,
@@ -42,20 +42,20 @@ def _side(size: int) -> int:
     return max(_SMALLEST_SIDE, pl.next_power_of_2(size))
 
 
-def _shared_bytes(q: Any, terms: Terms, card: Card, backwards: bool, tile: tuple[int, int]) -> int:
+def _shared_bytes(q: Any, masks: Masks, card: Card, backwards: bool, tile: tuple[int, int]) -> int:
     """An upper bound, fitted to what Triton asks for: it stages every operand of a step."""
     (height, width), depth = tile, _side(q.shape[3])
     entries = ((1 + backwards) * height + 2 * width) * depth + height * width
     size = entries * q.dtype.itemsize + 32 * (height + width)  # the last for masks and statistics
-    for factor in terms.factors or ():
+    for factor in masks.factors or ():
         size += (height + width) * _side(factor.shape[3]) * factor.dtype.itemsize
-    if terms.bias is not None:
+    if masks.bias is not None:
         size += 4 * height * width
     # On an H100 or B200 it keeps two copies of the tiles that pass by.
     return int(size * (1.6 if 9 <= card.capability[0] <= 11 else 1.15))
 
 
-def _tile(q: Any, terms: Terms, settings: Settings, backwards: bool) -> tuple[int, int]:
+def _tile(q: Any, masks: Masks, settings: Settings, backwards: bool) -> tuple[int, int]:
     """The largest that the registers hold, halved until it fits in shared memory too."""
     row_bytes, card = _side(q.shape[3]) * q.dtype.itemsize, settings.card
     if row_bytes <= 256:
@@ -64,16 +64,16 @@ def _tile(q: Any, terms: Terms, settings: Settings, backwards: bool) -> tuple[in
         height, width = (32, 32) if backwards else (64, 32)
     if row_bytes > 512:
         height, width = height // 2, width // 2
-    while _shared_bytes(q, terms, card, backwards, (height, width)) > card.shared_memory:
+    while _shared_bytes(q, masks, card, backwards, (height, width)) > card.shared_memory:
         if height == _SMALLEST_SIDE:
             break
         height, width = (height // 2, width) if height > width else (height, width // 2)
     return height, width
 
 
-def obstacle(q: Any, terms: Terms, settings: Settings) -> str | None:
+def obstacle(q: Any, masks: Masks, settings: Settings) -> str | None:
     smallest = (_SMALLEST_SIDE, _SMALLEST_SIDE)
-    return settings.card.shortfall(_shared_bytes(q, terms, settings.card, True, smallest))
+    return settings.card.shortfall(_shared_bytes(q, masks, settings.card, True, smallest))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,14 +93,14 @@ class _Kernel:
     grid_width: int  # of a factored bias
 
     @classmethod
-    def of(cls, q: Any, k: Any, terms: Terms, settings: Settings, backwards: bool) -> "_Kernel":
-        depth, (height, width) = _side(q.shape[3]), _tile(q, terms, settings, backwards)
+    def of(cls, q: Any, k: Any, masks: Masks, settings: Settings, backwards: bool) -> "_Kernel":
+        depth, (height, width) = _side(q.shape[3]), _tile(q, masks, settings, backwards)
         height, width = (
             min(side, _side(length)) for side, length in ((height, q.shape[1]), (width, k.shape[1]))
         )
         lengths = (round_up(q.shape[1], height), round_up(k.shape[1], width))
         warps = 8 if depth >= 128 or height == 128 else 4
-        grid_width = 0 if terms.factors is None else terms.factors.columns.shape[3]
+        grid_width = 0 if masks.factors is None else masks.factors.columns.shape[3]
         group = q.shape[2] // k.shape[2]
         return cls(settings, height, width, depth, lengths, group, warps, grid_width)
 
@@ -108,7 +108,7 @@ class _Kernel:
     def counts(self) -> tuple[int, int]:
         return self.lengths[0] // self.height, self.lengths[1] // self.width
 
-    def with_short_steps(self, biases: Terms) -> tuple["_Kernel", "_Kernel"]:
+    def with_short_steps(self, biases: Masks) -> tuple["_Kernel", "_Kernel"]:
         """For looping over keys and over queries, by 32 where 64 would spill registers."""
         step = 32 if self.depth >= 128 or jax.tree.leaves(biases) else 64
         return (
@@ -119,11 +119,11 @@ class _Kernel:
     def pad(self, array: jax.Array, side: int) -> jax.Array:
         return pad_axis(pad_axis(array, 1, self.lengths[side]), 3, self.depth)
 
-    def pad_terms(self, terms: Terms, q: jax.Array, k: jax.Array) -> Terms:
-        terms = pad_terms(terms, (q.shape[1], k.shape[1]), self.lengths)
-        finite = terms.factors and terms.factors.finite(terms.factors.rows.dtype)
+    def pad_masks(self, masks: Masks, q: jax.Array, k: jax.Array) -> Masks:
+        masks = pad_masks(masks, (q.shape[1], k.shape[1]), self.lengths)
+        finite = masks.factors and masks.factors.finite(masks.factors.rows.dtype)
         widened = jax.tree.map(lambda f: pad_axis(f, 3, _side(f.shape[3])), finite)
-        return terms._replace(factors=widened)
+        return masks._replace(factors=widened)
 
     def queries(self, tile: Any) -> Any:
         return pl.ds(tile * self.height, self.height)
@@ -142,25 +142,25 @@ class _Kernel:
 
         return jax.tree.map(read, refs)
 
-    def load_terms(self, refs: Terms, row: Any, head: Any, query_tile: Any, key_tile: Any) -> Terms:
-        """A tile of the terms, a factored bias multiplied out."""
-        terms = self.load(refs._replace(factors=None), row, head, query_tile, key_tile)
+    def load_masks(self, refs: Masks, row: Any, head: Any, query_tile: Any, key_tile: Any) -> Masks:
+        """A tile of the masks, a factored bias multiplied out."""
+        masks = self.load(refs._replace(factors=None), row, head, query_tile, key_tile)
         if refs.factors is None:
-            return terms
+            return masks
         rows, columns = (
             _dot(ref[row, head, self.queries(query_tile), :], picks.T)
             for ref, picks in zip(refs.factors, self.selectors(refs.factors, key_tile), strict=True)
         )
-        return terms._replace(
-            bias=rows + columns if terms.bias is None else rows + columns + terms.bias
+        return masks._replace(
+            bias=rows + columns if masks.bias is None else rows + columns + masks.bias
         )
 
     def selectors(self, factors: Any, key_tile: Any) -> Any:
         picks = selectors(key_tile * self.width, self.width, self.grid_width, factors)
         return jax.tree.map(lambda one_hot, ref: one_hot.astype(ref.dtype), picks, factors)
 
-    def scores(self, q: jax.Array, k: jax.Array, terms: Terms) -> jax.Array:
-        return apply_terms(_dot(q, k.T) * self.settings.scale, terms)
+    def scores(self, q: jax.Array, k: jax.Array, masks: Masks) -> jax.Array:
+        return apply_masks(_dot(q, k.T) * self.settings.scale, masks)
 
     def gradient(self, inputs: Any, row: Any, head: Any, query_tile: Any, key_tile: Any) -> Any:
         """A tile's weights and score gradient, and the q, k and d_out that they multiply."""
@@ -168,14 +168,14 @@ class _Kernel:
         q, d_out = (ref[row, self.queries(query_tile), head, :] for ref in (q_ref, d_out_ref))
         kv_head, _ = divide(head, self.group)
         k, v = (ref[row, self.keys(key_tile), kv_head, :] for ref in (k_ref, v_ref))
-        terms = self.load_terms(term_refs, row, head, query_tile, key_tile)
+        masks = self.load_masks(term_refs, row, head, query_tile, key_tile)
         softmax, delta = self.load(statistics, row, head, query_tile, key_tile)
         weights, d_scores = tile_gradient(
-            self.scores(q, k, terms),
+            self.scores(q, k, masks),
             _dot(d_out, v.T),
             softmax,
             delta,
-            terms,
+            masks,
             self.settings.dropout_rate,
             on_gpu=True,
         )
@@ -217,9 +217,9 @@ def _forward(kernel: _Kernel, inputs: Any, ranges: Any, out_ref: Any, softmax_re
     def step(key_tile: Any, carry: Any) -> Any:
         out, softmax = carry
         k, v = (ref[row, kernel.keys(key_tile), kv_head, :] for ref in (k_ref, v_ref))
-        terms = kernel.load_terms(term_refs, row, head, tile, key_tile)
-        softmax, weights, decay = absorb(softmax, kernel.scores(q, k, terms), on_gpu=True)
-        weights = apply_dropout(weights, terms, kernel.settings.dropout_rate)
+        masks = kernel.load_masks(term_refs, row, head, tile, key_tile)
+        softmax, weights, decay = absorb(softmax, kernel.scores(q, k, masks), on_gpu=True)
+        weights = apply_dropout(weights, masks, kernel.settings.dropout_rate)
         return out * decay + _dot(weights, v), softmax
 
     start = (jnp.zeros(q.shape, jnp.float32), Softmax.empty((kernel.height, 1)))
@@ -284,19 +284,19 @@ def _bias_gradient(kernel: _Kernel, inputs: Any, d_bias_ref: Any) -> None:
 
 
 def forward(
-    q: jax.Array, k: jax.Array, v: jax.Array, terms: Terms, settings: Settings
+    q: jax.Array, k: jax.Array, v: jax.Array, masks: Masks, settings: Settings
 ) -> tuple[jax.Array, Softmax]:
-    kernel = _Kernel.of(q, k, terms, settings, backwards=False)
+    kernel = _Kernel.of(q, k, masks, settings, backwards=False)
     batch, length, heads, _ = q.shape
-    terms = kernel.pad_terms(terms, q, k)
-    inputs = (kernel.pad(q, 0), kernel.pad(k, 1), kernel.pad(v, 1), terms)
+    masks = kernel.pad_masks(masks, q, k)
+    inputs = (kernel.pad(q, 0), kernel.pad(k, 1), kernel.pad(v, 1), masks)
     statistic: Any = jax.ShapeDtypeStruct((batch, heads, kernel.lengths[0], 1), jnp.float32)
     out, softmax = kernel.launch(
         _forward,
         (batch * kernel.counts[0], heads),
         (inputs[0], Softmax(statistic, statistic)),
         inputs,
-        live_range(live_tiles(terms, batch, kernel.counts)),
+        live_range(live_tiles(masks, batch, kernel.counts)),
     )
     return unpad(out, q), jax.tree.map(lambda array: array[:, :, :length], softmax)
 
@@ -305,31 +305,31 @@ def backward(
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
-    terms: Terms,
+    masks: Masks,
     settings: Settings,
     softmax: Softmax,
     delta: jax.Array,
     d_out: jax.Array,
-) -> tuple[jax.Array, jax.Array, jax.Array, Terms]:
-    kernel = _Kernel.of(q, k, terms, settings, backwards=True)
+) -> tuple[jax.Array, jax.Array, jax.Array, Masks]:
+    kernel = _Kernel.of(q, k, masks, settings, backwards=True)
     batch, _, heads, _ = q.shape
     query_tiles, key_tiles = kernel.counts
-    biases, terms = terms.biases, kernel.pad_terms(terms, q, k)
+    biases, masks = masks.biases, kernel.pad_masks(masks, q, k)
     large = (kernel.pad(q, 0), kernel.pad(k, 1), kernel.pad(v, 1), kernel.pad(d_out, 0))
-    inputs = (*large, terms, *pad_statistics(softmax, delta, kernel.lengths[0]))
+    inputs = (*large, masks, *pad_statistics(softmax, delta, kernel.lengths[0]))
     by_query, by_key = kernel.with_short_steps(biases)
-    live = live_tiles(terms, batch, by_query.counts)
-    grid, results = (batch * query_tiles, heads), (large[0], terms.factors)
+    live = live_tiles(masks, batch, by_query.counts)
+    grid, results = (batch * query_tiles, heads), (large[0], masks.factors)
     dq, d_factors = by_query.launch(_query_gradient, grid, results, inputs, live_range(live))
-    live = live_tiles(terms, batch, by_key.counts).swapaxes(1, 2)
+    live = live_tiles(masks, batch, by_key.counts).swapaxes(1, 2)
     parts = group_parts(q, large[1], settings.card)
     grid, result = (batch * key_tiles, k.shape[2] * parts), in_parts(large[1], parts)
     found = by_key.launch(_key_gradient, grid, (result, result), inputs, live_range(live))
     dk, dv = (sum_parts(grad, parts) for grad in found)
     d_bias = None
     if biases.bias is not None:  # a launch of its own, which the compiler drops for a constant mask
-        tiles = kernel.bias_tiles(q, terms.bias)
+        tiles = kernel.bias_tiles(q, masks.bias)
         grid = (math.prod(tiles.own) // tiles.own[1], tiles.own[1])
         result = tiles.result(kernel.height, kernel.width)
         d_bias = tiles.summed(kernel.launch(_bias_gradient, grid, result, inputs))
-    return unpad((dq, dk, dv, Terms(bias=d_bias, factors=d_factors)), (q, k, v, biases))
+    return unpad((dq, dk, dv, Masks(bias=d_bias, factors=d_factors)), (q, k, v, biases))

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from jaxshard.checkpointing.migration import Migration
 from jaxshard.checkpointing.state import State
 from jaxshard.checkpointing.steps import StoredStep
 from jaxshard.formats.tensors import Tensor
@@ -10,8 +11,10 @@ from jaxshard.text import misfit, some
 
 def fitted(state: State, step: StoredStep) -> dict[str, Tensor]:
     """The tensors for the state's entries. Only dropout's may be left without one."""
-    ours = {name: entry for entry in state.entries for name in entry.stored.names}
+    ours = {entry.name: entry for entry in state.entries}
     tensors, what = _of_parts(state, step), step.name[0].upper() + step.name[1:]
+    bounds = {name: step.manifest["tensors"].get(name, {}).get("bound_to") for name in tensors}
+    Migration(tensors, bounds).fit(ours, what)
     # A rate of zero has no random state, and a constant learning rate no counter.
     missing = {name for name in ours.keys() - tensors.keys() if not ours[name].is_dropout}
     unknown = {n for n in tensors.keys() - ours.keys() if not _is_dropout_or_counter(n, tensors[n])}
@@ -25,11 +28,10 @@ def fitted(state: State, step: StoredStep) -> dict[str, Tensor]:
         )
     for name in sorted(ours.keys() & tensors.keys()):
         entry = ours[name]
-        if step.manifest["tensors"].get(name, {}).get("bound_to") != entry.bound_to:
+        if bounds.get(name) != entry.bound_to:
             raise ValueError(
-                f"{what} has optimizer state, {name!r}, that mixes its parameter's layers or "
-                "padding. Restore it with the same pipeline and vocab_multiple, or without the "
-                "optimizer."
+                f"{what} has optimizer state, {name!r}, that depends on its parameter's padding. "
+                "Restore it with the same pipeline and vocab_multiple, or without the optimizer."
             )
         if tensors[name].shape != entry.stored.stored_shape:
             raise ValueError(

@@ -14,11 +14,11 @@ import numpy as np
 from flax import nnx
 
 from jaxshard.checkpointing.state import State
+from jaxshard.description import name_of
 from jaxshard.layers.base import Layer
 from jaxshard.layers.lora import Adapter
 from jaxshard.layers.rotary import Rotary
 from jaxshard.models.base import PretrainedModel
-from jaxshard.models.naming import stored_as
 from jaxshard.trees import dotted, named_variables
 
 _FREE_IN_CONFIG = re.compile(
@@ -80,8 +80,8 @@ def _of_model(model: Any) -> Iterator[tuple[str, Any]]:
     for path, module in modules:
         if isinstance(module, Adapter):
             alpha = round(module.scale * module.down.shape[-1], 9)
-            for name in stored_as(dotted((*path, "down")), module.down).names[:1]:
-                yield f"{name.removesuffix('.lora_A.weight')}.lora_alpha", alpha
+            name = name_of(dotted((*path, "down")), module.down)
+            yield f"{name.removesuffix('.lora_A.weight')}.lora_alpha", alpha
         elif any(path[:end] in pretrained for end in range(len(path))):
             continue
         elif isinstance(module, PretrainedModel):
@@ -103,7 +103,7 @@ def _of_config(config: Any, prefix: str) -> Iterator[tuple[str, Any]]:
 def _of_layer(path: tuple[Any, ...], layer: Layer) -> Iterator[tuple[str, Any]]:
     """For a model of the user's own, which has no config."""
     for inside, weight in list(named_variables(nnx.state(layer, nnx.Param)))[:1]:
-        prefix = stored_as(dotted((*path, inside)), weight).names[0].removesuffix(inside)
+        prefix = name_of(dotted((*path, inside)), weight).removesuffix(inside)
         for name in (name for name in _OF_LAYERS if name in vars(layer)):
             value = getattr(layer, name)
             if isinstance(value, Rotary):

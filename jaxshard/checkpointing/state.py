@@ -14,15 +14,14 @@ import numpy as np
 from flax import nnx
 from jax.sharding import NamedSharding
 
+from jaxshard.description import Description, described, name_of
 from jaxshard.formats.arrays_format import Share
 from jaxshard.formats.tensors import Region, Tensor
 from jaxshard.layers.dropout import DropoutState
-from jaxshard.models.naming import Stored, stored_as
 from jaxshard.parallel.layout import partition
-from jaxshard.trees import dotted, is_traced, is_variable, metadata
+from jaxshard.trees import dotted, is_traced, is_variable
 from jaxshard.weights.parameters import StoredParameter, bounds_of
 
-_DESCRIPTION = ("slots", "true_shape", "fused")
 _SMALL = 2**16  # entries; one process writes such a tensor whole
 
 
@@ -35,15 +34,34 @@ class Entry:
     stored: StoredParameter  # whose variable holds a random key's data
     key_impl: Any
     is_dropout: bool
-    # How its parameter lies in memory, if it is state that fits no other arrangement.
-    bound_to: list[Any] | None = None
+    parameter: nnx.Variable | None = None  # if this is an optimizer's state for one
+
+    @property
+    def name(self) -> str:
+        return self.stored.name
+
+    @property
+    def bound_to(self) -> list[list[int]] | None:
+        """The parameter's shape in memory, for state that fits no other padding."""
+        if (
+            self.parameter is None
+            or self.array.size == 1
+            or self.array.shape == self.parameter.shape
+        ):
+            return None
+        return [list(self.parameter.shape), []]
+
+    @property
+    def layer(self) -> int | None:
+        numbers = re.findall(r"\.layers\.(\d+)\.", dotted(self.path))
+        return int(numbers[-1]) if numbers else None
 
     @property
     def array(self) -> jax.Array:
         return self.stored.variable.get_value()
 
-    def read(self, tensors: Mapping[str, Tensor]) -> jax.Array:
-        own = {name: tensors[name].astype(self.array.dtype, name) for name in self.stored.names}
+    def read(self, tensor: Tensor) -> jax.Array:
+        own = tensor.astype(self.array.dtype, self.name)
         return self.stored.load(own, self.array.sharding if self.array.committed else None)
 
     def replace(self, array: jax.Array) -> None:
@@ -63,14 +81,11 @@ class Entry:
             shape, sharding, lambda index: held[bounds_of(index, shape)]
         )
 
-    def shares(self) -> list[Share]:
-        """Host copies of what this process writes. Each tensor is first spread over the mesh."""
+    def share(self) -> Share:
+        """A host copy of what this process writes. The tensor is first spread over the mesh."""
         stored, array = self.stored, self.array
-        places = tuple(map(stored.slots.index, stored.name_of)) if stored.slots else None
         sharding = _spread(stored.stored_shape, getattr(array.sharding, "mesh", None))
-        shapes = (tuple(stored.true_shape), stored.stored_shape)
-        arrays = _as_stored(array, places, shapes, stored.transposed, sharding)
-        return list(map(_share, stored.names, arrays))
+        return _share(self.name, _as_stored(array, stored.about, sharding))
 
 
 def _share(name: str, array: jax.Array) -> Share:
@@ -104,7 +119,13 @@ class State:
         optimizers = {} if optimizer is None else _by_prefix(optimizer, "optimizer")
         variables = {prefix: dict(_variables(each, prefix)) for prefix, each in models.items()}
         entries = [
-            _entry(models[prefix], path, each, prefix, stored_as(dotted(path), each), each)
+            _entry(
+                models[prefix],
+                path,
+                each,
+                f"{prefix}.{name_of(dotted(path), each)}",
+                described(each),
+            )
             for prefix in models
             for path, each in variables[prefix].items()
         ]
@@ -113,8 +134,7 @@ class State:
             likeliest_first = sorted(variables, key=lambda name: (name != namesake, name))
             entries += _optimizer_entries(each, prefix, [variables[n] for n in likeliest_first])
         entries = [entry for entry in entries if entry.array.size]
-        names = [name for entry in entries for name in entry.stored.names]
-        if len(set(names)) < len(names):
+        if len({entry.name for entry in entries}) < len(entries):
             raise ValueError(
                 "This holds several models with the same tensor names. Pass them in a dict, as in "
                 "{'policy': policy, 'critic': critic}."
@@ -123,21 +143,20 @@ class State:
 
     def descriptions(self) -> dict[str, Any]:
         return {
-            name: {"shape": entry.stored.stored_shape, "dtype": entry.array.dtype.name}
+            entry.name: {"shape": entry.stored.stored_shape, "dtype": entry.array.dtype.name}
             | ({} if entry.bound_to is None else {"bound_to": entry.bound_to})
             for entry in self.entries
-            for name in entry.stored.names
         }
 
     def shares(self) -> list[Share]:
         """The devices need room for a copy of one array, and not of the whole state."""
-        return [share for entry in self.entries for share in entry.shares()]
+        return [entry.share() for entry in self.entries]
 
     def fill(self, tensors: Mapping[str, Tensor]) -> None:
         """Replaces one array at a time. The old ones wait on the host, in case of a failure."""
         for entry in self.entries:
-            if all(name in tensors for name in entry.stored.names):
-                array = entry.read(tensors)
+            if entry.name in tensors:
+                array = entry.read(tensors[entry.name])
                 self._replaced.append((entry, entry.backup()))
                 entry.replace(array)
 
@@ -170,17 +189,15 @@ def _optimizer_entries(optimizer: Any, prefix: str, models: list[dict]) -> Itera
         ends = [path[cut:] for cut in range(len(path))]
         found = [(cut, each[end]) for cut, end in enumerate(ends) for each in models if end in each]
         if not found:
-            yield _entry(optimizer, path, state, prefix, Stored((dotted(path),), False))
+            yield _entry(optimizer, path, state, f"{prefix}.{dotted(path)}")
             continue
         cut, parameter = min(found, key=lambda f: (f[0], f[1].get_value().shape != shape))
-        own, label = f"{prefix}.{dotted(path[:cut])}", stored_as(dotted(path[cut:]), parameter)
-        if shape == parameter.get_value().shape:
-            yield _entry(optimizer, path, state, own, label, parameter)
-        else:  # such as Adafactor's rows and columns
-            entry = _entry(optimizer, path, state, own, Stored(label.names[:1], False))
-            if math.prod(shape) > 1:
-                entry.bound_to = [*map(list, (parameter.shape, metadata(parameter, "slots", ())))]
-            yield entry
+        name = f"{prefix}.{dotted(path[:cut])}.{name_of(dotted(path[cut:]), parameter)}"
+        about = described(parameter)
+        if shape != parameter.get_value().shape:  # such as Adafactor's rows and columns
+            grouped = shape[-1:] == about.shape[-1:]
+            about = Description(shape, parts=about.parts, groups=about.groups if grouped else 1)
+        yield dataclasses.replace(_entry(optimizer, path, state, name, about), parameter=parameter)
 
 
 def _variables(tree: Any, name: str) -> Iterator[tuple[tuple[Any, ...], nnx.Variable]]:
@@ -208,16 +225,15 @@ def _variables(tree: Any, name: str) -> Iterator[tuple[tuple[Any, ...], nnx.Vari
 
 
 def _entry(
-    owner: Any, path: Any, variable: nnx.Variable, prefix: str, label: Stored, like: Any = None
+    owner: Any, path: Any, variable: nnx.Variable, name: str, about: Description | None = None
 ) -> Entry:
     array = jnp.asarray(variable.get_value())
     data = jax.random.key_data(array) if _is_key(array) else array
-    described = {} if like is None else like.get_metadata()
-    described = {name: described[name] for name in _DESCRIPTION if name in described}
-    if "true_shape" in described:
-        described["true_shape"] += data.shape[array.ndim :]
-    label = Stored(tuple(f"{prefix}.{name}" for name in label.names), label.transposed)
-    stored = StoredParameter("", nnx.Variable(data, stored=label, **described))
+    about = about or Description(array.shape)
+    shape = about.shape + data.shape[array.ndim :]
+    # Without what would make each array's `_as_stored` a program of its own.
+    about = Description(shape, transposed=about.transposed, parts=about.parts, groups=about.groups)
+    stored = StoredParameter(name, nnx.Variable(data, description=about))
     key_impl = jax.random.key_impl(array) if _is_key(array) else None
     return Entry(owner, path, stored, key_impl, isinstance(variable, DropoutState))
 
@@ -238,13 +254,7 @@ def _spread(shape: tuple[int, ...], mesh: Any) -> NamedSharding | None:
     return NamedSharding(mesh, partition(*split))
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
-def _as_stored(array: Any, places: Any, shapes: Any, transposed: bool, sharding: Any) -> Any:
-    def one(value: jax.Array) -> jax.Array:
-        true, stored = shapes
-        value = value[tuple(map(slice, true))]
-        value = value.reshape(stored[::-1]).T if transposed else value.reshape(stored)
-        value = jnp.copy(value)  # the next step may donate the original while this is written
-        return value if sharding is None else jax.lax.with_sharding_constraint(value, sharding)
-
-    return [one(array)] if places is None else [one(array[place]) for place in places]
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _as_stored(array: jax.Array, about: Description, sharding: NamedSharding | None) -> jax.Array:
+    value = jnp.copy(about.as_stored(array))  # the next step may donate the original meanwhile
+    return value if sharding is None else jax.lax.with_sharding_constraint(value, sharding)

@@ -14,8 +14,7 @@ from jaxshard.generation.prompts import bucket, left_padded
 from jaxshard.generation.requests import Request, language_model_of, request_for, take_inputs
 from jaxshard.generation.sampling import Filters
 from jaxshard.generation.searches import BeamSearch, Sampler
-from jaxshard.layers.decoding import Unstacked
-from jaxshard.layers.products import on_cpu
+from jaxshard.padding import round_up
 from jaxshard.trees import eval_view
 
 
@@ -122,15 +121,13 @@ def _run(
     model: Any, search: Any, request: Request, new_tokens: int, streamer: Any
 ) -> loop.Progress:
     prompts, source = left_padded(request.prompts), request.source and left_padded(request.source)
-    capacity = bucket(prompts.shape[1] + bucket(new_tokens))
+    capacity = round_up(bucket(prompts.shape[1] + bucket(new_tokens)), model.layout.size("layers"))
     progress = loop.prefill(model, search, prompts, source, capacity, bucket(new_tokens))
     decode = None
     for until in [new_tokens] if streamer is None else range(1, new_tokens + 1):
         going = search.unfinished(progress.search) if decode is None else True
         if until > 1 and going:
-            if decode is None:
-                progress = _prepare_decoding(model, progress)
-                decode = loop.decoder_for(model, search)
+            decode = decode or loop.decoder_for(model, search)
             progress, going = decode(progress, np.int32(until))
         if streamer is not None and not progress.broken:
             streamer.put(np.asarray(search.result(progress.search)[0].tokens)[:, until - 1])
@@ -139,11 +136,3 @@ def _run(
     if streamer is not None:
         streamer.end()
     return progress
-
-
-def _prepare_decoding(model: Any, progress: loop.Progress) -> loop.Progress:
-    if not on_cpu(model.layout) or model.get_stack().stages > 1:
-        return progress
-    stack = model.get_stack()
-    model.decoder.stack = Unstacked(stack)
-    return progress._replace(cache=loop.unstack(progress.cache, len(stack), stack.layout))

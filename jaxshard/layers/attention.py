@@ -6,10 +6,11 @@ from typing import Any, Unpack
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 
 from jaxshard.attention.backends import check_name
 from jaxshard.attention.factored import FactoredBias
-from jaxshard.attention.front import attend, build_terms
+from jaxshard.attention.front import attend, checked_masks
 from jaxshard.layers.base import Initializer, Layer, LayerOptions
 from jaxshard.layers.cache import LayerCache
 from jaxshard.layers.dropout import Dropout
@@ -123,6 +124,7 @@ class Attention(Layer):
         bias: Any = None,
         query_bias: Callable[[jax.Array], FactoredBias] | None = None,
         head_mask: Any = None,
+        cached: tuple[jax.Array, jax.Array] | None = None,
         remembered: tuple[jax.Array, jax.Array] | None = None,
         cache: LayerCache | None = None,
         output_attentions: bool = False,
@@ -135,7 +137,7 @@ class Attention(Layer):
             keys, values: What to project k and v from; by default `hidden`, and `keys`.
             bias: Added to the scores, beside the mask.
             head_mask: `[batch or 1, heads]`, which multiplies each head's weights.
-            remembered: What `remember` returned, in place of `keys`.
+            cached: What `keys_and_values` returned, in place of `keys`. `remembered` is the same.
             query_bias: Makes a bias from the projected `[batch, length, heads, head_dim]` queries.
             cache: The past keys and values, which also hold the mask. It is returned second.
             position_ids: For rotary embeddings. By default they follow from the mask.
@@ -148,11 +150,11 @@ class Attention(Layer):
         if additive is not None:
             bias = additive if bias is None else bias + additive
         causal = self.causal if causal is None else causal
-        if remembered is None:
+        if (cached := cached or remembered) is None:
             q, k, v = self._project(hidden, keys, values)
         else:
             q = self._by_head(self.query(hidden, self._arrangements[0]))
-            k, v = (array.swapaxes(1, 2) for array in remembered)
+            k, v = (array.swapaxes(1, 2) for array in cached)
         if self.query_norm is not None and self.key_norm is not None:
             q, k = self.query_norm(q), self.key_norm(k)
         if self.rotary is not None:
@@ -161,21 +163,21 @@ class Attention(Layer):
             q, k = self.rotary(position_ids, q, k)
         implementation, order = "reference" if output_attentions else self.implementation, None
         if cache is not None:
-            k, v, cache = cache.extended(k, v)
+            k, v, cache = cache.extended(k, v, self.layout)
             order = (cache.query_order, cache.key_order)
-        if q.shape[1] == 1 and not (cache is None and remembered is None):
+        if q.shape[1] == 1 and not (cache is None and cached is None):
             implementation = "reference"  # one row needs no tiles, and tiling would copy the cache
         scores = (len(q), self.head_plan.heads, q.shape[1], k.shape[1])
         window = self.window if window is None else window
-        terms = build_terms(scores, causal, window, key_mask, segment_ids, bias, order)
+        masks = checked_masks(scores, causal, window, key_mask, segment_ids, bias, order)
         if self.dropout.active:
-            terms = terms.with_noise(*self.dropout.noise(scores))
-        terms = self._spread(terms)._replace(factors=query_bias and query_bias(q))
+            masks = masks.with_dropout(*self.dropout.draw(scores))
+        masks = self._spread(masks)._replace(factors=query_bias and query_bias(q))
         out, weights = attend(
             q,
             k,
             v,
-            terms,
+            masks,
             self.layout,
             implementation=implementation,
             scale=self.scale if scale is None else scale,
@@ -192,10 +194,12 @@ class Attention(Layer):
             return out, cache
         return (out, self.head_plan.true_heads(weights)) if output_attentions else out
 
-    def remember(self, keys: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def keys_and_values(self, keys: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The `[batch, heads, length, head_dim]` k and v of a sequence that many calls read."""
         k, v = (self._by_head(part(keys, self._arrangements[1])) for part in (self.key, self.value))
         return k.swapaxes(1, 2), v.swapaxes(1, 2)
+
+    remember = keys_and_values  # the released name
 
     @property
     def _arrangements(self) -> tuple[Any, Any]:
@@ -217,9 +221,9 @@ class Attention(Layer):
         return [self._by_head(array) for array in flat]
 
     def _by_head(self, flat: jax.Array) -> jax.Array:
-        split = flat.reshape(*flat.shape[:2], -1, self.head_dim)
+        split = checkpoint_name(flat, "qkv").reshape(*flat.shape[:2], -1, self.head_dim)
         return self.layout.constrain(split, "batch", "length", "heads")
 
-    def _spread(self, terms: Any) -> Any:
+    def _spread(self, masks: Any) -> Any:
         spread = self._arrangements[0]
-        return jax.tree.map(lambda t: spread(t, 1) if spread and t.shape[1] > 1 else t, terms)
+        return jax.tree.map(lambda t: spread(t, 1) if spread and t.shape[1] > 1 else t, masks)

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
+from jaxshard.description import Description, described, inherit_names
 from jaxshard.layers.precision import float_type
-from jaxshard.noise import normal
 from jaxshard.parallel.layout import Layout, LogicalAxes, MeshLike
-from jaxshard.trees import jit_arrays, metadata
+from jaxshard.rng import normal
+from jaxshard.trees import jit_arrays
 
 Initializer = Callable[[jax.Array, tuple[int, ...], Any], jax.Array]
 
@@ -59,6 +60,12 @@ class Layer(nnx.Module):
         self.param_dtype = float_type("float32" if param_dtype is None else param_dtype)
         self.dtype = self.param_dtype if dtype is None else float_type(dtype)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        parts = nnx.Module | nnx.Variable
+        if isinstance(old := vars(self).get(name), parts) and isinstance(value, parts):
+            inherit_names(value, old)  # or a replaced part would be exported under its path
+        super().__setattr__(name, value)
+
     def options(self, rngs: nnx.Rngs) -> LayerOptions:
         """This layer's options, for building its parts."""
         return LayerOptions(
@@ -91,29 +98,23 @@ class Layer(nnx.Module):
         value = _initialise(
             rngs.params(), init, sizes, padded or sizes, tuple(axes), self.param_dtype, self.layout
         )
-        return nnx.Param(value, axes=tuple(axes), true_shape=sizes)
+        return nnx.Param(value, description=Description(sizes, tuple(axes)))
 
     def read(self, parameter: nnx.Variable, dtype: DTypeLike | None = None) -> jax.Array:
         """A parameter ready for use: in the compute type, and gathered over the FSDP axis."""
-        value, axes = parameter[...], metadata(parameter, "axes")
-        stored = self.layout.storage(value.shape, axes)
+        value, about = parameter[...], described(parameter)
+        axes, stored = about.axes or (), self.layout.storage_of(parameter) or ()
         # Pinned on both sides of the cast, so that the narrow copy is the one that travels.
         value = self.layout.pin(value, *stored).astype(dtype or self.dtype)
         value = self.layout.pin(value, *stored)
+        if about.over_stages:  # read off the stages, as in decoding: the activations travel instead
+            return value[tuple(map(slice, about.shape))] if about.trimmed else value
         if any(
             not set(split) <= set(self.layout.axes(a))
             for split, a in zip(stored, axes, strict=True)
         ):
             value = self.layout.pin(value)  # stored along another axis than it is used along
         return self.layout.constrain(value, *(None if axis == "embed" else axis for axis in axes))
-
-
-def recomputed(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Keeps only a cheap function's arguments for the backward pass.
-
-    Else autodiff would keep every gathered weight and every float32 intermediate.
-    """
-    return jax.checkpoint(function, prevent_cse=False)
 
 
 @jit_arrays

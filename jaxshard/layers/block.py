@@ -4,9 +4,10 @@ from typing import Any, Unpack
 
 import jax
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 
 from jaxshard.layers.base import Layer, LayerOptions
-from jaxshard.layers.contract import LayerResult, own_state
+from jaxshard.layers.contract import LayerResult
 from jaxshard.layers.dropout import Dropout
 
 
@@ -39,7 +40,6 @@ class TransformerBlock(Layer):
         self.add_branch("attention", attention, attention_norm, options["rngs"])
         self.add_branch("mlp", mlp, mlp_norm, options["rngs"])
         self.residual_after_norm, self.norm_last = residual_after_norm, norm_last
-        self.remat_part: str | None = None  # a LayerStack sets it
 
     def add_branch(self, name: str, layer: nnx.Module, norm: nnx.Module, rngs: nnx.Rngs) -> None:
         """Holds a layer, with its norm and dropout, under a name that ends in attention or mlp."""
@@ -58,24 +58,16 @@ class TransformerBlock(Layer):
 
     def branch(self, name: str, hidden: jax.Array, *args: Any, **inputs: Any) -> tuple[Any, ...]:
         """The residual stream after one branch, then whatever else its layer returned."""
-
-        def run(block: Any, hidden: jax.Array) -> tuple[Any, ...]:
-            layer, norm, drop = (getattr(block, name + end) for end in ("", "_norm", "_dropout"))
-            normed = hidden if block.norm_last else block._pin(norm(hidden))
-            result = layer(normed, *args, **inputs)
-            update, *more = result if isinstance(result, tuple) else (result,)
-            hidden = block._pin((normed if block.residual_after_norm else hidden) + drop(update))
-            return (block._pin(norm(hidden)) if block.norm_last else hidden), *more
-
-        recompute = self.remat_part is not None and name.endswith(self.remat_part)
+        layer, norm, drop = (getattr(self, name + end) for end in ("", "_norm", "_dropout"))
         hidden = self._pin(hidden.astype(self.dtype))
-        if not recompute:
-            return run(self, hidden)
-        remat = jax.checkpoint(lambda block, hidden: (run(block, hidden), own_state(block)))
-        results, state = remat(self, hidden)
-        if jax.tree.leaves(state):
-            nnx.update(self, state)
-        return results
+        normed = hidden if self.norm_last else self._pin(norm(hidden))
+        result = layer(normed, *args, **inputs)
+        update, *more = result if isinstance(result, tuple) else (result,)
+        update = checkpoint_name(
+            update, "mlp_output" if name.endswith("mlp") else "attention_output"
+        )
+        hidden = self._pin((normed if self.residual_after_norm else hidden) + drop(update))
+        return (self._pin(norm(hidden)) if self.norm_last else hidden), *more
 
     def _pin(self, hidden: jax.Array) -> jax.Array:
         return self.layout.constrain(hidden, "batch", "sequence")

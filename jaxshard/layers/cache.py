@@ -1,47 +1,49 @@
 """The keys and values that decoding keeps."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jaxtyping import Array, Bool, Float, Int
 
-from jaxshard.attention.terms import HIDDEN
+from jaxshard.layers.products import traits
 from jaxshard.parallel.layout import Layout
 from jaxshard.trees import is_traced
 
-_AXES = ("layers", "batch", "heads")
+Entries = Float[Array, "batch kv_heads capacity head_dim"]
 
 
 class Memory(NamedTuple):
-    """What each decoder layer reads of an encoder's output, laid out like a cache's entries."""
+    """What each decoder layer reads of an encoder's output."""
 
-    keys: Any
-    values: Any
-    mask: jax.Array  # [batch, encoder length]
+    keys: tuple[Entries, ...]
+    values: tuple[Entries, ...]
+    mask: Bool[Array, "batch encoder_length"]
 
 
-class KVCache(NamedTuple):
-    """A decoder's past, from `model.init_cache`. Donate it to a jitted step to update it in place.
-
-    `keys` and `values` are `[layer slots, batch, key heads, capacity, head_dim]`, split over the
-    mesh like the layers, rows and heads.
-    """
-
-    keys: Any
-    values: Any
-    order: jax.Array  # [batch, capacity]: how many real tokens precede each entry; -1 if it is none
-    length: jax.Array  # entries written so far, padding included
+class _Held(NamedTuple):
+    keys: tuple[Entries, ...]
+    values: tuple[Entries, ...]
+    order: Int[Array, "batch capacity"]  # how many real tokens precede each entry; -1 if it is none
+    length: Int[Array, ""]  # entries written so far, padding included
     memory: Memory | None = None  # of an encoder-decoder model
 
-    @classmethod
-    def empty(cls, stack: Any, batch_size: int, capacity: int) -> "KVCache":
-        attention, layout = stack.layers.attention, stack.layout
-        heads = attention.head_plan.padded_kv_heads * attention.head_plan.copies
-        shape = (len(stack.slots), batch_size, heads, capacity, attention.head_dim)
-        keys, values = (layout.constrain(jnp.zeros(shape, attention.dtype), *_AXES) for _ in "kv")
-        order = layout.constrain(jnp.full((batch_size, capacity), HIDDEN, jnp.int32), "batch")
-        return cls(keys, values, order, layout.constrain(jnp.zeros((), jnp.int32)))
+
+class KVCache(_Held):
+    """A decoder's past, from `model.init_cache`. Donate it to a jitted step to update it in place.
+
+    `layers[k]` is layer k's keys and values, each `[batch, key heads, capacity, head_dim]`. Reading
+    `keys` or `values` stacks a copy of all layers'.
+    """
+
+    __slots__ = ()
+    keys = property(lambda self: _stacked(self[0]))
+    values = property(lambda self: _stacked(self[1]))
+
+    @property
+    def layers(self) -> list[tuple[Entries, Entries]]:
+        return list(zip(self[0], self[1], strict=True))
 
     @property
     def capacity(self) -> int:
@@ -57,61 +59,59 @@ class KVCache(NamedTuple):
                 "Give init_cache a larger capacity."
             )
 
-    def order_of(self, real: jax.Array) -> jax.Array:
-        """`order` for `[batch, length]` new tokens. Padding gets that of the token before it."""
+    def order_of(self, real: Bool[Array, "batch length"]) -> Int[Array, "batch length"]:
+        """`order` for new tokens. Padding gets that of the token before it."""
         return self.order.max(1, keepdims=True) + jnp.cumsum(real, 1, dtype=jnp.int32)
 
-    def pinned(self, layout: Layout) -> "KVCache":
-        def pin(array: jax.Array) -> jax.Array:
-            return layout.constrain(array, *(_AXES if _by_layer(array) else ("batch",)))
+    def pinned(self, layout: Layout) -> Self:
+        return jax.tree.map(
+            lambda a: _pin(a, layout) if a.ndim == 4 else layout.constrain(a, "batch"), self
+        )
 
-        return jax.tree.map(pin, self)
-
-    def select_rows(self, rows: jax.Array) -> "KVCache":
+    def select_rows(self, rows: Int[Array, " batch"]) -> Self:
         """A cache of the given rows, which may repeat."""
-
-        def select(array: jax.Array) -> jax.Array:
-            return array[:, rows] if _by_layer(array) else array[rows] if array.ndim else array
-
-        return jax.tree.map(select, self)
-
-    def unstacked(self, layers: int) -> "KVCache":
-        """The same cache with each stacked array as a tuple by layer."""
-        return jax.tree.map(lambda a: tuple(jnp.split(a, layers)) if _by_layer(a) else a, self)
+        listed = self._replace(keys=tuple(self[0]), values=tuple(self[1]))
+        return jax.tree.map(lambda array: array[rows] if array.ndim else array, listed)
 
 
-def _by_layer(array: jax.Array) -> bool:
-    return array.ndim == 5
+def _stacked(by_layer: tuple[Entries, ...]) -> jax.Array:
+    donated = not is_traced(by_layer[0]) and by_layer[0].is_deleted()
+    return by_layer[0] if donated else jnp.stack(list(by_layer))
+
+
+def _pin(entries: Entries, layout: Layout) -> Entries:
+    """By rows and heads, and over a pipeline's stages wherever that divides, by token last."""
+    split = [
+        layout.dividing("batch", len(entries)),
+        layout.dividing("heads", entries.shape[1]),
+        (),
+        (),
+    ]
+    return layout.pin(entries, *layout.over_stages(entries.shape, split, (1, 0, 3, 2)))
 
 
 class LayerCache(NamedTuple):
     """One layer's view of the cache, for one call."""
 
-    keys: jax.Array
-    values: jax.Array
-    slot: Any
-    start: jax.Array
-    key_order: jax.Array  # with the new tokens in it
-    query_order: jax.Array
-    writes: Any = None  # false on a pipeline stage that waits for its turn
+    keys: Entries
+    values: Entries
+    start: Int[Array, ""]
+    key_order: Int[Array, "batch capacity"]  # with the new tokens in it
+    query_order: Int[Array, "batch length"]
 
-    def extended(self, k: jax.Array, v: jax.Array) -> tuple[jax.Array, jax.Array, "LayerCache"]:
-        """Writes `[batch, length, heads, head_dim]` keys and values, and returns all of them."""
+    def extended(
+        self, k: Float[Array, "batch length kv_heads head_dim"], v: jax.Array, layout: Layout
+    ) -> tuple[jax.Array, jax.Array, "LayerCache"]:
+        """Writes new keys and values, and returns all of them, laid out like the new ones."""
 
-        def write(held: jax.Array, new: jax.Array) -> jax.Array:
-            new, place = new.swapaxes(1, 2)[None], (self.slot, 0, 0, self.start, 0)
-            if isinstance(self.slot, int) and k.shape[1] == 1:
-                # An unstacked cache, on a CPU. XLA would fuse an update into its reader and copy
-                # the cache for that; a scatter of the same entry twice stays in place.
+        def write(held: Entries, new: jax.Array) -> Entries:
+            if traits(layout).copies_to_update and k.shape[1] == 1:
+                # Scattering the same entry twice is not fused into the reader, so stays in place.
                 twice = jnp.full(2, self.start)
-                return held.at[:, :, :, twice].set(jnp.repeat(new, 2, 3), mode="clip")
-            if self.writes is not None:
-                new = jnp.where(self.writes, new, lax.dynamic_slice(held, place, new.shape))
-            return lax.dynamic_update_slice(held, new, place)
+                held = held.at[:, :, twice].set(jnp.repeat(new.swapaxes(1, 2), 2, 2), mode="clip")
+            else:
+                held = lax.dynamic_update_slice_in_dim(held, new.swapaxes(1, 2), self.start, 2)
+            return _pin(held, layout)
 
         keys, values = write(self.keys, k), write(self.values, v)
-        whole = (
-            lax.dynamic_index_in_dim(held, self.slot, keepdims=False) for held in (keys, values)
-        )
-        k, v = (array.swapaxes(1, 2) for array in whole)
-        return k, v, self._replace(keys=keys, values=values)
+        return keys.swapaxes(1, 2), values.swapaxes(1, 2), self._replace(keys=keys, values=values)

@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxshard.layers.base import recomputed
-from jaxshard.noise import check_rate, fold, keeps, noise_factors, seed_from
+from jaxshard.description import Description
+from jaxshard.layers.remat import recomputed
 from jaxshard.parallel.layout import Layout, MeshLike
-from jaxshard.trees import jit_arrays, map_variables, metadata, named_variables
+from jaxshard.rng import check_rate, coordinate_hashes, fold, keeps, seed_from
+from jaxshard.trees import jit_arrays, map_variables, named_variables
 
 T = TypeVar("T")
 
@@ -32,7 +33,8 @@ class Dropout(nnx.Module):
         state = None
         if rate:
             key = rngs.dropout() if "dropout" in rngs else rngs.params()
-            state = DropoutState(_first_state(key, Layout.of(mesh)), axes=(None,))
+            first = _first_state(key, Layout.of(mesh))
+            state = DropoutState(first, description=Description(first.shape, (None,)))
         self.state: Any = nnx.data(state)
 
     def set_view(self, deterministic: bool | None = None) -> None:
@@ -44,27 +46,27 @@ class Dropout(nnx.Module):
     def active(self) -> bool:
         return bool(self.rate) and not self.deterministic
 
-    def noise(self, shape: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
+    def draw(self, shape: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
         """Takes a step and returns its mask's factors."""
         state = self.state[...]
         self.advance()
         pieces = state[_PIECES]
         example, piece = jnp.divmod(jnp.arange(shape[0], dtype=jnp.uint32), pieces)
         rows = (state[_FIRST_ROW] + example * state[_ROW_STRIDE]) * pieces + piece
-        return noise_factors(_step_seed(state), rows, shape)
+        return coordinate_hashes(_step_seed(state), rows, shape)
 
     def advance(self) -> None:
         self.state[...] = _next_step(self.state[...])
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.apply(x, self.noise(x.shape)) if self.active else x
+        return self.apply(x, self.draw(x.shape)) if self.active else x
 
-    def apply(self, x: jax.Array, noise: tuple[jax.Array, jax.Array]) -> jax.Array:
+    def apply(self, x: jax.Array, hashes: tuple[jax.Array, jax.Array]) -> jax.Array:
         rate = self.rate
         drop = recomputed(
-            lambda x, noise: jnp.where(keeps(noise[0], noise[1], rate), x / (1 - rate), 0)
+            lambda x, hashes: jnp.where(keeps(hashes[0], hashes[1], rate), x / (1 - rate), 0)
         )
-        return drop(x, noise)
+        return drop(x, hashes)
 
 
 @jit_arrays
@@ -83,7 +85,9 @@ def _step_seed(state: jax.Array) -> jax.Array:
 
 def _map_states(change: Callable[[Any], jax.Array], tree: T) -> T:
     return map_variables(
-        lambda variable: change(variable) if isinstance(variable, DropoutState) else variable[...],
+        lambda variable: (
+            change(variable) if isinstance(variable, DropoutState) else variable.get_value()
+        ),
         tree,
     )
 
@@ -108,12 +112,13 @@ def forked(tree: T) -> T:
 def for_rows(tree: T, first: Any, stride: int = 1) -> T:
     """A copy for a call that gets only the rows `first::stride` of the present ones."""
 
-    def narrow(variable: DropoutState) -> jax.Array:
-        state = variable[...]
-        offset = state[..., _ROW_STRIDE] * jnp.asarray(first, jnp.uint32)
-        return state.at[..., _FIRST_ROW].add(offset).at[..., _ROW_STRIDE].multiply(stride)
+    return _map_states(lambda variable: _narrowed(variable[...], first, stride), tree)
 
-    return _map_states(narrow, tree)
+
+@jax.jit
+def _narrowed(state: jax.Array, first: Any, stride: int) -> jax.Array:
+    offset = state[..., _ROW_STRIDE] * jnp.asarray(first, jnp.uint32)
+    return state.at[..., _FIRST_ROW].add(offset).at[..., _ROW_STRIDE].multiply(jnp.uint32(stride))
 
 
 def in_pieces(tree: T, pieces: int) -> T:
@@ -132,9 +137,10 @@ def reseeded(module: T, rngs: Any) -> T:
     copy = nnx.clone(module)
     for path, variable in named_variables(copy):
         if isinstance(variable, DropoutState):
-            state = variable[...]
-            layers = jnp.array(metadata(variable, "slots", 0))[..., None]
-            shape = state[..., _SEED].shape
-            site = fold(jnp.broadcast_to(seed, shape), zlib.crc32(path.encode()) >> 1, layers)
-            variable[...] = state.at[..., _SEED].set(site).at[..., _STEP].set(0)
+            variable[...] = _seeded(variable[...], seed, zlib.crc32(path.encode()) >> 1)
     return copy
+
+
+@jax.jit
+def _seeded(state: jax.Array, seed: jax.Array, site: int) -> jax.Array:
+    return state.at[_SEED].set(fold(seed, site, 0)).at[_STEP].set(0)

@@ -10,7 +10,7 @@ from flax import nnx
 from jaxshard.arrays import as_array
 from jaxshard.errors import check_count
 from jaxshard.layers.base import Initializer, Layer, LayerOptions, Normal
-from jaxshard.layers.products import against_table, on_cpu
+from jaxshard.layers.products import against_table, traits
 from jaxshard.padding import round_up
 from jaxshard.parallel.layout import check_not_explicit
 from jaxshard.trees import inspected, jit_arrays
@@ -126,7 +126,7 @@ class VocabParallelEmbedding(Embedding):
         hidden = self.layout.constrain_features(hidden, "length", None)
         table = self.head_table()
         smaller = math.prod(hidden.shape[:-1]) > table.shape[1]  # than the logits
-        if smaller and on_cpu(self.layout) and not self.layout.axes("vocab"):
+        if smaller and traits(self.layout).slow_to_allocate and not self.layout.axes("vocab"):
             table = table[: self.num_embeddings]  # cutting the padding off either is a copy
         logits = against_table(hidden, table, dtype, self.layout)
         return self.layout.constrain_features(logits, "length", "vocab")[..., : self.num_embeddings]
@@ -136,7 +136,7 @@ class VocabParallelEmbedding(Embedding):
         hidden, adapter = hidden.astype(self.dtype), self.adapter
         if adapter is None or not adapter.enabled:
             return hidden
-        narrow = adapter.narrow(hidden, self.read(adapter.down), adapter.noise(hidden))
+        narrow = adapter.narrow(hidden, self.read(adapter.down), adapter.draw(hidden))
         return jnp.concatenate([hidden, narrow], -1)
 
     def head_table(self) -> jax.Array:

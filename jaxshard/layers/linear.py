@@ -1,5 +1,7 @@
 """Linear layers: whole, split by output columns, or split by input rows."""
 
+import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, Unpack
 
@@ -7,12 +9,26 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxshard.layers.base import Initializer, Layer, LayerOptions, Normal, recomputed
+from jaxshard.description import describe, described
+from jaxshard.layers.base import Initializer, Layer, LayerOptions, Normal
 from jaxshard.layers.products import project
-from jaxshard.trees import metadata
+from jaxshard.layers.remat import recomputed
 
 # Rearranges one axis of a weight for use; attention pads its heads with it.
 Arrange = Callable[[jax.Array, int], jax.Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Fused:
+    """Initialises `[inputs, parts, outputs]`, and lays that out in groups."""
+
+    init: Initializer
+    parts: int
+    groups: int
+
+    def __call__(self, key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+        value = self.init(key, (shape[0], self.parts, shape[1] // self.parts), dtype)
+        return value.reshape(shape[0], self.parts, self.groups, -1).swapaxes(1, 2).reshape(shape)
 
 
 class Linear(Layer):
@@ -40,18 +56,22 @@ class Linear(Layer):
         self.in_axis, self.out_axis = (None if axis == "embed" else axis for axis in axes)
         self.gather_output = False
         self.adapter: Any = nnx.data(None)
-        outputs = (out_features,) if parts is None else (parts, out_features)
-        fused = (None,) * (len(outputs) - 1)
-        rngs = options["rngs"]
-        self.kernel = self.parameter(
-            kernel_init or Normal(), (in_features, *outputs), (axes[0], *fused, axes[1]), rngs
+        width, rngs, shards = (
+            (parts or 1) * out_features,
+            options["rngs"],
+            self.layout.size(self.out_axis),
         )
+        groups = shards if parts and out_features % shards == 0 else 1
+        init = kernel_init or Normal()
+        init = init if parts is None else _Fused(init, parts, groups)
+        self.kernel = self.parameter(init, (in_features, width), axes, rngs)
         zeros = jax.nn.initializers.zeros
-        bias = self.parameter(zeros, outputs, (*fused, self.out_axis), rngs) if use_bias else None
-        self.bias = nnx.data(bias)
-        for parameter in (self.kernel, bias):
-            if parts is not None and parameter is not None:
-                parameter.set_metadata(fused=True)  # files join the last two axes
+        self.bias = nnx.data(
+            self.parameter(zeros, (width,), (self.out_axis,), rngs) if use_bias else None
+        )
+        for parameter in (self.kernel, self.bias):
+            if parameter is not None:
+                describe(parameter, parts=parts, groups=groups)
 
     def __call__(self, x: jax.Array, arrange: Arrange | None = None) -> jax.Array:
         if arrange is None and x.shape[-1] != self.in_features:
@@ -59,14 +79,16 @@ class Linear(Layer):
                 f"{type(self).__name__} takes {self.in_features} features on the last axis, but "
                 f"got shape {x.shape}."
             )
-        noise = self.adapter.noise(x, arrange if self.in_axis else None) if self._adapted else None
-        return recomputed(lambda layer, *args: layer._project(*args, arrange))(self, x, noise)
+        hashes = self.adapter.draw(x, arrange if self.in_axis else None) if self._adapted else None
+        # Else a gathered weight would be kept until the backward pass.
+        project = functools.partial(type(self)._project, arrange=arrange)
+        return recomputed(project, surely=bool(self.layout.axes("embed")))(self, x, hashes)
 
     @property
     def _adapted(self) -> bool:
         return self.adapter is not None and self.adapter.enabled
 
-    def _project(self, x: jax.Array, noise: Any, arrange: Arrange | None) -> jax.Array:
+    def _project(self, x: jax.Array, hashes: Any, arrange: Arrange | None) -> jax.Array:
         x = x.astype(self.dtype)
         if self.in_axis or self.out_axis:
             x = self.layout.constrain_features(x, "length", self.in_axis)
@@ -81,7 +103,7 @@ class Linear(Layer):
             arrange if axis else None for axis in (self.in_axis, self.out_axis)
         )
         if self._adapted:
-            narrow = self.adapter.narrow(x, self._arranged(self.adapter.down, for_inputs), noise)
+            narrow = self.adapter.narrow(x, self._arranged(self.adapter.down, for_inputs), hashes)
             y += jnp.tensordot(narrow, self._arranged(self.adapter.up, for_outputs), 1)
         if self.bias is not None:
             bias = self._arranged(self.bias, for_outputs)
@@ -92,11 +114,14 @@ class Linear(Layer):
 
     def _arranged(self, parameter: Any, arrange: Arrange | None) -> jax.Array:
         """A weight for use, with `arrange` applied to the axis that the tensor axis splits."""
-        value = self.read(parameter)
-        if arrange is None:
-            return value
-        axes = (None if axis == "embed" else axis for axis in metadata(parameter, "axes"))
-        return self.layout.constrain(arrange(value, 0 if self.in_axis else value.ndim - 1), *axes)
+        value, about = self.read(parameter), described(parameter)
+        axes = [None if axis == "embed" else axis for axis in about.axes or ()]
+        if about.parts is not None:
+            value, axes = about.by_part(value), [*axes[:-1], None, axes[-1]]
+        if arrange is not None:
+            value = arrange(value, 0 if self.in_axis else value.ndim - 1)
+        settled = about.over_stages or (arrange is None and about.parts is None)
+        return value if settled else self.layout.constrain(value, *axes)
 
 
 class ColumnParallelLinear(Linear):
@@ -152,3 +177,13 @@ class RowParallelLinear(Linear):
             axes=(axis, "embed"),
             **options,
         )
+
+
+def with_narrow_kernels(module: nnx.Module) -> nnx.Module:
+    """A copy whose matrices are in the compute type already. A subclass may read its own in any."""
+    copy = jax.tree.map(lambda array: array, module)
+    for _, part in nnx.iter_modules(copy):
+        if type(part) in (Linear, ColumnParallelLinear, RowParallelLinear):
+            linear: Any = part
+            linear.kernel.set_value(linear.kernel.get_value().astype(linear.dtype))
+    return copy

@@ -7,11 +7,13 @@ from typing import Any, Unpack
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 
-from jaxshard.layers.base import Initializer, Layer, LayerOptions, recomputed
+from jaxshard.layers.base import Initializer, Layer, LayerOptions
 from jaxshard.layers.dropout import Dropout
 from jaxshard.layers.linear import ColumnParallelLinear, RowParallelLinear
-from jaxshard.layers.products import on_cpu
+from jaxshard.layers.products import traits
+from jaxshard.layers.remat import recomputed
 
 Activation = Callable[[jax.Array], jax.Array]
 
@@ -86,8 +88,9 @@ class MLP(Layer):
             return (activation(wide) * second).astype(narrow)
 
         inputs = (self.up(x),) if self.gate is None else (self.gate(x), self.up(x))
+        inputs = tuple(checkpoint_name(each, "mlp_hidden") for each in inputs)
         stateless = type(self.down) is RowParallelLinear and self.down.adapter is None
-        if stateless and not self.dropout.active and on_cpu(self.layout):
-            # Activating again costs a CPU less than keeping the result for the backward pass.
+        if stateless and not self.dropout.active and traits(self.layout).slow_to_allocate:
+            # Activating again costs less than keeping the result for the backward pass.
             return recomputed(lambda down, *inputs: down(activate(*inputs)))(self.down, *inputs)
         return self.down(self.dropout(recomputed(activate)(*inputs)))

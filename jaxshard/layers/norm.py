@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxshard.layers.base import Layer, LayerOptions, recomputed
+from jaxshard.layers.base import Layer, LayerOptions
+from jaxshard.layers.remat import recomputed
 
 
 class _Norm(Layer):

@@ -80,6 +80,11 @@ def with_sums(output: Any, sums: dict[str, jax.Array]) -> Any:
     output.sums = sums
     if "loss" in sums and "loss_sum" in output:
         vars(output).update(loss_fields(output.loss_sum + sums["loss"], output.loss_count))
+    elif "loss" in sums and "loss" in output:
+        raise ValueError(
+            f"The layers return a loss, but {type(output).__name__} has only a mean to add it to. "
+            "Give it loss_sum and loss_count as well."
+        )
     return output
 
 

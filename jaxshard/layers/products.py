@@ -10,19 +10,20 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxshard.attention.backends import target_device
 from jaxshard.parallel.layout import Layout
+from jaxshard.platforms import Traits, traits_of
 
 _FEW_ROWS = 16
 
 
-def on_cpu(layout: Layout) -> bool:
-    return target_device(layout).platform == "cpu"
+def traits(layout: Layout) -> Traits:
+    return traits_of(target_device(layout).platform)
 
 
 def against_table(x: jax.Array, table: jax.Array, dtype: Any, layout: Layout) -> jax.Array:
     """`[..., features]` times each row of `[rows, features]`."""
-    if not on_cpu(layout) or math.prod(x.shape[:-1]) > _FEW_ROWS:
+    if not traits(layout).repacks_operands or math.prod(x.shape[:-1]) > _FEW_ROWS:
         return jnp.einsum("...e,ve->...v", x, table, preferred_element_type=dtype)
-    # A CPU repacks the right side of a product, which for a few rows costs more than multiplying.
+    # For a few rows, repacking the table would cost more than multiplying.
     axes = ((1,), (x.ndim - 1,)), ((), ())
     return jnp.moveaxis(lax.dot_general(table, x, axes, preferred_element_type=dtype), 0, -1)
 
@@ -31,7 +32,7 @@ def project(x: jax.Array, kernel: jax.Array, layout: Layout) -> jax.Array:
     """`[batch, ..., features]` times `[features, ...]`."""
     # Joining axes would gather an array that is split along any but the first of them.
     explicit = any(any(jax.typeof(array).sharding.spec) for array in (x, kernel))
-    if not on_cpu(layout) or layout.axes("sequence") or explicit:
+    if not traits(layout).repacks_operands or layout.axes("sequence") or explicit:
         return jnp.tensordot(x, kernel, 1)
     matrix = kernel if layout.axes("heads") or layout.axes("mlp") else lax.collapse(kernel, 1)
     return _as_matrices(x, matrix).reshape(*x.shape[:-1], *kernel.shape[1:])

@@ -16,6 +16,7 @@ from jaxshard.layers.base import Layer, LayerOptions
 from jaxshard.layers.contract import own_state
 from jaxshard.layers.outputs import with_sums
 from jaxshard.layers.precision import warn_if_differentiating_16_bits
+from jaxshard.layers.remat import Remat
 from jaxshard.layers.stack import LayerStack
 from jaxshard.models.naming import WEIGHTS, WeightTable
 from jaxshard.models.outputs import NOT_GATHERED, ByLayer
@@ -28,7 +29,8 @@ class ModelOptions(LayerOptions):
     """The keyword arguments that every model takes."""
 
     attention: NotRequired[str]
-    remat: NotRequired[bool | str]
+    remat: NotRequired[Remat]
+    scan_layers: NotRequired[bool]
     vocab_multiple: NotRequired[int]
 
 
@@ -72,7 +74,8 @@ class PretrainedModel(Layer):
         config: Any,
         *,
         attention: str = "auto",
-        remat: bool | str = False,
+        remat: Remat = False,
+        scan_layers: bool = False,
         vocab_multiple: int = 128,
         **options: Unpack[LayerOptions],
     ) -> None:
@@ -87,6 +90,12 @@ class PretrainedModel(Layer):
             )
         self.origin = Origin(copy.deepcopy(config))
         self.attention, self.remat, self.vocab_multiple = attention, remat, vocab_multiple
+        self.scan_layers = scan_layers
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, nnx.Module) and getattr(self, "scan_layers", False):
+            value.set_attributes(scan_layers=True, raise_if_not_found=False)  # in any family
+        super().__setattr__(name, value)
 
     @classmethod
     def table_for(cls, config: Any) -> WeightTable:
@@ -128,7 +137,7 @@ class PretrainedModel(Layer):
         inputs = self.prepare(**named, **arguments)
         warn_if_differentiating_16_bits(self)
         if rngs is None:
-            return self.execute(inputs)
+            return self.run(inputs) if self.runs_in_parts(inputs) else self.execute(inputs)
         output = (seeded := dropout.reseeded(self, rngs)).execute(inputs)
         _hand_over(changing_state(seeded), self)
         return output
@@ -145,8 +154,14 @@ class PretrainedModel(Layer):
         """The mathematics, on what `prepare` returned."""
         raise NotImplementedError
 
+    def runs_in_parts(self, inputs: Any) -> bool:
+        """True if the parts compile themselves, so that logits can wait until they are read."""
+        return False
+
     def execute(self, inputs: Any) -> Any:
-        """`run`, compiled as a whole even if the caller is not."""
+        """`run`, compiled even if the caller is not."""
+        if self.runs_in_parts(inputs):
+            return self.run(inputs)
         output, state = _compiled_run(self, inputs)
         _hand_over(state, self)
         dropout.advance(self)
@@ -285,7 +300,13 @@ class SingleStack(PretrainedModel):
         """False if the output needs more of the stack than its last hidden states."""
         return not any(inputs.wanted)
 
+    def run_cached(self, inputs: Any) -> Any:
+        """`run`, for inputs that have a `cache`."""
+        raise NotImplementedError
+
     def run(self, inputs: Any) -> Any:
+        if getattr(inputs, "cache", None) is not None:
+            return self.run_cached(inputs)
         (hidden, *by_layer), sums = self.get_stack().run_with_sums(
             self.embed(inputs),
             keep_layer_inputs=inputs.wanted.output_hidden_states,

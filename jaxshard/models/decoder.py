@@ -6,8 +6,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxshard.layers.cache import KVCache
+from jaxshard.layers.contract import Sums
 from jaxshard.layers.decoding import empty_cache, run_cached
 from jaxshard.layers.embedding import VocabParallelEmbedding, checked_ids
+from jaxshard.layers.outputs import with_sums
 from jaxshard.layers.stack import LayerStack
 from jaxshard.models.base import SingleStack
 from jaxshard.models.outputs import NOT_GATHERED, BaseModelOutput, ByLayer
@@ -66,21 +68,17 @@ class DecoderModel(SingleStack):
             key_mask=real, position_ids=positions, segment_ids=None, wanted=wanted, cache=cache
         )
 
-    def execute(self, inputs: TextInputs) -> Any:
-        if inputs.cache is not None:
-            return super().execute(inputs)
-        return self.run(inputs)  # compiled part by part, so that logits can wait to be read
+    def runs_in_parts(self, inputs: TextInputs) -> bool:
+        return inputs.cache is None
 
-    def run(self, inputs: TextInputs) -> Any:
-        if inputs.cache is None:
-            return super().run(inputs)
-        hidden, cache = self.extend(inputs)
+    def run_cached(self, inputs: TextInputs) -> Any:
+        hidden, cache, sums = self.extend(inputs)
         output = self.head(hidden, inputs)
         output.cache = cache
-        return output
+        return with_sums(output, sums)
 
-    def extend(self, inputs: TextInputs) -> tuple[jax.Array, KVCache]:
-        """The stack's output for new tokens, and the cache with them in it."""
+    def extend(self, inputs: TextInputs) -> tuple[jax.Array, KVCache, Sums]:
+        """The stack's output for new tokens, the cache with them in it, and the layers' sums."""
         return run_cached(
             self.get_stack(),
             self.embed(inputs),

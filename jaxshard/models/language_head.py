@@ -1,6 +1,5 @@
 """The head that turns hidden states into a vocabulary's logits, tied to the embedding or not."""
 
-import dataclasses
 import functools
 from typing import Any, ClassVar
 
@@ -8,13 +7,13 @@ import jax
 import numpy as np
 from flax import nnx
 
+from jaxshard.description import describe, described
 from jaxshard.layers.base import Initializer, LayerOptions
 from jaxshard.layers.embedding import VocabParallelEmbedding
 from jaxshard.layers.loss import cross_entropy
 from jaxshard.models.base import PretrainedModel
-from jaxshard.models.naming import stored_as
 from jaxshard.models.samples import Sampler
-from jaxshard.trees import is_traced, metadata
+from jaxshard.trees import is_traced
 
 
 class LanguageHead(PretrainedModel):
@@ -40,7 +39,7 @@ class LanguageHead(PretrainedModel):
 
     @property
     def embedding_name(self) -> str:
-        return metadata(self.get_input_embeddings().embedding, "stored").names[0]
+        return str(described(self.get_input_embeddings().embedding).name)
 
     @property
     def head_name(self) -> str:
@@ -53,8 +52,7 @@ class LanguageHead(PretrainedModel):
     def untie(self) -> None:
         """Gives the head a copy of the embedding."""
         self.lm_head = nnx.clone(self.get_input_embeddings())
-        stored, names = stored_as("", self.lm_head.embedding), (f"{self.head_name}.weight",)
-        self.lm_head.embedding.set_metadata(stored=dataclasses.replace(stored, names=names))
+        describe(self.lm_head.embedding, name=f"{self.head_name}.weight")
         self.tied = False
         self.reconfigure(tie_word_embeddings=False)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxshard.models.base import PretrainedModel
-from jaxshard.parallel.layout import add_logical_axes
+from jaxshard.parallel.layout import add_axes
 
 ModelClass = type[PretrainedModel]
 
@@ -16,6 +16,7 @@ def register(
     *classes: ModelClass,
     config: Any = None,
     axes: Mapping[str, str | Sequence[str] | None] | None = None,
+    mesh_axes: Sequence[str] = (),
 ) -> None:
     """Lets `from_pretrained`, `from_config`, `plan` and the rest find a family's classes.
 
@@ -26,6 +27,7 @@ def register(
         classes: Subclasses of `js.models.PretrainedModel`.
         config: The family's config class, if transformers does not have it.
         axes: New logical axes, each with the mesh axes that split it: `{"slots": "tensor"}`.
+        mesh_axes: New axes for `make_mesh` and `parse_mesh`, which `axes` may then name.
     """
     for cls in classes or [None]:
         if not (isinstance(cls, type) and issubclass(cls, PretrainedModel)):
@@ -36,7 +38,7 @@ def register(
         from transformers import AutoConfig  # slow to import
 
         AutoConfig.register(config.model_type, config, exist_ok=True)
-    add_logical_axes(axes or {})
+    add_axes(axes or {}, [mesh_axes] if isinstance(mesh_axes, str) else mesh_axes)
     for cls in classes:
         CLASSES.update(dict.fromkeys((cls.__name__, *vars(cls).get("former_names", ())), cls))
         main = MAIN_CLASSES.get(cls.model_type, cls)

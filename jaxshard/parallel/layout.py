@@ -11,10 +11,12 @@ import jax
 from flax import nnx
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
+from jaxshard.description import Description, described
 from jaxshard.errors import check_count
-from jaxshard.parallel.mesh import MESH_AXES
+from jaxshard.padding import round_up
+from jaxshard.parallel.mesh import KNOWN_AXES
 from jaxshard.text import ShownBriefly
-from jaxshard.trees import map_variables, metadata
+from jaxshard.trees import map_variables
 
 T = TypeVar("T")
 MeshAxes = tuple[str, ...]
@@ -31,6 +33,7 @@ DEFAULT_RULES: dict[str, MeshAxes] = {
     "layers": ("pipeline",),
 }
 _OF_ACTIVATIONS = ("batch", "length", "sequence")  # the last is the residual stream's length
+_MOST_PADDING = 0.01
 # Logical axes that meet in one array, and so cannot share a mesh axis.
 _EXCLUSIVE = (
     *itertools.product(("batch", "length"), ("heads", "mlp", "vocab", "layers")),
@@ -171,18 +174,56 @@ class Layout(ShownBriefly):
                         split[dim] += (axis,)
         return tuple(split)
 
-    def storage_of(self, variable: nnx.Variable) -> tuple[MeshAxes, ...] | None:
-        """`storage` by a variable's metadata, or None for a variable that is not ours.
+    def over_stages(
+        self, shape: Sequence[int], split: Sequence[MeshAxes], order: Sequence[int] = ()
+    ) -> tuple[MeshAxes, ...]:
+        """`split`, with the pipeline axis on the first dimension that it divides, if any."""
+        stages = self.axes("layers")
+        for dim in () if set(stages) & set(sum(split, ())) else order or range(len(shape)):
+            if shape[dim] % self.count(split[dim] + stages) == 0:
+                return (*split[:dim], split[dim] + stages, *split[dim + 1 :])
+        return tuple(split)
 
-        The logical axes describe the last dimensions; a layer stack adds one in front.
+    def storage_of(self, variable: nnx.Variable) -> tuple[MeshAxes, ...] | None:
+        """`storage` by a variable's description, or None for a variable that is not ours.
+
+        Inside a step a stack's variable may have more axes in front, the first for the stages.
         """
-        logical = metadata(variable, "axes")
-        if logical is None:
+        about, shape = described(variable), getattr(variable.get_value(), "shape", ())
+        if about.axes is None or (leading := len(shape) - len(about.axes)) < 0:
             return None
-        shape = variable.get_value().shape
-        leading = len(shape) - len(logical)
-        stacked = (self.axes("layers"), *[()] * leading)[:leading]
-        return (*stacked, *self.storage(shape[leading:], logical))
+        split = self.storage(shape[leading:], about.axes)
+        if leading:
+            return (self.axes("layers"), *[()] * (leading - 1), *split)
+        return self.over_stages(shape, split) if about.over_stages else split
+
+    def padding_for_stages(self, variable: nnx.Variable) -> list[tuple[int, int]] | None:
+        """For a matrix that the stages divide nowhere, and that each would else hold whole."""
+        stages, shape, split = self.axes("layers"), variable.shape, self.storage_of(variable) or ()
+        if set(stages) <= set(sum(split, ())):
+            return None
+        dim = min((0, len(shape) - 1), key=lambda dim: self.count(split[dim]))
+        more = round_up(shape[dim], self.count(split[dim] + stages)) - shape[dim]
+        widths = [(0, more * (each == dim)) for each in range(len(shape))]
+        return widths if more <= _MOST_PADDING * shape[dim] else None
+
+    def to_stages(self, stacked: jax.Array, about: Description, leading: int) -> jax.Array:
+        """Takes stored variables, stacked as `[stages, ...]`, each to the stage that runs it."""
+        stages, shape, between = self.axes("layers"), stacked.shape[leading:], [()] * (leading - 1)
+        axes = about.axes or (None,) * len(shape)
+        used = self.storage(shape, axes)
+        stored = self.over_stages(shape, used)
+        if about.over_stages and stored != used:
+            dim = leading + next(d for d in range(len(shape)) if stored[d] != used[d])
+            stacked = jax.shard_map(
+                lambda part: jax.lax.all_to_all(part, stages, 0, dim, tiled=True),
+                mesh=self.mesh,
+                in_specs=partition((), *between, *stored),
+                out_specs=partition(stages, *between, *used),
+            )(stacked)
+        if about.trimmed:
+            stacked = stacked[(..., *map(slice, about.shape))]
+        return self.pin(stacked, stages, *between, *self.storage(stacked.shape[leading:], axes))
 
     def pin_variables(self, tree: T) -> T:
         """Holds every variable, and its gradient, to its stored sharding, which else drifts."""
@@ -196,11 +237,11 @@ class Layout(ShownBriefly):
     def abstract(self, tree: T) -> T:
         """Every variable as a shape with its stored sharding."""
 
-        def described(variable: nnx.Variable) -> jax.ShapeDtypeStruct:
+        def shape_of(variable: nnx.Variable) -> jax.ShapeDtypeStruct:
             value, sharding = variable.get_value(), self.sharding(*self.storage_of(variable) or ())
             return jax.ShapeDtypeStruct(value.shape, value.dtype, sharding=sharding)
 
-        return map_variables(described, tree)
+        return map_variables(shape_of, tree)
 
     def per_shard(self, function: Callable[..., T], in_specs: Any, out_specs: Any) -> Callable:
         """`shard_map` over the whole mesh; with no mesh, the function itself."""
@@ -256,18 +297,20 @@ def check_not_explicit(array: jax.Array, name: str) -> None:
         )
 
 
-def add_logical_axes(rules: Rules) -> None:
-    """Extends `DEFAULT_RULES`, for the layouts that are made from now on."""
-    new = _as_tuples(rules)
+def add_axes(rules: Rules, mesh_axes: Sequence[str]) -> None:
+    """Extends the tables, for the meshes and layouts that are made from now on."""
+    new, known = _as_tuples(rules), list(dict.fromkeys([*KNOWN_AXES, *mesh_axes]))
+    taken = [name for name, axes in new.items() if DEFAULT_RULES.get(name, axes) != axes]
+    if taken := taken + [name for name in (*known, "sequence") if name in DEFAULT_RULES | new]:
+        raise ValueError(f"The axis name {taken[0]!r} is taken. Choose another.")
     for logical, axes in new.items():
-        if logical in (*MESH_AXES, "sequence") or DEFAULT_RULES.get(logical, axes) != axes:
-            raise ValueError(f"The axis name {logical!r} is taken. Choose another.")
-        if unknown := [axis for axis in axes if axis not in MESH_AXES]:
+        if unknown := [axis for axis in axes if axis not in known]:
             raise ValueError(
-                f"{logical!r} cannot lie on {unknown[0]!r}. Choose from {', '.join(MESH_AXES)}; "
-                "rules= can then send it to any axis of your own mesh."
+                f"{logical!r} cannot lie on {unknown[0]!r}. Choose from {', '.join(known)}, or add "
+                "it to mesh_axes."
             )
     DEFAULT_RULES.update(new)
+    KNOWN_AXES[:] = known
 
 
 def _as_tuples(rules: Rules) -> dict[str, MeshAxes]:
@@ -277,28 +320,28 @@ def _as_tuples(rules: Rules) -> dict[str, MeshAxes]:
 def _resolve_rules(mesh: Mesh | AbstractMesh, rules: Rules | None) -> dict[str, MeshAxes]:
     given = _as_tuples(rules or {})
     for key, axes in given.items():
-        if key not in DEFAULT_RULES and key not in MESH_AXES:
+        if key not in DEFAULT_RULES and key not in KNOWN_AXES:
             raise ValueError(
                 f"rules has the key {key!r}. Use a logical axis ({', '.join(DEFAULT_RULES)}) or a "
-                f"standard mesh axis ({', '.join(MESH_AXES)}), with your mesh's axis as the value."
+                f"standard mesh axis ({', '.join(KNOWN_AXES)}), with your mesh's axis as the value."
             )
         if missing := [axis for axis in axes if axis not in mesh.axis_names]:
             raise ValueError(
                 f"rules sends {key!r} to {missing[0]!r}, but the mesh's axes are "
                 f"{mesh.axis_names}. Name one of those."
             )
-    renamed = {axis for key in MESH_AXES for axis in given.get(key, ())}
+    renamed = {axis for key in KNOWN_AXES for axis in given.get(key, ())}
     table = {}
     for logical, defaults in DEFAULT_RULES.items():
         standard = (given.get(axis, () if axis in renamed else (axis,)) for axis in defaults)
         axes = given.get(logical, tuple(itertools.chain(*standard)))
         table[logical] = tuple(axis for axis in dict.fromkeys(axes) if mesh.shape.get(axis, 1) > 1)
-    used = {*MESH_AXES, *itertools.chain(*table.values())}
+    used = {*KNOWN_AXES, *itertools.chain(*table.values())}
     if idle := [axis for axis, size in mesh.shape.items() if size > 1 and axis not in used]:
         raise ValueError(
             f"Nothing is split over the mesh axis {idle[0]!r}, so its devices would repeat each "
             f"other's work. Say what it is for, as in rules={{'tensor': {idle[0]!r}}} or "
-            f"rules={{'data': {idle[0]!r}}}, or name it one of {', '.join(MESH_AXES)}."
+            f"rules={{'data': {idle[0]!r}}}, or name it one of {', '.join(KNOWN_AXES)}."
         )
     for first, second in _EXCLUSIVE:
         if shared := set(table[first]) & set(table[second]):

@@ -11,6 +11,7 @@ from jax.experimental import mesh_utils
 from jax.sharding import Mesh
 
 MESH_AXES = ("data", "fsdp", "pipeline", "context", "tensor")
+KNOWN_AXES = list(MESH_AXES)  # with those that families register
 
 
 def make_mesh(
@@ -21,13 +22,18 @@ def make_mesh(
     context: int = 1,
     tensor: int = 1,
     devices: Sequence[Any] | None = None,
+    **more: int,
 ) -> Mesh:
     """A mesh with the five standard axes, `tensor` on the closest devices.
 
     One axis may be -1 and takes the devices that are left. In one process, a mesh smaller than
-    the machine takes the first devices.
+    the machine takes the first devices. `more` are axes that a family has registered; a mesh has
+    one only if it is named, just before `context`.
     """
-    sizes = dict(zip(MESH_AXES, (data, fsdp, pipeline, context, tensor), strict=True))
+    if unknown := [name for name in more if name not in KNOWN_AXES]:
+        raise TypeError(f"There is no mesh axis {unknown[0]!r}. Use {', '.join(KNOWN_AXES)}.")
+    sizes = {"data": data, "fsdp": fsdp, "pipeline": pipeline, **more}
+    sizes |= {"context": context, "tensor": tensor}
     for name, size in sizes.items():
         if not isinstance(size, int | np.integer) or (size < 1 and size != -1):
             raise ValueError(f"{name}={size!r}: give a positive whole number, or -1 for the rest.")
@@ -59,8 +65,8 @@ def make_mesh(
     shape = tuple(sizes.values())
     if pool[0].platform == "tpu" and needed == len(pool):
         grid = mesh_utils.create_device_mesh(shape, pool, allow_split_physical_axes=True)
-        return Mesh(grid, MESH_AXES)
-    return Mesh(np.array(pool[:needed]).reshape(shape), MESH_AXES)
+        return Mesh(grid, tuple(sizes))
+    return Mesh(np.array(pool[:needed]).reshape(shape), tuple(sizes))
 
 
 def _spare_threads_for_simulation() -> None:
@@ -83,10 +89,10 @@ def read_sizes(text: str) -> dict[str, Any]:
     sizes: dict[str, Any] = {}
     for item in text.split(","):
         name, _, size = (part.strip() for part in item.partition("="))
-        if name not in MESH_AXES or name in sizes or not size.removeprefix("-").isdecimal():
+        if name not in KNOWN_AXES or name in sizes or not size.removeprefix("-").isdecimal():
             raise ValueError(
                 f"Cannot read {item!r} in the mesh {text!r}. Write it like data=2,tensor=2, naming "
-                f"each of {', '.join(MESH_AXES)} at most once."
+                f"each of {', '.join(KNOWN_AXES)} at most once."
             )
         sizes[name] = int(size)
     return sizes

@@ -88,35 +88,38 @@ def run_forward(
     return layout.constrain(outputs[when[:, -1, -1]], None, "batch", "sequence"), state, extras
 
 
+class Parts(NamedTuple):
+    """A model, cut for 1F1B. What travels between stages is a pytree of floating-point arrays."""
+
+    embed: Callable[..., Any]  # (params, microbatch) -> activations, on all devices
+    forward: Callable[..., Any]  # (activations, state, work) -> (activations, state, residuals)
+    backward: Callable[..., Any]  # (cotangent, residuals, grads, work) -> (cotangent, grads)
+    head: Callable[..., Any]  # (params, activations, microbatch) -> totals, the loss first
+    accumulate: Callable[..., Any]  # adds gradients of `params`
+
+
 class _Carry(NamedTuple):
     hidden: Any
     cotangent: Any
-    saved: Any  # `[ring, stages, ...]` stage inputs that wait for their backward pass
-    grads: Any
+    ring: Any  # `[stages, ring, ...]` residuals that wait for their backward pass
+    state: Any
+    end_grads: Any
+    stage_grads: Any
     totals: Any
 
 
 def run_forward_backward(
-    schedule: Schedule,
-    layout: Layout,
-    params: T,
-    *,
-    embed: Callable[[T, Any], S],
-    stages: Callable[[T, S, Work], S],
-    head: Callable[[T, S, Any], tuple[jax.Array, Any]],
-    grads: T,
-    accumulate: Callable[[T, T], T],
-) -> tuple[Any, T]:
-    """Runs a 1F1B schedule, interleaved or not, and keeps only a ring of stage inputs.
+    schedule: Schedule, layout: Layout, parts: Parts, params: T, grads: tuple[T, T], state: S
+) -> tuple[Any, tuple[T, T], S]:
+    """Runs a 1F1B schedule, interleaved or not. `params` are those of the embedding and the head.
 
-    What travels between stages is a pytree of floating-point arrays. `embed` and `head` take a
-    microbatch's number and run on all devices. `head` returns the loss and other totals. Returns
-    their sums over microbatches, and `grads` with each one's added.
+    Returns the totals' sums, the ends' and the stages' `grads` with every microbatch's added, and
+    the stages' state after the last tick.
     """
     on = _Stages(layout)
     last_stage, last_chunk = schedule.stages - 1, schedule.chunks - 1
-    ring = int(schedule.waits.max()) + 1
-    one = jax.eval_shape(embed, params, 0)
+    places = int(schedule.waits.max()) + 1
+    one = jax.eval_shape(parts.embed, params, 0)
     blank = functools.partial(jax.tree.map, jnp.zeros_like, one)
 
     def when(work: Work, stage: int, chunk: int, run: Callable[[Any], Any], otherwise: Any) -> Any:
@@ -125,43 +128,41 @@ def run_forward_backward(
         return lax.cond(due, lambda: run(work.microbatch[stage]), lambda: otherwise)
 
     def forward(carry: _Carry, tick: Any, work: Work) -> _Carry:
-        entering = when(work, 0, 0, lambda microbatch: embed(params, microbatch), blank())
+        entering = when(work, 0, 0, lambda microbatch: parts.embed(params, microbatch), blank())
         hidden = on.feed(carry.hidden, work, 0, 0, entering)
-        saved = jax.tree.map(lambda held, new: held.at[tick % ring].set(new), carry.saved, hidden)
-        saved = on.pin(saved, None)
-        return carry._replace(hidden=on.shift(stages(params, hidden, work), 1), saved=saved)
+        hidden, state, residuals = parts.forward(hidden, carry.state, work)
+        put = functools.partial(lax.dynamic_update_index_in_dim, index=tick % places, axis=1)
+        ring = jax.tree.map(put, carry.ring, residuals)
+        return carry._replace(hidden=on.shift(hidden, 1), ring=ring, state=state)
 
     def turn(carry: _Carry, work: Work) -> tuple[_Carry, Any]:
         def run(microbatch: Any) -> Any:
-            totals, (grads, cotangent) = jax.value_and_grad(head, (0, 1), has_aux=True)(
-                params,
-                on.take(carry.hidden, 0),
-                microbatch,  # the roll took it to stage 0
-            )
-            summed = jax.tree.map(jnp.add, carry.totals, totals)
-            return accumulate(carry.grads, grads), summed, cotangent
+            def loss(params: T, hidden: Any) -> Any:
+                totals = parts.head(params, hidden, microbatch)
+                return totals[0], totals
 
-        unchanged = (carry.grads, carry.totals, blank())
+            hidden = on.take(carry.hidden, 0)  # where the roll took it
+            (grads, cotangent), totals = jax.grad(loss, (0, 1), has_aux=True)(params, hidden)
+            summed = jax.tree.map(jnp.add, carry.totals, totals)
+            return parts.accumulate(carry.end_grads, grads), summed, cotangent
+
+        unchanged = (carry.end_grads, carry.totals, blank())
         grads, totals, cotangent = when(work, last_stage, last_chunk, run, unchanged)
-        return carry._replace(grads=grads, totals=totals), cotangent
+        return carry._replace(end_grads=grads, totals=totals), cotangent
 
     def backward(carry: _Carry, then: jax.Array, work: Work, arriving: Any) -> _Carry:
         cotangent = on.feed(carry.cotangent, work, last_stage, last_chunk, arriving)
-        from_ring = jax.vmap(lambda saved, i: jax.tree.map(lambda a: a[i], saved), (1, 0))
-        hidden = on.pin(from_ring(carry.saved, then % ring))
-        # Never true, but it makes the recomputation wait for the head. Collectives that are free to
-        # run in either order can exhaust the threads of simulated devices.
-        hidden = on.where(then < -ring, cotangent, hidden)
-        _, pull_back = jax.vjp(lambda p, h: stages(p, h, work), params, hidden)
-        stage_grads, cotangent = pull_back(cotangent)
-        grads, cotangent = accumulate(carry.grads, stage_grads), on.shift(cotangent, -1)
+        take = jax.vmap(functools.partial(lax.dynamic_index_in_dim, keepdims=False))
+        residuals = jax.tree.map(lambda held: take(held, then % places), carry.ring)
+        cotangent, stage_grads = parts.backward(cotangent, residuals, carry.stage_grads, work)
+        cotangent = on.shift(cotangent, -1)
 
         def into_embedding(microbatch: Any) -> Any:
-            _, pull_back = jax.vjp(lambda p: embed(p, microbatch), params)
-            return accumulate(grads, *pull_back(on.take(cotangent, last_stage)))
+            _, pull_back = jax.vjp(lambda params: parts.embed(params, microbatch), params)
+            return parts.accumulate(carry.end_grads, *pull_back(on.take(cotangent, last_stage)))
 
-        grads = when(work, 0, 0, into_embedding, grads)
-        return carry._replace(cotangent=cotangent, grads=grads)
+        end_grads = when(work, 0, 0, into_embedding, carry.end_grads)
+        return carry._replace(cotangent=cotangent, end_grads=end_grads, stage_grads=stage_grads)
 
     def step(forwards: bool, backwards: bool, carry: _Carry, row: Any) -> tuple[_Carry, None]:
         tick, forward_work, backward_work, waits = row
@@ -174,11 +175,11 @@ def run_forward_backward(
             carry = backward(carry, tick - waits, backward_work, arriving)
         return carry, None
 
-    totals = jax.tree.map(jnp.zeros_like, jax.eval_shape(head, params, one, 0))
-    saved = on.pin(
-        jax.tree.map(lambda a: jnp.broadcast_to(a, (ring, *a.shape)), on.zeros(one)), None
-    )
-    carry = _Carry(on.zeros(one), on.zeros(one), saved, grads, totals)
+    totals = jax.tree.map(jnp.zeros_like, jax.eval_shape(parts.head, params, one, 0))
+    idle = Work(*(column[0] for column in schedule.forward))
+    residuals = jax.eval_shape(parts.forward, on.zeros(one), state, idle)[2]
+    ring = jax.tree.map(lambda a: jnp.zeros((a.shape[0], places, *a.shape[1:]), a.dtype), residuals)
+    carry = _Carry(on.zeros(one), on.zeros(one), ring, state, *grads, totals)
     ticks = np.arange(schedule.ticks, dtype=np.int32)
     rows = (ticks, schedule.forward, schedule.backward, schedule.waits)
     for forwards, backwards, phase in (
@@ -188,4 +189,4 @@ def run_forward_backward(
     ):
         part = jax.tree.map(lambda column, phase=phase: column[phase], rows)
         carry, _ = lax.scan(functools.partial(step, forwards, backwards), carry, part)
-    return carry.totals, carry.grads
+    return carry.totals, (carry.end_grads, carry.stage_grads), carry.state

@@ -6,13 +6,14 @@ import jax
 import numpy as np
 from flax import nnx
 
+from jaxshard.description import described
 from jaxshard.layers.attention import Attention
 from jaxshard.layers.stack import LayerStack
 from jaxshard.models.samples import sample_batch
 from jaxshard.overview import summary
 from jaxshard.planning.step import TrainStep
 from jaxshard.planning.workload import Choice, Workload
-from jaxshard.trees import metadata, named_variables
+from jaxshard.trees import named_variables
 
 
 class Stack(NamedTuple):
@@ -49,9 +50,9 @@ def outline(workload: Workload) -> Outline:
 def _stack(stack: LayerStack, tokens: int) -> Stack:
     attention = next(m for _, m in nnx.iter_modules(stack) if isinstance(m, Attention))
     width = next(
-        variable.get_value().shape[1 + axes.index("embed")]
+        described(variable).shape[axes.index("embed")]
         for _, variable in named_variables(stack)
-        if "embed" in (axes := metadata(variable, "axes", ()))
+        if "embed" in (axes := described(variable).axes or ())
     )
     heads = attention.head_plan.heads, attention.head_plan.kv_heads
     return Stack(len(stack), _count(stack, nnx.Param), width, *heads, tokens)

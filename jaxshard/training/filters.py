@@ -10,14 +10,15 @@ from typing import Any
 import jax
 from flax import nnx
 
-from jaxshard.models.naming import WEIGHTS, stored_as
-from jaxshard.trees import dotted, is_variable, metadata, named_variables
+from jaxshard.description import described, name_of
+from jaxshard.models.naming import WEIGHTS
+from jaxshard.trees import dotted, is_variable, named_variables
 
 
 def select(*patterns: str) -> Callable[[Any, Any], bool]:
     """A filter for `wrt`, from globs over Hugging Face's tensor names: `select("*.mlp.*")`.
 
-    Using it raises if a pattern matches nothing, or if it picks only some layers of a stack.
+    Using it raises if a pattern matches nothing.
     """
     if not patterns or not all(isinstance(pattern, str) for pattern in patterns):
         raise ValueError("select takes one or more globs, as in select('*.mlp.*', 'lm_head.*').")
@@ -34,17 +35,10 @@ class _Selection:
     def __call__(self, path: tuple[Any, ...], variable: Any) -> bool:
         if not isinstance(variable, WEIGHTS):
             return False
-        stored = stored_as(dotted(path), variable)
-        if stored.all_names:
-            _check_patterns(self.patterns, stored.all_names)
-        picked = [any(fnmatch.fnmatchcase(n, p) for p in self.patterns) for n in stored.names]
-        if any(picked) and not all(picked):
-            raise ValueError(
-                f"{self!r} picks {stored.names[picked.index(True)]} but not "
-                f"{stored.names[picked.index(False)]}. A stack holds all its layers' weights in "
-                "one array, which trains as a whole. Put * for the layer number."
-            )
-        return all(picked)
+        if all_names := described(variable).all_names:
+            _check_patterns(self.patterns, all_names)
+        name = name_of(dotted(path), variable)
+        return any(fnmatch.fnmatchcase(name, pattern) for pattern in self.patterns)
 
 
 @functools.lru_cache(maxsize=32)
@@ -64,8 +58,7 @@ def decay_mask(model: nnx.Module) -> Callable[[Any], Any]:
     It is a function of the parameters, so it serves whatever part of the model is trained.
     """
     decays = {
-        path: len(metadata(variable, "true_shape", variable.shape)) > 1
-        and path.rpartition(".")[2] != "bias"
+        path: len(described(variable).shape) > 1 and path.rpartition(".")[2] != "bias"
         for path, variable in named_variables(nnx.state(model, WEIGHTS))
     }
 

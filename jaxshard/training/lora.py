@@ -9,15 +9,15 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxshard.description import described, name_of
 from jaxshard.errors import check_count
 from jaxshard.layers.lora import Adapter
-from jaxshard.layers.stack import build_stacked
+from jaxshard.layers.stack import adopt
 from jaxshard.models.base import PretrainedModel
-from jaxshard.models.naming import Stored, recatalogue, stored_as
-from jaxshard.noise import check_rate
-from jaxshard.training.filters import select
+from jaxshard.models.naming import WEIGHTS, recatalogue
+from jaxshard.rng import check_rate
 from jaxshard.training.lora_sites import Site, sites_of
-from jaxshard.trees import dotted, eval_view, jit_arrays, metadata, named_variables
+from jaxshard.trees import dotted, eval_view, jit_arrays, named_variables
 
 T = TypeVar("T")
 
@@ -54,8 +54,8 @@ def add_lora(
     attach(model, sites, rank, alpha / rank, dropout, rngs)
     keep_whole(model, whole)
     for path, variable in named_variables(model):
-        if metadata(variable, "resized") and not isinstance(variable, nnx.LoRAParam):
-            module = stored_as(path, variable).names[0].split(".")[-2]
+        if described(variable).resized and not isinstance(variable, nnx.LoRAParam):
+            module = name_of(path, variable).split(".")[-2]
             warnings.warn(
                 f"{module} was resized but is frozen, so added tokens learn nothing there. To "
                 f"train it, pass modules_to_save=[{module!r}].",
@@ -65,11 +65,10 @@ def add_lora(
 
 def _weights_of(model: nnx.Module, modules: Sequence[str]) -> set[str]:
     """The names of the weights inside the modules whose names end so."""
+    held = [name_of(*each) for each in named_variables(nnx.state(model, WEIGHTS))]
     names: set[str] = set()
     for module in [modules] if isinstance(modules, str) else modules:
-        inside = nnx.state(model, select(f"*{module}.*"))
-        found = {n for path, v in named_variables(inside) for n in stored_as(path, v).names}
-        found = {name for name in found if f".{module}." in f".{name}"}
+        found = {name for name in held if f".{module}." in f".{name}"}
         if not found:
             raise ValueError(f"No module is called {module!r}. js.summary(model) lists the names.")
         names |= found
@@ -78,15 +77,13 @@ def _weights_of(model: nnx.Module, modules: Sequence[str]) -> set[str]:
 
 def keep_whole(model: nnx.Module, names: Collection[str]) -> None:
     """Makes the named weights train with the adapters, and be saved with them."""
-    _retype(model, nnx.Param, WholeParam, lambda stored: stored.names[0] in names)
+    _retype(model, nnx.Param, WholeParam, names.__contains__)
 
 
 def _targeted(sites: list[Site], targets: str | Sequence[str] | None) -> list[Site]:
     sites = [site for site in sites if site.is_called]
     if targets is None or targets == "all-linear":
-        return [
-            site for site in sites if site.owner is None and site.names[0] not in CLASSIFIER_HEADS
-        ]
+        return [site for site in sites if site.owner is None and site.name not in CLASSIFIER_HEADS]
     patterns = [targets] if isinstance(targets, str) else list(targets)
 
     def matches(pattern: str, name: str) -> bool:
@@ -94,22 +91,12 @@ def _targeted(sites: list[Site], targets: str | Sequence[str] | None) -> list[Si
         return ends or (isinstance(targets, str) and re.fullmatch(pattern, name) is not None)
 
     for pattern in patterns or [""]:
-        if not any(matches(pattern, name) for site in sites for name in site.names):
-            endings = sorted({site.names[0].rpartition(".")[2] for site in sites})
+        if not any(matches(pattern, site.name) for site in sites):
+            endings = sorted({site.name.rpartition(".")[2] for site in sites})
             raise ValueError(
                 f"No linear layer is called {pattern!r}. There are {', '.join(endings)}."
             )
-    chosen = []
-    for site in sites:
-        picked = [any(matches(pattern, name) for pattern in patterns) for name in site.names]
-        if any(picked) and not all(picked):
-            raise ValueError(
-                f"targets picks {site.names[picked.index(True)]} but not "
-                f"{site.names[picked.index(False)]}. A stack's layers are adapted together, so "
-                "leave the layer's number out."
-            )
-        chosen += [site] * all(picked)
-    return chosen
+    return [site for site in sites if any(matches(pattern, site.name) for pattern in patterns)]
 
 
 def attach(
@@ -126,35 +113,22 @@ def attach(
     for site in sites:
         site.layer.adapter = _new_adapter(site, rank, scale, dropout, rngs)
         site.layer.adapter.dropout.deterministic = not training
-    _retype(model, nnx.Param, WholeParam, lambda s: s.names[0].split(".")[0] in CLASSIFIER_HEADS)
+    _retype(model, nnx.Param, WholeParam, lambda name: name.split(".")[0] in CLASSIFIER_HEADS)
     recatalogue(model)
 
 
 def _new_adapter(site: Site, rank: int, scale: float, dropout: float, rngs: nnx.Rngs) -> Adapter:
-    layer = site.layer
-
-    def make(rngs: nnx.Rngs) -> Adapter:
-        options: Any = layer.options(rngs) | {"param_dtype": jnp.float32}
-        return Adapter(site.shape, site.axes, rank, scale, dropout, site.padded_outputs, **options)
-
-    if (slots := metadata(site.weight, "slots")) is None:
-        adapter = make(rngs)
-    else:
-        streams = {name: stream() for name, stream in rngs.items()}
-        adapter = build_stacked(make, slots, layer.layout, streams)
-        inside = metadata(site.weight, "path_in_layer").removesuffix("kernel")
-        for path, variable in named_variables(adapter):
-            variable.set_metadata(path_in_layer=f"{inside}adapter.{path}")
-    for variable, letter in ((adapter.down, "A"), (adapter.up, "B")):
-        names = tuple(f"{name}.lora_{letter}.weight" for name in site.names)
-        variable.set_metadata(stored=Stored(names, transposed=True))
+    options = site.layer.options(rngs) | {"param_dtype": jnp.float32}
+    adapter = Adapter(site.kernel, rank, scale, dropout, site.padded_outputs, **options)
+    if site.kernel.over_stages:
+        adopt(adapter, adapter.layout)
     return adapter
 
 
-def _retype(model: Any, old: Any, new: Any, chosen: Callable[[Stored], bool]) -> None:
+def _retype(model: Any, old: Any, new: Any, chosen: Callable[[str], bool]) -> None:
     for path, module in nnx.iter_modules(model):
         for name, variable in list(vars(module).items()):
-            if type(variable) is old and chosen(stored_as(dotted((*path, name)), variable)):
+            if type(variable) is old and chosen(name_of(dotted((*path, name)), variable)):
                 setattr(module, name, new(variable.get_value(), **variable.get_metadata()))
 
 
@@ -198,11 +172,8 @@ def _untie(model: Any, owner: Any) -> Any:
 
 @jit_arrays
 def _merged(weight: nnx.Variable, adapter: Adapter, outputs_first: bool) -> jax.Array:
-    def product(down: jax.Array, up: jax.Array) -> jax.Array:
-        update = jnp.tensordot(down, up, 1, precision="highest") * adapter.scale
-        return update.T if outputs_first else update
-
-    stacked = metadata(weight, "slots") is not None
-    update = (jax.vmap(product) if stacked else product)(adapter.down[...], adapter.up[...])
+    update = jnp.tensordot(adapter.down[...], adapter.up[...], 1, precision="highest")
+    update = (update.T if outputs_first else update) * adapter.scale
+    update = jnp.pad(update, [(0, a - b) for a, b in zip(weight.shape, update.shape, strict=True)])
     merged = weight.replace((weight[...] + update).astype(weight.dtype))
     return adapter.layout.pin_variables(merged)[...]

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 
 
 class Totals(NamedTuple):
-    """What adds up over microbatches beside the loss's sum."""
+    """What adds up over microbatches."""
 
+    loss: jax.Array
     counted: jax.Array
     metrics: Any
 
@@ -23,14 +24,14 @@ class Objective:
     has_aux: bool
     in_pieces: bool  # the batch is cut, so a mean alone is not enough
 
-    def __call__(self, output: Any, microbatch: Any) -> tuple[jax.Array, Totals]:
+    def __call__(self, output: Any, microbatch: Any) -> Totals:
         if self.loss_fn is None:
             total, count, *metrics = self._own_loss(output)
         else:
             total, count, *metrics = self._checked(self.loss_fn(output, microbatch))
         count = jax.lax.stop_gradient(jnp.asarray(count, jnp.float32))
         summable = jax.tree.map(_summable, metrics[0] if metrics else None)
-        return _summable(total), Totals(count, summable)
+        return Totals(_summable(total), count, summable)
 
     def _own_loss(self, output: Any) -> tuple[Any, Any]:
         def field(name: str) -> Any:

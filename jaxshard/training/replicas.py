@@ -14,81 +14,83 @@ from flax import nnx
 
 from jaxshard.layers import dropout
 from jaxshard.layers.outputs import Output
+from jaxshard.layers.slots import is_trained
 from jaxshard.parallel.layout import Layout, MeshAxes
 from jaxshard.trees import hide_static, is_variable, show_static
 
 
 class Replicas:
-    """A model split into the parameters to differentiate and the rest, over mesh `axes`.
+    """A module split into the parameters to differentiate and the rest, over mesh `axes`.
 
     With no axes there is one replica, and no leading axis.
     """
 
-    def __init__(self, model: Any, wrt: Any, layout: Layout, axes: MeshAxes) -> None:
+    def __init__(self, module: nnx.Module, layout: Layout, axes: MeshAxes) -> None:
         self.layout, self.axes, self.count = layout, axes, layout.count(axes)
+        self._inside, self._lead = layout.without(axes), (self.count,) if axes else ()
         if axes:
-            model.set_attributes(layout=layout.without(axes))
-        parts: Any = nnx.split(model, wrt, ...)
-        self.graphdef, self._params, self.rest = parts
-        self._wrt = wrt
-        self._lead = (self.count,) if axes else ()
+            module.set_attributes(layout=self._inside)
+        parts: Any = nnx.split(module, is_trained, ...)
+        self.graphdef, self.unspread, self.rest = parts
+        spread = jax.tree.map(lambda a: jnp.broadcast_to(a, self._lead + a.shape), self.unspread)
+        self.params = self.pin(spread)
 
-    @property
-    def params(self) -> Any:
-        spread = jax.tree.map(lambda a: jnp.broadcast_to(a, self._lead + a.shape), self._params)
-        return self._pin(spread)
-
-    def zero_grads(self) -> Any:
+    def zero_grads(self) -> nnx.State:
         def zeros(array: jax.Array) -> jax.Array:
-            return jnp.zeros(self._lead + array.shape, jnp.promote_types(array.dtype, jnp.float32))
+            return jnp.zeros(array.shape, jnp.promote_types(array.dtype, jnp.float32))
 
-        return self._pin(jax.tree.map(zeros, self._params))
+        return self.pin(jax.tree.map(zeros, self.params))
 
-    def accumulate(self, total: Any, grads: Any) -> Any:
-        return self._pin(jax.tree.map(jnp.add, total, grads))
+    def accumulate(self, total: nnx.State, grads: nnx.State) -> nnx.State:
+        return self.pin(jax.tree.map(jnp.add, total, grads))
 
-    def finish(self, total: Any, divide: Callable[[jax.Array], jax.Array]) -> Any:
-        """The replicas' gradients summed and divided, typed and sharded like the parameters."""
+    def summed(self, grads: nnx.State) -> nnx.State:
+        total = jax.tree.map(lambda grad: grad.sum(0), grads) if self.axes else grads
+        return self.layout.pin_variables(total)
 
-        def finish(grad: jax.Array, param: jax.Array) -> jax.Array:
-            return divide(grad.sum(0) if self.axes else grad).astype(param.dtype)
-
-        return self.layout.pin_variables(jax.tree.map(finish, total, self._params))
-
-    def _pin(self, tree: Any) -> Any:
+    def pin(self, tree: nnx.State) -> nnx.State:
         def pin(own: nnx.Variable, original: nnx.Variable) -> nnx.Variable:
-            split = self.layout.storage_of(original)
+            split = self._inside.storage_of(original)
             if split is None:
                 return own
             return own.replace(self.layout.pin(own[...], *[self.axes][: len(self._lead)], *split))
 
-        return jax.tree.map(pin, tree, self._params, is_leaf=is_variable)
-
-    def model(self, params: Any, rest: Any, first_row: Any) -> Any:
-        return nnx.merge(self.graphdef, params, dropout.for_rows(rest, first_row), copy=True)
-
-    def rest_of(self, model: Any) -> Any:
-        return nnx.state(model, nnx.Not(self._wrt))
+        return jax.tree.map(pin, tree, self.unspread, is_leaf=is_variable)
 
     def call(
-        self, function: Callable[..., Any], params: Any, first_row: Any, *trees: Any, axis: int = 0
+        self,
+        function: Callable[..., Any],
+        params: nnx.State,
+        first_row: Any,
+        *trees: Any,
+        axis: int = 0,
     ) -> Any:
-        """`function(model, *trees)`, with each replica on its own rows, which lie along `axis`."""
+        """`function(module, *trees)`, with each replica on its own rows, which lie along `axis`."""
+
+        def run(params: nnx.State, first_row: Any, trees: Any) -> Any:
+            rest = dropout.for_rows(self.rest, first_row)
+            return function(nnx.merge(self.graphdef, params, rest, copy=True), *show_static(trees))
+
         if not self.axes:
-            return function(self.model(params, self.rest, first_row), *trees)
-        rows = jax.tree.leaves(hide_static(trees))[0].shape[axis] // self.count
+            return run(params, first_row, trees)
+        trees = hide_static(trees)
+        first_rows = first_row + jnp.arange(self.count) * (
+            jax.tree.leaves(trees)[0].shape[axis] // self.count
+        )
 
         def split(array: jax.Array) -> jax.Array:
             own = array.shape[axis] // self.count
             return array.reshape(*array.shape[:axis], self.count, own, *array.shape[axis + 1 :])
 
-        def join(tree: Any) -> Any:
-            return jax.tree.map(lambda array: jax.lax.collapse(array, axis, axis + 2), tree)
+        def join(node: Any) -> Any:
+            if isinstance(node, Output):
+                return node.joined(lambda fields: jax.tree.map(join, fields, is_leaf=_is_output))
+            return jax.lax.collapse(node, axis, axis + 2)
 
-        def one(params: Any, replica: jax.Array, trees: Any) -> Any:
-            model = self.model(params, self.rest, first_row + replica * rows)
-            return function(model, *show_static(trees))
+        mapped = jax.vmap(run, (0, 0, axis), axis, spmd_axis_name=self.axes)
+        result = mapped(params, first_rows, jax.tree.map(split, trees))
+        return jax.tree.map(join, result, is_leaf=_is_output)
 
-        mapped = jax.vmap(one, (0, 0, axis), axis, spmd_axis_name=self.axes)
-        result = mapped(params, jnp.arange(self.count), jax.tree.map(split, hide_static(trees)))
-        return result.joined(join) if isinstance(result, Output) else join(result)
+
+def _is_output(node: Any) -> bool:
+    return isinstance(node, Output)

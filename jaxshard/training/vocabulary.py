@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxshard.description import describe, described
 from jaxshard.layers.embedding import VocabParallelEmbedding
 from jaxshard.models.base import PretrainedModel
 from jaxshard.padding import pad_axis
 from jaxshard.parallel.layout import Layout
-from jaxshard.trees import jit_arrays, metadata
+from jaxshard.trees import jit_arrays
 
 
 def resize_token_embeddings(model: Any, size: int) -> None:
@@ -32,14 +33,12 @@ def resize_token_embeddings(model: Any, size: int) -> None:
     for table in tables:
         old, table.num_embeddings = table.num_embeddings, size
         weight = table.embedding
-        value = _resized(
-            weight[...], old, size, table.held_rows()[0], table.layout, metadata(weight, "axes")
+        about = described(weight)
+        value = _resized(weight[...], old, size, table.held_rows()[0], table.layout, about.axes)
+        table.embedding = type(weight)(value, **weight.get_metadata())
+        describe(
+            table.embedding, shape=(size, table.features), resized=about.resized or size != old
         )
-        changed = {
-            "true_shape": (size, table.features),
-            "resized": metadata(weight, "resized") or size != old,
-        }
-        table.embedding = type(weight)(value, **{**weight.get_metadata(), **changed})
     for _, module in nnx.iter_modules(model):
         if isinstance(module, PretrainedModel):
             if hasattr(module.config, "vocab_size"):

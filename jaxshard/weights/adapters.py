@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
+from jaxshard.description import described
 from jaxshard.errors import printable_errors
 from jaxshard.formats import safetensors_format, weight_files
 from jaxshard.formats.json_files import json_bytes, read_json
@@ -19,11 +20,10 @@ from jaxshard.text import some
 from jaxshard.training import lora
 from jaxshard.training.lora_sites import Site, sites_of
 from jaxshard.training.vocabulary import resize_token_embeddings
-from jaxshard.trees import metadata
 from jaxshard.weights import staging
 from jaxshard.weights.folders import ADAPTER, write_folder
 from jaxshard.weights.matching import check_tensor
-from jaxshard.weights.parameters import StoredParameter, stored_parameters
+from jaxshard.weights.parameters import StoredParameter, stored_parameters, stored_tensors
 
 _PREFIX = "base_model.model."
 # Settings that do not change what the saved tensors compute. Any other must be off.
@@ -50,11 +50,10 @@ def save_lora(model: Any, folder: str | os.PathLike, *, overwrite: bool = False)
     if not sites:
         raise ValueError("The model has no adapters. Call js.add_lora, or use js.save_pretrained.")
     tensors: dict[str, Tensor] = {}
-    adapted_names = {name for site in sites for name in site.names}
     for parameter in stored_parameters(model):
-        if isinstance(parameter.variable, nnx.LoRAParam) or metadata(parameter.variable, "resized"):
-            tensors |= parameter.tensors()
-    for module in sorted(adapted_names):  # PEFT moves an adapted module's own weights down a level
+        if isinstance(parameter.variable, nnx.LoRAParam) or described(parameter.variable).resized:
+            tensors[parameter.name] = parameter.tensor()
+    for module in (site.name for site in sites):  # PEFT moves such a module's weights down a level
         for leaf in ("weight", "bias"):
             if f"{module}.{leaf}" in tensors:
                 tensors[f"{module}.base_layer.{leaf}"] = tensors.pop(f"{module}.{leaf}")
@@ -69,11 +68,9 @@ def save_lora(model: Any, folder: str | os.PathLike, *, overwrite: bool = False)
 
 def _config(model: Any, sites: list[Site]) -> dict[str, Any]:
     adapter, table = sites[0].layer.adapter, getattr(model, "table", {})
-    rank, names = adapter.down.shape[-1], {name for site in sites for name in site.names}
+    rank, names = adapter.down.shape[-1], {site.name for site in sites}
     endings = {name.rpartition(".")[2] for name in names}
-    by_ending = {
-        n for site in sites_of(model) for n in site.names if n.rpartition(".")[2] in endings
-    }
+    by_ending = {s.name for s in sites_of(model) if s.name.rpartition(".")[2] in endings}
     short = by_ending == names and not any(
         ending.isdecimal() or ending == "proj" for ending in endings
     )
@@ -105,7 +102,7 @@ def load_lora(model: Any, folder: str | os.PathLike, *, rngs: nnx.Rngs | None = 
 
     def adapt(model: Any) -> Any:
         sites = [
-            s for s in sites_of(model) if any(f"{n}.lora_A.weight" in tensors for n in s.names)
+            s for s in sites_of(model) if any(f"{s.name}.lora_{x}.weight" in tensors for x in "AB")
         ]
         if not sites:
             raise ValueError(
@@ -118,11 +115,11 @@ def load_lora(model: Any, folder: str | os.PathLike, *, rngs: nnx.Rngs | None = 
 
     # On a copy first, so that a folder that does not fit leaves the model as it was.
     trial = adapt(nnx.clone(model))
-    loaded = {p.names: p.load(found, _sharding(p)) for p, found in _matched(trial, tensors, source)}
+    loaded = {p.name: p.load(found, _sharding(p)) for p, found in _matched(trial, tensors, source)}
     for parameter in stored_parameters(adapt(model)):
-        if parameter.names in loaded:
-            parameter.variable.set_value(loaded[parameter.names])
-    lora.keep_whole(model, {names[0] for names in loaded})  # so that saving again keeps them
+        if parameter.name in loaded:
+            parameter.variable.set_value(loaded[parameter.name])
+    lora.keep_whole(model, loaded)  # so that saving again keeps them
 
 
 def _sharding(parameter: StoredParameter) -> Any:
@@ -152,7 +149,7 @@ def fit_vocabulary(model: Any, folder: Path) -> None:
     """Resizes the vocabulary to that of any embedding which the adapter was saved with."""
     if hasattr(model, "get_input_embeddings"):
         table = model.get_input_embeddings()
-        stored = adapter_tensors(folder).get(metadata(table.embedding, "stored").names[0])
+        stored = adapter_tensors(folder).get(str(described(table.embedding).name))
         if stored is not None and stored.shape[0] != table.num_embeddings:
             resize_token_embeddings(model, stored.shape[0])
 
@@ -182,36 +179,23 @@ def _checked(source: Path) -> dict[str, Any]:
 
 def _matched(
     model: Any, stored: dict[str, Tensor], source: Path
-) -> list[tuple[StoredParameter, Any]]:
-    """Each parameter that the file fills, with the tensors to fill it from."""
+) -> list[tuple[StoredParameter, Tensor]]:
+    """Each parameter that the file fills, with the tensor to fill it from."""
     tensors = dict(stored)
     for alias, own in (model.tied_names() if hasattr(model, "tied_names") else {}).items():
         if (tensor := tensors.pop(alias, None)) is not None:
-            held = (
-                tensors.get(own)
-                or next(p for p in stored_parameters(model) if own in p.names).tensors()[own]
-            )
+            held = tensors.get(own) or stored_tensors(model)[own]
             if not np.array_equal(tensor.read().astype(held.dtype), held.read()):
                 raise ValueError(
                     f"{source} holds an {alias!r} that differs from the {own!r} it is tied to."
                 )
     matched = []
     for parameter in stored_parameters(model):
-        own = {name: tensors.pop(name) for name in parameter.names if name in tensors}
-        for name in parameter.names:
-            other = (
-                name.replace(".lora_A.", ".lora_B.")
-                if ".lora_A." in name
-                else name.replace(".lora_B.", ".lora_A.")
-            )
-            if name in own:
-                check_tensor(name, own[name], parameter.stored_shape, _SHAPE_CURE)
-            elif other != name and other not in stored:  # a layer that PEFT left unadapted
-                zeros = np.zeros(parameter.stored_shape, np.float32)
-                own[name] = Tensor(zeros.shape, zeros.dtype, zeros.__getitem__)
-            elif own or other != name:
-                raise ValueError(f"{source} lacks {name!r}. Save the adapter again.")
-        matched += [(parameter, own)] * bool(own)
+        if (tensor := tensors.pop(name := parameter.name, None)) is not None:
+            check_tensor(name, tensor, parameter.stored_shape, _SHAPE_CURE)
+            matched.append((parameter, tensor))
+        elif name.endswith((".lora_A.weight", ".lora_B.weight")):
+            raise ValueError(f"{source} lacks {name!r}. Save the adapter again.")
     if tensors:
         raise ValueError(f"{source} holds {some(tensors)}, which nothing in this model takes.")
     return matched

@@ -13,6 +13,7 @@ from jaxshard.attention import backends
 from jaxshard.errors import printable_errors
 from jaxshard.formats.progress import progress
 from jaxshard.layers.attention import Attention
+from jaxshard.layers.remat import Remat
 from jaxshard.models.registry import check_supported, model_class
 from jaxshard.parallel.layout import Layout, MeshLike, Rules
 from jaxshard.text import some
@@ -25,7 +26,7 @@ from jaxshard.weights.parameters import stored_parameters
 from jaxshard.weights.source import Source
 
 _LAYOUT_OPTIONS = ("rules", "sequence_parallel", "pipeline_chunks")
-_MODEL_OPTIONS = ("dtype", "param_dtype", "attention", "remat", "vocab_multiple")
+_MODEL_OPTIONS = ("dtype", "param_dtype", "attention", "remat", "scan_layers", "vocab_multiple")
 
 
 @printable_errors()
@@ -37,7 +38,8 @@ def from_pretrained(
     dtype: DTypeLike | None = None,
     param_dtype: DTypeLike | None = None,
     attention: str = "auto",
-    remat: bool | str = False,
+    remat: Remat = False,
+    scan_layers: bool = False,
     sequence_parallel: bool = False,
     pipeline_chunks: int = 1,
     vocab_multiple: int = 128,
@@ -54,7 +56,9 @@ def from_pretrained(
         dtype: The type to compute in; by default `param_dtype`.
         param_dtype: The type to hold the weights in; by default the stored one.
         attention: A back end of `flash_attention`.
-        remat: What the backward pass recomputes: True or "block", "attention", or "mlp".
+        remat: What the backward pass recomputes: True or "block", "selective", "attention",
+            "mlp", or a `jax.checkpoint` policy.
+        scan_layers: Scans the layers, so that compile time is flat in the depth. It runs slower.
         sequence_parallel: Splits norms, dropout and residuals along the length.
         pipeline_chunks: Runs of layers on each stage, for the interleaved schedule.
         vocab_multiple: The vocabulary is padded to a multiple of this, in memory only.
@@ -78,6 +82,7 @@ def from_pretrained(
         "vocab_multiple": vocab_multiple,
     }
     options |= {"dtype": dtype, "param_dtype": param_dtype}
+    options |= {"scan_layers": True} if scan_layers else {}  # a subclass may not take it
 
     def build(rngs: nnx.Rngs) -> Any:
         return cls(config, mesh=layout, rngs=rngs, **options)
@@ -95,20 +100,20 @@ def from_pretrained(
         model = _abstract(build)
     _check_attention(model)
     parameters = stored_parameters(model)
-    types = {name: p.variable.get_value().dtype for p in parameters for name in p.names}
+    types = {p.name: p.variable.get_value().dtype for p in parameters}
     tensors = {name: tensor.astype(types[name], name) for name, tensor in tensors.items()}
     supplied = {*tensors, *(adapter_tensors(found.adapter) if found.adapter else ())}
-    if new := [name for p in parameters for name in p.names if name not in supplied]:
+    if new := [p.name for p in parameters if p.name not in supplied]:
         warnings.warn(
             f"The checkpoint has no fitting {some(new)}: this head is new. Train it.", stacklevel=2
         )
-    parameters = [parameter for parameter in parameters if parameter.names[0] in tensors]
+    parameters = [parameter for parameter in parameters if parameter.name in tensors]
     # The largest first, while there is room for its host copy.
     parameters.sort(key=lambda parameter: -parameter.variable.get_value().size)
-    sizes = (sum(tensors[name].nbytes for name in p.names) for p in parameters)
+    sizes = (tensors[p.name].nbytes for p in parameters)
     for parameter in progress(parameters, sizes, "Loading weights"):
         sharding = parameter.variable.get_value().sharding
-        parameter.variable.set_value(parameter.load(tensors, sharding))
+        parameter.variable.set_value(parameter.load(tensors[parameter.name], sharding))
     _initialise_rest(model, build, nnx.Rngs(0) if rngs is None else rngs)
     model.origin.files, model.origin.name = dict(found.files), found.name
     model.origin.folder = found.folder and found.folder.absolute()

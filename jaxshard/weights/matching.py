@@ -37,7 +37,7 @@ def match_tensors(
         raise ValueError(
             f"The checkpoint is quantised ({some(packed, 2)}). Use unquantised weights."
         )
-    shapes = {name: p.stored_shape for p in stored_parameters(model) for name in p.names}
+    shapes = {p.name: p.stored_shape for p in stored_parameters(model)}
     ours = {bare(name): name for name in shapes} | model.tied_names()
     other_heads = tuple(head for head in _OTHER_HEADS if not fnmatch.filter(ours, head))
     found: dict[str, Tensor] = {}

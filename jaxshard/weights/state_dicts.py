@@ -42,10 +42,9 @@ def load_state_dict(model: nnx.Module, arrays: Mapping[str, Any], strict: bool =
         )
     new = {name: _checked(name, given[name], held[name]) for name in held if name in given}
     for parameter in stored_parameters(model):
-        if new.keys() & set(parameter.names):
-            array, own = jnp.asarray(parameter.variable.get_value()), parameter.tensors()
-            kept = {name: _tensor(name, own[name].read()) for name in own if name not in new}
-            value = parameter.load(new | kept, array.sharding if array.committed else None)
+        if parameter.name in new:
+            array = jnp.asarray(parameter.variable.get_value())
+            value = parameter.load(new[parameter.name], array.sharding if array.committed else None)
             parameter.variable.set_value(value)
     return Unmatched(missing, unexpected)
 

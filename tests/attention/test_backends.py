@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxshard as js
-from jaxshard.attention.terms import mask_terms
+from jaxshard.attention.masks import make_masks
 from jaxshard.attention.tiles import live_range, live_tiles
 from tests.support import assert_close, mesh_of, relative_error
 from tests.support.attention import ALL, case, definition, run
@@ -160,10 +160,10 @@ def test_float64_is_exact_in_linear_memory_and_has_forward_derivatives():
 
 def test_masked_tiles_are_not_visited():
     def ranges(causal=False, window=None, key_mask=None, segment_ids=None):
-        terms = mask_terms(
+        masks = make_masks(
             64, 64, causal=causal, window=window, key_mask=key_mask, segment_ids=segment_ids
         )
-        return np.stack(live_range(live_tiles(terms, 1, (4, 4))), -1)[0].tolist()
+        return np.stack(live_range(live_tiles(masks, 1, (4, 4))), -1)[0].tolist()
 
     assert ranges(causal=True) == [[0, 1], [0, 2], [0, 3], [0, 4]]
     assert ranges(causal=True, window=10) == [[0, 1], [0, 2], [1, 3], [2, 4]]

@@ -12,8 +12,8 @@ import pytest
 import jaxshard as js
 from jaxshard.attention import backends, blockwise, routes, trial
 from jaxshard.attention.card import Card
-from jaxshard.attention.front import build_terms
-from jaxshard.attention.terms import Settings
+from jaxshard.attention.front import checked_masks
+from jaxshard.attention.masks import Settings
 from tests.support import assert_close, tiny
 
 pytestmark = [pytest.mark.each_jax, pytest.mark.filterwarnings("error::UserWarning")]
@@ -54,7 +54,7 @@ def chosen(device, name="auto", dtype="bfloat16", size=16, dropout=0.0, context=
     q = np.ones((2, 8, 4, size), dtype)
     masks = dict.fromkeys(("causal", "window", "key_mask", "segment_ids", "bias")) | masks
     settings = Settings(1.0, dropout, "gpu", card=Card.of(device) or Card())
-    call = backends.Call(device, q, q, build_terms((2, 4, 8, 8), **masks), settings, context)
+    call = backends.Call(device, q, q, checked_masks((2, 4, 8, 8), **masks), settings, context)
     route = backends.choose(name, call)
     return route.first if route.second == "blockwise" else " or ".join(route)
 
@@ -170,8 +170,8 @@ def test_a_faulty_kernel_is_replaced_with_a_warning(cpu_as_gpu, monkeypatch, ker
 
 def test_the_check_has_the_call_s_own_grid_and_so_its_tiles():
     bias = js.FactoredBias(np.ones((1, 1, 8, 64)), np.ones((1, 1, 8, 32)))
-    terms = build_terms((1, 1, 8, 2048), False, None, None, None, bias)
-    _, k, _, biases, _ = trial.Kind.of(Q, Q, terms, Settings(1.0)).arrays()
+    masks = checked_masks((1, 1, 8, 2048), False, None, None, None, bias)
+    _, k, _, biases, _ = trial.Kind.of(Q, Q, masks, Settings(1.0)).arrays()
     assert k.shape[1] == 2048 and [factor.shape[3] for factor in biases.factors] == [64, 32]
 
 

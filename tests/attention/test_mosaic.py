@@ -7,8 +7,8 @@ import pytest
 import jaxshard as js
 from jaxshard.attention import routes, trial
 from jaxshard.attention.card import Card
+from jaxshard.attention.masks import Masks, Settings, make_masks
 from jaxshard.attention.ring import Ring
-from jaxshard.attention.terms import Settings, Terms, mask_terms
 from jaxshard.attention.tiles import unmasked_range, unmasked_tiles
 from tests.support import assert_close, h100
 from tests.support.attention import (
@@ -70,7 +70,7 @@ def test_the_widest_heads_take_one_slot_and_a_launch_for_each_gradient(races):
 def test_mma_goes_round_a_ring():
     """The shards are lanes of a `vmap`, as the interpreter cannot run on several devices."""
     (q, k, v, d_out), options = case(24, 24, 16, (1, 1), 1, "causal key_mask", dtype="bfloat16")
-    terms = mask_terms(24, 24, window=None, segment_ids=None, **options)
+    masks = make_masks(24, 24, window=None, segment_ids=None, **options)
     ring = Ring(routes.module("mma"), ("context",), 2, balanced=True)
 
     def on_shard(q, k, v, d_out, last_key, key_index):
@@ -78,14 +78,14 @@ def test_mma_goes_round_a_ring():
             q,
             k,
             v,
-            Terms(last_key=last_key, key_index=key_index),
+            Masks(last_key=last_key, key_index=key_index),
             Settings(0.25, interpret=True),
         )
         out, softmax = ring.forward(*call)
         delta = (out.astype("f") * d_out).sum(-1, keepdims=True).swapaxes(1, 2)
         return out, *ring.backward(*call, softmax, delta, d_out)[:3]
 
-    cuts = [*((a, 1) for a in (q, k, v, d_out)), (terms.last_key, 2), (terms.key_index, 3)]
+    cuts = [*((a, 1) for a in (q, k, v, d_out)), (masks.last_key, 2), (masks.key_index, 3)]
     shards = [np.stack(np.split(array, 2, axis)) for array, axis in cuts]
     found = [
         np.concatenate(a, 1) for a in jax.jit(jax.vmap(on_shard, axis_name="context"))(*shards)
@@ -138,9 +138,9 @@ def test_every_head_size_gets_tiles_or_a_reason(memory):
                 np.empty((1, 1, 1, size)),
                 grid and js.FactoredBias(*(np.empty((1, 1, 1, n)) for n in grid)),
             )
-            terms = mask_terms(1, 1, causal=False, window=None, key_mask=None, segment_ids=None)
+            masks = make_masks(1, 1, causal=False, window=None, key_mask=None, segment_ids=None)
             settings = kind.settings(jax.devices()[0])._replace(card=Card(shared_memory=memory))
-            call = (q, terms._replace(factors=factors), settings)
+            call = (q, masks._replace(factors=factors), settings)
             if reason := routes.module("mma").obstacle(*call):
                 assert "shared memory" in reason and grid and size > 128 and memory < 2**17
             else:
@@ -160,11 +160,11 @@ def test_the_detector_finds_a_planted_race(races, monkeypatch):
 
 
 def test_only_edge_tiles_are_masked():
-    terms = mask_terms(64, 64, causal=True, window=40, key_mask=None, segment_ids=None)
-    found = np.stack(unmasked_range(unmasked_tiles(terms, 1, (4, 4))), -1)[0]
+    masks = make_masks(64, 64, causal=True, window=40, key_mask=None, segment_ids=None)
+    found = np.stack(unmasked_range(unmasked_tiles(masks, 1, (4, 4))), -1)[0]
     assert [list(range(*pair)) for pair in found] == [[], [0], [1], [2]]
-    one_key = terms._replace(query_segment=terms.last_key * 0, key_segment=np.zeros((1,) * 4, "i"))
-    assert (unmasked_tiles(one_key, 1, (4, 4)) == unmasked_tiles(terms, 1, (4, 4))).all()
+    one_key = masks._replace(query_segment=masks.last_key * 0, key_segment=np.zeros((1,) * 4, "i"))
+    assert (unmasked_tiles(one_key, 1, (4, 4)) == unmasked_tiles(masks, 1, (4, 4))).all()
 
 
 @pytest.mark.parametrize(

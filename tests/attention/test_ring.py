@@ -7,7 +7,7 @@ import pytest
 
 import jaxshard as js
 from jaxshard.attention import sharded
-from jaxshard.attention.terms import Settings, apply_terms, mask_terms
+from jaxshard.attention.masks import Settings, apply_masks, make_masks
 from jaxshard.attention.tiles import Softmax
 
 
@@ -17,15 +17,15 @@ def test_causal_work_is_balanced(shards):
 
     class Counting:
         @staticmethod
-        def forward(q, k, v, terms, settings):
+        def forward(q, k, v, masks, settings):
             assert q.shape[1] == k.shape[1] == 8
-            seen = jnp.isfinite(apply_terms(jnp.zeros((1, 1, 8, 8)), terms)).sum()
+            seen = jnp.isfinite(apply_masks(jnp.zeros((1, 1, 8, 8)), masks)).sum()
             jax.debug.callback(lambda seen: pairs.append(int(seen)), seen)
             return q, Softmax.empty((1, 1, 8, 1))
 
     q, layout = np.ones((1, length, 1, 4), "f"), js.Layout.of(js.make_mesh(context=shards))
-    terms = mask_terms(length, length, causal=True, window=None, key_mask=None, segment_ids=None)
-    jax.jit(lambda q: sharded.attend(q, q, q, terms, Settings(1.0), Counting, layout, True))(q)
+    masks = make_masks(length, length, causal=True, window=None, key_mask=None, segment_ids=None)
+    jax.jit(lambda q: sharded.attend(q, q, q, masks, Settings(1.0), Counting, layout, True))(q)
     jax.effects_barrier()
     # Half of every pair of shards, and with its own keys the diagonal too.
     assert sorted(pairs) == [32] * (shards * shards - shards) + [36] * shards

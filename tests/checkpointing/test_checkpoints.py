@@ -96,7 +96,6 @@ def test_what_does_not_fit_changes_nothing(tmp_path):
     for arguments, message in (
         ((plain,), "nothing takes '.*lora_A.*same adapters"),
         ((model, trainee()[1]), "lacks 'optimizer"),
-        (trainee(transform=factored, vocab_multiple=7), "same pipeline and vocab_multiple"),
     ):
         with pytest.raises(ValueError, match=message):
             checkpoints.restore(*arguments)
@@ -143,7 +142,7 @@ def test_each_format_version_opens_and_a_newer_one_does_not(fixture, tmp_path):
     for value in js.state_dict(model).values():  # the fixture's weights count up from zero
         assert value.ravel().tolist() == list(range(value.size))
     assert {float(x) for leaf in jax.tree.leaves(optimizer) for x in leaf.ravel()} == {7}
-    assert model.get_stack().layers.mlp_dropout.state[...].tolist() == [[7] * 6] * 2
+    assert [layer.mlp_dropout.state[...].tolist() for layer in model.get_stack()] == [[7] * 6] * 2
     newer = shutil.copytree(fixture, tmp_path / "newer")
     (newer / "7/about/jaxshard.json").write_text('{"format_version": 3}')
     with pytest.raises(ValueError, match="format version 3.*Upgrade"):

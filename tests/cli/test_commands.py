@@ -21,7 +21,7 @@ def test_the_scripts_convert_and_export(tmp_path):
     shown = run_python(
         "convert/hf_to_jax.py", tmp_path / "hf", tmp_path / "jax", *mesh, JAX_NUM_CPU_DEVICES=None
     )
-    assert re.search(r"q_proj.weight .* -, -, tensor", shown.stdout)
+    assert re.search(r"q_proj.weight .* -, tensor", shown.stdout)
     run_python("convert/jax_to_hf.py", tmp_path / "jax", tmp_path / "back", "--dtype", "float16")
     expected = {name: value.astype("float16") for name, value in js.state_dict(model).items()}
     assert_close(load_file(tmp_path / "back/model.safetensors"), expected, 0)

@@ -1,4 +1,5 @@
 import functools
+import math
 import types
 
 import jax
@@ -7,7 +8,6 @@ import pytest
 from flax import nnx
 
 import jaxshard as js
-from jaxshard.layers.decoding import Unstacked
 from tests.support import DROPOUT, VOCAB, assert_close, compilations, h100, shard_shapes, tiny
 
 IDS = np.array([[5, 9, 14, 8, 77, 3], [4, 4, 60, 61, 62, 7]])
@@ -148,40 +148,29 @@ def test_a_loop_of_ones_own():
 
 @pytest.mark.each_jax
 @pytest.mark.h100
-def test_a_step_updates_the_cache_in_place_on_an_h100():
+@pytest.mark.parametrize("sizes", [{"tensor": 2}, {"pipeline": 4}], ids=str)
+def test_a_step_moves_no_weight_and_updates_the_cache_in_place_on_an_h100(sizes):
     config = tiny("Qwen2ForCausalLM").config
-    model = h100.model(config, h100.mesh(tensor=2), num_hidden_layers=32, hidden_size=256)
-    held = h100.array(
-        model.mesh, (32, 8, 2, 16384, 64), "bfloat16", None, None, "tensor"
-    )  # dwarfs cuBLAS's workspace
-    order, length, ids = (
-        h100.array(model.mesh, shape, "int32") for shape in ((8, 16384), (), (8, 1))
+    model = h100.model(config, h100.mesh(**sizes), hidden_size=256, intermediate_size=256)
+    start = jax.jit(lambda model: model.init_cache(8, 2**17)).lower(model)  # dwarfs any workspace
+    cache = jax.tree.map(
+        lambda array, sharding: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding),
+        start.out_info,
+        start.compile().output_shardings,
     )
-    program = h100.compiled(
-        lambda model, cache, ids: model(ids, cache=cache),
-        model,
-        js.KVCache(held, held, order, length),
-        ids,
-        donate=1,
-    )
-    assert h100.temporary_bytes(program) < held.size / 4  # a device holds `held.size` bytes of keys
-    assert max(c.size for c in h100.collectives(program)) <= 8 * 256
+    keys = cache.layers[0][0]
+    held = 2 * math.prod(keys.sharding.shard_shape(keys.shape))
+    assert held == 2 * keys.size / model.mesh.size
+    ids = h100.array(model.mesh, (8, 1), "int32")
+    program = h100.compiled(lambda m, cache, ids: m(ids, cache=cache), model, cache, ids, donate=1)
+    assert h100.temporary_bytes(program) < held
+    assert max(c.size for c in h100.collectives(program)) < 256 * 128 // 4  # any weight's shard
 
 
-@pytest.mark.each_jax
-@pytest.mark.parametrize("mesh", [None, "tensor=2"])
-def test_decoding_on_a_cpu_copies_no_weight_and_leaves_them_free_to_donate(mesh):
-    # XLA borrows memory that is aligned to 64 bytes, as these layers are.
-    model = tiny(mesh=mesh)
-
-    def addresses(array):
-        return [shard.data.unsafe_buffer_pointer() for shard in array.addressable_shards]
-
-    stacked = model.get_stack().layers.mlp.up.kernel[...]
-    second = Unstacked(model.get_stack()).layers[1].mlp.up.kernel[...]
-    step = second.addressable_shards[0].data.nbytes
-    assert addresses(second) == [start + step for start in addresses(stacked)]
-    del second
-    js.generate(model, [[3, 4]], min_new_tokens=3, max_new_tokens=3)
-    before = addresses(stacked)
-    assert addresses(jax.jit(lambda array: array + 1, donate_argnums=0)(stacked)) == before
+def test_a_cache_can_be_read_and_built_as_stacked_arrays():
+    model = tiny("Qwen2ForCausalLM")
+    cache = model(IDS[:, :3], cache=model.init_cache(2, 7)).cache
+    assert (cache.keys[1] == cache.layers[1][0]).all() and cache.values.shape == (2, 2, 2, 7, 8)
+    rebuilt = js.KVCache(cache.keys, cache.values, cache.order, cache.length)
+    swapped = model(IDS[::-1, 3:], cache=rebuilt.select_rows(np.array([1, 0])))
+    assert_close(swapped.logits[::-1], model(IDS).logits[:, 3:])

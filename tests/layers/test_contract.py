@@ -9,8 +9,8 @@ import pytest
 from flax import nnx
 
 import jaxshard as js
-from tests.support import VOCAB, assert_close, config_for, mesh_of, text_batch
-from tests.support.own_family import GatedConfig
+from tests.support import VOCAB, assert_close, config_for, loss_and_grads, mesh_of, text_batch
+from tests.support.own_family import GatedConfig, GatedLayer
 
 BATCH = text_batch(length=6)
 SIZES = {"hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 2}
@@ -28,7 +28,7 @@ def by_hand():
 
     def loss(model):
         output = model(**BATCH, output_hidden_states=True)
-        gains = model.get_stack().layers.gain[...]
+        gains = jnp.stack([layer.gain[...] for layer in model.get_stack()])
         read = jnp.stack(output.hidden_states[:-1]) * gains[:, None, None]
         total = output.loss_sum + 0.5 * (read**2).sum()
         return total / output.loss_count, (read > 0).sum((0, 1, 2))
@@ -83,7 +83,7 @@ def test_state_and_scalar_extras(mesh, chunks, remat):
     for _ in range(2):
         extras = stack.run(np.ones((4, 2, 2), "f")).extras
     assert list(map(float, extras)) == [16, 32, 48]
-    assert [float(stack.layers.seen[stack.slots.index(k)]) for k in range(3)] == [32, 64, 96]
+    assert [float(layer.seen[...]) for layer in stack] == [32, 64, 96]
 
 
 @pytest.mark.parametrize("mesh", [None, "pipeline=2"])
@@ -125,7 +125,7 @@ def test_a_block_hands_on_its_mlp_s_sums_and_state_when_it_recomputes():
     stack = js.layers.LayerStack(block, 2, remat="mlp", rngs=nnx.Rngs(0))
     output, sums = stack.run_with_sums(np.ones((3, 5, 8), "f"), output_attentions=True)
     assert sums == {"rows": 6} and output.extras[1].shape == (3, 2, 5, 5)
-    assert stack.layers.mlp.seen[...].tolist() == [3, 3]
+    assert [layer.mlp.seen[...] for layer in stack] == [3, 3]
 
 
 class Watching(js.GPT2LMHeadModel):
@@ -147,3 +147,45 @@ def test_a_subclass_keeps_its_batch_statistics(mesh):
     model(BATCH["input_ids"], rngs=jax.random.key(0))
     model(BATCH["input_ids"], cache=model.init_cache(8, 6))
     assert model.rows[...] == 24
+
+
+class Drifting(GatedLayer):
+    """Its result depends on state that each call changes, so a recomputation must not see it."""
+
+    def __init__(self, config, **options):
+        super().__init__(config, **options)
+        self.seen = Seen(jnp.zeros(()))
+
+    def __call__(self, hidden, *args, **inputs):
+        self.seen[...] += 1
+        return super().__call__(hidden * (1 + 0.1 * self.seen[...]), *args, **inputs)
+
+
+def drifting(mesh=None, **options):
+    model = gated(mesh, **options)
+    for index in range(3):
+        model.get_stack()[index] = Drifting(model.config, **model.options(nnx.Rngs(index)))
+    return model
+
+
+@pytest.mark.parametrize("options", [{}, {"pipeline_chunks": 2, "scan_layers": True}], ids=str)
+def test_1f1b_carries_state(options, monkeypatch):
+    expected = loss_and_grads(drifting(), BATCH, microbatches=4)
+    monkeypatch.delattr("jaxshard.layers.stack.run_gpipe")
+    model = drifting("data=2,pipeline=2", **options)
+    assert_close(loss_and_grads(model, BATCH, microbatches=4), expected)
+    assert [layer.seen[...] for layer in model.get_stack()] == [4] * 3
+
+
+def test_decoding_carries_state_and_sums():
+    model, ids = drifting(), BATCH["input_ids"]
+    output = model(ids, cache=model.init_cache(8, 6))
+    assert_close(output.sums, drifting()(ids).sums)
+    tokens = js.generate(model, ids[:1], max_new_tokens=3, eos_token_id=None, output_log_probs=True)
+    assert model.get_stack()[0].seen[...] == 1  # generate works on a copy
+    cache, new, log_probs = model.init_cache(1, 8), ids[:1], []
+    for token in tokens.sequences[0, 6:]:
+        output = model(new, cache=cache)
+        log_probs.append(jax.nn.log_softmax(output.logits[0, -1])[token])
+        cache, new = output.cache, token[None, None]
+    assert_close(tokens.log_probs[0], np.array(log_probs))

@@ -63,11 +63,11 @@ def train(mesh, microbatches):
 
 
 @pytest.mark.each_jax
-@pytest.mark.parametrize(("mesh", "rows"), [("data=2,tensor=2", 3), ("pipeline=2,tensor=2", 2)])
+@pytest.mark.parametrize(("mesh", "rows"), [("data=2,tensor=2", 16), ("pipeline=2,tensor=2", 8)])
 def test_it_trains_alike_on_any_mesh(mesh, rows):
     (losses, model), (expected, alone) = train(mesh, 2), train("data=1", 1)
     assert losses[2] < losses[0]
-    assert shard_shapes(model.stack.layers.mlp.up.kernel[...]) == {(rows, 16, 32)}
+    assert shard_shapes(model.stack[2].mlp.up.kernel[...]) == {(rows, 32)}
     found, weights = js.state_dict(model), js.state_dict(alone)
     assert found["stack.layers.2.mlp.up.kernel"].shape == (16, 64)
     assert_close((losses, found), (expected, weights))

@@ -45,11 +45,10 @@ def test_loss_and_every_gradient(text, mesh):
     model, batch = js.from_pretrained(folder, mesh=mesh_of(mesh)), with_labels(text)
     if mesh:
         stages = 2 if "pipeline" in mesh else 1
-        across = model.qformer.stack.layers[0].cross_attention
-        assert shard_shapes(across.key.kernel[...]) == {(2 // stages, 12, 8)}
+        across = model.qformer.stack[0].cross_attention
+        assert shard_shapes(across.key.kernel[...]) == {(12 // stages, 8)}
         for stack in (model.vision_model.stack, model.language_model.get_stack()):
-            held = -(-len(stack) // stages)
-            assert shard_shapes(stack.layers.mlp.up.kernel[...]) == {(held, 12, 10)}
+            assert shard_shapes(stack[0].mlp.up.kernel[...]) == {(12 // stages, 10)}
     oracle.assert_same_gradients(loss_and_grads(model, batch), oracle.loss_and_grads(theirs, batch))
 
 
@@ -169,7 +168,7 @@ def test_the_names_and_shapes_of_the_full_size_models(name):
     with torch.device("meta"):
         theirs = getattr(transformers, config.architectures[0])(config)
     model = abstract_model(config)
-    shapes = {name: p.stored_shape for p in stored_parameters(model) for name in p.names}
+    shapes = {p.name: p.stored_shape for p in stored_parameters(model)}
     shapes |= {alias: shapes[own] for alias, own in model.tied_names().items()}
     assert shapes == {name: tuple(tensor.shape) for name, tensor in theirs.state_dict().items()}
 

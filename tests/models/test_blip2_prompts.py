@@ -114,7 +114,8 @@ def test_a_head_mask_scales_a_head_as_its_output_weights_would():
     config = config_for(CAPTIONS).vision_config
     model = js.from_config(config, mesh=js.make_mesh(tensor=2), rngs=nnx.Rngs(0))
     mask, scaled = np.array([[1, 0, 0.5], [0, 1, 1]], "f"), nnx.clone(model)
-    scaled.stack.layers.attention.output.kernel[...] *= mask.repeat(8, 1)[..., None]
+    for layer, gains in zip(scaled.stack, mask, strict=True):
+        layer.attention.output.kernel[...] *= gains.repeat(8)[:, None]
     found = model(pixels(2, 8), head_mask=mask, output_attentions=True)
     expected = scaled(pixels(2, 8), output_attentions=True)
     assert_close(found.last_hidden_state, expected.last_hidden_state, 1e-5)

@@ -34,7 +34,7 @@ def test_it_loads_trains_on_a_pipeline_generates_and_exports(tmp_path):
     convert(tmp_path / "saved", tmp_path / "converted")
     model = js.from_pretrained(tmp_path / "converted", mesh=js.make_mesh(pipeline=2, tensor=2))
     assert type(model) is GatedForCausalLM
-    assert shard_shapes(model.get_stack().layers.gain[...]) == {(1, 16)}
+    assert shard_shapes(model.get_stack()[1].gain[...]) == {(8,)}
     loss, grads = loss_and_grads(model, text_batch(), microbatches=2)
     assert all(grads.pop(name).any() for name in missing)
     assert_close((loss, grads), loss_and_grads(llama, text_batch()))
@@ -89,6 +89,15 @@ def test_a_misspelt_logical_axis_is_an_error(sizes):
 def test_what_cannot_be_registered(classes, axes, message):
     with pytest.raises((TypeError, ValueError), match=message):
         js.register(*classes, axes=axes)
+
+
+def test_a_family_adds_a_mesh_axis():
+    with pytest.raises(TypeError, match="no mesh axis 'shelf'"):
+        js.make_mesh(shelf=2)
+    js.register(GatedModel, axes={"books": "shelf"}, mesh_axes=["shelf"])
+    mesh, sizes = js.parse_mesh("shelf=2,tensor=2"), {"axes": ("books", "mlp"), "rngs": nnx.Rngs(0)}
+    assert shard_shapes(js.layers.Linear(4, 6, mesh=mesh, **sizes).kernel[...]) == {(2, 3)}
+    assert "shelf" not in js.make_mesh(tensor=2).shape
 
 
 def test_a_profile_names_the_parts():

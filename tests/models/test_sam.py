@@ -93,7 +93,7 @@ def test_relative_positions_on_other_and_unequal_grids():
     for sizes in ((5, 5), (3, 3), (8, 8), (3, 7), (6, 4)):
         expected = layer.attn.get_rel_pos(*sizes, torch.tensor(table))
         assert_close(offset_vectors(jnp.array(table), *sizes), oracle.numpy(expected), 1e-6)
-    ours = jax.tree.map(lambda array: array[0], js.from_pretrained(folder).stack.layers[1])
+    ours = js.from_pretrained(folder).stack[1]
     hidden = _random.normal(size=(2, 3, 7, 24)).astype("f")
     found = jax.jit(lambda layer, x: layer(x, grid=(3, 7)))(ours, hidden.reshape(2, 21, 24))
     assert_close(found, oracle.numpy(layer(torch.tensor(hidden))).reshape(2, 21, 24))
@@ -174,8 +174,8 @@ def assert_same_masks(found, expected):
 @pytest.mark.parametrize("tensor", [1, 4])
 def test_real_weights(tensor, optimised):
     model = js.from_pretrained(BASE, mesh=js.make_mesh(tensor=tensor) if tensor > 1 else None)
-    assert shard_shapes(model.get_stack().layers[2].attention.qkv.kernel[...]) == {
-        (4, 768, 3, 768 // tensor)
+    assert shard_shapes(model.get_stack()[2].attention.qkv.kernel[...]) == {
+        (768, 3 * 768 // tensor)
     }
     assert shard_shapes(model.mask_decoder.blocks[0].to_image.query.kernel[...]) == {
         (256, 128 // tensor)

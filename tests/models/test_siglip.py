@@ -34,7 +34,7 @@ def test_the_classifier_on_a_pipeline():
     theirs, folder = oracle.checkpoint("SiglipForImageClassification", num_labels=3)
     batch = {"pixel_values": PAIRS["pixel_values"], "labels": np.arange(8) % 3}
     model = js.from_pretrained(folder, mesh=js.make_mesh(pipeline=2, tensor=2))
-    assert shard_shapes(model.get_stack().layers.mlp.up.kernel[...]) == {(1, 24, 10)}
+    assert shard_shapes(model.get_stack()[0].mlp.up.kernel[...]) == {(12, 10)}
     found = loss_and_grads(model, batch, microbatches=2)
     oracle.assert_same_gradients(found, oracle.loss_and_grads(theirs, batch))
 

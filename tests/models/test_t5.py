@@ -65,7 +65,7 @@ def test_position_buckets(buckets, reach):
 def test_beams_on_a_pipeline_after_a_given_start():
     theirs, folder = oracle.checkpoint(T5, **FLAN)
     model = js.from_pretrained(folder, mesh=js.make_mesh(pipeline=2, tensor=2))
-    assert shard_shapes(model.decoder.stack.layers.mlp.up.kernel[...]) == {(2, 24, 10)}
+    assert shard_shapes(model.decoder.stack[2].mlp.up.kernel[...]) == {(12, 10)}
     batch = SOURCE | {"decoder_input_ids": np.arange(5, 13).reshape(4, 2)}
     options = {"max_length": 11, "num_beams": 3, "repetition_penalty": 1.4}
     expected = oracle.call(theirs.generate, batch, **options)
@@ -157,7 +157,8 @@ def test_a_cache_and_a_stored_encoding_give_the_same_logits(model):
 
 def test_float16_survives_a_residual_beyond_its_range(model, tmp_path):
     loud = nnx.clone(model)
-    loud.encoder.stack.layers.mlp.down.kernel[...] *= 1e6
+    for layer in loud.encoder.stack:
+        layer.mlp.down.kernel[...] *= 1e6
     js.save_pretrained(loud, tmp_path)
     narrow = js.from_pretrained(tmp_path, param_dtype="float16")
     js.save_pretrained(narrow, tmp_path, overwrite=True)

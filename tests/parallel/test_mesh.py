@@ -61,19 +61,19 @@ def test_what_each_device_holds():
     model = tiny("Qwen2ForCausalLM", "fsdp=2,pipeline=2,tensor=2", vocab_multiple=3)
     optimizer = js.place(nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param), model.mesh)
     for tree in (model, optimizer.opt_state[0].mu):
-        layers = tree.model.stack.layers
+        layer = tree.model.stack.layers[1]
         assert shard_shapes(tree.model.token_embedding.embedding[...]) == {(108 // 4, 16)}
         assert shard_shapes(tree.lm_head.embedding[...]) == {(108 // 4, 16)}
-        assert shard_shapes(layers.attention.query.kernel[...]) == {(1, 16, 16)}
-        assert shard_shapes(layers.attention.key.bias[...]) == {(1, 8)}
-        assert shard_shapes(layers.mlp.down.kernel[...]) == {(1, 24, 16)}
-        assert shard_shapes(layers.mlp_norm.scale[...]) == {(1, 32)}
+        assert shard_shapes(layer.attention.query.kernel[...]) == {(8, 16)}
+        assert shard_shapes(layer.attention.key.bias[...]) == {(4,)}
+        assert shard_shapes(layer.mlp.down.kernel[...]) == {(12, 16)}
+        assert shard_shapes(layer.mlp_norm.scale[...]) == {(16,)}
     assert optimizer.step[...].sharding.mesh == model.mesh
 
 
 def test_a_width_that_does_not_divide_is_still_stored_in_parts():
     model = tiny("Qwen2Model", "tensor=4", {"intermediate_size": 37})
-    assert shard_shapes(model.stack.layers.mlp.up.kernel[...]) == {(2, 8, 37)}
+    assert shard_shapes(model.stack[0].mlp.up.kernel[...]) == {(8, 37)}
 
 
 def test_initial_weights_do_not_depend_on_the_mesh():
@@ -102,7 +102,7 @@ def test_a_mesh_from_jax(names, rules):
     mesh = jax.make_mesh((2, 2), names)
     assert mesh.explicit_axes
     model = build_on(mesh, rules=rules)
-    assert shard_shapes(model.model.stack.layers.mlp.up.kernel[...]) == {(2, 32, 64)}
+    assert shard_shapes(model.model.stack[0].mlp.up.kernel[...]) == {(32, 64)}
     optimizer = js.place(nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param), mesh)
     assert optimizer.step[...].sharding.mesh == model.mesh
     loss, grads = js.value_and_grad(model, js.shard_batch(text_batch(), mesh, rules=rules))

@@ -32,12 +32,9 @@ UNEVEN = {
 def with_lora(model, **options):
     """Adapters that change the output, and that are alike on every mesh."""
     js.add_lora(model, **{"rank": 2, "alpha": 6, "rngs": nnx.Rngs(0)} | options)
-    for _, module in nnx.iter_modules(model):
-        if adapter := getattr(module, "adapter", None):
-            true = tuple(map(slice, adapter.up.true_shape))
-            up = np.zeros(adapter.up.shape, "f")
-            up[..., *true] = np.random.default_rng(0).normal(size=adapter.up.true_shape) / 5
-            adapter.up.set_value(jax.device_put(up, adapter.up[...].sharding))
+    ups = {name: up for name, up in js.state_dict(model).items() if ".lora_B." in name}
+    drawn = {name: np.random.default_rng(0).normal(size=up.shape) / 5 for name, up in ups.items()}
+    js.load_state_dict(model, drawn, strict=False)
     return model
 
 
@@ -139,15 +136,12 @@ def test_adapters_are_sharded_like_their_layers_and_alone_have_state():
     model = tiny(mesh="fsdp=2,pipeline=2,tensor=2")
     mask = js.decay_mask(model)
     js.add_lora(model, rank=2, alpha=4, targets=["c_attn", "mlp.c_proj"], rngs=nnx.Rngs(0))
-    column, row = (
-        model.model.stack.layers.attention.qkv.adapter,
-        model.model.stack.layers.mlp.down.adapter,
-    )
+    column, row = model.get_stack()[1].attention.qkv.adapter, model.get_stack()[0].mlp.down.adapter
     found = [shard_shapes(weight[...]) for weight in (column.down, column.up, row.down, row.up)]
-    assert found == [{(1, 16, 2)}, {(1, 2, 3, 16)}, {(1, 64, 2)}, {(1, 2, 16)}]
+    assert found == [{(8, 2)}, {(1, 48)}, {(32, 2)}, {(1, 16)}]
     optimizer = nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.LoRAParam)
-    assert len(jax.tree.leaves(optimizer.opt_state[0].mu)) == 4
-    assert jax.tree.leaves(mask(nnx.state(model, nnx.LoRAParam))) == [True] * 4
+    assert len(jax.tree.leaves(optimizer.opt_state[0].mu)) == 8
+    assert jax.tree.leaves(mask(nnx.state(model, nnx.LoRAParam))) == [True] * 8
     with pytest.warns(UserWarning, match="wrt=nnx.LoRAParam"):
         nnx.eval_shape(lambda model: js.value_and_grad(model, text_batch()), model)
 
@@ -177,7 +171,7 @@ def test_merging_saving_and_switching_off(tmp_path):
     clone = nnx.clone(model)
     js.merge_lora(model)
     assert clone.config.tie_word_embeddings
-    assert shard_shapes(model.model.stack.layers.mlp.up.kernel[...]) == {(1, 32, 64)}
+    assert shard_shapes(model.model.stack[0].mlp.up.kernel[...]) == {(16, 64)}
     with pytest.warns(UserWarning, match="not applied twice"):
         js.save_pretrained(model, tmp_path)
     assert [path.parent.name for path in tmp_path.rglob("adapter_*")] == ["adapter"] * 2
@@ -253,7 +247,7 @@ def test_bad_targets_and_folders(tmp_path):
     model = tiny()
     for targets, message in (
         (["q_proj"], "'q_proj'. There are c_attn, c_fc, c_proj, lm_head"),
-        (["h.0.attn.c_attn"], "but not transformer.h.1"),
+        (["h.2.attn.c_attn"], "No linear layer is called 'h.2"),
     ):
         with pytest.raises(ValueError, match=message):
             js.add_lora(model, rank=2, alpha=2, targets=targets, rngs=nnx.Rngs(0))

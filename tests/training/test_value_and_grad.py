@@ -136,7 +136,7 @@ def test_select_trains_only_what_it_names():
     ("patterns", "message"),
     [
         (["*.mlp.*", "lm_haed.*"], "'lm_haed.*' matches no tensor"),
-        (["transformer.h.0.*"], "picks transformer.h.0.* but not transformer.h.1"),
+        (["transformer.h.2.*"], "matches no tensor"),
     ],
 )
 def test_select_is_never_widened_or_empty(patterns, message):

@@ -194,7 +194,7 @@ def test_an_adapter_folder_opens_on_its_base_model(saved, folder, tmp_path):
         model = js.from_pretrained(folder, cls=js.GPT2ForSequenceClassification, num_labels=3)
     js.resize_token_embeddings(model, 103)
     js.add_lora(model, rank=2, alpha=4, modules_to_save=["wte"], rngs=nnx.Rngs(0))
-    model.get_stack().layers.mlp.up.adapter.up[...] += 0.3
+    model.get_stack()[0].mlp.up.adapter.up[...] += 0.3
     js.save_lora(model, tmp_path / "adapter")
     assert_close(js.state_dict(js.from_pretrained(tmp_path / "adapter")), js.state_dict(model), 0)
     convert(tmp_path / "adapter", tmp_path / "merged")

@@ -32,9 +32,9 @@ def test_each_shard_reads_only_its_slice(saved):
 
     tensors = {name: watched(tensor) for name, tensor in Source.find(saved[0]).tensors.items()}
     for parameter in stored_parameters(model):
-        parameter.load(tensors, parameter.variable[...].sharding)
+        parameter.load(tensors[parameter.name], parameter.variable[...].sharding)
     assert sum(read) == sum(tensor.size for tensor in saved[1].values())
-    assert max(read) == 32 * 128 // 2
+    assert max(read) == 32 * 128 // 4
 
 
 @pytest.mark.parametrize(

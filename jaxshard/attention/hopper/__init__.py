@@ -9,25 +9,25 @@ from typing import Any
 
 from jaxshard.attention.hopper.outputs import forward
 from jaxshard.attention.hopper.warpgroups import ROWS, Warpgroups
+from jaxshard.attention.masks import Masks, Settings
 from jaxshard.attention.mosaic import gradients
-from jaxshard.attention.terms import Settings, Terms
 
 __all__ = ["backward", "forward", "obstacle"]
 
 _FACTORS = 128  # the most rows plus columns of a factored bias's grid
 
 
-def obstacle(q: Any, terms: Terms, settings: Settings) -> str | None:
-    if terms.factors is None:
+def obstacle(q: Any, masks: Masks, settings: Settings) -> str | None:
+    if masks.factors is None:
         return None
-    if terms.bias is not None:
+    if masks.bias is not None:
         return "it takes a dense bias or a factored one, not both"
-    if (size := sum(factor.shape[3] for factor in terms.factors)) > _FACTORS:
+    if (size := sum(factor.shape[3] for factor in masks.factors)) > _FACTORS:
         return f"it takes a grid of up to {_FACTORS} rows plus columns, not {size}"
     return None
 
 
-def _shapes(q: Any, terms: Terms, settings: Settings) -> gradients.Shapes:
+def _shapes(q: Any, masks: Masks, settings: Settings) -> gradients.Shapes:
     return gradients.Shapes(*[gradients.Shape(Warpgroups(settings.interpret), ROWS, 64)] * 3)
 
 

@@ -8,15 +8,15 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jaxshard.attention.hopper.warpgroups import BLOCK, ROWS, Feed, Turns, Warpgroups, multiply
+from jaxshard.attention.masks import Masks, Settings
 from jaxshard.attention.mosaic import outputs
 from jaxshard.attention.mosaic.engine import transposed_pairs
 from jaxshard.attention.mosaic.tiling import Tile, Tiling, along_rows, prepared, read_ranges
-from jaxshard.attention.terms import Settings, Terms
 from jaxshard.attention.tiles import Softmax, divide
 
 
 def _forward(tiling: Tiling, place: Any, inputs: Any, results: Any, scratch: Any) -> Any:
-    (row, head, block), (queries, keys, terms, ranges) = place, inputs
+    (row, head, block), (queries, keys, masks, ranges) = place, inputs
     held, key_feed, value_feed, turns = scratch
     block = ranges.shape[1] - 1 - block  # under a causal mask the longest rows go first
     start, stop = read_ranges(ranges, row, block)
@@ -50,7 +50,7 @@ def _forward(tiling: Tiling, place: Any, inputs: Any, results: Any, scratch: Any
 
         def absorb(step: Any, products: jax.Array, softmax: Softmax) -> Any:
             key_feed.release(step)
-            tile = Tile(tiling, terms, row, head, top, start + step)
+            tile = Tile(tiling, masks, row, head, top, start + step)
             softmax, weights, decay = outputs.absorb(softmax, tile, products, unmasked)
             return softmax, weights.astype(own[0].dtype), decay
 
@@ -74,12 +74,12 @@ def _forward(tiling: Tiling, place: Any, inputs: Any, results: Any, scratch: Any
 
 
 def forward(
-    q: jax.Array, k: jax.Array, v: jax.Array, terms: Terms, settings: Settings
+    q: jax.Array, k: jax.Array, v: jax.Array, masks: Masks, settings: Settings
 ) -> tuple[jax.Array, Softmax]:
-    queries, keys, terms = prepared(q, k, v, terms, settings.scale)
+    queries, keys, masks = prepared(q, k, v, masks, settings.scale)
     batch, length, heads, _ = queries.features.shape
     # A bias, dropout and the factors each take registers or shared memory from the tile.
-    has_bias = terms.bias is not None or keys.factors is not None
+    has_bias = masks.bias is not None or keys.factors is not None
     plain, engine = not (has_bias or settings.dropout_rate), Warpgroups(settings.interpret)
     tiling = Tiling(settings, engine, ROWS, 128 if plain else 64, heads // k.shape[2], has_bias)
     tiles, slots = keys.tiles(tiling.width), 2 if plain else 3
@@ -87,7 +87,7 @@ def forward(
         functools.partial(_forward, tiling),
         "forward",
         (batch, heads, length // BLOCK),
-        (queries, keys, terms, tiling.ranges(terms, batch, (length, keys.features.shape[1]))),
+        (queries, keys, masks, tiling.ranges(masks, batch, (length, keys.features.shape[1]))),
         outputs.results(queries),
         (
             Feed.of(1, *queries.tiles(BLOCK)[:2]),

@@ -5,16 +5,16 @@ from typing import Any
 
 import jax
 
+from jaxshard.attention.masks import Masks, Settings
 from jaxshard.attention.mma.shapes import forward_shape
 from jaxshard.attention.mosaic import outputs
 from jaxshard.attention.mosaic.engine import Launch, Loop, Sweep, Tiles, transposed_pairs
 from jaxshard.attention.mosaic.tiling import Tile, Tiling, along_rows, prepared, read_ranges
-from jaxshard.attention.terms import Settings, Terms
 from jaxshard.attention.tiles import Softmax, divide
 
 
 def _forward(tiling: Tiling, place: Any, inputs: Any, results: Any) -> Sweep:
-    (row, head, block), (queries, keys, terms, ranges) = place, inputs
+    (row, head, block), (queries, keys, masks, ranges) = place, inputs
     block = ranges.shape[1] - 1 - block  # under a causal mask the longest rows go first
     (start, stop), top = read_ranges(ranges, row, block), block * tiling.height
 
@@ -26,7 +26,7 @@ def _forward(tiling: Tiling, place: Any, inputs: Any, results: Any) -> Sweep:
         unmasked, multiply = read_ranges(ranges, row, block, consumer), tiling.engine.multiply
 
         def step(number: Any, other: Tiles, carry: Any) -> Any:
-            (out, softmax), tile = carry, Tile(tiling, terms, row, head, top, start + number)
+            (out, softmax), tile = carry, Tile(tiling, masks, row, head, top, start + number)
             (products,) = multiply((tiling.zeros(), transposed_pairs(own, other)))
             softmax, weights, decay = outputs.absorb(softmax, tile, products, unmasked)
             with_values = [(tiling.engine.as_left(weights, own[0].dtype), other[2])]
@@ -39,17 +39,17 @@ def _forward(tiling: Tiling, place: Any, inputs: Any, results: Any) -> Sweep:
 
 
 def forward(
-    q: jax.Array, k: jax.Array, v: jax.Array, terms: Terms, settings: Settings
+    q: jax.Array, k: jax.Array, v: jax.Array, masks: Masks, settings: Settings
 ) -> tuple[jax.Array, Softmax]:
-    shape, has_bias = forward_shape(q, terms, settings), bool(jax.tree.leaves(terms.biases))
-    queries, keys, terms = prepared(q, k, v, terms, settings.scale)
+    shape, has_bias = forward_shape(q, masks, settings), bool(jax.tree.leaves(masks.biases))
+    queries, keys, masks = prepared(q, k, v, masks, settings.scale)
     batch, length, heads, _ = queries.features.shape
     tiling = Tiling(settings, *shape[:3], heads // k.shape[2], has_bias)
     launch = Launch(
         "forward",
         functools.partial(_forward, tiling),
         (batch, heads, length // tiling.height),
-        (queries, keys, terms, tiling.ranges(terms, batch, (length, keys.features.shape[1]))),
+        (queries, keys, masks, tiling.ranges(masks, batch, (length, keys.features.shape[1]))),
         outputs.results(queries),
         queries.tiles(tiling.height),
         keys.tiles(tiling.width),

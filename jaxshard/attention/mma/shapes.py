@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from jaxshard.attention.masks import Masks, Settings
 from jaxshard.attention.mma.warps import Warps
 from jaxshard.attention.mosaic.gradients import Shape, Shapes
 from jaxshard.attention.mosaic.tiling import DEPTH_STEP
-from jaxshard.attention.terms import Settings, Terms
 from jaxshard.padding import round_up
 
 _LOWEST = 64  # of a tile
@@ -42,9 +42,9 @@ class _Sizes(NamedTuple):
     settings: Settings
 
     @classmethod
-    def of(cls, q: Any, terms: Terms, settings: Settings) -> "_Sizes":
-        factors = sum(factor.shape[3] for factor in terms.factors or ())
-        busy = bool(terms.bias is not None or factors or settings.dropout_rate)
+    def of(cls, q: Any, masks: Masks, settings: Settings) -> "_Sizes":
+        factors = sum(factor.shape[3] for factor in masks.factors or ())
+        busy = bool(masks.bias is not None or factors or settings.dropout_rate)
         return cls(round_up(q.shape[3], DEPTH_STEP), round_up(factors, DEPTH_STEP), busy, settings)
 
     @property
@@ -82,22 +82,22 @@ class _Sizes(NamedTuple):
         )
 
 
-def obstacle(q: Any, terms: Terms, settings: Settings) -> str | None:
-    sizes = _Sizes.of(q, terms, settings)
+def obstacle(q: Any, masks: Masks, settings: Settings) -> str | None:
+    sizes = _Sizes.of(q, masks, settings)
     if sizes.factors > _MOST_FACTORS:
         return f"it takes a grid of up to {_MOST_FACTORS} rows plus columns, not {sizes.factors}"
     return settings.card.shortfall(sizes.backward_bytes(_LOWEST, sizes.narrowest, 1))
 
 
-def forward_shape(q: Any, terms: Terms, settings: Settings) -> Shape:
-    sizes = _Sizes.of(q, terms, settings)
+def forward_shape(q: Any, masks: Masks, settings: Settings) -> Shape:
+    sizes = _Sizes.of(q, masks, settings)
     if settings.card.capability >= (10, 0) and sizes.depth > 96:  # where the larger tiles spill
         sizes = sizes._replace(busy=True)
     return sizes.fitted(sizes.tile(_FORWARD), sizes.forward_bytes)
 
 
-def backward_shapes(q: Any, terms: Terms, settings: Settings) -> Shapes:
-    sizes = _Sizes.of(q, terms, settings)
+def backward_shapes(q: Any, masks: Masks, settings: Settings) -> Shapes:
+    sizes = _Sizes.of(q, masks, settings)
     summed = sizes._replace(depth=min(sizes.depth + sizes.factors // 2, 256))
     queries = sizes.fitted(summed.tile(_QUERIES), sizes.backward_bytes)
     keys = sizes.fitted(sizes.tile(_KEYS), sizes.backward_bytes)

@@ -11,6 +11,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxshard.attention.factored import FactoredBias
+from jaxshard.attention.masks import Masks, Settings
 from jaxshard.attention.mosaic.engine import (
     Engine,
     Launch,
@@ -30,7 +31,6 @@ from jaxshard.attention.mosaic.tiling import (
     read_ranges,
     relative,
 )
-from jaxshard.attention.terms import Settings, Terms
 from jaxshard.attention.tiles import (
     LOWEST,
     BiasTiles,
@@ -95,7 +95,7 @@ def _tile_gradient(
         return lax.broadcast_in_dim(vector, (tiling.height, tiling.width), [int(tiling.keys_down)])
 
     # Two wide gradients and more than a causal mask leave no registers for both products at once.
-    in_turn = tiling.keys_down and own[0].shape[1] > 96 and len(jax.tree.leaves(tile.terms)) > 2
+    in_turn = tiling.keys_down and own[0].shape[1] > 96 and len(jax.tree.leaves(tile.masks)) > 2
     sums = [(tiling.zeros(), pairs[:-1]), (tiling.zeros(), pairs[-1:])]
     products, *together = tiling.engine.multiply(*sums[: 1 if in_turn else 2])
     scores = tile.scores(products, unmasked)
@@ -126,7 +126,7 @@ def _sum_gradients(
 
 
 def _query_gradient(tiling: Tiling, place: Any, inputs: Any, results: Side) -> Sweep:
-    (row, head, block), (queries, keys, terms, statistics, ranges) = place, inputs
+    (row, head, block), (queries, keys, masks, statistics, ranges) = place, inputs
     block = ranges.shape[1] - 1 - block  # under a causal mask the longest rows go first
     start, stop = read_ranges(ranges, row, block)
 
@@ -140,7 +140,7 @@ def _query_gradient(tiling: Tiling, place: Any, inputs: Any, results: Side) -> S
         by_row = statistics.at(row, head, top, tiling.height).loaded(along=0)
 
         def on_tile(step: Any, other: Tiles) -> Any:
-            tile = Tile(tiling, terms, row, head, top, start + step)
+            tile = Tile(tiling, masks, row, head, top, start + step)
             return _tile_gradient(tile, own, other, lambda: by_row, unmasked)
 
         _sum_gradients(tiling, results.at(row, head, top, tiling.height), own, loop, on_tile)
@@ -151,7 +151,7 @@ def _query_gradient(tiling: Tiling, place: Any, inputs: Any, results: Side) -> S
 
 def _key_gradient(parts: int, tiling: Tiling, place: Any, inputs: Any, results: Side) -> Sweep:
     """The share of one of the `parts` into which a key head's query heads are split."""
-    (row, part, block), (queries, keys, terms, statistics, ranges) = place, inputs
+    (row, part, block), (queries, keys, masks, statistics, ranges) = place, inputs
     (start, stop), heads = read_ranges(ranges, row, block), tiling.group // parts
 
     def head_and_tile(step: Any) -> tuple[Any, Any]:
@@ -169,7 +169,7 @@ def _key_gradient(parts: int, tiling: Tiling, place: Any, inputs: Any, results: 
 
         def on_tile(step: Any, other: Tiles) -> Any:
             (head, number), by_column = head_and_tile(step), _Statistics(*other[3:])
-            tile = Tile(tiling, terms, row, head, top, number)
+            tile = Tile(tiling, masks, row, head, top, number)
             return _tile_gradient(tile, own, other[:3], lambda: by_column.loaded(1), unmasked)
 
         _sum_gradients(tiling, results.at(row, part, top, tiling.height), own, loop, on_tile)
@@ -179,7 +179,7 @@ def _key_gradient(parts: int, tiling: Tiling, place: Any, inputs: Any, results: 
 
 
 def _bias_gradient(tiles: BiasTiles, tiling: Tiling, place: Any, inputs: Any, result: Any) -> Sweep:
-    queries, keys, terms, statistics = inputs
+    queries, keys, masks, statistics = inputs
     place = (*place[:2], *divide(place[2], tiles.own[3]))
 
     def passing(step: Any) -> Tiles:
@@ -191,7 +191,7 @@ def _bias_gradient(tiles: BiasTiles, tiling: Tiling, place: Any, inputs: Any, re
         def step(step: Any, received: Tiles, total: jax.Array) -> jax.Array:
             row, head, block, number = tiles.sharer(place, step)
             top = block * tiling.block + consumer * tiling.height
-            tile = Tile(tiling, terms, row, head, top, number)
+            tile = Tile(tiling, masks, row, head, top, number)
             own = tiling.own_rows(received[:3], consumer)
             by_row = functools.partial(statistics.at(row, head, top, tiling.height).loaded, 0)
             return total + _tile_gradient(tile, own, received[3:], by_row, None)[1]
@@ -209,7 +209,7 @@ class _Backward(NamedTuple):
 
     queries: Side
     keys: Side
-    terms: Terms
+    masks: Masks
     statistics: _Statistics
     settings: Settings
 
@@ -226,12 +226,12 @@ class _Backward(NamedTuple):
     def of_side(self, name: str, kernel: Any, shape: Shape, results: Side, keys_down: bool) -> Side:
         tiling, (batch, length, heads, _) = self.tiling(shape, keys_down), results.features.shape
         held, other = (self.keys, self.queries) if keys_down else (self.queries, self.keys)
-        ranges = tiling.ranges(self.terms, batch, self.lengths)
+        ranges = tiling.ranges(self.masks, batch, self.lengths)
         launch = Launch(
             name,
             functools.partial(kernel, tiling),
             (batch, heads, length // tiling.block),
-            (self.queries, self.keys, tiling.laid_out(self.terms), self.statistics, ranges),
+            (self.queries, self.keys, tiling.laid_out(self.masks), self.statistics, ranges),
             results,
             held.tiles(tiling.block),
             (*other.tiles(tiling.width), *self.statistics.tiles(tiling.width) * keys_down),
@@ -250,7 +250,7 @@ class _Backward(NamedTuple):
             "bias_gradient",
             functools.partial(_bias_gradient, tiles, tiling),
             (tiles.own[0], tiles.own[1], tiles.own[2] * tiles.own[3]),
-            (self.queries, self.keys, self.terms, self.statistics),
+            (self.queries, self.keys, self.masks, self.statistics),
             tiles.result(tiling.block, tiling.width),
             (),
             (*self.queries.tiles(tiling.block), *self.keys.tiles(tiling.width)),
@@ -259,22 +259,22 @@ class _Backward(NamedTuple):
 
 
 def backward(
-    choose: Callable[[Any, Terms, Settings], Shapes],
+    choose: Callable[[Any, Masks, Settings], Shapes],
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
-    terms: Terms,
+    masks: Masks,
     settings: Settings,
     softmax: Softmax,
     delta: jax.Array,
     d_out: jax.Array,
-) -> tuple[jax.Array, jax.Array, jax.Array, Terms]:
-    biases, shapes = terms.biases, choose(q, terms, settings)
-    queries, keys, terms = prepared(q, k, v, terms, settings.scale)
+) -> tuple[jax.Array, jax.Array, jax.Array, Masks]:
+    biases, shapes = masks.biases, choose(q, masks, settings)
+    queries, keys, masks = prepared(q, k, v, masks, settings.scale)
     softmax, delta = pad_statistics(softmax, delta, queries.features.shape[1])
     statistics = _Statistics.of(softmax, delta, bool(jax.tree.leaves(biases)))
     call = _Backward(
-        queries._replace(partner=Heads.padded(d_out)), keys, terms, statistics, settings
+        queries._replace(partner=Heads.padded(d_out)), keys, masks, statistics, settings
     )
     dq, joined, _ = call.of_side("query_gradient", _query_gradient, shapes.queries, queries, False)
     parts = group_parts(q, keys.features, settings.card)
@@ -290,4 +290,4 @@ def backward(
         rows = biases.factors.rows.shape[3]
         d_factors = FactoredBias(*jnp.split(joined.array().swapaxes(1, 2), [rows], 3))
     dk, dv = (sum_parts(grad.array(), parts) for grad in (dk, dv))
-    return unpad((dq.array(), dk, dv, Terms(bias=d_bias, factors=d_factors)), (q, k, v, biases))
+    return unpad((dq.array(), dk, dv, Masks(bias=d_bias, factors=d_factors)), (q, k, v, biases))

@@ -11,8 +11,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxshard.attention.factored import FactoredBias, selectors
+from jaxshard.attention.masks import Masks, Settings, apply_dropout, apply_masks, pad_masks
 from jaxshard.attention.mosaic.engine import Engine, Tiles, zeros
-from jaxshard.attention.terms import Settings, Terms, apply_dropout, apply_terms, pad_terms
 from jaxshard.attention.tiles import live_range, live_tiles, unmasked_range, unmasked_tiles
 from jaxshard.padding import pad_axis, round_up
 
@@ -108,16 +108,16 @@ class Tiling:
         """What is left to multiply `scores` by, which costs nothing inside the exponential."""
         return 1.0 if self.has_bias else self.settings.scale
 
-    def laid_out(self, terms: Terms) -> Terms:
-        """Padded terms with a tile's rows on their third axis."""
-        return jax.tree.map(lambda t: t.swapaxes(2, 3), terms) if self.keys_down else terms
+    def laid_out(self, masks: Masks) -> Masks:
+        """Padded masks with a tile's rows on their third axis."""
+        return jax.tree.map(lambda t: t.swapaxes(2, 3), masks) if self.keys_down else masks
 
-    def ranges(self, terms: Terms, batch: int, lengths: tuple[int, int]) -> jax.Array:
+    def ranges(self, masks: Masks, batch: int, lengths: tuple[int, int]) -> jax.Array:
         """For each row and block: the tiles to visit, then each consumer's that need no mask."""
 
         def by_block(find: Any, rows: int) -> jax.Array:
             sides = (self.width, rows) if self.keys_down else (rows, self.width)
-            found = find(terms, batch, (lengths[0] // sides[0], lengths[1] // sides[1]))
+            found = find(masks, batch, (lengths[0] // sides[0], lengths[1] // sides[1]))
             return found.swapaxes(1, 2) if self.keys_down else found
 
         start, stop = live_range(by_block(live_tiles, self.block))
@@ -130,7 +130,7 @@ class Tile(NamedTuple):
     """One consumer's scores at one step."""
 
     tiling: Tiling
-    terms: Terms  # references to the whole arrays
+    masks: Masks  # references to the whole arrays
     row: Any
     head: Any
     top: Any  # where its rows begin
@@ -151,18 +151,18 @@ class Tile(NamedTuple):
 
     def scores(self, products: jax.Array, unmasked: Any = None) -> jax.Array:
         """Adds the bias and, unless the tile lies in the range `unmasked`, applies the mask."""
-        terms, scores = self.terms, products
+        masks, scores = self.masks, products
         if self.tiling.has_bias:
-            bias = jax.tree.map(self.load, terms.biases)
-            scores = apply_terms(products * self.tiling.settings.scale, bias)
-        # In two parts, as the registers do not hold all of a mask's terms at once.
+            bias = jax.tree.map(self.load, masks.biases)
+            scores = apply_masks(products * self.tiling.settings.scale, bias)
+        # In two parts, as the registers do not hold all the masks at once.
         for names in (("first_key", "last_key", "key_index"), ("query_segment", "key_segment")):
-            scores = self._masked(scores, terms.only(names), unmasked)
+            scores = self._masked(scores, masks.only(names), unmasked)
         return scores
 
-    def _masked(self, scores: jax.Array, mask: Terms, unmasked: Any) -> jax.Array:
+    def _masked(self, scores: jax.Array, mask: Masks, unmasked: Any) -> jax.Array:
         def masked(scores: jax.Array) -> jax.Array:
-            return apply_terms(scores, jax.tree.map(self.load, mask))
+            return apply_masks(scores, jax.tree.map(self.load, mask))
 
         if unmasked is None or not jax.tree.leaves(mask):
             return masked(scores)
@@ -171,8 +171,8 @@ class Tile(NamedTuple):
 
     def dropout(self) -> Any:
         """A function that drops this tile's weights."""
-        noise = jax.tree.map(self.load, self.terms.only(("query_noise", "key_noise")))
-        return lambda weights: apply_dropout(weights, noise, self.tiling.settings.dropout_rate)
+        hashes = jax.tree.map(self.load, self.masks.only(("query_hash", "key_hash")))
+        return lambda weights: apply_dropout(weights, hashes, self.tiling.settings.dropout_rate)
 
 
 def read_ranges(ref: Any, row: Any, block: Any, consumer: Any = None) -> tuple[Any, Any]:
@@ -190,16 +190,16 @@ def along_rows(vector: jax.Array, like: jax.Array) -> jax.Array:
     return lax.broadcast_in_dim(vector, like.shape, [0])
 
 
-def prepared(q: Any, k: Any, v: Any, terms: Terms, scale: float) -> tuple[Side, Side, Terms]:
-    """The queries, keys and terms, padded to whole blocks."""
+def prepared(q: Any, k: Any, v: Any, masks: Masks, scale: float) -> tuple[Side, Side, Masks]:
+    """The queries, keys and masks, padded to whole blocks."""
     queries, keys = Side(Heads.padded(q), None, None), Side(Heads.padded(k), None, Heads.padded(v))
     lengths = (queries.features.shape[1], keys.features.shape[1])
-    if (factors := terms.factors) is not None:
+    if (factors := masks.factors) is not None:
         scaled = FactoredBias(*(factor.astype(jnp.float32) / scale for factor in factors))
         joined = jnp.concatenate(scaled.finite(q.dtype), 3)
         picks = selectors(jnp.int32(0), k.shape[1], factors.columns.shape[3], factors)
         one_hot = jnp.concatenate(picks, 1)[None, :, None]
         queries = queries._replace(factors=Heads.padded(joined.swapaxes(1, 2)))
         keys = keys._replace(factors=Heads.padded(one_hot.astype(k.dtype)))
-    terms = pad_terms(terms._replace(factors=None), (q.shape[1], k.shape[1]), lengths)
-    return queries, keys, terms
+    masks = pad_masks(masks._replace(factors=None), (q.shape[1], k.shape[1]), lengths)
+    return queries, keys, masks

@@ -199,8 +199,8 @@ class Blip2Model(QueriedImages):
         row = super().sample_row(draw)
         return row | {"labels": row["input_ids"][-draw.length :]}
 
-    def execute(self, inputs: _Inputs) -> Blip2Output:
-        return self.run(inputs)  # compiled part by part, so that logits can wait to be read
+    def runs_in_parts(self, inputs: _Inputs) -> bool:
+        return True
 
     def run(self, inputs: _Inputs) -> Blip2Output:
         (vision, qformer), text = self.look(inputs.images), inputs.text

@@ -10,7 +10,7 @@ import numpy as np
 from jaxshard.attention import FactoredBias
 from jaxshard.images import resize_matrix
 from jaxshard.layers import Attention, dropout
-from jaxshard.layers.products import on_cpu
+from jaxshard.layers.products import traits
 
 
 def offset_vectors(table: jax.Array, queries: int, keys: int) -> jax.Array:
@@ -83,7 +83,7 @@ class GridAttention(Attention):
         on_grid = q.reshape(len(q), *window, *q.shape[2:])
         rows = offset_vectors(self.read(self.row_offsets), window[0], window[0])
         columns = offset_vectors(self.read(self.column_offsets), window[1], window[1])
-        if on_cpu(self.layout):  # where einsum's order of operands makes a slow transpose
+        if traits(self.layout).repacks_operands:  # einsum's order would make a slow transpose
             factors = (_along(1, on_grid, rows), _along(2, on_grid, columns))
         else:
             factors = (

@@ -12,6 +12,7 @@ from jaxshard.images import check_normalised, pair, resize_grid
 from jaxshard.layers import MLP, Attention, Conv, Layer, LayerNorm, LayerStack, TransformerBlock
 from jaxshard.layers.base import LayerOptions, Normal
 from jaxshard.layers.mlp import Activation
+from jaxshard.layers.remat import Remat
 from jaxshard.models.outputs import NOT_GATHERED, ByLayer, PooledOutput
 
 
@@ -109,7 +110,7 @@ class VisionTransformer(Layer):
         attention_dropout: float = 0.0,
         pooling_head: bool = True,
         attention: str = "auto",
-        remat: bool | str = False,
+        remat: Remat = False,
         **options: Unpack[LayerOptions],
     ) -> None:
         super().__init__(**options)

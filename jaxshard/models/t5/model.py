@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from jaxshard.layers import KVCache, LayerStack, VocabParallelEmbedding
 from jaxshard.layers.base import Normal
+from jaxshard.layers.contract import Sums
 from jaxshard.layers.decoding import empty_cache, run_cached
 from jaxshard.layers.outputs import Output
 from jaxshard.models.base import ModelOptions, Wanted
@@ -122,10 +123,8 @@ class T5ForConditionalGeneration(LanguageHead):
         wanted = self.wanted_outputs(arguments, ARGUMENTS)
         return seq2seq_inputs(self.config, wanted, arguments)
 
-    def execute(self, inputs: Seq2SeqInputs) -> Seq2SeqOutput:
-        if inputs.target.cache is not None:
-            return super().execute(inputs)
-        return self.run(inputs)  # compiled part by part, so that logits can wait to be read
+    def runs_in_parts(self, inputs: Seq2SeqInputs) -> bool:
+        return inputs.target.cache is None
 
     def run(self, inputs: Seq2SeqInputs) -> Seq2SeqOutput:
         source, target, fields = inputs.source, inputs.target, {}
@@ -145,8 +144,8 @@ class T5ForConditionalGeneration(LanguageHead):
             hidden *= self.output_scale
         else:
             if source is not None:
-                target = target._replace(cache=self._remember(target.cache, **to_encoder))
-            hidden, fields["cache"] = self.extend(target)
+                target = target._replace(cache=self._with_memory(target.cache, **to_encoder))
+            hidden, fields["cache"], _ = self.extend(target)
             hidden = self.finish(hidden)
         return Seq2SeqOutput(**fields, **self.scored(hidden, hidden, target.labels, shift=False))
 
@@ -154,10 +153,10 @@ class T5ForConditionalGeneration(LanguageHead):
         return start_token(self.config)
 
     def with_source(self, cache: KVCache, source: TextInputs) -> KVCache:
-        """An empty cache that remembers the encoder's output."""
-        return self._remember(cache, self._encode(source, Wanted())[0], source.key_mask)
+        """An empty cache that holds the encoder's output."""
+        return self._with_memory(cache, self._encode(source, Wanted())[0], source.key_mask)
 
-    def extend(self, target: TextInputs) -> tuple[jax.Array, KVCache]:
+    def extend(self, target: TextInputs) -> tuple[jax.Array, KVCache, Sums]:
         """The decoder stack's output for new tokens, and the cache with them in it."""
         cache = target.cache
         places = cache.length + jnp.arange(target.shape[1])
@@ -173,9 +172,9 @@ class T5ForConditionalGeneration(LanguageHead):
     def finish(self, hidden: jax.Array) -> jax.Array:
         return self.decoder.finish(hidden) * self.output_scale
 
-    def _remember(self, cache: KVCache, encoded: Any, encoded_mask: Any) -> KVCache:
+    def _with_memory(self, cache: KVCache, encoded: Any, encoded_mask: Any) -> KVCache:
         mask = jnp.ones(encoded.shape[:2], bool) if encoded_mask is None else encoded_mask
-        return cache._replace(memory=self.decoder.remember(encoded, mask))
+        return cache._replace(memory=self.decoder.memory_of(encoded, mask))
 
     def _encode(self, source: TextInputs, wanted: Wanted) -> BaseModelOutput:
         hidden, by_layer = self._through(self.encoder, source, wanted)

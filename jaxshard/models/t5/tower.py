@@ -4,9 +4,19 @@ from typing import Any, Unpack
 
 import jax
 
-from jaxshard.layers import MLP, Attention, Dropout, Layer, LayerStack, RMSNorm, TransformerBlock
+from jaxshard.layers import (
+    MLP,
+    Attention,
+    Dropout,
+    Layer,
+    LayerStack,
+    RMSNorm,
+    TransformerBlock,
+    dropout,
+)
 from jaxshard.layers.base import LayerOptions, Normal
 from jaxshard.layers.cache import Memory
+from jaxshard.layers.remat import Remat
 from jaxshard.models.t5.positions import RelativeBias
 
 
@@ -71,7 +81,7 @@ class T5Block(TransformerBlock):
         *,
         encoded: jax.Array | None = None,
         encoded_mask: Any = None,
-        remembered: Any = None,
+        cached: Any = None,
         output_attentions: bool = False,
         **inputs: Any,
     ) -> Any:
@@ -85,7 +95,7 @@ class T5Block(TransformerBlock):
             hidden,
             encoded_mask,
             keys=encoded,
-            remembered=remembered,
+            cached=cached,
             output_attentions=output_attentions,
         )
         (hidden,) = self.branch("mlp", hidden)
@@ -105,7 +115,7 @@ class T5Tower(Layer):
         *,
         is_decoder: bool,
         attention: str,
-        remat: bool | str,
+        remat: Remat,
         **options: Unpack[LayerOptions],
     ) -> None:
         super().__init__(**options)
@@ -122,7 +132,7 @@ class T5Tower(Layer):
         self.input_dropout, self.output_dropout = (
             Dropout(config.dropout_rate, rngs=rngs, mesh=self.layout) for _ in range(2)
         )
-        self.residual_dtype = self.stack.layers.dtype
+        self.residual_dtype = self.stack[0].dtype
 
     def start(self, embeddings: jax.Array) -> jax.Array:
         return self.input_dropout(embeddings.astype(self.residual_dtype))
@@ -130,11 +140,8 @@ class T5Tower(Layer):
     def finish(self, hidden: jax.Array) -> jax.Array:
         return self.output_dropout(self.norm(hidden))
 
-    def remember(self, encoded: jax.Array, mask: jax.Array) -> Memory:
+    def memory_of(self, encoded: jax.Array, mask: jax.Array) -> Memory:
         """Each decoder layer's keys and values of the encoder's output."""
-        on_layers = jax.vmap(
-            lambda layer: layer.cross_attention.remember(encoded),
-            spmd_axis_name=self.layout.axes("layers") or None,
-        )
-        keys, values = on_layers(self.stack.scanned_inputs()[0])
+        attentions = (dropout.forked(layer.cross_attention) for layer in self.stack)
+        keys, values = zip(*(each.keys_and_values(encoded) for each in attentions), strict=True)
         return Memory(keys, values, mask)

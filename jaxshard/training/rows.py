@@ -1,4 +1,4 @@
-"""Cutting a batch into microbatches of adjacent rows."""
+"""Checking that a training batch divides among microbatches and devices."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import jax
 
 from jaxshard.errors import check_count
 from jaxshard.parallel.layout import Layout
-from jaxshard.trees import hide_static, is_array, show_static
+from jaxshard.trees import is_array
 
 
 def check_rows(batch: dict[str, Any], microbatches: int, together: int, layout: Layout) -> int:
@@ -40,27 +40,3 @@ def check_rows(batch: dict[str, Any], microbatches: int, together: int, layout: 
                 f"microbatches. Give it {rows} rows, or a first axis of 1 to share it among all."
             )
     return rows
-
-
-class Microbatches:
-    """A pytree whose arrays of `rows` rows are reshaped to `[count, rows / count, ...]`."""
-
-    def __init__(self, tree: Any, rows: int, count: int, layout: Layout) -> None:
-        self.count, self.size = count, rows // count
-
-        def split(array: jax.Array) -> jax.Array:
-            return layout.constrain(array.reshape(count, -1, *array.shape[1:]), None, "batch")
-
-        whole = hide_static(tree)
-        self.is_split = jax.tree.map(lambda array: array.shape[:1] == (rows,), whole)
-        self.arrays = jax.tree.map(lambda a, cut: split(a) if cut else a, whole, self.is_split)
-
-    def __getitem__(self, number: Any) -> Any:
-        return self.take(self.arrays, number)
-
-    def take(self, arrays: Any, number: Any) -> Any:
-        """One microbatch of `self.arrays`, or of a replica's part of them."""
-        taken = jax.tree.map(
-            lambda a, cut: a[number] if cut else a, hide_static(arrays), self.is_split
-        )
-        return show_static(taken)

@@ -33,7 +33,7 @@ def seed_from(key: jax.Array) -> jax.Array:
     return fold(jnp.arange(2, dtype=jnp.uint32), *words)
 
 
-def noise_factors(
+def coordinate_hashes(
     seed: jax.Array, rows: jax.Array, shape: tuple[int, ...]
 ) -> tuple[jax.Array, jax.Array]:
     """Hashes of all axes but the last, and of the last, for an array whose rows are `rows`."""
@@ -41,15 +41,17 @@ def noise_factors(
     return fold(seed[0], rows.reshape(-1, *[1] * (len(shape) - 1)), *middle), fold(seed[1], last)
 
 
-def keeps(line_noise: jax.Array, column_noise: jax.Array, rate: float) -> jax.Array:
+def keeps(line_hash: jax.Array, column_hash: jax.Array, rate: float) -> jax.Array:
     """The mask: true with probability `1 - rate`."""
-    return mix(line_noise ^ column_noise) >= np.uint32(min(round(rate * 2**32), 2**32 - 1))
+    return mix(line_hash ^ column_hash) >= np.uint32(min(round(rate * 2**32), 2**32 - 1))
 
 
 def normal(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     """Standard normal values. `jax.random.normal` takes several times as long to compile."""
     shape_with_rows = shape if len(shape) > 1 else (1, *shape)
-    lines, columns = noise_factors(seed_from(key), jnp.arange(shape_with_rows[0]), shape_with_rows)
+    lines, columns = coordinate_hashes(
+        seed_from(key), jnp.arange(shape_with_rows[0]), shape_with_rows
+    )
     uniform = ((mix(lines ^ columns) >> 9).astype(jnp.float32) + 0.5) / 2**22 - 1
     return (2**0.5 * jax.lax.erf_inv(uniform)).reshape(shape)
 

@@ -1,0 +1,75 @@
+"""What a parameter knows about itself. Its gradient and its optimizer's state inherit it."""
+
+import dataclasses
+from typing import Any, TypeVar
+
+from flax import nnx
+
+from jaxshard.text import ShownBriefly
+from jaxshard.trees import named_variables
+
+A = TypeVar("A", bound=Any)  # an array of NumPy's or JAX's
+LogicalAxes = tuple[str | None, ...]
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Description(ShownBriefly):
+    """Its shape, its place on a mesh, and its place in a checkpoint."""
+
+    shape: tuple[int, ...]  # without padding
+    axes: LogicalAxes | None = None  # None for a variable that is not ours to place
+    over_stages: bool = False  # it is a stack's, and so also split over the pipeline axis
+    trimmed: bool = False  # it is padded for that split alone, and read without the padding
+    # With `{}` for each number in its path, so that a stack's layers are described alike.
+    name: str | None = None
+    transposed: bool = False  # in files
+    # Its last axis holds `parts` projections side by side. Each of `groups` equal stretches of it
+    # has a share of every one, so that a tensor shard holds whole heads.
+    parts: int | None = None
+    groups: int = 1
+    resized: bool = False  # since it was loaded
+    all_names: frozenset[str] = frozenset()  # of the whole model, so that a filter can be checked
+
+    def __repr__(self) -> str:
+        return f"{self.name or 'unnamed'}, shape {self.shape}, axes {self.axes}"
+
+    def by_part(self, array: A) -> A:
+        """`[..., parts, features]`, whose last two axes, joined, are as in a checkpoint."""
+        grouped = array.reshape(*array.shape[:-1], self.groups, self.parts, -1)
+        return grouped.swapaxes(-2, -3).reshape(*array.shape[:-1], self.parts, -1)
+
+    def as_stored(self, array: A) -> A:
+        """The array in memory as the tensor in a file."""
+        array = array[tuple(map(slice, self.shape))]
+        array = self.by_part(array).reshape(self.shape) if self.groups > 1 else array
+        return array.T if self.transposed else array
+
+
+def described(variable: nnx.Variable) -> Description:
+    found = variable.get_metadata().get("description")
+    return found or Description(getattr(variable.get_value(), "shape", ()))
+
+
+def describe(variable: nnx.Variable, **changes: Any) -> None:
+    variable.set_metadata(description=dataclasses.replace(described(variable), **changes))
+
+
+def name_of(path: str, variable: nnx.Variable) -> str:
+    """A variable's name in a checkpoint. One that no table names goes by its path."""
+    numbers = [part for part in path.split(".") if part.isdecimal()]
+    name = described(variable).name
+    if name is None or name.count("{}") > len(numbers):  # or a layer, taken out of its stack
+        return path
+    return name.format(*numbers[len(numbers) - name.count("{}") :])
+
+
+def without_numbers(path: str) -> str:
+    return ".".join("{}" if part.isdecimal() else part for part in path.split("."))
+
+
+def inherit_names(new: Any, old: Any) -> None:
+    """Gives a module or a variable the names of the one whose place it takes."""
+    before = dict(named_variables([old]))
+    for path, variable in named_variables([new]):
+        if path in before and (was := described(before[path])).name is not None:
+            describe(variable, name=was.name, transposed=was.transposed, all_names=was.all_names)

@@ -1,0 +1,41 @@
+"""What the backward pass recomputes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+Policy = Callable[..., bool]
+Remat = bool | str | Policy | None
+
+# The layers give these names to their results, with `jax.ad_checkpoint.checkpoint_name`.
+_ATTENTION, _MLP = ("qkv", "attention", "attention_output"), ("mlp_hidden", "mlp_output")
+_KEPT = {
+    "block": ("attention",),
+    "attention": ("attention_output", *_MLP),
+    "mlp": _ATTENTION,
+    "selective": (*_ATTENTION, *_MLP),
+}
+_POLICIES = {
+    name: jax.checkpoint_policies.save_only_these_names(*kept) for name, kept in _KEPT.items()
+}
+
+
+def policy_of(remat: Remat) -> Policy | None:
+    """None if layers are not recomputed."""
+    if callable(remat):
+        return remat
+    if remat not in (None, False, True, *_POLICIES):
+        raise ValueError(
+            f"remat={remat!r}: choose False, True, a jax.checkpoint policy, 'block', 'selective', "
+            "'attention' or 'mlp'."
+        )
+    return _POLICIES.get("block" if remat is True else str(remat))
+
+
+def recomputed(function: Callable[..., Any], surely: bool = False) -> Callable[..., Any]:
+    """Keeps only a cheap function's arguments for the backward pass.
+
+    The compiler may keep a result all the same, unless `surely` puts a barrier in its way.
+    """
+    return jax.checkpoint(function, prevent_cse=surely)

@@ -1,0 +1,32 @@
+"""What the same mathematics is written differently for, by the device that runs it."""
+
+from typing import NamedTuple
+
+
+class Traits(NamedTuple):
+    """The defaults are an accelerator's."""
+
+    # Its products repack their right side at every call, and are slow with a transposed left.
+    repacks_operands: bool = False
+    has_16_bit_products: bool = True
+    # Fresh memory costs more than elementwise work, since each page of it faults.
+    slow_to_allocate: bool = False
+    copies_to_update: bool = False  # it fuses a cache's update into the reader, and copies for that
+    attention_side: int = 1024  # the longest of a blockwise tile
+    shortest_causal_side: int = 1024  # a tile on the diagonal is half wasted
+    attention_scores: int = 2**25  # in one tile
+
+
+_CPU = Traits(
+    repacks_operands=True,
+    has_16_bit_products=False,
+    slow_to_allocate=True,
+    copies_to_update=True,
+    attention_side=512,
+    shortest_causal_side=128,
+    attention_scores=2**19,  # so that they stay in the cache
+)
+
+
+def traits_of(platform: str) -> Traits:
+    return _CPU if platform == "cpu" else Traits()

@@ -1,0 +1,80 @@
+"""Running a step's microbatches one after another."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxshard.layers import dropout
+from jaxshard.layers.slots import is_trained
+from jaxshard.layers.stack import LayerStack
+from jaxshard.models.naming import WEIGHTS
+from jaxshard.parallel.microbatches import Microbatches
+from jaxshard.training.objective import Objective, Totals
+from jaxshard.training.replicas import Replicas
+
+
+class Feed(NamedTuple):
+    inputs: Microbatches  # for the model
+    batch: Microbatches  # for the objective
+    objective: Objective
+
+
+class Summed(NamedTuple):
+    totals: Totals
+    grads: list[nnx.State]
+    changed: nnx.State  # of the model's other variables
+
+
+@dataclasses.dataclass(frozen=True)
+class InTurn:
+    """Calls the whole model on each microbatch, under plain autodiff."""
+
+    count: int
+    prepared: bool  # the model is one of ours, and its inputs are checked already
+    in_stacks: int | None = None  # microbatches that each stack makes of a call's rows, as GPipe
+
+    def parts(self, model: nnx.Module, narrow: bool) -> list[nnx.Module]:
+        for _, module in nnx.iter_modules(model) if self.in_stacks else ():
+            if isinstance(module, LayerStack):
+                module.microbatches = self.in_stacks
+        return [model]
+
+    def run(self, model: nnx.Module, parts: list[Replicas], feed: Feed) -> Summed:
+        (replicas,) = parts
+        sites, _, state = replicas.rest.split(dropout.DropoutState, WEIGHTS, ...)
+
+        def loss(params: nnx.State, state: nnx.State, number: jax.Array) -> Any:
+            def call(model: Any, inputs: Any) -> Any:
+                if state:  # each microbatch hands it on to the next
+                    nnx.update(model, state)
+                output = model.run(inputs) if self.prepared else model(**inputs)
+                rest = nnx.state(model, nnx.Not(is_trained))
+                ran, _, after = rest.split(dropout.DropoutState, WEIGHTS, ...)
+                return (
+                    output,
+                    after,
+                    nnx.State({}) if self.prepared else dropout.with_steps_of(sites, ran),
+                )
+
+            output, *after = replicas.call(
+                call, params, number * feed.inputs.size, feed.inputs[number]
+            )
+            totals = feed.objective(output, feed.batch[number])
+            return totals.loss, (totals, *after)
+
+        def step(carry: Any, number: Any) -> Any:
+            gradient = jax.grad(loss, has_aux=True)
+            grads, (totals, state, stepped) = gradient(replicas.params, carry[1], number)
+            return (replicas.accumulate(carry[0], grads), state), (totals, stepped)
+
+        if self.count == 1:
+            (grads, state), (totals, stepped) = step((replicas.zero_grads(), state), 0)
+        else:
+            start, numbers = (replicas.zero_grads(), state), jnp.arange(self.count)
+            (grads, state), (totals, stepped) = jax.lax.scan(step, start, numbers)
+            totals = jax.tree.map(lambda each: each.sum(0), totals)
+            stepped = jax.tree.map(lambda each: each[-1], stepped)
+        return Summed(totals, [grads], nnx.merge_state(stepped, state))
