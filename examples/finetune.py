@@ -9,6 +9,7 @@ GPU with `srun` or `mpirun`, once on each host of a TPU pod, or anywhere with --
 
 import argparse
 import codecs
+import functools
 import math
 import os
 import re
@@ -129,11 +130,12 @@ def main(args: argparse.Namespace) -> None:
     optimizer = nnx.Optimizer(model, optax.chain(optax.clip_by_global_norm(1), adamw), wrt=wrt)
     optimizer = js.place(optimizer, mesh)
 
-    @nnx.jit(donate_argnums=(0, 1))
-    def step(model: Any, optimizer: nnx.Optimizer, batch: dict) -> jax.Array:
+    @functools.partial(jax.jit, donate_argnums=(0, 1), compiler_options=js.compiler_options(mesh))
+    def step(model: Any, optimizer: nnx.Optimizer, batch: dict) -> tuple[Any, Any, jax.Array]:
+        model, optimizer = nnx.clone(model), nnx.clone(optimizer)
         loss, grads = js.value_and_grad(model, batch, microbatches=args.microbatches, wrt=wrt)
         optimizer.update(model, grads)
-        return loss
+        return model, optimizer, loss
 
     random = np.random.default_rng(0)  # every process draws the same global batches
 
@@ -150,11 +152,12 @@ def main(args: argparse.Namespace) -> None:
         model.train()
 
     def train(done: int, checkpoints: js.Checkpoints | None = None) -> None:
+        nonlocal model, optimizer
         evaluate()
         for number in range(done + 1, args.steps + 1):
             started, is_last = time.perf_counter(), number == args.steps
-            loss = float(step(model, optimizer, draw_batch()))
-            seconds = time.perf_counter() - started
+            model, optimizer, loss = step(model, optimizer, draw_batch())
+            loss, seconds = float(loss), time.perf_counter() - started
             log(f"  step {number}: loss {loss:.9g}, {seconds:.1f} s", flush=True)
             if checkpoints and (number % args.save_every == 0 or is_last):
                 checkpoints.save(number, model, optimizer, extra=random.bit_generator.state)

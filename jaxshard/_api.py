@@ -40,6 +40,7 @@ from jaxshard.models.t5 import T5ForConditionalGeneration
 from jaxshard.overview import summary
 from jaxshard.parallel import Layout, Schedule
 from jaxshard.parallel.mesh import make_mesh, parse_mesh
+from jaxshard.parallel.options import compiler_options
 from jaxshard.parallel.placement import place, shard_batch, shardings
 from jaxshard.planning.planner import plan
 from jaxshard.training.filters import decay_mask, select
@@ -92,6 +93,7 @@ __all__ = [
     "T5ForConditionalGeneration",
     "VisionTransformer",
     "add_lora",
+    "compiler_options",
     "decay_mask",
     "drawing",
     "flash_attention",

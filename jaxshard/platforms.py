@@ -1,6 +1,8 @@
 """What the same mathematics is written differently for, by the device that runs it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import jax
 
 
 class Traits(NamedTuple):
@@ -30,3 +32,13 @@ _CPU = Traits(
 
 def traits_of(platform: str) -> Traits:
     return _CPU if platform == "cpu" else Traits()
+
+
+def memory_of(device: Any) -> float:
+    """Its bytes. A simulated device, or one that is only compiled for, counts as an H100."""
+    stats = (
+        device.memory_stats()
+        if isinstance(device, jax.Device) and device in jax.local_devices()
+        else None
+    )
+    return (stats or {}).get("bytes_limit", 80e9)

@@ -14,6 +14,7 @@ from jaxshard.attention.masks import KEY_MASKS, QUERY_MASKS, Masks, Settings
 from jaxshard.attention.tiles import Softmax
 
 T = TypeVar("T")
+_UNROLLED = 4  # steps, whose sums the compiler can then join, and whose exchanges it can hide
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Ring:
 
         softmax = Softmax.empty((q.shape[0], q.shape[2], q.shape[1], 1))
         start = (travelling, jnp.zeros(q.shape, jnp.float32), softmax)
-        (_, out, softmax), _ = lax.scan(step, start, length=self.size)
+        (_, out, softmax), _ = lax.scan(step, start, length=self.size, unroll=_UNROLLED)
         return self._gather(out.astype(q.dtype), 1), self._gather(softmax, 2)
 
     def backward(
@@ -71,7 +72,7 @@ class Ring:
             return (self._pass_on(carry[0]), dq, *self._pass_on((dk, dv))), None
 
         zeros = (jnp.zeros(array.shape, jnp.float32) for array in (q, k, v))
-        (_, *grads), _ = lax.scan(step, (travelling, *zeros), length=self.size)
+        (_, *grads), _ = lax.scan(step, (travelling, *zeros), length=self.size, unroll=_UNROLLED)
         dq, dk, dv = (self._gather(grad.astype(q.dtype), 1) for grad in grads)
         return dq, dk, dv, Masks()
 

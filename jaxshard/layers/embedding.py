@@ -73,10 +73,19 @@ class Embedding(Layer):
 
     @jit_arrays
     def _look_up(self, ids: jax.Array) -> jax.Array:
+        # Each FSDP shard looks up its columns for all the tokens, which are fewer than its rows.
+        stored = self.layout.storage_of(self.embedding) or ((), ())
+        table, columns = self.layout.pin(self.embedding[...], *stored), stored[1]
+        places = self.layout.dividing("batch", len(ids)) if ids.ndim else ()
+        places = [tuple(axis for axis in places if axis not in columns), *[()] * ids.ndim][
+            : ids.ndim
+        ]
         # Narrowed after the look-up: a frequent token's gradients must add up in the stored type.
-        rows = jnp.take(self.read(self.embedding, self.param_dtype), ids, axis=0, mode="clip")
+        rows = jnp.take(table, self.layout.pin(ids, *places) if columns else ids, 0, mode="clip")
+        rows = rows.astype(self.dtype)
+        rows = self.layout.pin(rows, *places, columns) if columns else rows
         valid = (ids >= 0) & (ids < self.num_embeddings)
-        rows = jnp.where(valid[..., None], rows.astype(self.dtype), jnp.nan)
+        rows = jnp.where(valid[..., None], rows, jnp.nan)
         return self.layout.constrain_features(rows, "sequence", None)
 
 

@@ -11,7 +11,7 @@ from flax import nnx
 
 from jaxshard.description import describe, described
 from jaxshard.layers.base import Initializer, Layer, LayerOptions, Normal
-from jaxshard.layers.products import project
+from jaxshard.layers.products import project, project_cast
 from jaxshard.layers.remat import recomputed
 
 # Rearranges one axis of a weight for use; attention pads its heads with it.
@@ -39,6 +39,8 @@ class Linear(Layer):
             `[..., parts, out_features]`.
         axes: The logical axes of the kernel's inputs and outputs.
     """
+
+    narrow: nnx.Param | None = None  # the kernel in the compute type, inside some steps
 
     def __init__(
         self,
@@ -89,16 +91,28 @@ class Linear(Layer):
         return self.adapter is not None and self.adapter.enabled
 
     def _project(self, x: jax.Array, hashes: Any, arrange: Arrange | None) -> jax.Array:
-        x = x.astype(self.dtype)
+        x, layout = x.astype(self.dtype), self.layout
+        fused = (None,) * (described(self.kernel).parts is not None)
+        # With the length first, its gather and scatter need no transposed copy of the activations.
+        turned = x.ndim == 3 and layout.axes("sequence") != layout.axes("length")
+
+        def placed(array: jax.Array, length: str, *features: str | None) -> jax.Array:
+            if turned:
+                return layout.constrain(array, length, "batch", *features)
+            return layout.constrain_features(array, length, *features)
+
+        rows = x.swapaxes(0, 1) if turned else x
         if self.in_axis or self.out_axis:
-            x = self.layout.constrain_features(x, "length", self.in_axis)
-        kernel = self._arranged(self.kernel, arrange)
-        y = project(x, kernel, self.layout)
-        fused = (None,) * (kernel.ndim - 2)
-        if self.out_axis is None:
-            y = self.layout.constrain_features(y, "sequence", *fused, None)
+            rows = placed(rows, "length", self.in_axis)
+        if self.narrow is None:
+            y = project(rows, self._arranged(self.kernel, arrange), layout)
         else:
-            y = self.layout.constrain_features(y, "length", *fused, self.out_axis)
+            # A gradient that is reduced at once travels in the compute type.
+            gradient_type = self.dtype if layout.axes("embed") else self.kernel.dtype
+            kernel = self._arranged(self.kernel, arrange, gradient_type)
+            y = project_cast(rows, kernel, self._arranged(self.narrow, arrange), layout)
+        y = placed(y, "sequence" if self.out_axis is None else "length", *fused, self.out_axis)
+        x, y = (rows.swapaxes(0, 1), y.swapaxes(0, 1)) if turned else (rows, y)
         for_inputs, for_outputs = (
             arrange if axis else None for axis in (self.in_axis, self.out_axis)
         )
@@ -112,9 +126,9 @@ class Linear(Layer):
             self.layout.constrain_features(y, "sequence", *fused, None) if self.gather_output else y
         )
 
-    def _arranged(self, parameter: Any, arrange: Arrange | None) -> jax.Array:
+    def _arranged(self, parameter: Any, arrange: Arrange | None, dtype: Any = None) -> jax.Array:
         """A weight for use, with `arrange` applied to the axis that the tensor axis splits."""
-        value, about = self.read(parameter), described(parameter)
+        value, about = self.read(parameter, dtype), described(parameter)
         axes = [None if axis == "embed" else axis for axis in about.axes or ()]
         if about.parts is not None:
             value, axes = about.by_part(value), [*axes[:-1], None, axes[-1]]
@@ -179,11 +193,10 @@ class RowParallelLinear(Linear):
         )
 
 
-def with_narrow_kernels(module: nnx.Module) -> nnx.Module:
-    """A copy whose matrices are in the compute type already. A subclass may read its own in any."""
-    copy = jax.tree.map(lambda array: array, module)
-    for _, part in nnx.iter_modules(copy):
-        if type(part) in (Linear, ColumnParallelLinear, RowParallelLinear):
-            linear: Any = part
-            linear.kernel.set_value(linear.kernel.get_value().astype(linear.dtype))
-    return copy
+def add_narrow_kernels(module: nnx.Module) -> None:
+    """Casts the matrices of a step's copy of a module once, for many products to read."""
+    for _, part in nnx.iter_modules(module):
+        if isinstance(part, Linear) and part.narrow is None and part.kernel.dtype != part.dtype:
+            value = jax.lax.stop_gradient(part.kernel.get_value()).astype(part.dtype)
+            narrow = nnx.Param(value, description=described(part.kernel))
+            part.narrow = nnx.data(part.layout.pin_variables(narrow))

@@ -1,4 +1,9 @@
-"""Cross-entropy over a split vocabulary, a chunk at a time, so that no logits are ever held."""
+"""Cross-entropy over a split vocabulary, a chunk at a time, so that the logits are never all held.
+
+The loss's sum makes its gradients while a chunk of tokens' logits exist: three products in all.
+The log-probabilities may be weighed in any way, so theirs take the logits again, by vocabulary.
+A step computes only the one that it uses.
+"""
 
 import dataclasses
 import functools
@@ -20,6 +25,7 @@ from jaxshard.trees import jit_arrays
 _CHUNK_LOGITS = 2**22  # a chunk's logits on one device, by default
 _NARROWEST_CHUNK = 1024  # below this the matrix products are inefficient
 _FEWEST_CHUNKS = 4
+_MOST_LOGITS = 2**28  # in a chunk of tokens
 
 
 class TokenLoss(Output):
@@ -45,7 +51,8 @@ def cross_entropy(
 
     Args:
         shift: Position `t` predicts `labels[t + 1]`, as in a causal language model.
-        chunk_size: Vocabulary rows that a device handles at a time.
+        chunk_size: Vocabulary rows that a device handles at a time. This takes the least memory,
+            and a third more arithmetic.
     """
     if not isinstance(head, VocabParallelEmbedding):
         raise TypeError(
@@ -73,13 +80,16 @@ def _cross_entropy(
     targets = pad_axis(labels[:, int(shift) :], 1, padded, constant_values=IGNORED)
     hidden = pad_axis(hidden, 1, padded)
     plan = _Plan(layout, layout.dividing("batch", len(labels)), head.num_embeddings, chunk_size)
-    log_probs = _log_probs(plan, hidden, head.head_table(), targets)
-    counted = targets != IGNORED
+    table, counted = head.head_table(), targets != IGNORED
+    log_probs = _log_probs(plan, hidden, table, targets)
     # Multiplied in, so that the gradients of a bad label are NaN as well.
     poison = jnp.where(counted & ((targets < 0) | (targets >= head.num_embeddings)), jnp.nan, 1)
     log_probs = jnp.where(counted, log_probs * poison, 0)
     aligned = jnp.pad(log_probs, ((0, 0), (int(shift), 0)))[:, :length]
-    return TokenLoss(token_log_probs=aligned, **loss_fields(-log_probs.sum(), counted.sum()))
+    total = -log_probs.sum()
+    if chunk_size is None:
+        total = _total(plan, hidden, table, targets, lax.stop_gradient(total)) * poison.mean()
+    return TokenLoss(token_log_probs=aligned, **loss_fields(total, counted.sum()))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,6 +104,11 @@ class _Plan:
         """Of arrays that go by token, and of the table."""
         tokens = partition(self.batch_axes, self.layout.axes("length"))
         return tokens, partition(self.layout.axes("vocab"))
+
+    @property
+    def partial_table(self) -> Any:
+        """The spec of a table's gradient, with a first axis for each shard of the tokens."""
+        return partition(self.batch_axes + self.layout.axes("length"), self.layout.axes("vocab"))
 
     def over_chunks(self, hidden: Any, table: Any, visit: Callable[..., Any], carry: Any) -> Any:
         """Calls `visit(carry, start, rows, logits, ids)` for each chunk of a table's shard."""
@@ -163,12 +178,68 @@ def _backward(plan: _Plan, saved: Any, cotangent: jax.Array) -> Any:
         zeros = tuple(jnp.zeros(array.shape, jnp.float32) for array in (flat, table))
         d_flat, d_table = plan.over_chunks(flat, table, visit, zeros)
         d_hidden = psum(d_flat * cotangent, plan.layout.axes("vocab")).reshape(hidden.shape)
-        d_table = psum(d_table, plan.batch_axes + plan.layout.axes("length"))
-        return d_hidden.astype(hidden.dtype), d_table.astype(table.dtype)
+        return d_hidden.astype(hidden.dtype), d_table.astype(table.dtype)[None]
 
     tokens, rows = plan.specs
-    run = plan.layout.per_shard(on_shard, (tokens, rows, tokens, tokens, tokens), (tokens, rows))
-    return *run(*saved, cotangent), None
+    specs = (tokens, rows, tokens, tokens, tokens), (tokens, plan.partial_table)
+    d_hidden, d_table = plan.layout.per_shard(on_shard, *specs)(*saved, cotangent)
+    return d_hidden, lax.reduce_sum(d_table, (0,)), None
 
 
 _log_probs.defvjp(_forward, _backward)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _total(plan: _Plan, hidden: Array, table: Array, targets: Array, value: Array) -> Array:
+    """The loss's sum, which is `value` unless it is differentiated."""
+    return value
+
+
+def _total_and_gradients(plan: _Plan, hidden: Any, table: Any, targets: Any, _: Any) -> Any:
+    axes = plan.layout.axes("vocab")
+
+    def on_shard(hidden: Array, table: Array, targets: Array) -> tuple[Array, Array, Array]:
+        first_id, tokens = lax.axis_index(axes) * len(table) if axes else 0, targets.size
+        columns = jnp.arange(len(table))[None]
+
+        def chunk(d_table: Array, part: tuple[Array, Array]) -> tuple[Array, Any]:
+            rows, wanted = part[0], part[1][:, None]
+            logits = jnp.einsum("te,ve->tv", rows, table, preferred_element_type=jnp.float32)
+            own = wanted - first_id
+            picked = jnp.where(columns == own, logits, 0).sum(1, keepdims=True)
+            logits = jnp.where(first_id + columns < plan.vocab_size, logits, -jnp.inf)
+            top = logits.max(1, keepdims=True)
+            top = lax.pmax(top, axes) if axes else top
+            mass, picked = psum(
+                jnp.stack([jnp.exp(logits - top).sum(1, keepdims=True), picked]), axes
+            )
+            error = jnp.exp(logits - (top + jnp.log(mass))) - (columns == own)
+            error = jnp.where(wanted == IGNORED, 0, error).astype(rows.dtype)
+            d_table += jnp.einsum("tv,te->ve", error, rows, preferred_element_type=jnp.float32)
+            d_rows = jnp.einsum("tv,ve->te", error, table, preferred_element_type=jnp.float32)
+            return d_table, (jnp.where(wanted == IGNORED, 0, top - picked + jnp.log(mass)), d_rows)
+
+        count = min(tokens, _FEWEST_CHUNKS)
+        while count < tokens and tokens * len(table) > count * _MOST_LOGITS:
+            count *= 2
+        padded = round_up(tokens, count)
+        rows = pad_axis(hidden.reshape(tokens, -1), 0, padded).reshape(count, padded // count, -1)
+        wanted = pad_axis(targets.ravel(), 0, padded, constant_values=IGNORED).reshape(count, -1)
+        zeros = jnp.zeros(table.shape, jnp.float32)
+        d_table, (losses, d_rows) = lax.scan(chunk, zeros, (rows, wanted))
+        d_hidden = psum(d_rows.reshape(padded, -1)[:tokens], axes).reshape(hidden.shape)
+        return losses.ravel()[:tokens].reshape(targets.shape), d_hidden, d_table[None]
+
+    tokens, rows = plan.specs
+    specs = (tokens, rows, tokens), (tokens, tokens, plan.partial_table)
+    losses, *gradients = plan.layout.per_shard(on_shard, *specs)(hidden, table, targets)
+    return losses.sum(), (*gradients, jnp.zeros((), table.dtype))
+
+
+def _scaled(plan: _Plan, saved: Any, cotangent: Array) -> Any:
+    *gradients, like = saved
+    d_hidden, d_table = ((cotangent * each).astype(like.dtype) for each in gradients)
+    return d_hidden, lax.reduce_sum(d_table, (0,)), None, None
+
+
+_total.defvjp(_total_and_gradients, _scaled)

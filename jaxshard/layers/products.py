@@ -1,5 +1,6 @@
 """A layer's matrix products, arranged for the device that runs them."""
 
+import functools
 import math
 from typing import Any
 
@@ -36,6 +37,29 @@ def project(x: jax.Array, kernel: jax.Array, layout: Layout) -> jax.Array:
         return jnp.tensordot(x, kernel, 1)
     matrix = kernel if layout.axes("heads") or layout.axes("mlp") else lax.collapse(kernel, 1)
     return _as_matrices(x, matrix).reshape(*x.shape[:-1], *kernel.shape[1:])
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
+def project_cast(x: jax.Array, kernel: jax.Array, narrow: jax.Array, layout: Layout) -> jax.Array:
+    """`project` that reads `narrow`, and makes the gradient of `kernel` in its own type.
+
+    A GPU then adds that to a running total inside the product.
+    """
+    return project(x, narrow, layout)
+
+
+def _cast_forward(x: Any, kernel: Any, narrow: Any, layout: Layout) -> Any:
+    return project(x, narrow, layout), (x, narrow, jnp.zeros((), kernel.dtype))
+
+
+def _cast_backward(_: Layout, saved: Any, dy: jax.Array) -> Any:
+    x, narrow, like = saved
+    rows = (tuple(range(x.ndim - 1)),) * 2
+    dx = jnp.tensordot(dy, jnp.moveaxis(narrow, 0, -1), narrow.ndim - 1)
+    return dx, jnp.tensordot(x, dy, rows, preferred_element_type=like.dtype), None
+
+
+project_cast.defvjp(_cast_forward, _cast_backward)
 
 
 @jax.custom_jvp

@@ -16,9 +16,21 @@ _KEPT = {
     "mlp": _ATTENTION,
     "selective": (*_ATTENTION, *_MLP),
 }
-_POLICIES = {
-    name: jax.checkpoint_policies.save_only_these_names(*kept) for name, kept in _KEPT.items()
-}
+
+
+def _keeping(names: tuple[str, ...]) -> Policy:
+    named = jax.checkpoint_policies.save_only_these_names(*names)
+
+    def policy(primitive: Any, *arrays: Any, **settings: Any) -> bool:
+        is_cudnn = primitive.name.startswith(
+            "dot_product_attention_fwd"
+        )  # whose results we cannot name
+        return (is_cudnn and "attention" in names) or named(primitive, *arrays, **settings)
+
+    return policy
+
+
+_POLICIES = {name: _keeping(kept) for name, kept in _KEPT.items()}
 
 
 def policy_of(remat: Remat) -> Policy | None:

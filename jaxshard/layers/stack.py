@@ -11,10 +11,10 @@ from flax import nnx
 from jaxshard.description import describe, described, inherit_names
 from jaxshard.layers import dropout, slots
 from jaxshard.layers.contract import Sums
-from jaxshard.layers.linear import Linear, with_narrow_kernels
+from jaxshard.layers.linear import Linear, add_narrow_kernels
 from jaxshard.layers.remat import Remat, policy_of
 from jaxshard.layers.slots import Arguments, Gathered, Hidden, Manner, PerLayer, Slot
-from jaxshard.layers.stages import Stages, run_gpipe
+from jaxshard.layers.stages import Stages, joined, run_gpipe
 from jaxshard.parallel.layout import Layout, MeshLike
 from jaxshard.parallel.microbatches import Microbatches
 from jaxshard.trees import jit_arrays, named_variables
@@ -71,6 +71,7 @@ class LayerStack(nnx.Module):
                 f"A list of {self.period} builders cannot repeat to {num_layers} layers."
             )
         self.microbatches: int | None = None  # None: one, or on a pipeline a good number
+        self.strands = 1  # a step sets more, if it knows that rows are independent
         streams = {name: stream() for name, stream in rngs.items()}
         compiled = [_compiled(builder, self.layout) for builder in builders]
         self.layers = nnx.List(compiled[k % self.period](streams, k) for k in range(num_layers))
@@ -126,6 +127,8 @@ class LayerStack(nnx.Module):
             hidden, sums, gathered = self._pipelined(hidden, (args, kwargs), keep_layer_inputs)
         elif self.scan_layers:
             hidden, sums, gathered = self._scanned(hidden, (args, kwargs), manner)
+        elif self.strands > 1:
+            hidden, sums, gathered = self._in_strands(hidden, (args, kwargs), manner)
         else:  # outside jit too, each kind of layer is compiled once
             hidden, sums, gathered = slots.run_slots([self.slots()], hidden, (args, kwargs), manner)
         inputs, extras, states = zip(*gathered, strict=True)
@@ -148,15 +151,31 @@ class LayerStack(nnx.Module):
             if state:
                 nnx.update(layer, nnx.pure(self.layout.pin_variables(state)))
 
-    def stages(self, narrow: bool, remat: Remat = None) -> Stages:
+    def stages(self, remat: Remat = None) -> Stages:
         manner = Manner(self.layout, policy_of(self.remat or remat), self.scan_layers)
-        return Stages(list(self), dict(self.per_layer), self.period, manner, narrow)
+        return Stages(list(self), dict(self.per_layer), self.period, manner)
+
+    def _in_strands(
+        self, hidden: Hidden, arguments: Arguments, manner: Manner
+    ) -> tuple[Hidden, Sums, list[Gathered]]:
+        """Parts of the batch go apart, so that one's exchanges hide behind another's products."""
+        local = len(hidden) // self.layout.count(self.layout.dividing("batch", len(hidden)))
+        count = max(n for n in range(1, self.strands + 1) if local % n == 0)
+        cut = Microbatches(arguments, len(hidden), count, self.layout, strided=True)
+        results = [
+            slots.run_slots([dropout.for_rows(self.slots(), *cut.rows_of(n))], part, cut[n], manner)
+            for n, part in enumerate(cut.split(hidden, "sequence"))
+        ]
+        hidden, sums, gathered = jax.tree.map(lambda *parts: jnp.stack(parts), *results)
+        total = jax.tree.map(lambda each: each.sum(0), sums)
+        return cut.join(hidden), total, jax.tree.map(lambda each: joined(each, cut), gathered)
 
     @jit_arrays
     def _scanned(
         self, hidden: Hidden, arguments: Arguments, manner: Manner
     ) -> tuple[Hidden, Sums, list[Gathered]]:
-        layers, own = [*map(with_narrow_kernels, self)], dict(self.per_layer)
+        add_narrow_kernels(self)
+        layers, own = list(self), dict(self.per_layer)
         numbers = slots.arrange(layers, np.arange(len(self) // self.period), self.period, True)
         runs = [[slots.stacked(layers, own, n, self.layout) for n in run] for run in numbers]
         hidden, sums, gathered = slots.run_slots(runs, hidden, arguments, manner)
@@ -172,7 +191,7 @@ class LayerStack(nnx.Module):
             local = rows // self.layout.count(self.layout.dividing("batch", rows))
             count = max(n for n in range(1, 4 * self.layout.size("layers") + 1) if local % n == 0)
         cut = Microbatches(arguments, rows, count, self.layout, strided=True)
-        return run_gpipe(self.stages, hidden, cut, keep_inputs)
+        return run_gpipe(self.stages(), hidden, cut, keep_inputs)
 
 
 def _compiled(make_layer: Builder, layout: Layout) -> Callable[..., nnx.Module]:

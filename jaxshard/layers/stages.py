@@ -13,7 +13,7 @@ from jaxtyping import Array, Shaped
 from jaxshard.description import described
 from jaxshard.layers import dropout, slots
 from jaxshard.layers.contract import Sums, own_state
-from jaxshard.layers.linear import Linear, with_narrow_kernels
+from jaxshard.layers.linear import Linear, add_narrow_kernels
 from jaxshard.layers.slots import Arguments, Gathered, Hidden, Manner, PerLayer
 from jaxshard.parallel.microbatches import Microbatches
 from jaxshard.parallel.pipeline import run_forward
@@ -24,7 +24,7 @@ from jaxshard.trees import Static
 class Stages(nnx.Module):
     """Slots whose arrays are `[stages, chunks, ...]`, split over the pipeline axis.
 
-    With `narrow`, matrices are cast to the compute type before they move.
+    Matrices are cast before they move. The compiler drops the stored ones, which nothing reads.
     """
 
     def __init__(
@@ -33,11 +33,12 @@ class Stages(nnx.Module):
         per_layer: PerLayer,
         period: int,
         manner: Manner,
-        narrow: bool,
     ) -> None:
         self.layout, self.policy, self.scanned = manner.layout, manner.policy, manner.scanned
         shape = (self.layout.size("layers"), self.layout.pipeline_chunks)
-        layers = _with_the_same_adapters([*map(with_narrow_kernels, layers)] if narrow else layers)
+        layers = _with_the_same_adapters(layers)
+        for layer in layers:
+            add_narrow_kernels(layer)
         repeats = np.reshape(layer_slots(len(layers) // period, *shape), (*shape, -1))
         numbers = slots.arrange(layers, repeats, period, self.scanned)
         self.tables = Static(tuple(tuple((n.shape, *n.flat) for n in run) for run in numbers))
@@ -96,11 +97,10 @@ class Stages(nnx.Module):
 
 
 def run_gpipe(
-    stages_of: Callable[[bool], Stages], hidden: Hidden, arguments: Microbatches, keep_inputs: bool
+    stages: Stages, hidden: Hidden, arguments: Microbatches, keep_inputs: bool
 ) -> tuple[Hidden, Sums, list[Gathered]]:
     """The result is by layer. Microbatches are recomputed, so even one stage saves memory."""
-    stored, narrow = stages_of(False), stages_of(True)
-    layout, count = stored.layout, arguments.count
+    layout, count = stages.layout, arguments.count
 
     def stage(chunk: Stages, work: Work, hidden: Hidden, state: Any) -> Any:
         number = jnp.maximum(work.microbatch, 0)  # an idle stage needs masks that it can read
@@ -110,43 +110,34 @@ def run_gpipe(
         return hidden, state, (sums, gathered)
 
     def tick(hidden: jax.Array, state: Any, work: Work) -> Any:
-        stages = jax.tree.map(_standing_in, stored, jax.lax.stop_gradient(narrow))
         return stages.on_each(stage, work, hidden, state)
 
     schedule = Schedule("gpipe", layout.size("layers"), count, layout.pipeline_chunks)
     inputs = arguments.split(hidden, "sequence")
-    hidden, state, (sums, gathered) = run_forward(schedule, layout, tick, inputs, stored.state())
+    hidden, state, (sums, gathered) = run_forward(schedule, layout, tick, inputs, stages.state())
 
-    def joined(array: Shaped[Array, "microbatches ..."]) -> jax.Array:
-        if array.ndim == 1:  # a scalar has no rows to join, so it counts as a sum
-            return array.sum()
-        if array.shape[1] != arguments.size:
-            raise ValueError(
-                f"A layer returned an array of shape {array.shape[1:]} for {arguments.size} rows, "
-                "so microbatches cannot join it. Return it in a js.layers.Sums."
-            )
-        return arguments.join(array)
-
-    slots_first = jax.tree.map(lambda a: jnp.moveaxis(a, 0, 2 + stored.scanned), gathered)
-    gathered = zip(stored.by_layer(slots_first), stored.by_layer(state), strict=True)
+    slots_first = jax.tree.map(lambda a: jnp.moveaxis(a, 0, 2 + stages.scanned), gathered)
+    gathered = zip(stages.by_layer(slots_first), stages.by_layer(state), strict=True)
     return (
         layout.constrain(arguments.join(hidden), "batch", "sequence"),
         jax.tree.map(lambda each: each.sum((0, 1, 2)), sums),
-        [jax.tree.map(joined, each)._replace(state=own) for each, own in gathered],
+        [
+            jax.tree.map(lambda a: joined(a, arguments), each)._replace(state=own)
+            for each, own in gathered
+        ],
     )
 
 
-def _standing_in(stored: jax.Array, narrow: jax.Array) -> jax.Array:
-    """`narrow`, whose gradient goes to `stored`, and so adds up over ticks in the stored type."""
-    return stored if stored.dtype == narrow.dtype else _cast_already(stored, narrow)
-
-
-@jax.custom_jvp
-def _cast_already(stored: jax.Array, narrow: jax.Array) -> jax.Array:
-    return narrow
-
-
-_cast_already.defjvps(lambda tangent, narrow, *_: tangent.astype(narrow.dtype), None)
+def joined(array: Shaped[Array, "microbatches ..."], cut: Microbatches) -> jax.Array:
+    """What a layer returned for each microbatch, for the whole batch."""
+    if array.ndim == 1:  # a scalar has no rows to join, so it counts as a sum
+        return array.sum()
+    if array.shape[1] != cut.size:
+        raise ValueError(
+            f"A layer returned an array of shape {array.shape[1:]} for {cut.size} rows, so "
+            "microbatches cannot join it. Return it in a js.layers.Sums."
+        )
+    return cut.join(array)
 
 
 def _with_the_same_adapters(layers: list[nnx.Module]) -> list[nnx.Module]:

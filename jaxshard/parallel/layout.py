@@ -26,7 +26,7 @@ Rules = Mapping[str, str | Sequence[str] | None]
 DEFAULT_RULES: dict[str, MeshAxes] = {
     "batch": ("data", "fsdp"),
     "length": ("context",),
-    "embed": ("fsdp",),  # weights as stored; they are gathered for use
+    "embed": ("fsdp", "context"),  # weights as stored; they are gathered for use
     "heads": ("tensor",),
     "mlp": ("tensor",),
     "vocab": ("pipeline", "tensor"),

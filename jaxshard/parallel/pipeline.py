@@ -181,7 +181,12 @@ def run_forward_backward(
     ring = jax.tree.map(lambda a: jnp.zeros((a.shape[0], places, *a.shape[1:]), a.dtype), residuals)
     carry = _Carry(on.zeros(one), on.zeros(one), ring, state, *grads, totals)
     ticks = np.arange(schedule.ticks, dtype=np.int32)
-    rows = (ticks, schedule.forward, schedule.backward, schedule.waits)
+    # An idle backward pass takes the last forward pass's residuals and chunk. They go together, so
+    # its zero cotangent gives zeros, and never NaN.
+    latest, idles = np.minimum(ticks, schedule.span - 1), schedule.backward.microbatch < 0
+    chunks = np.where(idles, schedule.forward.chunk[latest], schedule.backward.chunk)
+    waits = np.where(idles, (ticks - latest)[:, None], schedule.waits)
+    rows = (ticks, schedule.forward, schedule.backward._replace(chunk=chunks), waits)
     for forwards, backwards, phase in (
         (True, False, ticks[: schedule.backward_start]),
         (True, True, ticks[schedule.backward_start : schedule.span]),

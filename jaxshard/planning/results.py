@@ -90,16 +90,19 @@ class Candidate:
             adapters = f"rank={work.lora}, alpha={2 * work.lora}, rngs=nnx.Rngs(0)"
             lines.append(f"js.add_lora(model, {adapters})")
         options = f", microbatches={choice.microbatches}" * (choice.microbatches > 1)
+        options += f", gather_once={choice.gather_once}" * (
+            min(choice.fsdp, choice.microbatches) > 1
+        )
         options += ", wrt=nnx.LoRAParam" * bool(work.lora)
         options += ", loss_fn=loss_fn" * (not self.has_loss)
         lines.append(
-            "# In a step that donates model and optimizer, as @nnx.jit(donate_argnums=(0, 1)):"
+            "# Under jax.jit(donate_argnums=(0, 1), compiler_options=js.compiler_options(mesh)):"
         )
         lines.append(f"loss, grads = js.value_and_grad(model, batch{options})")
         return "\n".join(lines)
 
     def to_dict(self) -> dict[str, Any]:
-        options = ("microbatches", "remat", "sequence_parallel")
+        options = ("microbatches", "remat", "sequence_parallel", "gather_once")
         chosen = {"mesh": self.mesh} | {name: getattr(self.choice, name) for name in options}
         return chosen | {name: getattr(self, name) for name in _FIGURES}
 

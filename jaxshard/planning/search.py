@@ -85,11 +85,12 @@ def _options(workload: Workload, sizes: dict[str, Any]) -> list[Choice]:
     rows, left_over = divmod(workload.batch, on.data * on.fsdp)
     counts = [] if left_over else _divisors(rows)
     return [
-        Choice(**sizes, microbatches=count, remat=remat, sequence_parallel=split)
+        Choice(**sizes, microbatches=count, remat=remat, sequence_parallel=split, gather_once=once)
         for count in counts
         if workload.microbatches in (None, count)
         for remat in ([False, True] if workload.remat is None else [workload.remat])
         for split in ([False, True] if on.tensor > 1 else [False])
+        for once in ([False, True] if on.fsdp > 1 and count > 1 else [False])
     ]
 
 
@@ -103,28 +104,30 @@ def _layers(stack: Stack, on: Choice) -> int:
 
 
 def _memory(workload: Workload, model: Outline, on: Choice) -> float:
-    shards = on.fsdp * on.pipeline * on.tensor
-    # Adam's two moments and the gradients, which are held twice while they are accumulated.
-    per_trained = 16 if on.microbatches > 1 or on.pipeline > 1 else 12
+    shards = on.fsdp * on.context * on.pipeline * on.tensor
     per_weight = jnp.dtype(workload.param_dtype).itemsize
-    total = (per_weight * model.parameters + per_trained * model.trained) / shards
+    total = (per_weight * model.parameters + 12 * model.trained) / shards  # gradients and Adam
+    if on.microbatches > 1 or on.pipeline > 1:  # 16-bit copies, and the gradients' running totals
+        total += (2 * model.parameters + 4 * model.trained) / shards * on.fsdp**on.gather_once
     outside = model.parameters - sum(stack.parameters for stack in model.stacks)
     total += 4 * max(outside, 0) / (on.pipeline * on.tensor)  # gathered tables, their gradients
     for stack in model.stacks:
         layers, weights = _layers(stack, on), stack.parameters / stack.layers / on.tensor
         stream = 2 * stack.width / (on.tensor if on.sequence_parallel else 1)
         inside = 10 * stream + 4 * weights / stack.width
-        kept = {False: inside, "attention": 0.8 * inside, "mlp": 0.5 * inside}.get(on.remat, stream)
-        waiting = (2 * on.pipeline + 4) * stream
-        total += _tokens(workload, stack, on) * (layers * kept + inside + waiting) + 6 * weights
-        if on.fsdp == 1 and on.remat in (False, "attention", "mlp"):
+        shares = {False: 1, "attention": 0.6, "selective": 0.7, "mlp": 0.3}
+        share = shares.get(on.remat or ("selective" if on.pipeline > 1 else False))
+        kept = stream + 2 * stack.width / on.tensor if share is None else share * inside
+        waiting = layers * (2 * on.pipeline - 1) * kept
+        total += _tokens(workload, stack, on) * (waiting + inside + 6 * stream) + 6 * weights
+        if on.fsdp * on.context * on.pipeline * on.microbatches == 1 and not on.remat:
             total += 2 * layers * weights  # bfloat16 copies, kept for the backward pass
     return total
 
 
 def _seconds(workload: Workload, model: Outline, on: Choice) -> float:
     gpu, ticks = GPUS[workload.gpu], on.microbatches + on.pipeline - 1
-    forwards = 1 + bool(on.remat) + (on.pipeline > 1)
+    forwards = 1 + (on.remat not in (False, "selective"))
     trained_share = model.trained / model.parameters
 
     def ring(axis: str, size: float) -> float:
@@ -135,8 +138,11 @@ def _seconds(workload: Workload, model: Outline, on: Choice) -> float:
 
     held = model.parameters / (on.pipeline * on.tensor)
     trained = trained_share * held / on.fsdp
-    tick = ring("fsdp", 2 * held * (forwards + 1 + trained_share)) + ring("context", 4 * trained)
-    tick += (2 * held * (forwards + 1) + 12 * trained) / gpu.memory_bandwidth
+    gathered = 2 * held * (2 + trained_share)  # forward, backward, and the gradients
+    tick = ring("context", gathered) + (not on.gather_once) * ring("fsdp", gathered / on.context)
+    tick += 2 * held * (forwards + 1) / gpu.memory_bandwidth
+    once = ring("data", 8 * trained) + ring("pipeline", 6 * held / on.fsdp)
+    once += on.gather_once * ring("fsdp", 6 * held)
     for stack in model.stacks:
         tokens, layers = _tokens(workload, stack, on), _layers(stack, on)
         padded = round_up(stack.heads, on.tensor) / stack.heads
@@ -148,4 +154,4 @@ def _seconds(workload: Workload, model: Outline, on: Choice) -> float:
         tick += ring("tensor", 4 * (forwards + 1) * layers * stream) + ring("pipeline", 16 * stream)
         keys = 2 * stream * on.context * max(stack.kv_heads / on.tensor, 1) / stack.heads
         tick += ring("context", (forwards + 3) * layers * keys)
-    return ticks * tick + ring("data", 8 * trained)
+    return ticks * tick + once

@@ -3,7 +3,7 @@
 import functools
 import importlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -82,6 +82,7 @@ class TrainStep:
 
     def traced(self) -> Any:
         options: Any = {"microbatches": self.choice.microbatches, "wrt": self.wrt}
+        options["gather_once"] = self.choice.gather_once
         options["loss_fn"] = None if self.has_loss else _stand_in_loss
 
         def step(model: Any, optimizer: Any, batch: Any) -> Any:
@@ -95,9 +96,9 @@ class TrainStep:
             return jitted.trace(self.model, self.optimizer, self.batch)
 
 
-def compile_quickly(lowered: Any) -> Any:
+def compile_quickly(lowered: Any, options: Mapping[str, Any] | None = None) -> Any:
     # Matrix products go to cuBLAS: generating them is slow, and changes no collective.
-    return lowered.compile({"xla_gpu_enable_triton_gemm": False})
+    return lowered.compile({**(options or {}), "xla_gpu_enable_triton_gemm": False})
 
 
 def _stand_in_loss(output: Any, _: Any) -> tuple[Any, int]:

@@ -65,6 +65,7 @@ class Choice:
     microbatches: int = 1
     remat: bool | str = False
     sequence_parallel: bool = False
+    gather_once: bool = False
 
     @property
     def sizes(self) -> dict[str, int]:

@@ -8,6 +8,7 @@ import jax
 from flax import nnx
 
 from jaxshard.arrays import as_arrays
+from jaxshard.attention.backends import target_device
 from jaxshard.layers import dropout
 from jaxshard.layers.outputs import mean_of
 from jaxshard.layers.precision import warn_16_bits
@@ -16,12 +17,15 @@ from jaxshard.models.base import PretrainedModel, SingleStack, changing_state
 from jaxshard.parallel.layout import Layout, MeshAxes
 from jaxshard.parallel.microbatches import Microbatches
 from jaxshard.parallel.schedule import Schedule
+from jaxshard.platforms import memory_of
 from jaxshard.training.in_turn import Feed, InTurn
 from jaxshard.training.objective import Objective
 from jaxshard.training.one_f_one_b import OneFOneB
 from jaxshard.training.replicas import Replicas
 from jaxshard.training.rows import check_rows
 from jaxshard.trees import Static, jit_arrays, named_variables
+
+_STRANDS = 2  # four hide no more, and take twice as long to compile
 
 
 class _Plan(NamedTuple):
@@ -46,6 +50,7 @@ def value_and_grad(
     has_aux: bool = False,
     wrt: Any = nnx.Param,
     rngs: nnx.Rngs | jax.Array | None = None,
+    gather_once: bool | None = None,
 ) -> tuple[Any, nnx.State]:
     """The mean loss of `model(**batch)` and its gradients, for `nnx.Optimizer.update`.
 
@@ -60,6 +65,9 @@ def value_and_grad(
             `((loss, summed metrics), grads)`.
         wrt: An NNX filter, such as `js.select(...)`, for the variables to differentiate.
         rngs: The dropout key for this call. The model's own random state stays as it is.
+        gather_once: With FSDP and several microbatches, gathers the weights and reduces the
+            gradients once a step, and holds both whole meanwhile. By default it does so if they
+            take no more than a quarter of a device's memory.
     """
     if has_aux and loss_fn is None:
         raise ValueError("has_aux=True needs a loss_fn that returns (sum, count, metrics).")
@@ -71,10 +79,13 @@ def value_and_grad(
         inputs = {**(getattr(model, "whole_batch_loss", None) or {}), **inputs}
     prepared = isinstance(model, PretrainedModel) and model.has_standard_call()
     inputs = model.prepare(**inputs) if prepared else inputs  # type: ignore[attr-defined]
-    runner, replica_axes = _choose(model, inputs, prepared, pipeline, layout)
+    runner, apart = _choose(model, inputs, prepared, pipeline)
     parts: Any = nnx.split(model if rngs is None else dropout.reseeded(model, rngs), wrt, ...)
     graphdef, params, rest = parts
     _check_trainable(params, rest, wrt)
+    replica_axes = (
+        _replica_axes(layout, params, rest, runner.count > 1 and gather_once) if apart else ()
+    )
     objective = Objective(loss_fn, has_aux, in_pieces=runner.count > 1)
     plan = _Plan(graphdef, layout, replica_axes, rows, runner, objective)
     # A loss_fn may close over values that have changed, so its compilation is never reused.
@@ -93,22 +104,20 @@ def _step(static: Static, params: nnx.State, rest: nnx.State, inputs: Any, batch
     """Split, run a schedule, reduce."""
     graphdef, layout, replica_axes, rows, runner, objective = static.value
 
-    def split(params: nnx.State, narrow: bool) -> list[nnx.Module]:
+    def split(params: nnx.State) -> list[nnx.Module]:
         marked = jax.tree.map(lambda array: array, params)
         for _, variable in named_variables(marked):
             variable.set_metadata(TRAINED, True)
-        return runner.parts(nnx.merge(graphdef, marked, rest, copy=True), narrow)
+        return runner.parts(nnx.merge(graphdef, marked, rest, copy=True))
 
-    parts = [Replicas(part, layout, replica_axes) for part in split(params, narrow=True)]
+    parts = [Replicas(part, layout, replica_axes) for part in split(params)]
     inputs, batch = (Microbatches(each, rows, runner.count, layout) for each in (inputs, batch))
     feed = Feed(inputs, batch, objective)
 
     totals, grads, changed = runner.run(nnx.merge(graphdef, params, rest, copy=True), parts, feed)
 
-    # The gradients go back the way that the parameters came, but in the stored type.
-    stored, pull_back = jax.vjp(
-        lambda p: [nnx.state(x, is_trained) for x in split(p, False)], params
-    )
+    # The gradients go back the way that the parameters came.
+    stored, pull_back = jax.vjp(lambda p: [nnx.state(x, is_trained) for x in split(p)], params)
     sums = [part.summed(each) for part, each in zip(parts, grads, strict=True)]
     means = jax.tree.map(
         lambda g, like: mean_of(g, totals.counted).astype(like.dtype), sums, stored
@@ -121,24 +130,39 @@ _compiled_step = jit_arrays(_step)
 
 
 def _choose(
-    model: Any, inputs: Any, prepared: bool, pipeline: Schedule, layout: Layout
-) -> tuple[InTurn | OneFOneB, MeshAxes]:
-    """How the microbatches run, and the mesh axes over which replicas can run apart."""
+    model: Any, inputs: Any, prepared: bool, pipeline: Schedule
+) -> tuple[InTurn | OneFOneB, bool]:
+    """How the microbatches run, and whether replicas can run apart."""
     parts, state = (
         (part for _, part in nnx.iter_modules(model)),
         jax.tree.leaves(changing_state(model)),
     )
     coupled = any(getattr(part, "whole_batch_loss", None) is not None for part in parts)
     # Only rows that are known to be independent, and that share no state, can.
-    axes = layout.replica_axes if prepared and not coupled and not state else ()
+    apart = prepared and not coupled and not state
     if pipeline.stages == 1 and not coupled:
-        return InTurn(pipeline.microbatches, prepared), axes
+        exchanges = apart and model.layout.axes("sequence") != model.layout.axes("length")
+        return InTurn(pipeline.microbatches, prepared, strands=_STRANDS if exchanges else 1), apart
     cuts = prepared and not coupled and isinstance(model, SingleStack) and model.can_cut(inputs)
     # The embedding is recomputed, which it could not be if it had state.
     cuts = cuts and len(state) == len(jax.tree.leaves(changing_state(model.get_stack())))
     if cuts and pipeline.name != "gpipe":
-        return OneFOneB(pipeline), axes
-    return InTurn(1, prepared, in_stacks=pipeline.microbatches), axes
+        return OneFOneB(pipeline), apart
+    return InTurn(1, prepared, in_stacks=pipeline.microbatches), apart
+
+
+def _replica_axes(
+    layout: Layout, params: nnx.State, rest: nnx.State, gather_once: bool | None
+) -> MeshAxes:
+    """The FSDP axis is one of them if the weights are gathered once."""
+    if gather_once is None and layout.axes("batch") != layout.replica_axes:
+        # A 16-bit copy of each weight, and float32 gradients.
+        needed = sum(
+            n * a.size for n, each in ((6, params), (2, rest)) for a in jax.tree.leaves(each)
+        )
+        shards = layout.size("layers") * layout.size("mlp") * layout.size("length")
+        gather_once = needed / shards <= memory_of(target_device(layout)) / 4
+    return layout.axes("batch") if gather_once else layout.replica_axes
 
 
 def _layout_of(model: nnx.Module) -> Layout:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxshard.layers import dropout
+from jaxshard.layers.linear import add_narrow_kernels
 from jaxshard.layers.slots import is_trained
 from jaxshard.layers.stack import LayerStack
 from jaxshard.models.naming import WEIGHTS
@@ -35,11 +36,17 @@ class InTurn:
     count: int
     prepared: bool  # the model is one of ours, and its inputs are checked already
     in_stacks: int | None = None  # microbatches that each stack makes of a call's rows, as GPipe
+    strands: int = 1  # the most parts of a call's rows that go through a stack side by side
 
-    def parts(self, model: nnx.Module, narrow: bool) -> list[nnx.Module]:
-        for _, module in nnx.iter_modules(model) if self.in_stacks else ():
+    def parts(self, model: nnx.Module) -> list[nnx.Module]:
+        if self.count > 1:
+            add_narrow_kernels(model)
+        for _, module in nnx.iter_modules(model):
             if isinstance(module, LayerStack):
-                module.microbatches = self.in_stacks
+                module.microbatches, module.strands = (
+                    self.in_stacks or module.microbatches,
+                    self.strands,
+                )
         return [model]
 
     def run(self, model: nnx.Module, parts: list[Replicas], feed: Feed) -> Summed:

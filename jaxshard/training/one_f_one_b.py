@@ -32,11 +32,11 @@ class OneFOneB:
     def count(self) -> int:
         return self.schedule.microbatches
 
-    def parts(self, model: SingleStack, narrow: bool) -> list[nnx.Module]:
+    def parts(self, model: SingleStack) -> list[nnx.Module]:
         """The model without its layers, and those on their stages."""
         stack = model.get_stack()
         # A stage holds several microbatches' residuals, so it never keeps those that are cheap.
-        stages = stack.stages(narrow, remat="selective")
+        stages = stack.stages(remat="selective")
         stack.layers = nnx.List()
         return [model, stages]
 
@@ -130,8 +130,6 @@ class _Passes:
             held = [*jax.tree.leaves(chunk), *_from_row(residuals)]
             pull_back = jax.tree.unflatten(self._structure, [held[place] for place in self._places])
             grads, hidden = pull_back((cotangent[0], _from_row(cotangent[1])))
-            # An idle stage has read residuals that are not its own, and may have made NaN of them.
-            grads = jax.tree.map(lambda grad: jnp.where(work.microbatch < 0, 0, grad), grads)
             return hidden, _as_row(grads)
 
         def replica(stages: Stages, *trees: Any) -> Any:
@@ -140,7 +138,7 @@ class _Passes:
         def add(total: jax.Array, new: jax.Array, chunk: Any) -> jax.Array:
             if len(total) == 1:
                 return total + new[None]
-            return jax.lax.dynamic_update_index_in_dim(total, total[chunk] + new, chunk, 0)
+            return total.at[chunk].add(new, mode="promise_in_bounds", unique_indices=True)
 
         hidden, new = self.middle.call(replica, self.middle.params, 0, cotangent, residuals, axis=1)
 

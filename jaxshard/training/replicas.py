@@ -2,7 +2,8 @@
 
 Left alone, the compiler all-reduces the gradients of every microbatch, in the compute type. Here
 the parameters get a leading axis of replicas, which costs no memory, and the model runs under
-`vmap`. What remains is one float32 sum over that axis.
+`vmap`. What remains is one float32 sum over that axis. FSDP shards can be replicas too, for the
+memory of whole weights and gradients: that is ZeRO-1.
 """
 
 from collections.abc import Callable
@@ -31,7 +32,8 @@ class Replicas:
         if axes:
             module.set_attributes(layout=self._inside)
         parts: Any = nnx.split(module, is_trained, ...)
-        self.graphdef, self.unspread, self.rest = parts
+        self.graphdef, self.unspread, rest = parts
+        self.rest = self._inside.pin_variables(rest) if axes else rest  # gathered here, once
         spread = jax.tree.map(lambda a: jnp.broadcast_to(a, self._lead + a.shape), self.unspread)
         self.params = self.pin(spread)
 

@@ -104,6 +104,11 @@ def steps_with_dropout():
     [
         ("data=2,fsdp=2,tensor=2", {"remat": "mlp"}, {"microbatches": 2}),
         ("context=2,tensor=2", {"sequence_parallel": True, "remat": "attention"}, {}),
+        (
+            "fsdp=2,tensor=2",
+            {"sequence_parallel": True, "remat": "selective"},
+            {"microbatches": 2, "gather_once": False},
+        ),
         ("data=2,pipeline=2", {"remat": True}, {"microbatches": 2, "schedule": "gpipe"}),
         ("data=2,pipeline=2,context=2", {"pipeline_chunks": 2}, {"microbatches": 4}),
     ],
