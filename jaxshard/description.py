@@ -6,10 +6,11 @@ from typing import Any, TypeVar
 from flax import nnx
 
 from jaxshard.text import ShownBriefly
-from jaxshard.trees import named_variables
+from jaxshard.trees import is_variable, named_variables
 
 A = TypeVar("A", bound=Any)  # an array of NumPy's or JAX's
 LogicalAxes = tuple[str | None, ...]
+TRAINED = "trained"  # in a step's copy of a model, marks the variables that it differentiates
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -22,6 +23,7 @@ class Description(ShownBriefly):
     trimmed: bool = False  # it is padded for that split alone, and read without the padding
     # With `{}` for each number in its path, so that a stack's layers are described alike.
     name: str | None = None
+    wrapped_in: int = 0  # numbers that its path has gained since, from containers put round it
     transposed: bool = False  # in files
     # Its last axis holds `parts` projections side by side. Each of `groups` equal stretches of it
     # has a share of every one, so that a tensor shard holds whole heads.
@@ -54,10 +56,18 @@ def describe(variable: nnx.Variable, **changes: Any) -> None:
     variable.set_metadata(description=dataclasses.replace(described(variable), **changes))
 
 
+def is_trained(_: Any, variable: Any) -> bool:
+    return is_variable(variable) and variable.get_metadata().get(TRAINED, False)
+
+
+def _numbers(path: str) -> list[str]:
+    return [part for part in path.split(".") if part.isdecimal()]
+
+
 def name_of(path: str, variable: nnx.Variable) -> str:
     """A variable's name in a checkpoint. One that no table names goes by its path."""
-    numbers = [part for part in path.split(".") if part.isdecimal()]
-    name = described(variable).name
+    about, numbers = described(variable), _numbers(path)
+    name, numbers = about.name, numbers[: len(numbers) - about.wrapped_in]
     if name is None or name.count("{}") > len(numbers):  # or a layer, taken out of its stack
         return path
     return name.format(*numbers[len(numbers) - name.count("{}") :])
@@ -70,6 +80,11 @@ def without_numbers(path: str) -> str:
 def inherit_names(new: Any, old: Any) -> None:
     """Gives a module or a variable the names of the one whose place it takes."""
     before = dict(named_variables([old]))
+    places = {id(variable): path for path, variable in before.items()}
     for path, variable in named_variables([new]):
         if path in before and (was := described(before[path])).name is not None:
-            describe(variable, name=was.name, transposed=was.transposed, all_names=was.all_names)
+            kept = ("name", "wrapped_in", "transposed", "all_names")
+            describe(variable, **{field: getattr(was, field) for field in kept})
+        elif (about := described(variable)).name is not None:
+            gained = len(_numbers(path)) - len(_numbers(places.get(id(variable), "0")))
+            describe(variable, wrapped_in=about.wrapped_in + gained)

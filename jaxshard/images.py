@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from PIL import Image, ImageOps
 
+from jaxshard.annotations import Config
 from jaxshard.arrays import as_array
 from jaxshard.paths import local_path
 
@@ -71,7 +72,9 @@ class ImageInputs(NamedTuple):
     problem: str | None = None
 
 
-def channels_last(pixel_values: Any, config: Any, *, any_size: bool = False, hint: str = "") -> Any:
+def channels_last(
+    pixel_values: Any, config: Config, *, any_size: bool = False, hint: str = ""
+) -> Any:
     """A processor's `[batch, channels, height, width]` output, checked and made channels-last."""
     size, patch = pair(config.image_size), pair(config.patch_size)
     channels = getattr(config, "num_channels", 3)

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
 
+from jaxshard.annotations import Heads
 from jaxshard.attention.masks import Masks, Settings, apply_masks, pad_masks
 from jaxshard.attention.tiles import LOWEST, unpad
 from jaxshard.padding import pad_axis, round_up
@@ -31,9 +32,9 @@ def needs_second(masks: Masks) -> bool:
 
 
 def attend(
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
+    q: Heads,
+    k: Heads,
+    v: Heads,
     masks: Masks,
     settings: Settings,
     second: Callable[..., jax.Array],
@@ -49,7 +50,7 @@ def attend(
     elif k.shape[1] % 2 and not causal:  # `_call` adds a key
         kept = jnp.ones(k.shape[:2], bool)
 
-    def native(q: jax.Array, k: jax.Array, v: jax.Array, _: Masks) -> jax.Array:
+    def native(q: Heads, k: Heads, v: Heads, _: Masks) -> jax.Array:
         sizes = {}
         if kept is not None:
             # This zeroes the padding's gradients, which cuDNN does not promise to write.
@@ -71,7 +72,7 @@ def _even(array: jax.Array) -> int:
     return round_up(array.shape[1], 2)  # JAX refuses cuDNN's gradient at an odd length
 
 
-def _call(q: Any, k: Any, v: Any, settings: Settings, **options: Any) -> jax.Array:
+def _call(q: Heads, k: Heads, v: Heads, settings: Settings, **options: Any) -> jax.Array:
     def padded(array: jax.Array) -> jax.Array:
         return pad_axis(pad_axis(array, 1, _even(array)), 3, round_up(q.shape[3], 8))
 
@@ -113,7 +114,9 @@ def _aligned(tree: Any) -> Any:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _under_any_vmap(function: Any, q: Any, k: Any, v: Any, sizes: dict[str, Any]) -> jax.Array:
+def _under_any_vmap(
+    function: Any, q: Heads, k: Heads, v: Heads, sizes: dict[str, Any]
+) -> jax.Array:
     """JAX can map cuDNN only if every operand is mapped, along its first axis. This sees to it."""
     q, k, v, sizes = _aligned((q, k, v, sizes))
     return function(q, k, v, **sizes)
@@ -132,7 +135,7 @@ def _backward(_: Any, pull_back: Any, d_out: jax.Array) -> Any:
 _under_any_vmap.defvjp(_forward, _backward)
 
 
-def _with_dense_bias(q: Any, k: Any, v: Any, masks: Masks, settings: Settings) -> jax.Array:
+def _with_dense_bias(q: Heads, k: Heads, v: Heads, masks: Masks, settings: Settings) -> jax.Array:
     dense, sees_a_key = _as_bias(masks, q, k, (_even(q), _even(k)))
     options = {"bias": dense}
     if not jax.tree.leaves(masks.biases):
@@ -142,7 +145,7 @@ def _with_dense_bias(q: Any, k: Any, v: Any, masks: Masks, settings: Settings) -
 
 
 def _as_bias(
-    masks: Masks, q: jax.Array, k: jax.Array, lengths: tuple[int, int]
+    masks: Masks, q: Heads, k: Heads, lengths: tuple[int, int]
 ) -> tuple[jax.Array, jax.Array]:
     if masks.factors is not None:
         own = apply_masks(jnp.zeros((), jnp.float32), masks.biases)

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+from jaxshard.annotations import Heads
 from jaxshard.attention.masks import Masks, Settings, apply_dropout, apply_masks
 from jaxshard.attention.tiles import LOWEST, Softmax
 
@@ -10,7 +11,7 @@ _STRIP = 256  # queries
 
 
 def attend(
-    q: jax.Array, k: jax.Array, v: jax.Array, masks: Masks, settings: Settings
+    q: Heads, k: Heads, v: Heads, masks: Masks, settings: Settings
 ) -> tuple[jax.Array, jax.Array]:
     """The output, and the `[batch, heads, queries, keys]` weights after dropout."""
     (batch, queries, heads, _), (_, keys, kv_heads, _) = q.shape, k.shape
@@ -35,9 +36,7 @@ def attend(
     return out.reshape(batch, heads, queries, -1).swapaxes(1, 2).astype(q.dtype), weights
 
 
-def attend_in_strips(
-    q: jax.Array, k: jax.Array, v: jax.Array, masks: Masks, settings: Settings
-) -> jax.Array:
+def attend_in_strips(q: Heads, k: Heads, v: Heads, masks: Masks, settings: Settings) -> jax.Array:
     """The output in memory linear in the length, in any type and with every derivative."""
     if q.shape[1] <= _STRIP:
         return attend(q, k, v, masks, settings)[0]

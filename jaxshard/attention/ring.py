@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxshard.annotations import Heads
 from jaxshard.attention.masks import KEY_MASKS, QUERY_MASKS, Masks, Settings
 from jaxshard.attention.tiles import Softmax
 
@@ -32,7 +33,7 @@ class Ring:
     balanced: bool
 
     def forward(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, masks: Masks, settings: Settings
+        self, q: Heads, k: Heads, v: Heads, masks: Masks, settings: Settings
     ) -> tuple[jax.Array, Softmax]:
         q, staying, travelling = self._start(q, k, v, masks)
 
@@ -52,9 +53,9 @@ class Ring:
 
     def backward(
         self,
-        q: jax.Array,
-        k: jax.Array,
-        v: jax.Array,
+        q: Heads,
+        k: Heads,
+        v: Heads,
         masks: Masks,
         settings: Settings,
         softmax: Softmax,
@@ -76,7 +77,7 @@ class Ring:
         dq, dk, dv = (self._gather(grad.astype(q.dtype), 1) for grad in grads)
         return dq, dk, dv, Masks()
 
-    def _start(self, q: Any, k: Any, v: Any, masks: Masks) -> tuple[jax.Array, Masks, Any]:
+    def _start(self, q: Heads, k: Heads, v: Heads, masks: Masks) -> tuple[jax.Array, Masks, Any]:
         q, k, v = self._deal((q, k, v), 1)
         key_masks = self._deal(masks.only(KEY_MASKS), 3)
         return q, self._deal(masks.only(QUERY_MASKS), 2), (k, v, key_masks)

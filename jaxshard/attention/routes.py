@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jaxshard.annotations import Heads
 from jaxshard.attention import cudnn, sharded
 from jaxshard.attention.masks import Masks, Settings
 from jaxshard.parallel.layout import Layout
@@ -25,9 +26,9 @@ def module(name: str) -> Any:
 
 def attend(
     route: Route,
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
+    q: Heads,
+    k: Heads,
+    v: Heads,
     masks: Masks,
     settings: Settings,
     layout: Layout,
@@ -36,7 +37,7 @@ def attend(
     if route.first != "cudnn":
         return sharded.attend(q, k, v, masks, settings, module(route.first), layout, causal)
 
-    def second(q: Any, k: Any, v: Any, masks: Masks) -> jax.Array:
+    def second(q: Heads, k: Heads, v: Heads, masks: Masks) -> jax.Array:
         return attend(Route(route.second), q, k, v, masks, settings, Layout(), causal)
 
     function = functools.partial(cudnn.attend, second=second)

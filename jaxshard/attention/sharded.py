@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
+from jaxshard.annotations import Heads
 from jaxshard.attention.masks import Masks, Settings, pad_masks
 from jaxshard.attention.ring import Ring
 from jaxshard.padding import pad_axis, round_up
@@ -43,9 +44,9 @@ class _Plan:
 
 
 def attend(
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
+    q: Heads,
+    k: Heads,
+    v: Heads,
     masks: Masks,
     settings: Settings,
     backend: Any,
@@ -70,7 +71,7 @@ def attend(
 
 
 def attend_whole_rows(
-    q: Any, k: Any, v: Any, masks: Masks, settings: Settings, function: Any, layout: Layout
+    q: Heads, k: Heads, v: Heads, masks: Masks, settings: Settings, function: Any, layout: Layout
 ) -> jax.Array:
     """For a back end that is one differentiable function, and keeps the length whole."""
     split = (layout.dividing("batch", len(q)), layout.dividing("heads", k.shape[2]), (), ())
@@ -84,11 +85,11 @@ def attend_whole_rows(
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(plan: _Plan, q: jax.Array, k: jax.Array, v: jax.Array, masks: Masks) -> jax.Array:
+def _attend(plan: _Plan, q: Heads, k: Heads, v: Heads, masks: Masks) -> jax.Array:
     return _forward(plan, q, k, v, masks)[0]
 
 
-def _forward(plan: _Plan, q: Any, k: Any, v: Any, masks: Masks) -> tuple[jax.Array, Any]:
+def _forward(plan: _Plan, q: Heads, k: Heads, v: Heads, masks: Masks) -> tuple[jax.Array, Any]:
     queries, keys, statistics = plan.specs
     out, softmax = plan.layout.per_shard(
         lambda *shards: plan.backend.forward(*shards, plan.settings),
@@ -103,7 +104,9 @@ def _backward(plan: _Plan, saved: Any, d_out: jax.Array) -> Any:
     queries, keys, statistics = plan.specs
     biases = saved[3].biases
 
-    def on_shard(q: Any, k: Any, v: Any, masks: Masks, out: Any, softmax: Any, d_out: Any) -> Any:
+    def on_shard(
+        q: Heads, k: Heads, v: Heads, masks: Masks, out: Any, softmax: Any, d_out: Any
+    ) -> Any:
         delta = (out.astype(jnp.float32) * d_out).sum(-1, keepdims=True).swapaxes(1, 2)
         dq, dk, dv, d_bias = plan.backend.backward(
             q, k, v, masks, plan.settings, softmax, delta, d_out

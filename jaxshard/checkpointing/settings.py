@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
+from jaxshard.annotations import Config
 from jaxshard.checkpointing.state import State
 from jaxshard.description import name_of
 from jaxshard.layers.base import Layer
@@ -74,7 +75,7 @@ def _differences(before: Any, after: Any) -> Iterator[tuple[str, Any, Any]]:
             yield name, old, new
 
 
-def _of_model(model: Any) -> Iterator[tuple[str, Any]]:
+def _of_model(model: nnx.Module) -> Iterator[tuple[str, Any]]:
     modules = list(nnx.iter_modules(model))
     pretrained = [path for path, module in modules if isinstance(module, PretrainedModel)]
     for path, module in modules:
@@ -90,7 +91,7 @@ def _of_model(model: Any) -> Iterator[tuple[str, Any]]:
             yield from _of_layer(path, module)
 
 
-def _of_config(config: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+def _of_config(config: Config, prefix: str) -> Iterator[tuple[str, Any]]:
     for name, value in config.to_dict().items():
         if name in config.sub_configs and value is not None:
             yield from _of_config(getattr(config, name), f"{prefix}{name}.")

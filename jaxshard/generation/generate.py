@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 
+from jaxshard.annotations import EmbedsLike, IdsLike, MaskLike
 from jaxshard.generation import loop
 from jaxshard.generation.options import Options
 from jaxshard.generation.prompts import bucket, left_padded
@@ -28,10 +29,10 @@ class Generated(NamedTuple):
 
 def generate(
     model: Any,
-    input_ids: Any = None,
-    attention_mask: Any = None,
+    input_ids: IdsLike | None = None,
+    attention_mask: MaskLike | None = None,
     *,
-    inputs_embeds: Any = None,
+    inputs_embeds: EmbedsLike | None = None,
     seed: int | jax.Array | None = None,
     output_log_probs: bool = False,
     streamer: Any = None,

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxshard.models.base import PretrainedModel
+
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 # Options that change nothing here, whatever their value.
 _HARMLESS = (
@@ -43,7 +45,7 @@ class Options:
     return_dict_in_generate: bool = False
 
     @classmethod
-    def of(cls, model: Any, given: dict[str, Any]) -> "Options":
+    def of(cls, model: PretrainedModel, given: dict[str, Any]) -> "Options":
         """`given` over generation_config.json, over the config's tokens, over the defaults."""
         config = getattr(model, "language_model", model).config
         tokens = {name: getattr(config, name, None) for name in ("eos_token_id", "pad_token_id")}

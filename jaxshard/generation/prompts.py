@@ -6,6 +6,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from jaxshard.annotations import Config
 from jaxshard.attention.front import as_keep_mask
 from jaxshard.generation.options import Options
 from jaxshard.models.text_inputs import TextInputs, checked_tokens, per_token
@@ -34,7 +35,7 @@ def on_host(value: Any) -> Any:
 
 
 def checked_prompts(
-    config: Any, options: Options, input_ids: Any, attention_mask: Any, inputs_embeds: Any
+    config: Config, options: Options, input_ids: Any, attention_mask: Any, inputs_embeds: Any
 ) -> TextInputs:
     """The prompts as they were given, in NumPy, each with at least one real token."""
     prompts = checked_tokens(config, on_host(input_ids), on_host(inputs_embeds))

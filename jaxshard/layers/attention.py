@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
+from jaxshard.annotations import Heads, Hidden
 from jaxshard.attention.backends import check_name
 from jaxshard.attention.factored import FactoredBias
 from jaxshard.attention.front import attend, checked_masks
@@ -111,7 +112,7 @@ class Attention(Layer):
     @jax.named_scope("attention")
     def __call__(
         self,
-        hidden: jax.Array,
+        hidden: Hidden,
         attention_mask: Any = None,
         *,
         keys: jax.Array | None = None,
@@ -206,7 +207,7 @@ class Attention(Layer):
         plan = self.head_plan
         return (None, None) if plan.is_identity else (plan.spread_queries, plan.spread_keys)
 
-    def _project(self, hidden: jax.Array, keys: Any, values: Any) -> list[jax.Array]:
+    def _project(self, hidden: Hidden, keys: Any, values: Any) -> list[jax.Array]:
         for_queries, for_keys = self._arrangements
         keys = hidden if keys is None else keys
         sources = (hidden, keys, keys if values is None else values)
@@ -220,7 +221,7 @@ class Attention(Layer):
             flat += [self.key(sources[1], for_keys), self.value(sources[2], for_keys)]
         return [self._by_head(array) for array in flat]
 
-    def _by_head(self, flat: jax.Array) -> jax.Array:
+    def _by_head(self, flat: jax.Array) -> Heads:
         split = checkpoint_name(flat, "qkv").reshape(*flat.shape[:2], -1, self.head_dim)
         return self.layout.constrain(split, "batch", "length", "heads")
 

@@ -33,7 +33,7 @@ class Normal:
 
     std: float = 0.02
 
-    def __call__(self, key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    def __call__(self, key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
         return (self.std * normal(key, shape)).astype(dtype)
 
 
@@ -41,7 +41,7 @@ class Normal:
 class Constant:
     value: float
 
-    def __call__(self, key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    def __call__(self, key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
         return jnp.full(shape, self.value, dtype)
 
 
@@ -124,7 +124,7 @@ def _initialise(
     shape: tuple[int, ...],
     padded: tuple[int, ...],
     axes: LogicalAxes,
-    dtype: Any,
+    dtype: DTypeLike,
     layout: Layout,
 ) -> jax.Array:
     padding = [(0, full - true) for true, full in zip(shape, padded, strict=True)]

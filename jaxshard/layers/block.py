@@ -6,6 +6,7 @@ import jax
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
+from jaxshard.annotations import Hidden, MaskLike
 from jaxshard.layers.base import Layer, LayerOptions
 from jaxshard.layers.contract import LayerResult
 from jaxshard.layers.dropout import Dropout
@@ -47,7 +48,9 @@ class TransformerBlock(Layer):
         setattr(self, f"{name}_norm", norm)
         setattr(self, f"{name}_dropout", Dropout(self.dropout_rate, rngs=rngs, mesh=self.layout))
 
-    def __call__(self, hidden: jax.Array, attention_mask: Any = None, **inputs: Any) -> Any:
+    def __call__(
+        self, hidden: Hidden, attention_mask: MaskLike | None = None, **inputs: Any
+    ) -> Any:
         """Takes the arguments of `Attention`, and returns as it does. The MLP may add `Sums`."""
         hidden, *more = self.branch("attention", hidden, attention_mask, **inputs)
         hidden, *of_mlp = self.branch("mlp", hidden)
@@ -56,7 +59,7 @@ class TransformerBlock(Layer):
             more = [*[extra] * (extra is not None), sums.plus(*of_mlp)]
         return (hidden, *more) if more else hidden
 
-    def branch(self, name: str, hidden: jax.Array, *args: Any, **inputs: Any) -> tuple[Any, ...]:
+    def branch(self, name: str, hidden: Hidden, *args: Any, **inputs: Any) -> tuple[Any, ...]:
         """The residual stream after one branch, then whatever else its layer returned."""
         layer, norm, drop = (getattr(self, name + end) for end in ("", "_norm", "_dropout"))
         hidden = self._pin(hidden.astype(self.dtype))
@@ -69,5 +72,5 @@ class TransformerBlock(Layer):
         hidden = self._pin((normed if self.residual_after_norm else hidden) + drop(update))
         return (self._pin(norm(hidden)) if self.norm_last else hidden), *more
 
-    def _pin(self, hidden: jax.Array) -> jax.Array:
+    def _pin(self, hidden: Hidden) -> jax.Array:
         return self.layout.constrain(hidden, "batch", "sequence")

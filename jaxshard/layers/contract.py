@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxshard.description import is_trained
 from jaxshard.layers.dropout import DropoutState
 
 
@@ -54,4 +55,4 @@ def _as_float(value: Any) -> jax.Array:
 
 def own_state(module: nnx.Module) -> nnx.State:
     """What a call may change, other than by stepping dropout."""
-    return nnx.state(module, nnx.Not((nnx.Param, DropoutState)))
+    return nnx.state(module, nnx.Not((nnx.Param, DropoutState, is_trained)))

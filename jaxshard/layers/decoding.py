@@ -10,12 +10,13 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Bool
 
+from jaxshard.annotations import Hidden
 from jaxshard.attention.masks import HIDDEN
 from jaxshard.layers import dropout
 from jaxshard.layers.attention import Attention
 from jaxshard.layers.cache import KVCache, LayerCache
 from jaxshard.layers.contract import Sums
-from jaxshard.layers.slots import Hidden, Manner, run_slots
+from jaxshard.layers.slots import Manner, run_slots
 from jaxshard.layers.stack import LayerStack
 from jaxshard.trees import jit_arrays
 
@@ -47,7 +48,7 @@ def run_cached(
     **arguments: Any,
 ) -> tuple[Hidden, KVCache, Sums]:
     """Runs new tokens through the layers and into the cache. `real` is false for padding."""
-    order, memory, slots = cache.order_of(real), cache.memory, stack.slots()
+    order, memory, slots = cache.order_of(real), cache.memory, stack.each_slot()
     written = jnp.where(real, order, HIDDEN)
     all_order = lax.dynamic_update_slice_in_dim(cache.order, written, cache.length, 1)
     for index, (slot, held) in enumerate(zip(slots, cache.layers, strict=True)):

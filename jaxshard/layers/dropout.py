@@ -109,6 +109,11 @@ def forked(tree: T) -> T:
     return _map_states(fork, tree)
 
 
+def apart(tree: T, number: int) -> T:
+    """A copy whose masks differ from the original's, and from those of other numbers."""
+    return _map_states(lambda v: v[...].at[_SEED].set(fold(v[...][_SEED], number)), tree)
+
+
 def for_rows(tree: T, first: Any, stride: int = 1) -> T:
     """A copy for a call that gets only the rows `first::stride` of the present ones."""
 

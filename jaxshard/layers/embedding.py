@@ -6,6 +6,7 @@ from typing import Any, Unpack
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import DTypeLike
 
 from jaxshard.arrays import as_array
 from jaxshard.errors import check_count
@@ -76,10 +77,8 @@ class Embedding(Layer):
         # Each FSDP shard looks up its columns for all the tokens, which are fewer than its rows.
         stored = self.layout.storage_of(self.embedding) or ((), ())
         table, columns = self.layout.pin(self.embedding[...], *stored), stored[1]
-        places = self.layout.dividing("batch", len(ids)) if ids.ndim else ()
-        places = [tuple(axis for axis in places if axis not in columns), *[()] * ids.ndim][
-            : ids.ndim
-        ]
+        batch = self.layout.dividing("batch", len(ids)) if ids.ndim else ()
+        places = [tuple(a for a in batch if a not in columns), *[()] * ids.ndim][: ids.ndim]
         # Narrowed after the look-up: a frequent token's gradients must add up in the stored type.
         rows = jnp.take(table, self.layout.pin(ids, *places) if columns else ids, 0, mode="clip")
         rows = rows.astype(self.dtype)
@@ -131,7 +130,7 @@ class VocabParallelEmbedding(Embedding):
         return self._logits(self.head_inputs(hidden), dtype)
 
     @jit_arrays
-    def _logits(self, hidden: jax.Array, dtype: Any) -> jax.Array:
+    def _logits(self, hidden: jax.Array, dtype: DTypeLike) -> jax.Array:
         hidden = self.layout.constrain_features(hidden, "length", None)
         table = self.head_table()
         smaller = math.prod(hidden.shape[:-1]) > table.shape[1]  # than the logits

@@ -8,10 +8,11 @@ from typing import Any, Unpack
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import DTypeLike
 
-from jaxshard.description import describe, described
+from jaxshard.description import describe, described, is_trained
 from jaxshard.layers.base import Initializer, Layer, LayerOptions, Normal
-from jaxshard.layers.products import project, project_cast
+from jaxshard.layers.products import project, project_cast, standing_in
 from jaxshard.layers.remat import recomputed
 
 # Rearranges one axis of a weight for use; attention pads its heads with it.
@@ -26,7 +27,7 @@ class _Fused:
     parts: int
     groups: int
 
-    def __call__(self, key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    def __call__(self, key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
         value = self.init(key, (shape[0], self.parts, shape[1] // self.parts), dtype)
         return value.reshape(shape[0], self.parts, self.groups, -1).swapaxes(1, 2).reshape(shape)
 
@@ -104,13 +105,16 @@ class Linear(Layer):
         rows = x.swapaxes(0, 1) if turned else x
         if self.in_axis or self.out_axis:
             rows = placed(rows, "length", self.in_axis)
+        kernel = self._arranged(self.kernel, arrange)
         if self.narrow is None:
-            y = project(rows, self._arranged(self.kernel, arrange), layout)
-        else:
-            # A gradient that is reduced at once travels in the compute type.
-            gradient_type = self.dtype if layout.axes("embed") else self.kernel.dtype
-            kernel = self._arranged(self.kernel, arrange, gradient_type)
+            y = project(rows, kernel, layout)
+        elif is_trained((), self.kernel) and not layout.axes(
+            "embed"
+        ):  # or it travels, so is narrow
+            kernel = self._arranged(self.kernel, arrange, self.kernel.dtype)
             y = project_cast(rows, kernel, self._arranged(self.narrow, arrange), layout)
+        else:
+            y = project(rows, standing_in(kernel, self._arranged(self.narrow, arrange)), layout)
         y = placed(y, "sequence" if self.out_axis is None else "length", *fused, self.out_axis)
         x, y = (rows.swapaxes(0, 1), y.swapaxes(0, 1)) if turned else (rows, y)
         for_inputs, for_outputs = (
@@ -194,8 +198,19 @@ class RowParallelLinear(Linear):
 
 
 def add_narrow_kernels(module: nnx.Module) -> None:
-    """Casts the matrices of a step's copy of a module once, for many products to read."""
-    for _, part in nnx.iter_modules(module):
+    """Casts the matrices of a step's copy of a module once, for many products to read.
+
+    Not those inside a module of the user's, whose call might change them first.
+    """
+    parts = list(nnx.iter_modules(module))
+    others = {
+        path
+        for path, part in parts
+        if not type(part).__module__.startswith("jaxshard.") and not isinstance(part, nnx.List)
+    }
+    for path, part in parts:
+        if any(path[:end] in others for end in range(len(path) + 1)):
+            continue
         if isinstance(part, Linear) and part.narrow is None and part.kernel.dtype != part.dtype:
             value = jax.lax.stop_gradient(part.kernel.get_value()).astype(part.dtype)
             narrow = nnx.Param(value, description=described(part.kernel))

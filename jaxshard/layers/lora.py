@@ -33,8 +33,9 @@ class Adapter(Layer):
         down = self.parameter(Normal((3 * inputs) ** -0.5), (inputs, rank), (axes[0], None), rngs)
         zeros, padded = jax.nn.initializers.zeros, (rank, padded_outputs or outputs)
         up = self.parameter(zeros, (rank, outputs), (None, axes[1]), rngs, padded=padded)
-        describe(down, name=f"{kernel.name}.lora_A.weight", transposed=True)
-        describe(up, name=f"{kernel.name}.lora_B.weight", transposed=True)
+        for weight, letter in ((down, "A"), (up, "B")):
+            name = f"{kernel.name}.lora_{letter}.weight"
+            describe(weight, name=name, wrapped_in=kernel.wrapped_in, transposed=True)
         describe(up, parts=kernel.parts, groups=kernel.groups)
         self.down, self.up = (nnx.LoRAParam(p[...], **p.get_metadata()) for p in (down, up))
         self.dropout = Dropout(dropout, rngs=rngs, mesh=self.layout)

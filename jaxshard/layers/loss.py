@@ -110,7 +110,9 @@ class _Plan:
         """The spec of a table's gradient, with a first axis for each shard of the tokens."""
         return partition(self.batch_axes + self.layout.axes("length"), self.layout.axes("vocab"))
 
-    def over_chunks(self, hidden: Any, table: Any, visit: Callable[..., Any], carry: Any) -> Any:
+    def over_chunks(
+        self, hidden: jax.Array, table: jax.Array, visit: Callable[..., Any], carry: Any
+    ) -> Any:
         """Calls `visit(carry, start, rows, logits, ids)` for each chunk of a table's shard."""
         size, axes = len(table), self.layout.axes("vocab")
         wanted = self.chunk_size or max(_NARROWEST_CHUNK, _CHUNK_LOGITS // len(hidden))
@@ -135,13 +137,19 @@ def _log_probs(plan: _Plan, hidden: jax.Array, table: jax.Array, targets: jax.Ar
     return _forward(plan, hidden, table, targets)[0]
 
 
-def _forward(plan: _Plan, hidden: Any, table: Any, targets: Any) -> tuple[jax.Array, Any]:
+def _forward(
+    plan: _Plan, hidden: jax.Array, table: jax.Array, targets: jax.Array
+) -> tuple[jax.Array, Any]:
     axes = plan.layout.axes("vocab")
 
-    def on_shard(hidden: Any, table: Any, targets: Any) -> tuple[jax.Array, jax.Array]:
+    def on_shard(
+        hidden: jax.Array, table: jax.Array, targets: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
         wanted = targets.reshape(-1, 1)
 
-        def visit(carry: Any, start: Any, rows: Any, logits: Any, ids: Any) -> Any:
+        def visit(
+            carry: Any, start: Any, rows: jax.Array, logits: jax.Array, ids: jax.Array
+        ) -> Any:
             picked = jnp.where((ids == wanted) & (ids >= 0), logits, 0).sum(-1, keepdims=True)
             return absorb(carry[0], logits)[0], carry[1] + picked
 
@@ -159,11 +167,15 @@ def _forward(plan: _Plan, hidden: Any, table: Any, targets: Any) -> tuple[jax.Ar
 
 
 def _backward(plan: _Plan, saved: Any, cotangent: jax.Array) -> Any:
-    def on_shard(hidden: Any, table: Any, *by_token: Any) -> tuple[jax.Array, jax.Array]:
+    def on_shard(
+        hidden: jax.Array, table: jax.Array, *by_token: Any
+    ) -> tuple[jax.Array, jax.Array]:
         wanted, normaliser, cotangent = (array.reshape(-1, 1) for array in by_token)
         flat = hidden.reshape(len(wanted), -1)
 
-        def visit(carry: Any, start: Any, rows: Any, logits: Any, ids: Any) -> Any:
+        def visit(
+            carry: Any, start: Any, rows: jax.Array, logits: jax.Array, ids: jax.Array
+        ) -> Any:
             d_flat, d_table = carry
             # The cotangent is applied outside the products: in float16 it would underflow.
             error = (((ids == wanted) & (ids >= 0)) - jnp.exp(logits - normaliser)).astype(
@@ -195,7 +207,9 @@ def _total(plan: _Plan, hidden: Array, table: Array, targets: Array, value: Arra
     return value
 
 
-def _total_and_gradients(plan: _Plan, hidden: Any, table: Any, targets: Any, _: Any) -> Any:
+def _total_and_gradients(
+    plan: _Plan, hidden: jax.Array, table: jax.Array, targets: jax.Array, _: Any
+) -> Any:
     axes = plan.layout.axes("vocab")
 
     def on_shard(hidden: Array, table: Array, targets: Array) -> tuple[Array, Array, Array]:

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import DTypeLike
 
 from jaxshard.trees import is_traced
 
@@ -17,7 +18,7 @@ def warn_if_differentiating_16_bits(model: nnx.Module) -> None:
         _watch(narrow)
 
 
-def warn_16_bits(dtype: Any) -> None:
+def warn_16_bits(dtype: DTypeLike) -> None:
     # From this one line, so that Python shows it once.
     warnings.warn(
         f"You are differentiating {dtype} parameters, in which small updates vanish. Load the "
@@ -39,7 +40,7 @@ def _watch_jvp(primals: Any, tangents: Any) -> Any:
 _watch.defjvp(_watch_jvp, symbolic_zeros=True)
 
 
-def float_type(dtype: Any) -> jnp.dtype:
+def float_type(dtype: DTypeLike) -> jnp.dtype:
     name = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}.get(str(dtype), dtype)
     try:
         if jnp.dtype(name).name in ("float32", "bfloat16", "float16", "float64"):

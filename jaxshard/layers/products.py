@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
+from jax.typing import DTypeLike
 
 from jaxshard.attention.backends import target_device
 from jaxshard.parallel.layout import Layout
@@ -20,7 +21,7 @@ def traits(layout: Layout) -> Traits:
     return traits_of(target_device(layout).platform)
 
 
-def against_table(x: jax.Array, table: jax.Array, dtype: Any, layout: Layout) -> jax.Array:
+def against_table(x: jax.Array, table: jax.Array, dtype: DTypeLike, layout: Layout) -> jax.Array:
     """`[..., features]` times each row of `[rows, features]`."""
     if not traits(layout).repacks_operands or math.prod(x.shape[:-1]) > _FEW_ROWS:
         return jnp.einsum("...e,ve->...v", x, table, preferred_element_type=dtype)
@@ -39,6 +40,15 @@ def project(x: jax.Array, kernel: jax.Array, layout: Layout) -> jax.Array:
     return _as_matrices(x, matrix).reshape(*x.shape[:-1], *kernel.shape[1:])
 
 
+@jax.custom_jvp
+def standing_in(weight: jax.Array, copy: jax.Array) -> jax.Array:
+    """Reads `copy`, and gives its gradient to `weight`, which need then never be computed."""
+    return copy
+
+
+standing_in.defjvps(lambda tangent, *_: tangent, None)
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
 def project_cast(x: jax.Array, kernel: jax.Array, narrow: jax.Array, layout: Layout) -> jax.Array:
     """`project` that reads `narrow`, and makes the gradient of `kernel` in its own type.
@@ -48,7 +58,7 @@ def project_cast(x: jax.Array, kernel: jax.Array, narrow: jax.Array, layout: Lay
     return project(x, narrow, layout)
 
 
-def _cast_forward(x: Any, kernel: Any, narrow: Any, layout: Layout) -> Any:
+def _cast_forward(x: jax.Array, kernel: jax.Array, narrow: jax.Array, layout: Layout) -> Any:
     return project(x, narrow, layout), (x, narrow, jnp.zeros((), kernel.dtype))
 
 

@@ -14,9 +14,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool
 
-from jaxshard.description import describe, described
+from jaxshard.annotations import Hidden
+from jaxshard.description import TRAINED, describe, described, is_trained
 from jaxshard.layers import dropout
 from jaxshard.layers.contract import LayerResult, Sums, own_state
 from jaxshard.layers.remat import Policy
@@ -24,10 +25,8 @@ from jaxshard.parallel.layout import Layout
 from jaxshard.trees import hide_static, is_variable, show_static
 
 T = TypeVar("T")
-Hidden = Float[Array, "batch length *features"]
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # what every layer is called with
 PerLayer = Mapping[str, Sequence[float]]
-TRAINED = "trained"  # marks the parameters that a step differentiates
 
 
 class Slot(NamedTuple):
@@ -55,10 +54,6 @@ class Manner:
     policy: Policy | None
     scanned: bool
     keeps_inputs: bool = False
-
-
-def is_trained(_: Any, variable: Any) -> bool:
-    return is_variable(variable) and variable.get_metadata().get(TRAINED, False)
 
 
 def run_slots(
@@ -144,7 +139,7 @@ def stacked(
     def stack(*nodes: Any) -> Any:
         first = nodes[0]
         arrays = [node.get_value() if is_variable(node) else node for node in nodes]
-        blank = jnp.zeros_like(arrays[0]) if isinstance(first, nnx.Param) else arrays[0]
+        blank = jax.lax.stop_gradient(arrays[0])  # real values, since zeros might give NaN
         held = iter(arrays)
         whole = jnp.stack([blank if number < 0 else next(held) for number in numbers.flat])
         whole = whole.reshape(*numbers.shape, *blank.shape)
@@ -152,7 +147,8 @@ def stacked(
             return whole
         slot = first.replace(layout.to_stages(whole, described(first), numbers.ndim))
         describe(slot, over_stages=False, trimmed=False)
-        slot.set_metadata(TRAINED, any(is_trained((), node) for node in nodes))
+        if any(is_trained((), node) for node in nodes):
+            slot.set_metadata(TRAINED, True)
         return slot
 
     layer = jax.tree.map(stack, *(layers[n] for n in numbers.flat if n >= 0), is_leaf=is_variable)

@@ -8,12 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jaxshard.annotations import Hidden
 from jaxshard.description import describe, described, inherit_names
 from jaxshard.layers import dropout, slots
 from jaxshard.layers.contract import Sums
 from jaxshard.layers.linear import Linear, add_narrow_kernels
 from jaxshard.layers.remat import Remat, policy_of
-from jaxshard.layers.slots import Arguments, Gathered, Hidden, Manner, PerLayer, Slot
+from jaxshard.layers.slots import Arguments, Gathered, Manner, PerLayer, Slot
 from jaxshard.layers.stages import Stages, joined, run_gpipe
 from jaxshard.parallel.layout import Layout, MeshLike
 from jaxshard.parallel.microbatches import Microbatches
@@ -76,6 +77,10 @@ class LayerStack(nnx.Module):
         compiled = [_compiled(builder, self.layout) for builder in builders]
         self.layers = nnx.List(compiled[k % self.period](streams, k) for k in range(num_layers))
 
+    @property
+    def stages(self) -> int:
+        return self.layout.size("layers")
+
     def __len__(self) -> int:
         return self.num_layers
 
@@ -100,6 +105,8 @@ class LayerStack(nnx.Module):
                 f"Layer {index} must be an nnx.Module on the stack's mesh. Build it with "
                 "mesh=stack.layout."
             )
+        # It may be a clone of another layer, with that one's buffers and dropout masks.
+        nnx.update(layer, jax.tree.map(jnp.copy, nnx.state(dropout.apart(layer, index))))
         adopt(layer, self.layout)
         inherit_names(layer, self.layers[index])
         self.layers[index] = layer
@@ -130,7 +137,9 @@ class LayerStack(nnx.Module):
         elif self.strands > 1:
             hidden, sums, gathered = self._in_strands(hidden, (args, kwargs), manner)
         else:  # outside jit too, each kind of layer is compiled once
-            hidden, sums, gathered = slots.run_slots([self.slots()], hidden, (args, kwargs), manner)
+            hidden, sums, gathered = slots.run_slots(
+                [self.each_slot()], hidden, (args, kwargs), manner
+            )
         inputs, extras, states = zip(*gathered, strict=True)
         self.keep_states(states)
         dropout.advance(self)
@@ -140,7 +149,7 @@ class LayerStack(nnx.Module):
         )
         return output, sums
 
-    def slots(self) -> list[Slot]:
+    def each_slot(self) -> list[Slot]:
         """Each layer, with the arguments that are its own."""
         own = {name: np.asarray(values) for name, values in self.per_layer}
         return [Slot(layer, {n: own[n][k] for n in own}) for k, layer in enumerate(self)]
@@ -149,9 +158,9 @@ class LayerStack(nnx.Module):
         """Takes over what a call changed in copies of the layers."""
         for layer, state in zip(self, states, strict=True):
             if state:
-                nnx.update(layer, nnx.pure(self.layout.pin_variables(state)))
+                nnx.update(layer, self.layout.pin_variables(state))
 
-    def stages(self, remat: Remat = None) -> Stages:
+    def on_stages(self, remat: Remat = None) -> Stages:
         manner = Manner(self.layout, policy_of(self.remat or remat), self.scan_layers)
         return Stages(list(self), dict(self.per_layer), self.period, manner)
 
@@ -163,7 +172,9 @@ class LayerStack(nnx.Module):
         count = max(n for n in range(1, self.strands + 1) if local % n == 0)
         cut = Microbatches(arguments, len(hidden), count, self.layout, strided=True)
         results = [
-            slots.run_slots([dropout.for_rows(self.slots(), *cut.rows_of(n))], part, cut[n], manner)
+            slots.run_slots(
+                [dropout.for_rows(self.each_slot(), *cut.rows_of(n))], part, cut[n], manner
+            )
             for n, part in enumerate(cut.split(hidden, "sequence"))
         ]
         hidden, sums, gathered = jax.tree.map(lambda *parts: jnp.stack(parts), *results)
@@ -191,7 +202,7 @@ class LayerStack(nnx.Module):
             local = rows // self.layout.count(self.layout.dividing("batch", rows))
             count = max(n for n in range(1, 4 * self.layout.size("layers") + 1) if local % n == 0)
         cut = Microbatches(arguments, rows, count, self.layout, strided=True)
-        return run_gpipe(self.stages(), hidden, cut, keep_inputs)
+        return run_gpipe(self.on_stages(), hidden, cut, keep_inputs)
 
 
 def _compiled(make_layer: Builder, layout: Layout) -> Callable[..., nnx.Module]:

@@ -10,11 +10,12 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Shaped
 
+from jaxshard.annotations import Hidden
 from jaxshard.description import described
 from jaxshard.layers import dropout, slots
 from jaxshard.layers.contract import Sums, own_state
 from jaxshard.layers.linear import Linear, add_narrow_kernels
-from jaxshard.layers.slots import Arguments, Gathered, Hidden, Manner, PerLayer
+from jaxshard.layers.slots import Arguments, Gathered, Manner, PerLayer
 from jaxshard.parallel.microbatches import Microbatches
 from jaxshard.parallel.pipeline import run_forward
 from jaxshard.parallel.schedule import Schedule, Work, layer_slots
@@ -87,13 +88,13 @@ class Stages(nnx.Module):
         hidden, sums, gathered = slots.run_slots(runs, hidden, arguments, manner)
 
         def handed_on(old: jax.Array, new: jax.Array) -> jax.Array:
-            new = jnp.where(work.microbatch < 0, old[work.chunk], jax.lax.stop_gradient(new))
-            return old.at[work.chunk].set(new)
+            return old.at[work.chunk].set(jnp.where(work.microbatch < 0, old[work.chunk], new))
 
-        leaves, structure = jax.tree.flatten(state)
-        after = map(handed_on, leaves, jax.tree.leaves([each.state for each in gathered]))
+        # A loop cannot carry a variable that the call has only just made.
+        ran = dict(jax.tree.leaves_with_path([each.state for each in gathered]))
+        after = jax.tree.map_with_path(lambda path, old: handed_on(old, ran[path]), state)
         gathered = [each._replace(state=nnx.State({})) for each in gathered]
-        return hidden, sums, gathered, jax.tree.unflatten(structure, after)
+        return hidden, sums, gathered, after
 
 
 def run_gpipe(

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from flax import nnx
 
+from jaxshard.annotations import Config, Hidden
 from jaxshard.images import pair
 from jaxshard.layers import dropout
 from jaxshard.layers.base import Layer, LayerOptions
@@ -38,7 +39,7 @@ class ModelOptions(LayerOptions):
 class Origin(ShownBriefly):
     """A model's config and its checkpoint's other files, in a form that jit can hash."""
 
-    config: Any
+    config: Config
     files: dict[str, bytes] = dataclasses.field(default_factory=dict)
     name: str | None = None  # the hub id or folder
     folder: Path | None = None  # where its files lay
@@ -71,7 +72,7 @@ class PretrainedModel(Layer):
 
     def __init__(
         self,
-        config: Any,
+        config: Config,
         *,
         attention: str = "auto",
         remat: Remat = False,
@@ -98,7 +99,7 @@ class PretrainedModel(Layer):
         super().__setattr__(name, value)
 
     @classmethod
-    def table_for(cls, config: Any) -> WeightTable:
+    def table_for(cls, config: Config) -> WeightTable:
         """The weight table, in a family where names depend on the config."""
         return cls.table
 
@@ -208,17 +209,20 @@ class PretrainedModel(Layer):
 
     @classmethod
     def settle_config(
-        cls, config: Any, fields: Mapping[str, Any], read_tensors: Callable[[], Mapping[str, Any]]
+        cls,
+        config: Config,
+        fields: Mapping[str, Any],
+        read_tensors: Callable[[], Mapping[str, Any]],
     ) -> None:
         """Sets in `config` what only a checkpoint's tensors, or its `fields` as written, tell."""
 
     @classmethod
-    def exported_fields(cls, config: Any, fields: dict[str, Any]) -> dict[str, Any]:
+    def exported_fields(cls, config: Config, fields: dict[str, Any]) -> dict[str, Any]:
         """What to write in config.json in place of `fields`."""
         return fields
 
     @classmethod
-    def exported_tensors(cls, config: Any, tensors: dict[str, Any]) -> dict[str, Any]:
+    def exported_tensors(cls, config: Config, tensors: dict[str, Any]) -> dict[str, Any]:
         """What to write in the weight files in place of `tensors`."""
         return tensors
 
@@ -283,7 +287,7 @@ class SingleStack(PretrainedModel):
     A 1F1B pipeline runs these parts itself. The inputs have a field `wanted`.
     """
 
-    def embed(self, inputs: Any) -> jax.Array:
+    def embed(self, inputs: Any) -> Hidden:
         raise NotImplementedError
 
     def get_stack(self) -> LayerStack:
@@ -293,7 +297,7 @@ class SingleStack(PretrainedModel):
         """What travels beside the activations, such as masks and positions."""
         return {}
 
-    def head(self, hidden: jax.Array, inputs: Any, by_layer: ByLayer = NOT_GATHERED) -> Any:
+    def head(self, hidden: Hidden, inputs: Any, by_layer: ByLayer = NOT_GATHERED) -> Any:
         raise NotImplementedError
 
     def can_cut(self, inputs: Any) -> bool:

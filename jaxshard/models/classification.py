@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxshard.annotations import Config
 from jaxshard.arrays import as_array
 from jaxshard.layers.embedding import IGNORED, checked_ids
 from jaxshard.layers.outputs import loss_fields
@@ -14,7 +15,7 @@ SINGLE_LABEL, MULTI_LABEL = "single_label_classification", "multi_label_classifi
 REGRESSION = "regression"
 
 
-def sequence_labels(labels: Any, rows: int, config: Any) -> tuple[Any, str]:
+def sequence_labels(labels: Any, rows: int, config: Config) -> tuple[Any, str]:
     """One label or target vector for each row, and the problem type: the config's, or inferred."""
     labels, classes = as_array(labels, "labels"), config.num_labels
     whole = jnp.issubdtype(labels.dtype, jnp.integer)

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
+from jaxshard.annotations import Hidden
 from jaxshard.layers.cache import KVCache
 from jaxshard.layers.contract import Sums
 from jaxshard.layers.decoding import empty_cache, run_cached
@@ -87,7 +88,7 @@ class DecoderModel(SingleStack):
             position_ids=inputs.position_ids,
         )
 
-    def embed(self, inputs: TextInputs) -> jax.Array:
+    def embed(self, inputs: TextInputs) -> Hidden:
         return self.decoder.embed(inputs)
 
     def get_stack(self) -> LayerStack:
@@ -104,17 +105,17 @@ class DecoderModel(SingleStack):
             "segment_ids": inputs.segment_ids,
         }
 
-    def head(self, hidden: jax.Array, inputs: TextInputs, by_layer: ByLayer = NOT_GATHERED) -> Any:
+    def head(self, hidden: Hidden, inputs: TextInputs, by_layer: ByLayer = NOT_GATHERED) -> Any:
         hidden = self.finish(hidden)
         output = self.output_from(hidden, inputs)
         vars(output).update(by_layer.fields(hidden))
         return output
 
-    def finish(self, hidden: jax.Array) -> jax.Array:
+    def finish(self, hidden: Hidden) -> Hidden:
         """What a head reads, from the stack's output."""
         return self.decoder.finish(hidden)
 
-    def output_from(self, hidden: jax.Array, inputs: TextInputs) -> Any:
+    def output_from(self, hidden: Hidden, inputs: TextInputs) -> Any:
         """The output, from what `finish` returned."""
         raise NotImplementedError
 
@@ -142,11 +143,11 @@ class Decoder(DecoderModel):
         """The size of the position table, if the family has one."""
         return None
 
-    def embed(self, inputs: TextInputs) -> jax.Array:
+    def embed(self, inputs: TextInputs) -> Hidden:
         return inputs.embedded(self.token_embedding)
 
-    def finish(self, hidden: jax.Array) -> jax.Array:
+    def finish(self, hidden: Hidden) -> Hidden:
         return self.norm(hidden)
 
-    def output_from(self, hidden: jax.Array, inputs: TextInputs) -> BaseModelOutput:
+    def output_from(self, hidden: Hidden, inputs: TextInputs) -> BaseModelOutput:
         return BaseModelOutput(last_hidden_state=hidden)

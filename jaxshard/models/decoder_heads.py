@@ -2,10 +2,10 @@
 
 from typing import Any, ClassVar, Unpack
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxshard.annotations import Config, Hidden
 from jaxshard.layers.base import LayerOptions, Normal
 from jaxshard.layers.dropout import Dropout
 from jaxshard.layers.embedding import IGNORED, checked_ids
@@ -34,7 +34,7 @@ class DecoderWithHead(DecoderModel):
             heads = {"lm_head": "lm_head", "score": "score"}
             cls.table = nested(base.table, f"{base.base_prefix}.", "model.") | heads
 
-    def __init__(self, config: Any, **options: Unpack[ModelOptions]) -> None:
+    def __init__(self, config: Config, **options: Unpack[ModelOptions]) -> None:
         super().__init__(config, **options)
         self.model = self.base_class(config, **options)
         self.model.origin = self.origin
@@ -78,7 +78,7 @@ class CausalLM(LanguageHead, DecoderWithHead):
             labels = checked_ids(labels, size, "labels", "the vocabulary", ignorable=True)
         return inputs._replace(labels=labels, for_head=_kept(logits_to_keep, inputs.shape[1]))
 
-    def output_from(self, hidden: jax.Array, inputs: TextInputs) -> CausalLMOutput:
+    def output_from(self, hidden: Hidden, inputs: TextInputs) -> CausalLMOutput:
         kept = inputs.for_head
         shown = hidden[:, -kept:] if isinstance(kept, int) else hidden[:, np.array(kept)]
         targets = None if inputs.labels is None else inputs.targets()
@@ -129,7 +129,7 @@ class SequenceClassifier(DecoderWithHead):
         labels = np.zeros((), np.int32) if single else np.zeros(self.config.num_labels, np.float32)
         return super().sample_row(draw) | {"labels": labels}
 
-    def output_from(self, hidden: jax.Array, inputs: TextInputs) -> ClassifierOutput:
+    def output_from(self, hidden: Hidden, inputs: TextInputs) -> ClassifierOutput:
         real, problem = inputs.for_head
         index = jnp.arange(real.shape[1])[None]
         last = jnp.where(real, index, 0).max(1, keepdims=True)
@@ -168,7 +168,7 @@ class TokenClassifier(DecoderWithHead):
     def sample_row(self, draw: Sampler) -> dict[str, np.ndarray]:
         return super().sample_row(draw) | {"labels": np.zeros(draw.length, np.int32)}
 
-    def output_from(self, hidden: jax.Array, inputs: TextInputs) -> ClassifierOutput:
+    def output_from(self, hidden: Hidden, inputs: TextInputs) -> ClassifierOutput:
         logits, labels = self.score(self.dropout(hidden)), inputs.labels
         if labels is None:
             return ClassifierOutput(logits=logits)

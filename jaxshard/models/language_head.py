@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from flax import nnx
 
+from jaxshard.annotations import Hidden
 from jaxshard.description import describe, described
 from jaxshard.layers.base import Initializer, LayerOptions
 from jaxshard.layers.embedding import VocabParallelEmbedding
@@ -60,7 +61,7 @@ class LanguageHead(PretrainedModel):
         return dict.fromkeys(("input_ids", "labels"), draw.tokens(self.config))
 
     def scored(
-        self, hidden: jax.Array, shown: jax.Array, targets: Any, *, shift: bool
+        self, hidden: Hidden, shown: jax.Array, targets: Any, *, shift: bool
     ) -> dict[str, Any]:
         """An output's fields: the logits of `shown` and, with targets, the loss of `hidden`."""
         head = self.get_output_embeddings()
@@ -71,7 +72,7 @@ class LanguageHead(PretrainedModel):
         return {"logits": logits, **dict(cross_entropy(hidden, head, targets, shift=shift).items())}
 
 
-def _late_logits(head: VocabParallelEmbedding, hidden: jax.Array) -> jax.Array:
+def _late_logits(head: VocabParallelEmbedding, hidden: Hidden) -> jax.Array:
     if any(not is_traced(array) and array.is_deleted() for array in jax.tree.leaves(head)):
         raise ValueError(
             "These logits were left until they were read, and a step has since donated the "

@@ -52,7 +52,7 @@ def label_weights(model: nnx.Module, table: WeightTable) -> None:
             (variable, name, parts[-1] == "kernel" and not isinstance(entry, InputsFirst))
         )
     for variable, name, transposed in labels:
-        describe(variable, name=name, transposed=transposed)
+        describe(variable, name=name, wrapped_in=0, transposed=transposed)
     recatalogue(model)
 
 

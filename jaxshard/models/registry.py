@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from jaxshard.annotations import Config
 from jaxshard.models.base import PretrainedModel
 from jaxshard.parallel.layout import add_axes
 
@@ -54,7 +55,7 @@ def check_supported(model_type: Any, architectures: Any) -> None:
         )
 
 
-def model_class(config: Any, cls: Any = None) -> ModelClass:
+def model_class(config: Config, cls: Any = None) -> ModelClass:
     """`cls`, given as a class or its name, or else the class that the config names."""
     check_supported(getattr(config, "model_type", None), getattr(config, "architectures", None))
     if isinstance(cls, type) and issubclass(cls, PretrainedModel):
@@ -73,7 +74,7 @@ def classes_of(model_type: str) -> list[ModelClass]:
     return [cls for cls in dict.fromkeys(CLASSES.values()) if cls.model_type == model_type]
 
 
-def families_in(config: Any) -> Iterator[tuple[str | None, Any, ModelClass]]:
+def families_in(config: Config) -> Iterator[tuple[str | None, Any, ModelClass]]:
     """The config and those of its parts that are a family's: the field, the config, the class."""
     for name in (None, *config.sub_configs):
         part = config if name is None else getattr(config, name, None)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxshard.annotations import Config, EmbedsLike, IdsLike, MaskLike
 from jaxshard.arrays import as_array
 from jaxshard.layers.embedding import IGNORED, checked_ids
 from jaxshard.layers.positions import document_starts, positions_from, split_mask
@@ -53,15 +54,15 @@ def per_token(value: Any, name: str, shape: tuple[int, int]) -> Any:
 
 
 def text_inputs(
-    config: Any,
+    config: Config,
     max_positions: int | None,
     *,
-    input_ids: Any = None,
-    attention_mask: Any = None,
-    position_ids: Any = None,
-    inputs_embeds: Any = None,
-    token_type_ids: Any = None,
-    segment_ids: Any = None,
+    input_ids: IdsLike | None = None,
+    attention_mask: MaskLike | None = None,
+    position_ids: IdsLike | None = None,
+    inputs_embeds: EmbedsLike | None = None,
+    token_type_ids: IdsLike | None = None,
+    segment_ids: IdsLike | None = None,
 ) -> TextInputs:
     """Checks the arguments. `max_positions` is the size of the position table, if there is one."""
     inputs = checked_tokens(config, input_ids, inputs_embeds)
@@ -100,7 +101,7 @@ def text_inputs(
     )
 
 
-def checked_tokens(config: Any, input_ids: Any, inputs_embeds: Any) -> TextInputs:
+def checked_tokens(config: Config, input_ids: Any, inputs_embeds: Any) -> TextInputs:
     if (input_ids is None) == (inputs_embeds is None):
         raise ValueError("Pass either input_ids or inputs_embeds.")
     if input_ids is None:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
+from jaxshard.models.base import PretrainedModel
 from jaxshard.models.samples import sample_batch
 from jaxshard.planning.workload import Choice, Workload
 from jaxshard.training.gradients import value_and_grad
@@ -39,7 +40,7 @@ class TrainStep:
             self.model = self._shapes_of(self._adapted)
         self.model.train()
 
-    def _adapted(self, model: Any) -> Any:
+    def _adapted(self, model: PretrainedModel) -> Any:
         rank = self.workload.lora or 0
         add_lora(model, rank=rank, alpha=2 * rank, rngs=nnx.Rngs(0))
         return model
@@ -85,7 +86,7 @@ class TrainStep:
         options["gather_once"] = self.choice.gather_once
         options["loss_fn"] = None if self.has_loss else _stand_in_loss
 
-        def step(model: Any, optimizer: Any, batch: Any) -> Any:
+        def step(model: PretrainedModel, optimizer: Any, batch: Any) -> Any:
             model, optimizer = nnx.clone(model), nnx.clone(optimizer)
             loss, grads = value_and_grad(model, batch | self.model.sample_switches(), **options)
             optimizer.update(model, grads)

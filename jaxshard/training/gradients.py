@@ -9,10 +9,10 @@ from flax import nnx
 
 from jaxshard.arrays import as_arrays
 from jaxshard.attention.backends import target_device
+from jaxshard.description import TRAINED, is_trained
 from jaxshard.layers import dropout
 from jaxshard.layers.outputs import mean_of
 from jaxshard.layers.precision import warn_16_bits
-from jaxshard.layers.slots import TRAINED, is_trained
 from jaxshard.models.base import PretrainedModel, SingleStack, changing_state
 from jaxshard.parallel.layout import Layout, MeshAxes
 from jaxshard.parallel.microbatches import Microbatches

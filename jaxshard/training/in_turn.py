@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxshard.description import is_trained
 from jaxshard.layers import dropout
 from jaxshard.layers.linear import add_narrow_kernels
-from jaxshard.layers.slots import is_trained
 from jaxshard.layers.stack import LayerStack
 from jaxshard.models.naming import WEIGHTS
 from jaxshard.parallel.microbatches import Microbatches

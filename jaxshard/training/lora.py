@@ -100,7 +100,7 @@ def _targeted(sites: list[Site], targets: str | Sequence[str] | None) -> list[Si
 
 
 def attach(
-    model: Any, sites: list[Site], rank: int, scale: float, dropout: float, rngs: nnx.Rngs
+    model: nnx.Module, sites: list[Site], rank: int, scale: float, dropout: float, rngs: nnx.Rngs
 ) -> None:
     """Gives each site a new adapter."""
     if adapted(model):
@@ -125,7 +125,7 @@ def _new_adapter(site: Site, rank: int, scale: float, dropout: float, rngs: nnx.
     return adapter
 
 
-def _retype(model: Any, old: Any, new: Any, chosen: Callable[[str], bool]) -> None:
+def _retype(model: nnx.Module, old: Any, new: Any, chosen: Callable[[str], bool]) -> None:
     for path, module in nnx.iter_modules(model):
         for name, variable in list(vars(module).items()):
             if type(variable) is old and chosen(name_of(dotted((*path, name)), variable)):
@@ -144,7 +144,7 @@ def without_lora(model: T) -> T:
     return view
 
 
-def merge_lora(model: Any) -> None:
+def merge_lora(model: nnx.Module) -> None:
     """Adds each adapter into its weight and removes it, in place."""
     sites = adapted(model)
     if not sites:
@@ -161,7 +161,7 @@ def merge_lora(model: Any) -> None:
     recatalogue(model)
 
 
-def _untie(model: Any, owner: Any) -> Any:
+def _untie(model: nnx.Module, owner: Any) -> Any:
     owner.untie()
     config = owner.config
     for _, module in nnx.iter_modules(model):

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxshard.annotations import Hidden
+from jaxshard.description import is_trained
 from jaxshard.layers.contract import Sums
 from jaxshard.layers.outputs import with_sums
-from jaxshard.layers.slots import Hidden, is_trained
 from jaxshard.layers.stages import Stages
 from jaxshard.models.base import SingleStack, changing_state
 from jaxshard.parallel.microbatches import Microbatches
@@ -36,7 +37,7 @@ class OneFOneB:
         """The model without its layers, and those on their stages."""
         stack = model.get_stack()
         # A stage holds several microbatches' residuals, so it never keeps those that are cheap.
-        stages = stack.stages(remat="selective")
+        stages = stack.on_stages(remat="selective")
         stack.layers = nnx.List()
         return [model, stages]
 
@@ -44,11 +45,11 @@ class OneFOneB:
         (ends, middle), inputs = parts, feed.inputs
         passes = _Passes(middle, ends, inputs)
 
-        def embed(params: nnx.State, number: Any) -> Travelling:
+        def embed(params: nnx.State, number: jax.Array) -> Travelling:
             hidden = ends.call(type(model).embed, params, number * inputs.size, inputs[number])
             return hidden, passes.zero_sums(hidden)
 
-        def head(params: nnx.State, travelling: Travelling, number: Any) -> Totals:
+        def head(params: nnx.State, travelling: Travelling, number: jax.Array) -> Totals:
             hidden, sums = travelling
             output = ends.call(
                 type(model).head, params, number * inputs.size, hidden, inputs[number]

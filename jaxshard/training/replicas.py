@@ -13,9 +13,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxshard.description import is_trained
 from jaxshard.layers import dropout
 from jaxshard.layers.outputs import Output
-from jaxshard.layers.slots import is_trained
 from jaxshard.parallel.layout import Layout, MeshAxes
 from jaxshard.trees import hide_static, is_variable, show_static
 

@@ -15,7 +15,7 @@ from jaxshard.parallel.layout import Layout
 from jaxshard.trees import jit_arrays
 
 
-def resize_token_embeddings(model: Any, size: int) -> None:
+def resize_token_embeddings(model: nnx.Module, size: int) -> None:
     """Gives the embedding and the head `size` rows, in place. Do it before building an optimizer.
 
     New rows start at the mean of the old ones, so an added token begins as an unremarkable one.

@@ -41,7 +41,7 @@ _SHAPE_CURE = (
 )
 
 
-def save_lora(model: Any, folder: str | os.PathLike, *, overwrite: bool = False) -> None:
+def save_lora(model: nnx.Module, folder: str | os.PathLike, *, overwrite: bool = False) -> None:
     """Writes the adapters as PEFT does, with what trains beside them and any resized embedding.
 
     With several processes all must call this, and the first one writes.
@@ -66,7 +66,7 @@ def save_lora(model: Any, folder: str | os.PathLike, *, overwrite: bool = False)
     write_folder(local_path(folder), ADAPTER, files, prefixed, write, overwrite)
 
 
-def _config(model: Any, sites: list[Site]) -> dict[str, Any]:
+def _config(model: nnx.Module, sites: list[Site]) -> dict[str, Any]:
     adapter, table = sites[0].layer.adapter, getattr(model, "table", {})
     rank, names = adapter.down.shape[-1], {site.name for site in sites}
     endings = {name.rpartition(".")[2] for name in names}
@@ -92,7 +92,9 @@ def _config(model: Any, sites: list[Site]) -> dict[str, Any]:
 
 
 @printable_errors()
-def load_lora(model: Any, folder: str | os.PathLike, *, rngs: nnx.Rngs | None = None) -> None:
+def load_lora(
+    model: nnx.Module, folder: str | os.PathLike, *, rngs: nnx.Rngs | None = None
+) -> None:
     """Adds a PEFT folder's adapters to the model, in place. `rngs` seeds their dropout."""
     source = local_path(folder)
     staging.finish_interrupted(source)
@@ -100,7 +102,7 @@ def load_lora(model: Any, folder: str | os.PathLike, *, rngs: nnx.Rngs | None = 
     rank = config["r"]
     scale = config.get("lora_alpha", 8) / (rank**0.5 if config.get("use_rslora") else rank)
 
-    def adapt(model: Any) -> Any:
+    def adapt(model: nnx.Module) -> Any:
         sites = [
             s for s in sites_of(model) if any(f"{s.name}.lora_{x}.weight" in tensors for x in "AB")
         ]
@@ -145,7 +147,7 @@ def for_adapter(
     return cls, overrides if head is None else {"num_labels": head.shape[0]} | overrides
 
 
-def fit_vocabulary(model: Any, folder: Path) -> None:
+def fit_vocabulary(model: nnx.Module, folder: Path) -> None:
     """Resizes the vocabulary to that of any embedding which the adapter was saved with."""
     if hasattr(model, "get_input_embeddings"):
         table = model.get_input_embeddings()
@@ -178,7 +180,7 @@ def _checked(source: Path) -> dict[str, Any]:
 
 
 def _matched(
-    model: Any, stored: dict[str, Tensor], source: Path
+    model: nnx.Module, stored: dict[str, Tensor], source: Path
 ) -> list[tuple[StoredParameter, Tensor]]:
     """Each parameter that the file fills, with the tensor to fill it from."""
     tensors = dict(stored)

@@ -9,8 +9,10 @@ from typing import Any
 
 from huggingface_hub.errors import StrictDataclassError
 
+from jaxshard.annotations import Config
 from jaxshard.errors import UnknownOptionError
 from jaxshard.formats.json_files import json_bytes
+from jaxshard.models.base import PretrainedModel
 from jaxshard.models.registry import families_in
 
 _ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_parameters")
@@ -59,7 +61,7 @@ def _construct(content: Mapping[str, Any]) -> Any:
         raise ValueError(f"The config is not valid: {' '.join(str(error).split())}") from error
 
 
-def _overridden(content: Mapping[str, Any], config: Any, overrides: Mapping[str, Any]) -> dict:
+def _overridden(content: Mapping[str, Any], config: Config, overrides: Mapping[str, Any]) -> dict:
     if "image_size" in overrides and "vision_config" in config.sub_configs:
         overrides = dict(overrides)
         size = {"image_size": overrides.pop("image_size")}
@@ -95,7 +97,7 @@ def _overridden(content: Mapping[str, Any], config: Any, overrides: Mapping[str,
     return merged
 
 
-def config_content(config: Any, architecture: str, dtype: Any) -> dict[str, Any]:
+def config_content(config: Config, architecture: str, dtype: Any) -> dict[str, Any]:
     """A config.json in the spellings of both transformers 4 and 5."""
     content = json.loads(config.to_json_string()) | {"architectures": [architecture]}
     for part, own in (
@@ -107,7 +109,7 @@ def config_content(config: Any, architecture: str, dtype: Any) -> dict[str, Any]
     return with_dtype(spelt_both_ways(content, config), dtype)
 
 
-def settle(config: Any, read_tensors: Callable[[], Any], *contents: Mapping[str, Any]) -> None:
+def settle(config: Config, read_tensors: Callable[[], Any], *contents: Mapping[str, Any]) -> None:
     """Lets each family complete its config. Of `contents`, the later override the earlier."""
     for name, part, cls in families_in(config):
         own = contents if name is None else [content.get(name) for content in contents]
@@ -115,13 +117,13 @@ def settle(config: Any, read_tensors: Callable[[], Any], *contents: Mapping[str,
         cls.settle_config(part, fields, read_tensors)
 
 
-def exported_tensors(config: Any, tensors: dict[str, Any]) -> dict[str, Any]:
+def exported_tensors(config: Config, tensors: dict[str, Any]) -> dict[str, Any]:
     for _, part, cls in families_in(config):
         tensors = cls.exported_tensors(part, tensors)
     return tensors
 
 
-def spelt_both_ways(content: Mapping[str, Any], config: Any) -> dict[str, Any]:
+def spelt_both_ways(content: Mapping[str, Any], config: Config) -> dict[str, Any]:
     """transformers 4 ignores `rope_parameters`, and a family may have more such fields."""
     content = dict(content)
     for name, part, cls in families_in(config):
@@ -148,7 +150,7 @@ def with_dtype(content: dict[str, Any], dtype: Any) -> dict[str, Any]:
     return content | typed | names
 
 
-def with_image_size(files: Mapping[str, bytes], model: Any) -> dict[str, bytes]:
+def with_image_size(files: Mapping[str, bytes], model: PretrainedModel) -> dict[str, bytes]:
     """A checkpoint's other files, with the image processor set to the model's image size."""
     files = dict(files)
     for name in files.keys() & {"preprocessor_config.json", "processor_config.json"}:

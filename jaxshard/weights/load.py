@@ -9,11 +9,13 @@ import jax
 from flax import nnx
 from jax.typing import DTypeLike
 
+from jaxshard.annotations import Config
 from jaxshard.attention import backends
 from jaxshard.errors import printable_errors
 from jaxshard.formats.progress import progress
 from jaxshard.layers.attention import Attention
 from jaxshard.layers.remat import Remat
+from jaxshard.models.base import PretrainedModel
 from jaxshard.models.registry import check_supported, model_class
 from jaxshard.parallel.layout import Layout, MeshLike, Rules
 from jaxshard.text import some
@@ -128,7 +130,7 @@ def from_pretrained(
 
 @printable_errors()
 def from_config(
-    config: Any, *, rngs: nnx.Rngs, mesh: MeshLike = None, cls: Any = None, **more: Any
+    config: Config, *, rngs: nnx.Rngs, mesh: MeshLike = None, cls: Any = None, **more: Any
 ) -> Any:
     """A model from a transformers config, initialised straight into its shards, in eval mode.
 
@@ -141,14 +143,14 @@ def from_config(
     return model
 
 
-def abstract_model(config: Any, *, mesh: MeshLike = None, cls: Any = None, **more: Any) -> Any:
+def abstract_model(config: Config, *, mesh: MeshLike = None, cls: Any = None, **more: Any) -> Any:
     """`from_config` with shapes and shardings for weights, to compile for absent devices."""
     model = _abstract(_builder(config, mesh, cls, more))
     model.eval()
     return model
 
 
-def _builder(config: Any, mesh: MeshLike, cls: Any, more: dict[str, Any]) -> Callable[..., Any]:
+def _builder(config: Config, mesh: MeshLike, cls: Any, more: dict[str, Any]) -> Callable[..., Any]:
     if not hasattr(config, "to_dict"):
         raise TypeError(
             f"The config is a {type(config).__name__}. Pass a transformers config, such as "
@@ -167,7 +169,9 @@ def _abstract(build: Callable[[nnx.Rngs], Any]) -> Any:
     return model.layout.abstract(model)
 
 
-def _initialise_rest(model: Any, build: Callable[[nnx.Rngs], Any], rngs: nnx.Rngs) -> None:
+def _initialise_rest(
+    model: PretrainedModel, build: Callable[[nnx.Rngs], Any], rngs: nnx.Rngs
+) -> None:
     """Fills what no checkpoint holds. The compiler drops the rest of the initialisation."""
     empty = {
         path: variable
@@ -187,7 +191,7 @@ def _initialise_rest(model: Any, build: Callable[[nnx.Rngs], Any], rngs: nnx.Rng
         empty[path].set_value(value)
 
 
-def _check_attention(model: Any) -> None:
+def _check_attention(model: PretrainedModel) -> None:
     device = backends.target_device(model.layout)
     for _, layer in nnx.iter_modules(model):
         if isinstance(layer, Attention):

@@ -4,10 +4,12 @@ import functools
 import os
 import warnings
 from pathlib import Path
-from typing import Any
 
+import jax
+from flax import nnx
 from jax.typing import DTypeLike
 
+from jaxshard.annotations import Config
 from jaxshard.formats import safetensors_format
 from jaxshard.formats.json_files import json_bytes, read_json
 from jaxshard.formats.tensors import cast
@@ -31,7 +33,7 @@ from jaxshard.weights.source import (
 
 
 def save_pretrained(
-    model: Any,
+    model: PretrainedModel,
     folder: str | os.PathLike,
     *,
     dtype: DTypeLike | None = None,
@@ -56,6 +58,11 @@ def save_pretrained(
             "The model has LoRA adapters, which a transformers folder cannot hold. Call "
             "js.merge_lora(model) first, or save them alone with js.save_lora."
         )
+    if len(jax.tree.leaves(model)) > len(jax.tree.leaves(nnx.state(model))):
+        raise ValueError(
+            "The model holds one weight in two places, which its config does not say. Put an "
+            "nnx.clone in one of them."
+        )
     target, max_bytes = local_path(folder), safetensors_format.shard_bytes(max_shard_size)
     dtype = None if dtype is None else float_type(dtype)
     tensors = {
@@ -72,7 +79,7 @@ def save_pretrained(
 
 
 def files_for(
-    folder: Path, files: dict[str, bytes], config: Any, overwrite: bool, source: Path | None
+    folder: Path, files: dict[str, bytes], config: Config, overwrite: bool, source: Path | None
 ) -> dict[str, bytes]:
     """A tokenizer in the folder is the user's own, unless it came with another kind of model."""
     staging.finish_interrupted(folder)

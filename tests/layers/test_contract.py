@@ -96,6 +96,18 @@ def test_flax_s_random_state_moves_on(mesh):
     assert (first != second).any() and (first[0] != first[1]).any()
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_state_that_a_call_makes_is_kept():
+    class Sowing(Counting):
+        def __call__(self, hidden):
+            self.sow(nnx.Intermediate, "mean", hidden.mean())
+            return hidden + 1
+
+    stack = js.layers.LayerStack(Sowing, 2, rngs=nnx.Rngs(0))
+    stack(np.ones((1, 2, 2), "f"))
+    assert jax.tree.leaves(nnx.state(stack, nnx.Intermediate)) == [1, 2]
+
+
 def test_what_microbatches_cannot_join_is_refused():
     class Wide(Counting):
         def __call__(self, hidden):

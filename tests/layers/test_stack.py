@@ -1,5 +1,6 @@
 """Each layer has arrays of its own, however the stack runs."""
 
+import collections
 import functools
 
 import jax
@@ -10,6 +11,7 @@ from flax import nnx
 
 import jaxshard as js
 from tests.support import (
+    DROPOUT,
     assert_close,
     bytes_by_device,
     config_for,
@@ -111,7 +113,7 @@ def test_layers_are_read_swapped_and_edited(mesh, tmp_path):
         stack[0] = js.GPTBlock(32, 4, mesh=mesh_of("tensor=2"), rngs=nnx.Rngs(0))
 
 
-def test_one_layer_in_two_places_gets_both_gradients():
+def test_one_layer_in_two_places_gets_both_gradients(tmp_path):
     def shared(mesh):
         model = tiny(mesh=mesh)
         model.get_stack()[1] = model.get_stack()[0]
@@ -120,6 +122,89 @@ def test_one_layer_in_two_places_gets_both_gradients():
     loss, grads = nnx.jit(nnx.value_and_grad(lambda model: model(**BATCH).loss))(shared(None))
     found = loss_and_grads(shared("pipeline=2"), BATCH, microbatches=2)
     assert_close(found, (float(loss), js.state_dict(grads)))
+    with pytest.raises(ValueError, match="one weight in two places"):
+        js.save_pretrained(shared(None), tmp_path)
+
+
+def test_a_cloned_layer_has_buffers_and_masks_of_its_own():
+    model = tiny(config=DROPOUT)
+    stack = model.get_stack()
+    stack[1] = nnx.clone(stack[0])
+    model = jax.jit(lambda model: model, donate_argnums=0)(model)
+    model.train()
+    first, second = (layer.mlp_dropout(np.ones((2, 3, 32))) for layer in model.get_stack())
+    assert (first != second).any()
+
+
+def test_a_part_that_is_wrapped_keeps_its_names():
+    model = tiny()
+    before, layer = js.state_dict(model), model.get_stack()[1]
+    layer.mlp = nnx.Sequential(layer.mlp, jax.nn.tanh)
+    assert_close(js.state_dict(model), before, 0)
+
+
+class Gate(nnx.Variable):
+    pass
+
+
+class Normalised(nnx.Module):
+    """It changes a kernel before use, divides by its norm, and trains what is no `nnx.Param`."""
+
+    def __init__(self, mesh, rngs):
+        self.linear = js.layers.Linear(4, 4, dtype="bfloat16", mesh=mesh, rngs=rngs)
+        self.gate = Gate(jax.numpy.ones(()))
+
+    def __call__(self, x, **_):
+        linear = nnx.clone(self.linear)
+        linear.kernel[...] /= jax.numpy.linalg.norm(linear.kernel[...])
+        return x + self.gate[...] * linear(x)
+
+
+Inputs = collections.namedtuple("Inputs", ["x", "wanted"])
+
+
+class Own(js.models.SingleStack):
+    def __init__(self, mesh):
+        js.layers.Layer.__init__(self, mesh=mesh, rngs=(rngs := nnx.Rngs(0)))
+        self.stack = js.layers.LayerStack(
+            functools.partial(Normalised, mesh), 3, mesh=mesh, rngs=rngs
+        )
+
+    def prepare(self, x):
+        return Inputs(x, js.models.base.Wanted())
+
+    def embed(self, inputs):
+        return inputs.x
+
+    def get_stack(self):
+        return self.stack
+
+    def head(self, hidden, *_):
+        return hidden
+
+
+@pytest.mark.parametrize(
+    ("mesh", "schedule"), [(None, "1f1b"), ("pipeline=2", "1f1b"), ("pipeline=2", "gpipe")]
+)
+def test_a_layer_may_do_as_it_likes_with_its_variables(mesh, schedule):
+    batch = {"x": np.random.default_rng(0).normal(size=(4, 3, 4)).astype("f")}
+    options = {"wrt": (nnx.Param, Gate), "loss_fn": lambda out, _: ((out**2).sum(), out.size)}
+    found = js.value_and_grad(
+        Own(mesh_of(mesh)), batch, microbatches=2, schedule=schedule, **options
+    )
+    expected = js.value_and_grad(Own(None), batch, **options)
+    assert_close(*map(jax.tree.leaves, (found, expected)), 0.03)  # in bfloat16
+
+
+def test_forward_mode_through_a_16_bit_pipeline():
+    def tangent(mesh):
+        def layer(rngs):
+            return js.layers.Linear(4, 4, dtype="bfloat16", mesh=mesh, rngs=rngs)
+
+        stack = js.layers.LayerStack(layer, 2, mesh=mesh, rngs=nnx.Rngs(0))
+        return jax.jvp(lambda stack: stack(np.ones((2, 1, 4), "f")), (stack,), (stack,))[1]
+
+    assert_close(tangent(mesh_of("pipeline=2")), tangent(None), 0.03)
 
 
 def test_stages_that_divide_no_width_still_share_the_weights():

@@ -29,10 +29,15 @@ def saved_steps(place, *steps, **options):
     return place
 
 
-def flip_a_bit(place, inside, share=0.5):
-    """In the largest file, which holds the arrays."""
+def flip_a_bit(place, inside, share=None):
+    """At a `share` of the largest file. By default in an array: some of a file is never read."""
     store = stores.open_store(place) / f"{inside}/"
     files = {key: bytearray(store[key]) for key in store.list().result()}
     key = max(files, key=lambda key: len(files[key]))
-    files[key][int(share * len(files[key]))] ^= 0x10
+    where = int((0.5 if share is None else share) * len(files[key]))
+    if share is None and isinstance(inside, int):
+        values = np.asarray(Tables(inside).b[...]).tobytes()
+        key = next((name for name in files if values in files[name]), key)
+        where = files[key].find(values) + 2000 if values in files[key] else where
+    files[key][where] ^= 0x10
     store[key] = bytes(files[key])

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxshard.annotations import Config, PixelsLike
 from jaxshard.layers import ColumnParallelLinear, VocabParallelEmbedding
 from jaxshard.layers.base import Normal
 from jaxshard.layers.outputs import Output
@@ -82,7 +83,7 @@ class Blip2Model(QueriedImages):
     float32_parts = (*table.FLOAT32_PARTS, *t5.T5ForConditionalGeneration.float32_parts)
     generation_inputs = IMAGE_ARGUMENTS
 
-    def __init__(self, config: Any, **options: Unpack[ModelOptions]) -> None:
+    def __init__(self, config: Config, **options: Unpack[ModelOptions]) -> None:
         super().__init__(config, **options)
         text = config.text_config
         if (kind := type(text).model_type) not in _LANGUAGE_MODELS:
@@ -112,7 +113,7 @@ class Blip2Model(QueriedImages):
     def tied_names(self) -> dict[str, str]:
         return {_INSIDE + name: own for name, own in self.language_model.tied_names().items()}
 
-    def get_image_features(self, pixel_values: Any, **arguments: Any) -> Any:
+    def get_image_features(self, pixel_values: PixelsLike, **arguments: Any) -> Any:
         """The image encoder's output."""
         return self.vision_model(pixel_values, **arguments)
 
@@ -241,7 +242,7 @@ def _kept(logits_to_keep: Any, shown: int) -> int:
 class Blip2ForConditionalGeneration(Blip2Model):
     """`Blip2Model` under the name that captioning and question-answering checkpoints carry."""
 
-    def get_image_features(self, pixel_values: Any, **arguments: Any) -> ImageFeatures:
+    def get_image_features(self, pixel_values: PixelsLike, **arguments: Any) -> ImageFeatures:
         """`pooler_output` is what the language model reads in place of each image."""
         vision, qformer = self.look(
             self.prepare_images({"pixel_values": pixel_values, **arguments}, ())

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxshard.annotations import Config
 from jaxshard.attention.front import as_keep_mask
 from jaxshard.layers.embedding import IGNORED, checked_ids
 from jaxshard.models.base import switch
@@ -40,7 +41,7 @@ class Prompt(NamedTuple):
 
 
 def checked_prompt(
-    config: Any, vocab_size: int, input_ids: Any, attention_mask: Any, declared: Any
+    config: Config, vocab_size: int, input_ids: Any, attention_mask: Any, declared: Any
 ) -> Prompt:
     """`declared` is the caller's word on whether there are placeholders, or None."""
     queries, token = config.num_query_tokens, config.image_token_index
@@ -86,7 +87,7 @@ def _count_placeholders(is_query: Any, queries: int, declared: bool | None) -> b
     return has
 
 
-def _starts_like_placeholders(ids: Any, mask: Any, config: Any) -> Any:
+def _starts_like_placeholders(ids: Any, mask: Any, config: Config) -> Any:
     """By row: whether a newer processor seems to have met an older config, which names no token."""
     queries = config.num_query_tokens
     if config.image_token_index is not None or not _TOO_MANY_ALIKE <= queries <= ids.shape[1]:

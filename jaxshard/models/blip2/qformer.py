@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jaxshard.annotations import Config, EmbedsLike, Hidden, MaskLike
 from jaxshard.arrays import as_array
 from jaxshard.errors import check_count
 from jaxshard.layers import MLP, Attention, Dropout, LayerNorm, LayerStack, TransformerBlock
@@ -35,7 +36,7 @@ class Blip2QFormerLayer(TransformerBlock):
     """All tokens attend to each other. Then queries and text go separate ways."""
 
     def __init__(
-        self, config: Any, sees_image: bool, attention: str, **options: Unpack[LayerOptions]
+        self, config: Config, sees_image: bool, attention: str, **options: Unpack[LayerOptions]
     ) -> None:
         width, rngs = config.hidden_size, options["rngs"]
         shared: dict[str, Any] = {"kernel_init": Normal(config.initializer_range), **options}
@@ -68,7 +69,7 @@ class Blip2QFormerLayer(TransformerBlock):
             self.add_branch("text_mlp", mlp(), norm(), rngs)
 
     def __call__(  # type: ignore[override]
-        self, hidden: jax.Array, mask: Any, image: Any, image_mask: Any, *, queries: int, **ask: Any
+        self, hidden: Hidden, mask: Any, image: Any, image_mask: Any, *, queries: int, **ask: Any
     ) -> Any:
         hidden, *weights = self.branch("attention", hidden, mask, **ask)
         parts: list[jax.Array] = []
@@ -96,7 +97,7 @@ class Blip2QFormerModel(PretrainedModel):
     base_prefix, unused = "qformer", (*OTHER_PARTS, "vision_model.*")
     positional = ("query_embeds", "query_length", "attention_mask")
 
-    def __init__(self, config: Any, **options: Unpack[ModelOptions]) -> None:
+    def __init__(self, config: Config, **options: Unpack[ModelOptions]) -> None:
         super().__init__(config, **options)
         config, rngs = self.config, options["rngs"]
         if (kind := getattr(config, "position_embedding_type", "absolute")) != "absolute":
@@ -123,11 +124,11 @@ class Blip2QFormerModel(PretrainedModel):
 
     def prepare(
         self,
-        query_embeds: Any = None,
+        query_embeds: EmbedsLike | None = None,
         query_length: Any = None,
-        attention_mask: Any = None,
+        attention_mask: MaskLike | None = None,
         encoder_hidden_states: Any = None,
-        encoder_attention_mask: Any = None,
+        encoder_attention_mask: MaskLike | None = None,
         **arguments: Any,
     ) -> QFormerInputs:
         config = self.config

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxshard.annotations import Config, PixelsLike
 from jaxshard.layers.base import Normal
 from jaxshard.models.base import ModelOptions, PretrainedModel
 from jaxshard.models.blip2.qformer import Blip2QFormerModel, QFormerInputs
@@ -19,7 +20,7 @@ IMAGE_ARGUMENTS = ("pixel_values", "interpolate_pos_encoding")
 class QueriedImages(PretrainedModel):
     model_type, positional = "blip-2", ("pixel_values", "input_ids", "attention_mask")
 
-    def __init__(self, config: Any, **options: Unpack[ModelOptions]) -> None:
+    def __init__(self, config: Config, **options: Unpack[ModelOptions]) -> None:
         super().__init__(config, **options)
         self.vision_model = Blip2VisionModel(config, **options)
         self.qformer = Blip2QFormerModel(config, **options)
@@ -44,7 +45,7 @@ class QueriedImages(PretrainedModel):
         vision = self.vision_model.execute(images)
         return vision, self.qformer.execute(self.queries_for(vision[0], images.wanted))
 
-    def get_qformer_features(self, pixel_values: Any, **arguments: Any) -> jax.Array:
+    def get_qformer_features(self, pixel_values: PixelsLike, **arguments: Any) -> jax.Array:
         """`[batch, queries, hidden]`: what the queries read from each image."""
         return self.look(self.prepare_images({"pixel_values": pixel_values, **arguments}, ()))[1][0]
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Unpack
 import jax
 import jax.numpy as jnp
 
+from jaxshard.annotations import Config
 from jaxshard.layers import Embedding, Linear, VocabParallelEmbedding, dropout
 from jaxshard.layers.base import Normal
 from jaxshard.layers.outputs import Output
@@ -47,7 +48,7 @@ class Blip2ForImageTextRetrieval(QueriedImages):
     table, unused, float32_parts = RETRIEVAL, BUFFERS, FLOAT32_PARTS
     whole_batch_loss, text_config_name = {}, "qformer_config"
 
-    def __init__(self, config: Any, **options: Unpack[ModelOptions]) -> None:
+    def __init__(self, config: Config, **options: Unpack[ModelOptions]) -> None:
         super().__init__(config, **options)
         text, shared = config.qformer_config, self.options(options["rngs"])
         if not text.use_qformer_text_input:

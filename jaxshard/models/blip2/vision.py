@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jaxshard.annotations import Config, Hidden, PixelsLike
 from jaxshard.arrays import as_array
 from jaxshard.images import channels_last, pair, resize_grid
 from jaxshard.layers import MLP, Attention, Conv, LayerNorm, LayerStack, TransformerBlock
@@ -27,7 +28,7 @@ class VisionInputs(NamedTuple):
 class Blip2EncoderLayer(TransformerBlock):
     """A pre-norm block with a fused projection, whose bias has a part for the keys too."""
 
-    def __init__(self, config: Any, attention: str, **options: Unpack[LayerOptions]) -> None:
+    def __init__(self, config: Config, attention: str, **options: Unpack[LayerOptions]) -> None:
         width, epsilon = config.hidden_size, config.layer_norm_eps
         shared: dict[str, Any] = {"kernel_init": Normal(), **options}
         super().__init__(
@@ -47,7 +48,7 @@ class Blip2EncoderLayer(TransformerBlock):
         )
 
     def __call__(  # type: ignore[override]
-        self, hidden: jax.Array, *, number: Any, head_mask: Any, **inputs: Any
+        self, hidden: Hidden, *, number: Any, head_mask: Any, **inputs: Any
     ) -> Any:
         own = None if head_mask is None else head_mask[:, number]
         return super().__call__(hidden, head_mask=own, **inputs)
@@ -64,7 +65,7 @@ class Blip2VisionModel(SingleStack):
     model_type, sub_config, table = "blip_2_vision_model", "vision_config", VISION
     base_prefix, unused, positional = "vision_model", (*OTHER_PARTS, "qformer.*"), ("pixel_values",)
 
-    def __init__(self, config: Any, **options: Unpack[ModelOptions]) -> None:
+    def __init__(self, config: Config, **options: Unpack[ModelOptions]) -> None:
         super().__init__(config, **options)
         config, rngs = self.config, options["rngs"]
         width, depth, shared = config.hidden_size, config.num_hidden_layers, self.options(rngs)
@@ -87,7 +88,7 @@ class Blip2VisionModel(SingleStack):
 
     def prepare(
         self,
-        pixel_values: Any = None,
+        pixel_values: PixelsLike | None = None,
         interpolate_pos_encoding: Any = False,
         head_mask: Any = None,
         **arguments: Any,
@@ -106,7 +107,7 @@ class Blip2VisionModel(SingleStack):
             head_mask = jnp.broadcast_to(head_mask, (len(images), *shape))
         return VisionInputs(images, head_mask, self.wanted_outputs(arguments))
 
-    def embed(self, inputs: VisionInputs) -> jax.Array:
+    def embed(self, inputs: VisionInputs) -> Hidden:
         patches = self.patch_embedding(inputs.images)
         positions = _resized(self.read(self.positions, jnp.float32), self.grid, patches.shape[1:3])
         first = jnp.broadcast_to(self.read(self.class_token), (len(patches), 1, patches.shape[3]))
@@ -119,9 +120,7 @@ class Blip2VisionModel(SingleStack):
     def layer_arguments(self, inputs: VisionInputs) -> dict[str, Any]:
         return {"head_mask": inputs.head_mask}
 
-    def head(
-        self, hidden: jax.Array, inputs: Any, by_layer: ByLayer = NOT_GATHERED
-    ) -> PooledOutput:
+    def head(self, hidden: Hidden, inputs: Any, by_layer: ByLayer = NOT_GATHERED) -> PooledOutput:
         normed = self.norm(hidden)
         pooled = self.norm(normed[:, 0])  # twice, as transformers has it
         return PooledOutput(

@@ -1,10 +1,10 @@
 """GPT-2: learned positions under a stack of `GPTBlock`s."""
 
-from typing import Any, Unpack
+from typing import Unpack
 
-import jax
 from flax import nnx
 
+from jaxshard.annotations import Config, Hidden
 from jaxshard.layers import (
     Dropout,
     Embedding,
@@ -28,7 +28,7 @@ class GPT2Model(Decoder):
     model_type, base_prefix, table, unused = "gpt2", "transformer", TABLE, BUFFERS
     arguments = (*Decoder.arguments, "token_type_ids")
 
-    def __init__(self, config: Any, **options: Unpack[ModelOptions]) -> None:
+    def __init__(self, config: Config, **options: Unpack[ModelOptions]) -> None:
         super().__init__(config, **options)
         if config.add_cross_attention:
             raise ValueError("add_cross_attention=True is not supported: GPT-2 is a decoder here.")
@@ -81,7 +81,7 @@ class GPT2Model(Decoder):
     def max_positions(self) -> int:
         return self.position_embedding.num_embeddings
 
-    def embed(self, inputs: TextInputs) -> jax.Array:
+    def embed(self, inputs: TextInputs) -> Hidden:
         hidden = super().embed(inputs) + self.position_embedding(inputs.position_ids)
         if inputs.token_type_ids is not None:
             hidden += self.token_embedding(inputs.token_type_ids)

@@ -3,10 +3,10 @@
 import functools
 from typing import Any, Unpack
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxshard.annotations import Config, Hidden
 from jaxshard.layers import (
     MLP,
     Attention,
@@ -33,7 +33,7 @@ class OPTModel(Decoder):
 
     model_type, base_prefix, table, unused = "opt", "model", TABLE, BUFFERS
 
-    def __init__(self, config: Any, **options: Unpack[ModelOptions]) -> None:
+    def __init__(self, config: Config, **options: Unpack[ModelOptions]) -> None:
         super().__init__(config, **options)
         if config.layerdrop:
             raise ValueError("Dropping whole layers is not supported. Load with layerdrop=0.0.")
@@ -97,13 +97,13 @@ class OPTModel(Decoder):
     def max_positions(self) -> int:
         return self.position_embedding.num_embeddings - _FIRST_ROW
 
-    def embed(self, inputs: TextInputs) -> jax.Array:
+    def embed(self, inputs: TextInputs) -> Hidden:
         tokens, rows = super().embed(inputs), inputs.position_ids + _FIRST_ROW
         if inputs.key_mask is not None:
             rows = jnp.where(inputs.key_mask, rows, _PADDING_ROW)
         return (self.widen(tokens) if self.projects else tokens) + self.position_embedding(rows)
 
-    def finish(self, hidden: jax.Array) -> jax.Array:
+    def finish(self, hidden: Hidden) -> Hidden:
         hidden = hidden if self.norm is None else self.norm(hidden)
         return self.narrow(hidden) if self.projects else hidden
 

@@ -4,6 +4,7 @@ from typing import Any, Unpack
 
 from flax import nnx
 
+from jaxshard.annotations import Config
 from jaxshard.layers import LayerStack, Qwen2DecoderLayer, RMSNorm, VocabParallelEmbedding
 from jaxshard.layers.base import Normal
 from jaxshard.models.base import ModelOptions
@@ -20,7 +21,7 @@ class Qwen2Model(Decoder):
 
     model_type, base_prefix, table, unused = "qwen2", "model", TABLE, BUFFERS
 
-    def __init__(self, config: Any, **options: Unpack[ModelOptions]) -> None:
+    def __init__(self, config: Config, **options: Unpack[ModelOptions]) -> None:
         super().__init__(config, **options)
         rngs, init = options["rngs"], Normal(config.initializer_range)
 
@@ -76,7 +77,7 @@ class Qwen2Model(Decoder):
         return {"window": [windows[kind] for kind in kinds]} if "sliding_attention" in kinds else {}
 
 
-def _rope_parameters(config: Any) -> dict[str, Any]:
+def _rope_parameters(config: Config) -> dict[str, Any]:
     rope = dict(config.rope_parameters)
     if rope.get("rope_type") == "yarn" and rope.get("factor") is None:
         rope["factor"] = config.max_position_embeddings / rope["original_max_position_embeddings"]

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from flax import nnx
 
+from jaxshard.annotations import Config, Hidden, PixelsLike
 from jaxshard.images import ImageInputs, channels_last, pair, resize_grid, resize_matrix
 from jaxshard.layers import MLP, Conv, LayerNorm, LayerStack, TransformerBlock
 from jaxshard.layers.base import LayerOptions
@@ -68,7 +69,7 @@ class SamVisionModel(SingleStack):
     unused = ("prompt_encoder.*", "mask_decoder.*", "shared_image_embedding.*")
     positional = ("pixel_values",)
 
-    def __init__(self, config: Any, **options: Unpack[ModelOptions]) -> None:
+    def __init__(self, config: Config, **options: Unpack[ModelOptions]) -> None:
         super().__init__(config, **options)
         config, rngs = self.config, options["rngs"]
         width, channels, shared = config.hidden_size, config.output_channels, self.options(rngs)
@@ -107,13 +108,13 @@ class SamVisionModel(SingleStack):
         self.smooth_norm = LayerNorm(channels, epsilon=CHANNEL_NORM_EPSILON, **shared)
         label_weights(self, self.table)
 
-    def prepare(self, pixel_values: Any = None, **arguments: Any) -> ImageInputs:
+    def prepare(self, pixel_values: PixelsLike | None = None, **arguments: Any) -> ImageInputs:
         hint = ", or load the model with image_size=..."
         return ImageInputs(
             channels_last(pixel_values, self.config, hint=hint), self.wanted_outputs(arguments)
         )
 
-    def embed(self, inputs: Any) -> jax.Array:
+    def embed(self, inputs: Any) -> Hidden:
         patches = self.patch_embedding(inputs.images)
         if self.config.use_abs_pos:
             patches += self.read(self.positions)
@@ -126,7 +127,7 @@ class SamVisionModel(SingleStack):
         return {"grid": self.grid}
 
     def head(
-        self, hidden: jax.Array, inputs: Any, by_layer: ByLayer = NOT_GATHERED
+        self, hidden: Hidden, inputs: Any, by_layer: ByLayer = NOT_GATHERED
     ) -> BaseModelOutput:
         def on_grid(tokens: jax.Array) -> jax.Array:
             return self.layout.constrain(tokens, "batch").reshape(len(tokens), *self.grid, -1)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxshard.annotations import Hidden
 from jaxshard.attention import FactoredBias
 from jaxshard.images import resize_matrix
 from jaxshard.layers import Attention, dropout
@@ -54,7 +55,7 @@ class GridAttention(Attention):
 
     def __call__(  # type: ignore[override]
         self,
-        hidden: jax.Array,
+        hidden: Hidden,
         attention_mask: None = None,
         *,
         grid: tuple[int, int],
@@ -92,7 +93,7 @@ class GridAttention(Attention):
             )
         return FactoredBias(*(jax.lax.collapse(factor, 2, 4) for factor in factors))
 
-    def _cut(self, hidden: jax.Array, grid: tuple[int, int], window: tuple[int, int]) -> jax.Array:
+    def _cut(self, hidden: Hidden, grid: tuple[int, int], window: tuple[int, int]) -> jax.Array:
         """`[batch * windows, tokens, hidden]`. The zeros in the edge windows are attended to."""
         if grid == window:
             return hidden

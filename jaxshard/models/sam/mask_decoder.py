@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxshard.annotations import Config
 from jaxshard.layers import MLP, Attention, ConvTranspose, Embedding, Layer, LayerNorm, Linear
 from jaxshard.layers.base import LayerOptions
 from jaxshard.layers.mlp import ACTIVATIONS
@@ -16,7 +17,7 @@ _LAST_NORM_EPSILON = 1e-5
 
 
 def _attention(
-    config: Any, narrowing: int, implementation: str, options: LayerOptions
+    config: Config, narrowing: int, implementation: str, options: LayerOptions
 ) -> Attention:
     heads = config.num_attention_heads
     head_dim = config.hidden_size // narrowing // heads
@@ -29,7 +30,7 @@ class TwoWayBlock(nnx.Module):
     """Four post-norm steps: among the tokens, tokens to image, an MLP, and image to tokens."""
 
     def __init__(
-        self, config: Any, first: bool, attention: str, **options: Unpack[LayerOptions]
+        self, config: Config, first: bool, attention: str, **options: Unpack[LayerOptions]
     ) -> None:
         def norm() -> LayerNorm:
             return LayerNorm(config.hidden_size, epsilon=config.layer_norm_eps, **options)
@@ -85,7 +86,7 @@ class Perceptron(nnx.Module):
 
 
 class MaskDecoder(Layer):
-    def __init__(self, config: Any, attention: str, **options: Unpack[LayerOptions]) -> None:
+    def __init__(self, config: Config, attention: str, **options: Unpack[LayerOptions]) -> None:
         super().__init__(**options)
         width, masks = config.hidden_size, config.num_multimask_outputs + 1
         self.score_token, self.mask_tokens = (

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxshard.annotations import Config, Hidden, PixelsLike
 from jaxshard.arrays import as_array
 from jaxshard.images import pair
 from jaxshard.layers import LayerStack, dropout
@@ -65,7 +66,7 @@ class SamModel(SingleStack):
 
     model_type, table, positional = "sam", WHOLE, ("pixel_values", *_PROMPTS)
 
-    def __init__(self, config: Any, **options: Unpack[ModelOptions]) -> None:
+    def __init__(self, config: Config, **options: Unpack[ModelOptions]) -> None:
         super().__init__(config, **options)
         config, shared = self.config, self.options(options["rngs"])
         self.vision_encoder = SamVisionModel(config, **options)
@@ -81,13 +82,13 @@ class SamModel(SingleStack):
         self.mask_decoder = MaskDecoder(config.mask_decoder_config, self.attention, **shared)
         label_weights(self, self.table)
 
-    def get_image_embeddings(self, pixel_values: Any, **arguments: Any) -> jax.Array:
+    def get_image_embeddings(self, pixel_values: PixelsLike, **arguments: Any) -> jax.Array:
         """Encodes images once, to pass as `image_embeddings` with any number of prompts."""
         return self.vision_encoder(pixel_values, **arguments).last_hidden_state
 
     def prepare(
         self,
-        pixel_values: Any = None,
+        pixel_values: PixelsLike | None = None,
         image_embeddings: Any = None,
         multimask_output: Any = True,
         attention_similarity: Any = None,
@@ -137,7 +138,7 @@ class SamModel(SingleStack):
             raise ValueError(f"labels holds {lowest}. Use 0 for background and 1 for foreground.")
         return labels.reshape(expected) > 0
 
-    def embed(self, inputs: _Inputs) -> jax.Array:
+    def embed(self, inputs: _Inputs) -> Hidden:
         return self.vision_encoder.embed(inputs)
 
     def get_stack(self) -> LayerStack:
@@ -154,9 +155,7 @@ class SamModel(SingleStack):
             return self._decode(BaseModelOutput(last_hidden_state=inputs.embeddings), inputs)
         return super().run(inputs)
 
-    def head(
-        self, hidden: jax.Array, inputs: _Inputs, by_layer: ByLayer = NOT_GATHERED
-    ) -> SamOutput:
+    def head(self, hidden: Hidden, inputs: _Inputs, by_layer: ByLayer = NOT_GATHERED) -> SamOutput:
         return self._decode(self.vision_encoder.head(hidden, inputs, by_layer), inputs)
 
     def _decode(self, vision: BaseModelOutput, inputs: _Inputs) -> SamOutput:

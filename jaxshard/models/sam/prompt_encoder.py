@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jaxshard.annotations import Config
 from jaxshard.layers import Conv, Embedding, Layer, LayerNorm
 from jaxshard.layers.base import LayerOptions, Normal
 from jaxshard.layers.mlp import get_activation
@@ -17,7 +18,7 @@ _FIRST_CORNER = 2  # among the kinds of point, after background and foreground
 
 
 class PromptEncoder(Layer):
-    def __init__(self, config: Any, **options: Unpack[LayerOptions]) -> None:
+    def __init__(self, config: Config, **options: Unpack[LayerOptions]) -> None:
         super().__init__(**options)
         width, channels = config.hidden_size, config.mask_input_channels
         self.image_size, self.side = config.image_size, config.image_embedding_size

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxshard.annotations import Config
 from jaxshard.layers.base import Constant
 from jaxshard.layers.outputs import Output, loss_fields
 from jaxshard.models.base import ModelOptions, PretrainedModel
@@ -53,7 +54,7 @@ class SiglipModel(PretrainedModel):
     positional = ("input_ids", "pixel_values", "attention_mask")
     whole_batch_loss = {"return_loss": True}  # noqa: RUF012
 
-    def __init__(self, config: Any, **options: Unpack[ModelOptions]) -> None:
+    def __init__(self, config: Config, **options: Unpack[ModelOptions]) -> None:
         super().__init__(config, **options)
         if not getattr(config.vision_config, "vision_use_head", True):
             raise ValueError(

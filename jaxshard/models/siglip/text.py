@@ -3,10 +3,10 @@
 import warnings
 from typing import Any, Unpack
 
-import jax
 import numpy as np
 from flax import nnx
 
+from jaxshard.annotations import Config, Hidden
 from jaxshard.layers import Embedding, LayerNorm, LayerStack, Linear, VocabParallelEmbedding
 from jaxshard.layers.base import Normal
 from jaxshard.models.base import ModelOptions, SingleStack
@@ -27,7 +27,7 @@ class SiglipTextModel(SingleStack):
     unused = (*BUFFERS, *LOGITS, "vision_model.*")
     positional = ("input_ids", "attention_mask")
 
-    def __init__(self, config: Any, **options: Unpack[ModelOptions]) -> None:
+    def __init__(self, config: Config, **options: Unpack[ModelOptions]) -> None:
         super().__init__(config, **options)
         config, rngs = self.config, options["rngs"]
         width, shared = config.hidden_size, self.options(rngs)
@@ -77,7 +77,7 @@ class SiglipTextModel(SingleStack):
     def tokens_in(self, part: str, length: int) -> int:
         return self.config.max_position_embeddings
 
-    def embed(self, inputs: TextInputs) -> jax.Array:
+    def embed(self, inputs: TextInputs) -> Hidden:
         return self.token_embedding(inputs.input_ids) + self.position_embedding(inputs.position_ids)
 
     def get_stack(self) -> LayerStack:
@@ -86,9 +86,7 @@ class SiglipTextModel(SingleStack):
     def layer_arguments(self, inputs: TextInputs) -> dict[str, Any]:
         return {"attention_mask": inputs.key_mask if inputs.bias is None else inputs.bias}
 
-    def head(
-        self, hidden: jax.Array, inputs: Any, by_layer: ByLayer = NOT_GATHERED
-    ) -> PooledOutput:
+    def head(self, hidden: Hidden, inputs: Any, by_layer: ByLayer = NOT_GATHERED) -> PooledOutput:
         normed = self.norm(hidden)
         pooled = self.projection(normed[:, -1])
         return PooledOutput(

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxshard.annotations import Hidden
 from jaxshard.arrays import as_array
 from jaxshard.images import check_normalised, pair, resize_grid
 from jaxshard.layers import MLP, Attention, Conv, Layer, LayerNorm, LayerStack, TransformerBlock
@@ -167,13 +168,13 @@ class VisionTransformer(Layer):
         )
         return self.head(hidden, ByLayer(*by_layer))
 
-    def embed(self, images: jax.Array) -> jax.Array:
+    def embed(self, images: jax.Array) -> Hidden:
         patches = self.patch_embedding(images)
         positions = self.read(self.positions, jnp.float32).reshape(*self.grid, -1)
         positions = resize_grid(positions, patches.shape[1:3]).astype(self.dtype)
         return jax.lax.collapse(patches + positions[None], 1, 3)
 
-    def head(self, hidden: jax.Array, by_layer: ByLayer = NOT_GATHERED) -> PooledOutput:
+    def head(self, hidden: Hidden, by_layer: ByLayer = NOT_GATHERED) -> PooledOutput:
         normed = self.norm(hidden)
         pooled = None if self.pool is None else self.pool(normed)
         return PooledOutput(

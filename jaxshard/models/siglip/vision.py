@@ -3,9 +3,9 @@
 import math
 from typing import Any, Unpack
 
-import jax
 import numpy as np
 
+from jaxshard.annotations import Config, Hidden, PixelsLike
 from jaxshard.images import ImageInputs, channels_last, resize_grid
 from jaxshard.layers import LayerStack, Linear
 from jaxshard.layers.base import Normal
@@ -18,7 +18,7 @@ from jaxshard.models.siglip.table import BUFFERS, CLASSIFIER, LOGITS, VISION
 from jaxshard.models.siglip.transformer import VisionTransformer
 
 
-def encoder_sizes(config: Any) -> dict[str, Any]:
+def encoder_sizes(config: Config) -> dict[str, Any]:
     """What both towers' configs say about their layers."""
     return {
         "hidden_size": config.hidden_size,
@@ -38,7 +38,7 @@ class SiglipVisionModel(SingleStack):
     unused = (*BUFFERS, *LOGITS, "text_model.*")
     positional = ("pixel_values",)
 
-    def __init__(self, config: Any, **options: Unpack[ModelOptions]) -> None:
+    def __init__(self, config: Config, **options: Unpack[ModelOptions]) -> None:
         super().__init__(config, **options)
         config = self.config
         self.transformer = VisionTransformer(
@@ -55,22 +55,23 @@ class SiglipVisionModel(SingleStack):
         label_weights(self, self.table)
 
     def prepare(
-        self, pixel_values: Any = None, interpolate_pos_encoding: Any = False, **arguments: Any
+        self,
+        pixel_values: PixelsLike | None = None,
+        interpolate_pos_encoding: Any = False,
+        **arguments: Any,
     ) -> ImageInputs:
         any_size = switch(interpolate_pos_encoding, "interpolate_pos_encoding")
         hint = ", or pass interpolate_pos_encoding=True"
         images = channels_last(pixel_values, self.config, any_size=any_size, hint=hint)
         return ImageInputs(images, self.wanted_outputs(arguments))
 
-    def embed(self, inputs: ImageInputs) -> jax.Array:
+    def embed(self, inputs: ImageInputs) -> Hidden:
         return self.transformer.embed(inputs.images)
 
     def get_stack(self) -> LayerStack:
         return self.transformer.stack
 
-    def head(
-        self, hidden: jax.Array, inputs: Any, by_layer: ByLayer = NOT_GATHERED
-    ) -> PooledOutput:
+    def head(self, hidden: Hidden, inputs: Any, by_layer: ByLayer = NOT_GATHERED) -> PooledOutput:
         return self.transformer.head(hidden, by_layer)
 
     def resized(self, name: str, stored: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
@@ -91,7 +92,7 @@ class SiglipForImageClassification(SingleStack):
     model_type, table, positional = "siglip", CLASSIFIER, ("pixel_values", "labels")
     unused = (*BUFFERS, *LOGITS, "text_model.*")
 
-    def __init__(self, config: Any, **options: Unpack[ModelOptions]) -> None:
+    def __init__(self, config: Config, **options: Unpack[ModelOptions]) -> None:
         super().__init__(config, **options)
         width = config.vision_config.hidden_size
         self.vision_model = SiglipVisionModel(config, **options)
@@ -108,14 +109,14 @@ class SiglipForImageClassification(SingleStack):
         labels, problem = sequence_labels(labels, len(inputs.images), self.config)
         return inputs._replace(labels=labels, problem=problem)
 
-    def embed(self, inputs: ImageInputs) -> jax.Array:
+    def embed(self, inputs: ImageInputs) -> Hidden:
         return self.vision_model.embed(inputs)
 
     def get_stack(self) -> LayerStack:
         return self.vision_model.get_stack()
 
     def head(
-        self, hidden: jax.Array, inputs: Any, by_layer: ByLayer = NOT_GATHERED
+        self, hidden: Hidden, inputs: Any, by_layer: ByLayer = NOT_GATHERED
     ) -> ClassifierOutput:
         logits = self.classifier(self.vision_model.transformer.norm(hidden).mean(1))
         loss = classification_loss(logits, inputs.labels, inputs.problem) if inputs.problem else {}

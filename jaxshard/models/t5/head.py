@@ -10,16 +10,18 @@ from typing import Any
 
 import numpy as np
 
+from jaxshard.annotations import Config
+
 _FLAG = "tie_word_embeddings"
 
 
-def has_own_head(config: Any) -> bool:
+def has_own_head(config: Config) -> bool:
     """Loading sets `separate_head` by the checkpoint."""
     return getattr(config, "separate_head", not config.scale_decoder_outputs)
 
 
 def settle(
-    config: Any, fields: Mapping[str, Any], read_tensors: Callable[[], Mapping[str, Any]]
+    config: Config, fields: Mapping[str, Any], read_tensors: Callable[[], Mapping[str, Any]]
 ) -> None:
     tensors = read_tensors()
     head, *copies = (
@@ -34,14 +36,14 @@ def settle(
     )
 
 
-def exported_fields(config: Any, fields: dict[str, Any]) -> dict[str, Any]:
+def exported_fields(config: Config, fields: dict[str, Any]) -> dict[str, Any]:
     """What a config.json needs, to mean the same in both versions."""
     scaled = config.scale_decoder_outputs
     fields = {key: value for key, value in fields.items() if key != "separate_head"}
     return fields | {_FLAG: scaled and not has_own_head(config), "scale_decoder_outputs": scaled}
 
 
-def exported_tensors(config: Any, tensors: dict[str, Any]) -> dict[str, Any]:
+def exported_tensors(config: Config, tensors: dict[str, Any]) -> dict[str, Any]:
     """A tied head that is not scaled is stored as a copy, since the flag must call it untied."""
     if has_own_head(config) or config.scale_decoder_outputs:
         return tensors

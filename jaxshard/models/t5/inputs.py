@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
+from jaxshard.annotations import Config
 from jaxshard.attention.front import as_keep_mask
 from jaxshard.layers.cache import KVCache
 from jaxshard.layers.embedding import IGNORED, checked_ids
@@ -22,13 +23,13 @@ class Seq2SeqInputs(NamedTuple):
     wanted: Any
 
 
-def start_token(config: Any) -> int:
+def start_token(config: Config) -> int:
     """The decoder's first input. T5 starts with its padding token, unless the config says else."""
     tokens = (getattr(config, "decoder_start_token_id", None), config.pad_token_id, 0)
     return next(token for token in tokens if token is not None)
 
 
-def masked_tokens(config: Any, ids: Any, embeds: Any, mask: Any, prefix: str = "") -> TextInputs:
+def masked_tokens(config: Config, ids: Any, embeds: Any, mask: Any, prefix: str = "") -> TextInputs:
     try:
         tokens = checked_tokens(config, ids, embeds)
     except ValueError as error:
@@ -39,7 +40,7 @@ def masked_tokens(config: Any, ids: Any, embeds: Any, mask: Any, prefix: str = "
     return tokens._replace(key_mask=as_keep_mask(per_token(mask, name, tokens.shape), name))
 
 
-def seq2seq_inputs(config: Any, wanted: Any, arguments: dict[str, Any]) -> Seq2SeqInputs:
+def seq2seq_inputs(config: Config, wanted: Any, arguments: dict[str, Any]) -> Seq2SeqInputs:
     given = dict.fromkeys(ARGUMENTS) | arguments
     target, encoded = _target(config, given), given["encoder_outputs"]
     ids, embeds, mask = (given[name] for name in ARGUMENTS[:3])
@@ -63,7 +64,7 @@ def seq2seq_inputs(config: Any, wanted: Any, arguments: dict[str, Any]) -> Seq2S
     return Seq2SeqInputs(source, target, encoded is not None, wanted)
 
 
-def _target(config: Any, given: dict[str, Any]) -> TextInputs:
+def _target(config: Config, given: dict[str, Any]) -> TextInputs:
     labels, ids, embeds = (
         given[n] for n in ("labels", "decoder_input_ids", "decoder_inputs_embeds")
     )

@@ -5,6 +5,7 @@ from typing import Any, Unpack
 import jax
 import jax.numpy as jnp
 
+from jaxshard.annotations import Config, EmbedsLike, Hidden, IdsLike, MaskLike
 from jaxshard.layers import KVCache, LayerStack, VocabParallelEmbedding
 from jaxshard.layers.base import Normal
 from jaxshard.layers.contract import Sums
@@ -62,7 +63,7 @@ class T5ForConditionalGeneration(LanguageHead):
     exported_fields = staticmethod(head.exported_fields)
     exported_tensors = staticmethod(head.exported_tensors)
 
-    def __init__(self, config: Any, **options: Unpack[ModelOptions]) -> None:
+    def __init__(self, config: Config, **options: Unpack[ModelOptions]) -> None:
         super().__init__(config, **options)
         shared, init = self.options(options["rngs"]), Normal(config.initializer_factor)
         self.token_embedding = VocabParallelEmbedding(
@@ -83,7 +84,7 @@ class T5ForConditionalGeneration(LanguageHead):
         label_weights(self, self.table_for(config))
 
     @classmethod
-    def table_for(cls, config: Any) -> dict[str, str]:
+    def table_for(cls, config: Config) -> dict[str, str]:
         return table.table(config.is_gated_act)
 
     def get_input_embeddings(self) -> VocabParallelEmbedding:
@@ -109,10 +110,10 @@ class T5ForConditionalGeneration(LanguageHead):
 
     def encode(
         self,
-        input_ids: Any = None,
-        attention_mask: Any = None,
+        input_ids: IdsLike | None = None,
+        attention_mask: MaskLike | None = None,
         *,
-        inputs_embeds: Any = None,
+        inputs_embeds: EmbedsLike | None = None,
         **switches: Any,
     ) -> BaseModelOutput:
         """The encoder alone. A call takes the result as `encoder_outputs`."""
@@ -169,7 +170,7 @@ class T5ForConditionalGeneration(LanguageHead):
             encoded_mask=cache.memory.mask,
         )
 
-    def finish(self, hidden: jax.Array) -> jax.Array:
+    def finish(self, hidden: Hidden) -> Hidden:
         return self.decoder.finish(hidden) * self.output_scale
 
     def _with_memory(self, cache: KVCache, encoded: Any, encoded_mask: Any) -> KVCache:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxshard.annotations import Config
 from jaxshard.layers.base import Layer, LayerOptions, Normal
 
 
@@ -32,7 +33,7 @@ def offset_buckets(buckets: int, reach: int, causal: bool) -> np.ndarray:
 class RelativeBias(Layer):
     """Maps `[rows, queries]` and `[rows, keys]` positions to `[rows, heads, queries, keys]`."""
 
-    def __init__(self, config: Any, causal: bool, **options: Unpack[LayerOptions]) -> None:
+    def __init__(self, config: Config, causal: bool, **options: Unpack[LayerOptions]) -> None:
         super().__init__(**options)
         count = config.relative_attention_num_buckets
         self.reach = config.relative_attention_max_distance

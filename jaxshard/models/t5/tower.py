@@ -4,6 +4,7 @@ from typing import Any, Unpack
 
 import jax
 
+from jaxshard.annotations import Config, Hidden, MaskLike
 from jaxshard.layers import (
     MLP,
     Attention,
@@ -26,7 +27,7 @@ class T5Block(TransformerBlock):
     cross_attention: Attention
 
     def __init__(
-        self, config: Any, is_decoder: bool, attention: str, **options: Unpack[LayerOptions]
+        self, config: Config, is_decoder: bool, attention: str, **options: Unpack[LayerOptions]
     ) -> None:
         width, factor, rngs = config.d_model, config.initializer_factor, options["rngs"]
 
@@ -76,8 +77,8 @@ class T5Block(TransformerBlock):
 
     def __call__(
         self,
-        hidden: jax.Array,
-        attention_mask: Any = None,
+        hidden: Hidden,
+        attention_mask: MaskLike | None = None,
         *,
         encoded: jax.Array | None = None,
         encoded_mask: Any = None,
@@ -111,7 +112,7 @@ class T5Tower(Layer):
 
     def __init__(
         self,
-        config: Any,
+        config: Config,
         *,
         is_decoder: bool,
         attention: str,
@@ -134,10 +135,10 @@ class T5Tower(Layer):
         )
         self.residual_dtype = self.stack[0].dtype
 
-    def start(self, embeddings: jax.Array) -> jax.Array:
+    def start(self, embeddings: jax.Array) -> Hidden:
         return self.input_dropout(embeddings.astype(self.residual_dtype))
 
-    def finish(self, hidden: jax.Array) -> jax.Array:
+    def finish(self, hidden: Hidden) -> Hidden:
         return self.output_dropout(self.norm(hidden))
 
     def memory_of(self, encoded: jax.Array, mask: jax.Array) -> Memory:

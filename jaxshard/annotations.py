@@ -1,0 +1,19 @@
+"""Names for what is passed around. A user's `...Like` may also be nested lists."""
+
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from jaxtyping import Array, ArrayLike, Float, Int, Shaped
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig as Config
+else:
+    Config = Any  # transformers is slow to import
+
+Hidden: TypeAlias = Float[Array, "batch length *features"]
+Heads: TypeAlias = Float[Array, "batch length heads head_dim"]
+IdsLike: TypeAlias = Int[ArrayLike, "batch length"]
+MaskLike: TypeAlias = Shaped[ArrayLike, "batch *heads_and_queries keys"]
+EmbedsLike: TypeAlias = Float[ArrayLike, "batch length features"]
+PixelsLike: TypeAlias = Float[ArrayLike, "batch channels height width"]
+
+__all__ = ["Config", "EmbedsLike", "Heads", "Hidden", "IdsLike", "MaskLike", "PixelsLike"]
