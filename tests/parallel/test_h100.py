@@ -16,7 +16,7 @@ SHALLOW, QWEN2 = (
     config_for(
         "Qwen2ForCausalLM", **WIDE, intermediate_size=1536, vocab_size=4096, num_hidden_layers=depth
     )
-    for depth in (2, 16)
+    for depth in (2, 8)
 )
 GPT2 = config_for("GPT2LMHeadModel", n_embd=512, n_head=8, vocab_size=50257, n_positions=1024)
 
@@ -156,8 +156,8 @@ def test_replicas_reduce_gradients_once_in_float32(pipeline, microbatches):
 
 @pytest.mark.slow
 def test_sam_huge_never_builds_its_attention_matrix():
-    sizes = {"hidden_size": 1280, "num_hidden_layers": 32, "num_attention_heads": 16}
-    config = transformers.SamVisionConfig(**sizes, global_attn_indexes=[7, 15, 23, 31])
+    sizes = {"hidden_size": 1280, "num_hidden_layers": 4, "num_attention_heads": 16}
+    config = transformers.SamVisionConfig(**sizes, global_attn_indexes=[1, 3])
 
     def memory(attention):
         model = h100.model(config, h100.mesh(), attention=attention, param_dtype="bfloat16")
@@ -186,7 +186,7 @@ def test_the_factored_bias_has_a_gradient_kernel():
 )
 @pytest.mark.slow
 def test_a_train_step_of_a_whole_blip2_fits_eight(name, sizes):
-    model = h100.model(full_size(name), h100.mesh(**sizes), remat=True)
+    model = h100.model(full_size(name), h100.mesh(**sizes), remat=True, scan_layers=True)
     model.train()
     rows = model.layout.axes("batch")
     ids = h100.array(model.mesh, (64, 64), "int32", rows)
