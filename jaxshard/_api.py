@@ -44,6 +44,7 @@ from jaxshard.parallel.options import compiler_options
 from jaxshard.parallel.placement import place, shard_batch, shardings
 from jaxshard.planning.planner import plan
 from jaxshard.training.filters import decay_mask, select
+from jaxshard.training.flops import flops_per_step, peak_flops
 from jaxshard.training.gradients import value_and_grad
 from jaxshard.training.lora import add_lora, merge_lora, without_lora
 from jaxshard.training.packing import pack
@@ -97,6 +98,7 @@ __all__ = [
     "decay_mask",
     "drawing",
     "flash_attention",
+    "flops_per_step",
     "from_config",
     "from_pretrained",
     "from_torch",
@@ -109,6 +111,7 @@ __all__ = [
     "models",
     "pack",
     "parse_mesh",
+    "peak_flops",
     "place",
     "plan",
     "register",

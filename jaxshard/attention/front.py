@@ -92,7 +92,8 @@ def attend(
     card = Card() if interpret else Card.of(device) or Card()
     settings = Settings(scale, float(dropout_rate), device.platform, interpret, card)
     if implementation == "reference":
-        return _reference(q, k, v, masks, settings)
+        with jax.named_scope("causal" if causal else "full"):  # `flops_per_step` reads it
+            return _reference(q, k, v, masks, settings)
     if implementation == "auto" and q.dtype == jnp.float64:  # the tiled back ends sum in float32
         return _reference_in_strips(q, k, v, masks, settings), None
     call = backends.Call(device, q, k, masks, settings, bool(layout.axes("length")))

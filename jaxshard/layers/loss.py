@@ -25,7 +25,7 @@ from jaxshard.trees import jit_arrays
 _CHUNK_LOGITS = 2**22  # a chunk's logits on one device, by default
 _NARROWEST_CHUNK = 1024  # below this the matrix products are inefficient
 _FEWEST_CHUNKS = 4
-_MOST_LOGITS = 2**28  # in a chunk of tokens
+_MOST_LOGIT_BYTES = 2**30  # in a chunk of tokens
 
 
 class TokenLoss(Output):
@@ -82,13 +82,11 @@ def _cross_entropy(
     plan = _Plan(layout, layout.dividing("batch", len(labels)), head.num_embeddings, chunk_size)
     table, counted = head.head_table(), targets != IGNORED
     log_probs = _log_probs(plan, hidden, table, targets)
-    # Multiplied in, so that the gradients of a bad label are NaN as well.
-    poison = jnp.where(counted & ((targets < 0) | (targets >= head.num_embeddings)), jnp.nan, 1)
-    log_probs = jnp.where(counted, log_probs * poison, 0)
+    log_probs = jnp.where(counted, log_probs * _weights(plan, targets), 0)
     aligned = jnp.pad(log_probs, ((0, 0), (int(shift), 0)))[:, :length]
     total = -log_probs.sum()
     if chunk_size is None:
-        total = _total(plan, hidden, table, targets, lax.stop_gradient(total)) * poison.mean()
+        total = _total(plan, hidden, table, targets, lax.stop_gradient(total))
     return TokenLoss(token_log_probs=aligned, **loss_fields(total, counted.sum()))
 
 
@@ -130,6 +128,12 @@ class _Plan:
             return visit(carry, start, rows, jnp.where(real, logits, -jnp.inf), ids)
 
         return lax.fori_loop(0, -(-size // width), step, carry)
+
+
+def _weights(plan: _Plan, targets: Array) -> Array:
+    """0 for no target, and NaN for a bad one: multiplied in, it reaches the gradients as well."""
+    valid = (targets >= 0) & (targets < plan.vocab_size)
+    return jnp.where(targets == IGNORED, 0, jnp.where(valid, 1, jnp.nan)).astype(jnp.float32)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -214,40 +218,65 @@ def _total_and_gradients(
 
     def on_shard(hidden: Array, table: Array, targets: Array) -> tuple[Array, Array, Array]:
         first_id, tokens = lax.axis_index(axes) * len(table) if axes else 0, targets.size
-        columns = jnp.arange(len(table))[None]
+        columns, features = jnp.arange(len(table))[None], table.shape[1]
+        rows, own = hidden.reshape(tokens, -1), targets.reshape(-1, 1) - first_id
+        weight, is_mine = _weights(plan, targets).reshape(-1, 1), (own >= 0) & (own < len(table))
+        # The target is handled apart, in float32, so that the logits need be read only twice.
+        place = jnp.where(is_mine, own, 0)[:, 0]
+        target_rows = jnp.where(is_mine, table[place], 0).astype(jnp.float32)
+        picked = psum((rows * target_rows).sum(1, keepdims=True), axes)
+        left, right, picked = _centred(rows, table, picked)
 
-        def chunk(d_table: Array, part: tuple[Array, Array]) -> tuple[Array, Any]:
-            rows, wanted = part[0], part[1][:, None]
-            logits = jnp.einsum("te,ve->tv", rows, table, preferred_element_type=jnp.float32)
-            own = wanted - first_id
-            picked = jnp.where(columns == own, logits, 0).sum(1, keepdims=True)
-            logits = jnp.where(first_id + columns < plan.vocab_size, logits, -jnp.inf)
-            top = logits.max(1, keepdims=True)
+        def chunk(d_table: Array, part: tuple[Array, ...]) -> tuple[Array, Any]:
+            left, own, picked, weight = part
+            logits = jnp.einsum("te,ve->tv", left, right).astype(jnp.float32)
+            is_rival = (columns != own) & (first_id + columns < plan.vocab_size)
+            logits = jnp.where(is_rival, logits, -jnp.inf)
+            top = jnp.maximum(logits.max(1, keepdims=True), picked)
             top = lax.pmax(top, axes) if axes else top
-            mass, picked = psum(
-                jnp.stack([jnp.exp(logits - top).sum(1, keepdims=True), picked]), axes
-            )
-            error = jnp.exp(logits - (top + jnp.log(mass))) - (columns == own)
-            error = jnp.where(wanted == IGNORED, 0, error).astype(rows.dtype)
-            d_table += jnp.einsum("tv,te->ve", error, rows, preferred_element_type=jnp.float32)
-            d_rows = jnp.einsum("tv,ve->te", error, table, preferred_element_type=jnp.float32)
-            return d_table, (jnp.where(wanted == IGNORED, 0, top - picked + jnp.log(mass)), d_rows)
+            odds = jnp.exp(logits - top).astype(left.dtype)
+            d_rows = jnp.einsum("tv,ve->te", odds, right, preferred_element_type=jnp.float32)
+            # The table's column of ones, where it has one, has summed the odds on the way.
+            rivals = psum(odds.sum(1, keepdims=True) if right is table else d_rows[:, -1:], axes)
+            mass = rivals + jnp.exp(picked - top)
+            share = weight / mass
+            weighted = (left[:, :features] * share).astype(left.dtype)
+            d_table += jnp.einsum("tv,te->ve", odds, weighted, preferred_element_type=jnp.float32)
+            losses = jnp.where(weight == 0, 0, weight * (top - picked + jnp.log(mass)))
+            return d_table, (losses, d_rows[:, :features], share, rivals * share)
 
         count = min(tokens, _FEWEST_CHUNKS)
-        while count < tokens and tokens * len(table) > count * _MOST_LOGITS:
+        while count < tokens and tokens * table[:, 0].nbytes > count * _MOST_LOGIT_BYTES:
             count *= 2
         padded = round_up(tokens, count)
-        rows = pad_axis(hidden.reshape(tokens, -1), 0, padded).reshape(count, padded // count, -1)
-        wanted = pad_axis(targets.ravel(), 0, padded, constant_values=IGNORED).reshape(count, -1)
-        zeros = jnp.zeros(table.shape, jnp.float32)
-        d_table, (losses, d_rows) = lax.scan(chunk, zeros, (rows, wanted))
-        d_hidden = psum(d_rows.reshape(padded, -1)[:tokens], axes).reshape(hidden.shape)
-        return losses.ravel()[:tokens].reshape(targets.shape), d_hidden, d_table[None]
+        parts = tuple(
+            pad_axis(each, 0, padded).reshape(count, padded // count, -1)
+            for each in (left, own, picked, weight)
+        )
+        d_table, results = lax.scan(chunk, jnp.zeros(table.shape, jnp.float32), parts)
+        losses, d_rows, share, missed = (each.reshape(padded, -1)[:tokens] for each in results)
+        d_table = d_table.at[place].add(jnp.where(is_mine, -missed * rows, 0))
+        d_hidden = psum(d_rows * share - missed * target_rows, axes).reshape(hidden.shape)
+        return losses.reshape(targets.shape), d_hidden, d_table[None]
 
     tokens, rows = plan.specs
     specs = (tokens, rows, tokens), (tokens, tokens, plan.partial_table)
     losses, *gradients = plan.layout.per_shard(on_shard, *specs)(hidden, table, targets)
     return losses.sum(), (*gradients, jnp.zeros((), table.dtype))
+
+
+def _centred(rows: Array, table: Array, picked: Array) -> tuple[Array, Array, Array]:
+    """Operands whose product is the logits less about the target's, and what is left of that one.
+
+    The likely tokens' logits then lie near zero, where 16 bits hold them well.
+    """
+    if rows.dtype.itemsize > 2:
+        return rows, table, picked
+    bits = jnp.finfo(rows.dtype)
+    centre = lax.reduce_precision(picked, bits.nexp, bits.nmant)
+    more = ((0, 0), (0, 7))  # tensor cores read rows of 16 bytes
+    left = jnp.concatenate([rows, jnp.pad(-centre.astype(rows.dtype), more)], 1)
+    return left, jnp.pad(table, ((0, 0), (0, 8)), constant_values=1), picked - centre
 
 
 def _scaled(plan: _Plan, saved: Any, cotangent: Array) -> Any:

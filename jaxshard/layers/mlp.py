@@ -93,4 +93,4 @@ class MLP(Layer):
         if stateless and not self.dropout.active and traits(self.layout).slow_to_allocate:
             # Activating again costs less than keeping the result for the backward pass.
             return recomputed(lambda down, *inputs: down(activate(*inputs)))(self.down, *inputs)
-        return self.down(self.dropout(recomputed(activate)(*inputs)))
+        return self.down(self.dropout(recomputed(activate, surely=True)(*inputs)))

@@ -11,6 +11,7 @@ from jax.experimental import mesh_utils
 from jax.sharding import Mesh
 
 MESH_AXES = ("data", "fsdp", "pipeline", "context", "tensor")
+OUTERMOST_FIRST = ("data", "pipeline", "fsdp", "context", "tensor")  # across several hosts
 KNOWN_AXES = list(MESH_AXES)  # with those that families register
 
 
@@ -66,7 +67,18 @@ def make_mesh(
     if pool[0].platform == "tpu" and needed == len(pool):
         grid = mesh_utils.create_device_mesh(shape, pool, allow_split_physical_axes=True)
         return Mesh(grid, tuple(sizes))
+    if _spans_hosts(pool):  # stages exchange less than FSDP's shards do
+        grid = np.array(pool).reshape(sizes["data"], sizes["pipeline"], sizes["fsdp"], *shape[3:])
+        return Mesh(grid.swapaxes(1, 2), tuple(sizes))
     return Mesh(np.array(pool[:needed]).reshape(shape), tuple(sizes))
+
+
+def _spans_hosts(pool: list[Any]) -> bool:
+    """A slice is the devices that share fast links, whichever processes drive them."""
+    slices = {getattr(device, "slice_index", device.process_index) for device in pool}
+    processes = {device.process_index for device in pool}
+    # GPUs that are only described to the compiler all claim the first slice.
+    return len(slices) > 1 or (len(processes) > 1 and len(pool) > 8)
 
 
 def _spare_threads_for_simulation() -> None:

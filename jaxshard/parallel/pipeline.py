@@ -108,6 +108,17 @@ class _Carry(NamedTuple):
     totals: Any
 
 
+class _Tick(NamedTuple):
+    """One direction's work."""
+
+    now: Work
+    phase: Work  # of all the ticks in this loop
+
+
+def _due(work: Work, stage: int, chunk: int) -> Any:
+    return (work.microbatch[..., stage] >= 0) & (work.chunk[..., stage] == chunk)
+
+
 def run_forward_backward(
     schedule: Schedule, layout: Layout, parts: Parts, params: T, grads: tuple[T, T], state: S
 ) -> tuple[Any, tuple[T, T], S]:
@@ -122,20 +133,24 @@ def run_forward_backward(
     one = jax.eval_shape(parts.embed, params, 0)
     blank = functools.partial(jax.tree.map, jnp.zeros_like, one)
 
-    def when(work: Work, stage: int, chunk: int, run: Callable[[Any], Any], otherwise: Any) -> Any:
+    def when(work: _Tick, stage: int, chunk: int, run: Callable[..., Any], otherwise: Any) -> Any:
         # This depends on the tick alone, so all devices take the same branch.
-        due = (work.microbatch[stage] >= 0) & (work.chunk[stage] == chunk)
-        return lax.cond(due, lambda: run(work.microbatch[stage]), lambda: otherwise)
+        due = _due(work.now, stage, chunk)
+        share = _due(work.phase, stage, chunk).mean()
+        if share in (0, 1):  # a GPU waits for its host at every branch
+            return run(work.now.microbatch[stage]) if share else otherwise
+        with jax.named_scope(f"in_{round(100 * share)}_percent_of_ticks"):  # the planner reads it
+            return lax.cond(due, lambda: run(work.now.microbatch[stage]), lambda: otherwise)
 
-    def forward(carry: _Carry, tick: Any, work: Work) -> _Carry:
+    def forward(carry: _Carry, tick: Any, work: _Tick) -> _Carry:
         entering = when(work, 0, 0, lambda microbatch: parts.embed(params, microbatch), blank())
-        hidden = on.feed(carry.hidden, work, 0, 0, entering)
-        hidden, state, residuals = parts.forward(hidden, carry.state, work)
+        hidden = on.feed(carry.hidden, work.now, 0, 0, entering)
+        hidden, state, residuals = parts.forward(hidden, carry.state, work.now)
         put = functools.partial(lax.dynamic_update_index_in_dim, index=tick % places, axis=1)
         ring = jax.tree.map(put, carry.ring, residuals)
         return carry._replace(hidden=on.shift(hidden, 1), ring=ring, state=state)
 
-    def turn(carry: _Carry, work: Work) -> tuple[_Carry, Any]:
+    def turn(carry: _Carry, work: _Tick) -> tuple[_Carry, Any]:
         def run(microbatch: Any) -> Any:
             def loss(params: T, hidden: Any) -> Any:
                 totals = parts.head(params, hidden, microbatch)
@@ -150,11 +165,11 @@ def run_forward_backward(
         grads, totals, cotangent = when(work, last_stage, last_chunk, run, unchanged)
         return carry._replace(end_grads=grads, totals=totals), cotangent
 
-    def backward(carry: _Carry, then: jax.Array, work: Work, arriving: Any) -> _Carry:
-        cotangent = on.feed(carry.cotangent, work, last_stage, last_chunk, arriving)
+    def backward(carry: _Carry, then: jax.Array, work: _Tick, arriving: Any) -> _Carry:
+        cotangent = on.feed(carry.cotangent, work.now, last_stage, last_chunk, arriving)
         take = jax.vmap(functools.partial(lax.dynamic_index_in_dim, keepdims=False))
         residuals = jax.tree.map(lambda held: take(held, then % places), carry.ring)
-        cotangent, stage_grads = parts.backward(cotangent, residuals, carry.stage_grads, work)
+        cotangent, stage_grads = parts.backward(cotangent, residuals, carry.stage_grads, work.now)
         cotangent = on.shift(cotangent, -1)
 
         def into_embedding(microbatch: Any) -> Any:
@@ -164,9 +179,9 @@ def run_forward_backward(
         end_grads = when(work, 0, 0, into_embedding, carry.end_grads)
         return carry._replace(cotangent=cotangent, end_grads=end_grads, stage_grads=stage_grads)
 
-    def step(forwards: bool, backwards: bool, carry: _Carry, row: Any) -> tuple[_Carry, None]:
-        tick, forward_work, backward_work, waits = row
-        arriving = blank()
+    def step(forwards: bool, backwards: bool, part: Any, carry: _Carry, row: Any) -> Any:
+        tick, waits, arriving = row[0], row[3], blank()
+        forward_work, backward_work = map(_Tick, row[1:3], part[1:3])
         if forwards:
             carry = forward(carry, tick, forward_work)
         if forwards and backwards:
@@ -193,5 +208,5 @@ def run_forward_backward(
         (False, True, ticks[schedule.span :]),
     ):
         part = jax.tree.map(lambda column, phase=phase: column[phase], rows)
-        carry, _ = lax.scan(functools.partial(step, forwards, backwards), carry, part)
+        carry, _ = lax.scan(functools.partial(step, forwards, backwards, part), carry, part)
     return carry.totals, (carry.end_grads, carry.stage_grads), carry.state

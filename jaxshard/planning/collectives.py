@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -20,8 +21,9 @@ class Collective(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     in_loop: bool
-    times: int
+    times: float
     group: tuple[int, ...]  # one set of devices that take part; a permute's farthest pair
+    started_by: str = ""  # the instruction's name
 
     @property
     def size(self) -> int:
@@ -30,7 +32,7 @@ class Collective(NamedTuple):
     @property
     def bytes_sent(self) -> int:
         """By one device, over all trips, if the collective runs as a ring."""
-        result, members = self.times * Shape(self.dtype, self.shape).nbytes, len(self.group)
+        result, members = round(self.times * Shape(self.dtype, self.shape).nbytes), len(self.group)
         if self.kind == "collective-permute":
             return result
         whole = result * members if self.kind == "reduce-scatter" else result
@@ -44,33 +46,35 @@ class Collective(NamedTuple):
         return self.bytes_sent * hosts // len(self.group) if hosts > 1 else 0
 
 
-def collectives(program: Program) -> list[Collective]:
-    found = []
+def collectives(program: Program, devices: Sequence[int] = ()) -> list[Collective]:
+    """`devices` are the mesh's ids, if they are not in order."""
+    found, ids = [], devices or range(program.devices)
     for outer, scope, times, in_loop in program.executed:
         for instruction in program.fused(outer).values() or [outer]:
             kind = instruction.opcode.removesuffix("-done")  # a -start would list its operands too
             if kind not in _KINDS:
                 continue
             start = instruction if kind == instruction.opcode else scope[instruction.operands[0]]
-            group = device_group(start.attributes, program.devices)
+            group = tuple(ids[place] for place in device_group(start.attributes, ids))
+            name = (start if instruction is outer else outer).name
             found += [
-                Collective(kind, *each, in_loop, times, group) for each in instruction.results
+                Collective(kind, *each, in_loop, times, group, name) for each in instruction.results
             ]
     return found
 
 
-def device_group(attributes: str, devices: int) -> tuple[int, ...]:
-    """Reads XLA's three spellings of `replica_groups`, and `source_target_pairs`."""
+def device_group(attributes: str, ids: Sequence[int]) -> tuple[int, ...]:
+    """Places in `ids`. Reads XLA's three spellings of `replica_groups`, and `source_target_pairs`."""
     if found := re.search(r"source_target_pairs=\{(\{.*?\})\}", attributes):
         pairs = map(numbers, found[1].split("},"))
-        return max(pairs, key=lambda pair: abs(pair[0] // HOST - pair[1] // HOST))
+        return max(pairs, key=lambda pair: abs(ids[pair[0]] // HOST - ids[pair[1]] // HOST))
     if found := re.search(r"replica_groups=\{\{(.*?)\}", attributes):
         return numbers(found[1])
     if found := re.search(rf"replica_groups=\[\d+,(\d+)\]<={_IOTA}", attributes):
         return tuple(_iota(found[2], found[3])[: int(found[1])].tolist())
     if found := re.search(r"replica_groups=mesh\[(.*?)\](.*?)\{(.*?)\}", attributes):
         return _along_mesh_axes(*found.groups())
-    return tuple(range(devices))
+    return tuple(range(len(ids)))
 
 
 def _iota(dims: str, order: str | None) -> np.ndarray:

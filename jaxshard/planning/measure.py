@@ -32,17 +32,19 @@ def compiled(workload: Workload, choice: Choice) -> dict[str, Any]:
     jax.clear_caches()  # no other layout can use them
     peak = memory.argument_size_in_bytes + memory.temp_size_in_bytes
     peak += memory.output_size_in_bytes - memory.alias_size_in_bytes
-    found = collectives(program)
+    found = collectives(program, [device.id for device in step.model.mesh.devices.flat])
     sent: collections.Counter[str] = collections.Counter()
     for each in found:
         sent[each.kind] += each.bytes_sent
-    causal = isinstance(step.model, DecoderModel)
+    seconds = roofline.replay(program, found, gpu, isinstance(step.model, DecoderModel))
     return _stored(step) | {
         "activation_bytes": peak - step.parameter_bytes - step.optimizer_bytes,
         "bytes_by_collective": dict(sent),
         "between_hosts_bytes": sum(each.bytes_between_hosts for each in found),
-        "compute_seconds": roofline.compute_seconds(program, gpu, causal),
-        "communication_seconds": roofline.communication_seconds(found, gpu),
+        "compute_seconds": seconds.compute,
+        "communication_seconds": seconds.communication,
+        "waiting_seconds": seconds.waiting,
+        "needed_flops": step.needed_flops(),
     }
 
 

@@ -10,7 +10,7 @@ _COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) [^\n]*\{\n(.*?)^\}", re.M | re.S)
 _INSTRUCTION = re.compile(r"^\s*(ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)(?:, (.*))?$", re.M)
 _NAME = re.compile(r"%([\w.-]+)")
 _BRANCHES = re.compile(r"(?:true|false)_computation=%[\w.-]+|branch_computations=\{.*?\}")
-_CALLERS = ("call", "async-start")
+_SHARE = re.compile(r"in_(\d+)_percent_of_ticks")  # a pipeline's scope round a branch
 
 
 class Shape(NamedTuple):
@@ -51,7 +51,7 @@ Computation = dict[str, Instruction]
 class Executed(NamedTuple):
     instruction: Instruction
     scope: Computation  # where its operands are defined
-    times: int
+    times: float
     in_loop: bool
 
 
@@ -70,16 +70,18 @@ class Program:
         self.devices = int(partitions[1]) if partitions else 1
 
     def fused(self, instruction: Instruction) -> Computation:
-        """The instructions inside a fusion, and none for anything else."""
-        is_fusion = instruction.opcode in ("fusion", "fusion-start")
-        return self.computations[instruction.callee("calls")] if is_fusion else {}
+        """The instructions inside a fusion or an asynchronous call, and none for anything else."""
+        if instruction.opcode not in ("fusion", "fusion-start", "async-start"):
+            return {}
+        inside = self.computations[instruction.callee("calls")]
+        return self.fused(next(each for each in inside.values() if each.is_root)) or inside
 
     @functools.cached_property
     def executed(self) -> list[Executed]:
-        """What one device runs. Every branch counts, as does one trip of a loop with no bound."""
+        """What one device runs, in order. Every branch counts, and one trip of an open loop."""
         return list(self._walk(self.entry, 1, False))
 
-    def _walk(self, name: str, times: int, in_loop: bool) -> Iterator[Executed]:
+    def _walk(self, name: str, times: float, in_loop: bool) -> Iterator[Executed]:
         scope = self.computations[name]
         for instruction in scope.values():
             if instruction.opcode == "while":
@@ -87,10 +89,14 @@ class Program:
                 yield from self._walk(instruction.callee("body"), times * trips, True)
                 yield from self._walk(instruction.callee("condition"), times * (trips + 1), True)
             elif instruction.opcode == "conditional":
-                for branch in _NAME.findall(" ".join(_BRANCHES.findall(instruction.attributes))):
-                    yield from self._walk(branch, times, in_loop)
-            elif instruction.opcode in _CALLERS:
-                yield from self._walk(instruction.callee("calls|to_apply"), times, in_loop)
+                branches = _NAME.findall(" ".join(_BRANCHES.findall(instruction.attributes)))
+                shares = [1.0] * len(branches)
+                if taken := _SHARE.search(instruction.attributes):
+                    shares = [1 - int(taken[1]) / 100, int(taken[1]) / 100]
+                for branch, share in zip(branches, shares, strict=True):
+                    yield from self._walk(branch, times * share, in_loop)
+            elif instruction.opcode == "call":
+                yield from self._walk(instruction.callee("to_apply"), times, in_loop)
             else:
                 yield Executed(instruction, scope, times, in_loop)
 

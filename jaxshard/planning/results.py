@@ -14,6 +14,7 @@ _FIGURES = (
     *("fits", "parameter_bytes", "optimizer_bytes", "activation_bytes", "total_bytes"),
     *("communicated_bytes", "between_hosts_bytes", "bytes_by_collective", "idle_share"),
     *("estimated_seconds", "compute_seconds", "communication_seconds", "error", "code"),
+    *("waiting_seconds", "needed_flops", "ceiling"),
 )
 
 
@@ -33,6 +34,8 @@ class Candidate:
     compute_seconds: float | None = None
     communication_seconds: float | None = None
     error: str | None = None  # why it did not compile
+    waiting_seconds: float | None = None  # for the communication that no computation hides
+    needed_flops: int | None = None  # by `flops_per_step`
 
     @property
     def mesh(self) -> dict[str, int]:
@@ -63,9 +66,17 @@ class Candidate:
 
     @property
     def estimated_seconds(self) -> float | None:
-        if self.compute_seconds is None or self.communication_seconds is None:
+        if self.compute_seconds is None or self.waiting_seconds is None:
             return None
-        return self.compute_seconds + self.communication_seconds
+        return self.compute_seconds + self.waiting_seconds
+
+    @property
+    def ceiling(self) -> float | None:
+        """The utilisation that the step would reach in `estimated_seconds`. A run gets less."""
+        if self.needed_flops is None or not self.estimated_seconds:
+            return None
+        peak = self.workload.devices * GPUS[self.workload.gpu].flops
+        return self.needed_flops / self.estimated_seconds / peak
 
     @property
     def code(self) -> str:
@@ -167,6 +178,8 @@ def _column(of: Candidate) -> dict[str, str]:
         **far,
         "pipeline idle": f"{of.idle_share:.0%}",
         "step (estimate)": shown_seconds(of.estimated_seconds),
+        "  waiting for links": shown_seconds(of.waiting_seconds),
+        "utilisation ceiling": "?" if of.ceiling is None else f"{of.ceiling:.0%}",
     }
 
 

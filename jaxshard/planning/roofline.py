@@ -3,35 +3,61 @@
 import collections
 import math
 import re
+from typing import NamedTuple
 
 from jaxshard.planning.collectives import Collective
 from jaxshard.planning.hardware import Gpu
 from jaxshard.planning.program import Computation, Instruction, Program, numbers
 
+_LAUNCH, _LINK_LATENCY = 2e-6, 1e-5  # seconds
+_BLOCKS = '"is_sync":true'
 _SLICES = ("slice", "dynamic-slice", "gather")
 _IN_PLACE = {"dynamic-update-slice": 1, "scatter": 2}  # which operand holds the update
 # The matrix products for each score. Both gradient kernels compute the scores again.
 _ATTENTION_PRODUCTS = {"forward": 2, "query_gradient": 3, "key_gradient": 4, "bias_gradient": 2}
 
 
-def communication_seconds(found: list[Collective], gpu: Gpu) -> float:
-    return sum(each.bytes_sent / gpu.link(each.group) for each in found)
+class Seconds(NamedTuple):
+    compute: float
+    communication: float
+    waiting: float  # for the communication that no kernel hides
 
 
-def compute_seconds(program: Program, gpu: Gpu, causal: bool) -> float:
-    """Each kernel takes as long as its arithmetic or its memory traffic, whichever is slower."""
-    total = 0.0
+def replay(program: Program, found: list[Collective], gpu: Gpu, causal: bool) -> Seconds:
+    """Runs the schedule on a device and its links, with each loop's trips side by side.
+
+    A kernel takes as long as its arithmetic or its memory traffic, whichever is slower. A
+    collective overlaps the kernels between its start and its end.
+    """
+    sending: dict[str, float] = collections.defaultdict(float)
+    for each in found:
+        sending[each.started_by] += each.bytes_sent / gpu.link(each.group)
+    now = compute = link_free = 0.0
+    arrivals: dict[str, float] = {}
     for instruction, scope, times, _ in program.executed:
-        if fused := program.fused(instruction):
-            work = sum(_flops(each, fused, causal) for each in fused.values())
-            moved = _traffic(fused)
-        elif instruction.opcode in ("custom-call", "copy", "dot"):
-            work = _flops(instruction, scope, causal)
-            moved = instruction.nbytes + sum(scope[name].nbytes for name in instruction.operands)
-        else:
-            continue
-        total += times * max(work / gpu.flops, moved / gpu.memory_bandwidth)
-    return total
+        if instruction.name in sending:
+            link_free = max(link_free, now) + sending[instruction.name] + times * _LINK_LATENCY
+            arrivals[instruction.name] = link_free
+            if not instruction.opcode.endswith("-start") or _BLOCKS in instruction.attributes:
+                now = link_free
+        elif instruction.opcode.endswith("-done"):
+            now = max(now, arrivals.get(instruction.operands[0], 0))
+        elif moved := bytes_moved(program, instruction, scope):
+            inside = program.fused(instruction)
+            work = sum(_flops(each, inside, causal) for each in inside.values())
+            work += _flops(instruction, scope, causal)
+            seconds = times * (max(work / gpu.flops, moved / gpu.memory_bandwidth) + _LAUNCH)
+            now, compute = now + seconds, compute + seconds
+    return Seconds(compute, sum(sending.values()), now - compute)
+
+
+def bytes_moved(program: Program, instruction: Instruction, scope: Computation) -> int:
+    """What a kernel reads and writes. Nothing for an instruction that is no kernel."""
+    if fused := program.fused(instruction):
+        return _traffic(fused)
+    if instruction.opcode not in ("custom-call", "copy", "copy-start", "dot", "sort"):
+        return 0
+    return instruction.nbytes + sum(scope[name].nbytes for name in instruction.operands)
 
 
 def _flops(instruction: Instruction, scope: Computation, causal: bool) -> float:

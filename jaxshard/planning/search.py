@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from jaxshard.padding import round_up
-from jaxshard.parallel.mesh import MESH_AXES
+from jaxshard.parallel.mesh import MESH_AXES, OUTERMOST_FIRST
 from jaxshard.planning.hardware import GPUS, HOST, USABLE_SHARE
 from jaxshard.planning.outline import Outline, Stack
 from jaxshard.planning.workload import Choice, Workload
 
+_NEVER_HIDDEN = 0.25  # of the exchanges that can overlap computation
 _SHORTEST_SHARD = 1024  # tokens; a ring cannot pay for itself on fewer
 
 
@@ -84,11 +85,12 @@ def _options(workload: Workload, sizes: dict[str, Any]) -> list[Choice]:
     on = Choice(**sizes)
     rows, left_over = divmod(workload.batch, on.data * on.fsdp)
     counts = [] if left_over else _divisors(rows)
+    remats: list[Any] = [False, True] if on.pipeline > 1 else [False, "selective", True]
     return [
         Choice(**sizes, microbatches=count, remat=remat, sequence_parallel=split, gather_once=once)
         for count in counts
         if workload.microbatches in (None, count)
-        for remat in ([False, True] if workload.remat is None else [workload.remat])
+        for remat in (remats if workload.remat is None else [workload.remat])
         for split in ([False, True] if on.tensor > 1 else [False])
         for once in ([False, True] if on.fsdp > 1 and count > 1 else [False])
     ]
@@ -132,15 +134,16 @@ def _seconds(workload: Workload, model: Outline, on: Choice) -> float:
 
     def ring(axis: str, size: float) -> float:
         """Seconds to gather or scatter `size` bytes along an axis."""
-        stride = math.prod(on.sizes[name] for name in MESH_AXES[MESH_AXES.index(axis) + 1 :])
+        stride = math.prod(on.sizes[name] for name in OUTERMOST_FIRST[OUTERMOST_FIRST.index(axis) + 1 :])
         members = on.sizes[axis]
         return size * (1 - 1 / members) / gpu.link(range(0, members * stride, stride))
 
     held = model.parameters / (on.pipeline * on.tensor)
     trained = trained_share * held / on.fsdp
     gathered = 2 * held * (2 + trained_share)  # forward, backward, and the gradients
-    tick = ring("context", gathered) + (not on.gather_once) * ring("fsdp", gathered / on.context)
-    tick += 2 * held * (forwards + 1) / gpu.memory_bandwidth
+    hideable = ring("context", gathered)
+    hideable += (not on.gather_once) * ring("fsdp", gathered / on.context)
+    tick = 2 * held * (forwards + 1) / gpu.memory_bandwidth
     once = ring("data", 8 * trained) + ring("pipeline", 6 * held / on.fsdp)
     once += on.gather_once * ring("fsdp", 6 * held)
     for stack in model.stacks:
@@ -153,5 +156,5 @@ def _seconds(workload: Workload, model: Outline, on: Choice) -> float:
         tick += 10 * passes * layers * stream / gpu.memory_bandwidth  # norms and residuals
         tick += ring("tensor", 4 * (forwards + 1) * layers * stream) + ring("pipeline", 16 * stream)
         keys = 2 * stream * on.context * max(stack.kv_heads / on.tensor, 1) / stack.heads
-        tick += ring("context", (forwards + 3) * layers * keys)
-    return ticks * tick + once
+        hideable += ring("context", (forwards + 3) * layers * keys)
+    return ticks * (tick + max(hideable - tick, _NEVER_HIDDEN * hideable)) + once

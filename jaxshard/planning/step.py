@@ -14,6 +14,7 @@ from flax import nnx
 from jaxshard.models.base import PretrainedModel
 from jaxshard.models.samples import sample_batch
 from jaxshard.planning.workload import Choice, Workload
+from jaxshard.training.flops import flops_per_step
 from jaxshard.training.gradients import value_and_grad
 from jaxshard.training.lora import add_lora
 from jaxshard.weights.configs import build_config
@@ -35,6 +36,7 @@ class TrainStep:
             param_dtype=workload.param_dtype,
             remat=choice.remat,
             sequence_parallel=choice.sequence_parallel,
+            pipeline_chunks=choice.pipeline_chunks,
         )
         if workload.lora:
             self.model = self._shapes_of(self._adapted)
@@ -81,10 +83,17 @@ class TrainStep:
 
         jax.eval_shape(prepare, self.batch)
 
+    @property
+    def _objective(self) -> dict[str, Any]:
+        return {"wrt": self.wrt, "loss_fn": None if self.has_loss else _stand_in_loss}
+
+    def needed_flops(self) -> int:
+        batch = self.batch | self.model.sample_switches()
+        return flops_per_step(self.model, batch, **self._objective)
+
     def traced(self) -> Any:
-        options: Any = {"microbatches": self.choice.microbatches, "wrt": self.wrt}
+        options = self._objective | {"microbatches": self.choice.microbatches}
         options["gather_once"] = self.choice.gather_once
-        options["loss_fn"] = None if self.has_loss else _stand_in_loss
 
         def step(model: PretrainedModel, optimizer: Any, batch: Any) -> Any:
             model, optimizer = nnx.clone(model), nnx.clone(optimizer)

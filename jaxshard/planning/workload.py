@@ -66,6 +66,7 @@ class Choice:
     remat: bool | str = False
     sequence_parallel: bool = False
     gather_once: bool = False
+    pipeline_chunks: int = 1
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -78,7 +79,7 @@ class Choice:
 
     @property
     def idle_share(self) -> float:
-        return Schedule("1f1b", self.pipeline, self.microbatches).idle_share
+        return Schedule("1f1b", self.pipeline, self.microbatches, self.pipeline_chunks).idle_share
 
     def __str__(self) -> str:
         return ",".join(f"{axis}={size}" for axis, size in self.mesh.items()) or "data=1"

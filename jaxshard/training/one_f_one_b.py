@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax import lax
 
 from jaxshard.annotations import Hidden
 from jaxshard.description import is_trained
@@ -14,6 +15,7 @@ from jaxshard.layers.contract import Sums
 from jaxshard.layers.outputs import with_sums
 from jaxshard.layers.stages import Stages
 from jaxshard.models.base import SingleStack, changing_state
+from jaxshard.parallel.layout import partition
 from jaxshard.parallel.microbatches import Microbatches
 from jaxshard.parallel.pipeline import Parts, run_forward_backward
 from jaxshard.parallel.schedule import Schedule, Work
@@ -136,21 +138,35 @@ class _Passes:
         def replica(stages: Stages, *trees: Any) -> Any:
             return stages.on_each(stage, work, *trees)
 
-        def add(total: jax.Array, new: jax.Array, chunk: Any) -> jax.Array:
-            if len(total) == 1:
-                return total + new[None]
-            return total.at[chunk].add(new, mode="promise_in_bounds", unique_indices=True)
-
         hidden, new = self.middle.call(replica, self.middle.params, 0, cotangent, residuals, axis=1)
-
-        def accumulate(total: jax.Array, new: jax.Array) -> jax.Array:
-            """`[replicas, stages, chunks, ...]`, plus `[stages, replicas, ...]`."""
-            if not self.middle.axes:
-                return jax.vmap(add)(total, new[:, 0], work.chunk)
-            return jax.vmap(jax.vmap(add), (0, 1, None))(total, new, work.chunk)
-
-        grads = jax.tree.map(accumulate, grads, new)
+        grads = jax.tree.map(functools.partial(self._added, work.chunk), grads, new)
         return (hidden, cotangent[1]), self.middle.pin(grads)
+
+    def _added(self, chunks: Any, total: jax.Array, new: jax.Array) -> jax.Array:
+        """`[replicas, stages, chunks, ...]`, plus `[stages, replicas, ...]` in each's chunk."""
+        layout, axis = self.middle.layout, 1 + bool(self.middle.axes)
+        new = jnp.expand_dims(new.swapaxes(0, 1) if self.middle.axes else new[:, 0], axis)
+        if layout.pipeline_chunks == 1:
+            return total + new
+
+        # A scatter, or a sum inside the product, would copy the chunk's total out and back.
+        def on_stage(chunks: jax.Array, total: jax.Array, new: jax.Array) -> jax.Array:
+            new = lax.optimization_barrier(new) + lax.dynamic_slice_in_dim(
+                total, chunks[0], 1, axis, allow_negative_indices=False
+            )
+            return lax.dynamic_update_slice_in_dim(
+                total, new, chunks[0], axis, allow_negative_indices=False
+            )
+
+        stages = layout.axes("layers")
+        spec = partition(*[()] * (axis - 1), stages)
+        return jax.shard_map(
+            on_stage,
+            mesh=layout.mesh,
+            in_specs=(partition(stages), spec, spec),
+            out_specs=spec,
+            axis_names=frozenset(stages),
+        )(chunks, total, new.astype(total.dtype))
 
 
 def _as_row(tree: Any) -> Any:

@@ -112,7 +112,7 @@ def test_collectives_count_once_for_each_trip():
     ],
 )
 def test_device_groups(attributes, group):
-    assert device_group(attributes, 16) == group
+    assert device_group(attributes, range(16)) == group
 
 
 def test_one_hop_in_eight_leaves_a_host():

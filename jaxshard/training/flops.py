@@ -1,0 +1,97 @@
+"""The arithmetic that a train step needs, and what the devices can do, to measure utilisation."""
+
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+from jax.interpreters import partial_eval
+
+from jaxshard.arrays import as_arrays
+from jaxshard.layers.attention import Attention
+from jaxshard.layers.heads import HeadPlan
+from jaxshard.parallel.layout import Layout, MeshLike
+from jaxshard.training.gradients import value_and_grad
+
+# Dense bfloat16 TFLOP/s by the makers' data sheets. The first name that a device's kind has counts.
+_PEAKS = {
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "GB200": 2500,
+    "B200": 2250,
+    "A100": 312,
+    "L40S": 362,
+    "TPU v4": 275,
+    "TPU v5 lite": 197,
+    "TPU v5": 459,
+    "TPU v6 lite": 918,
+}
+
+
+def peak_flops(mesh: MeshLike = None) -> float | None:
+    """The nominal bfloat16 FLOP/s of all the mesh's devices, or None for an unknown kind."""
+    mesh = mesh.mesh if isinstance(mesh, Layout) else mesh
+    devices = mesh.devices.ravel() if isinstance(mesh, jax.sharding.Mesh) else jax.devices()[:1]
+    known = (peak for name, peak in _PEAKS.items() if name in devices[0].device_kind)
+    return next((1e12 * peak * len(devices) for peak in known), None)
+
+
+def flops_per_step(
+    model: nnx.Module,
+    batch: Mapping[str, Any],
+    *,
+    loss_fn: Callable[[Any, Any], Any] | None = None,
+    wrt: Any = nnx.Param,
+) -> int:
+    """The FLOPs of the matrix products that `value_and_grad` needs, over all devices.
+
+    Causal attention counts as half the square. Recomputation, idle stages and padded heads count
+    for nothing, so the result is that of one device. It traces the model, and runs nothing.
+    """
+
+    def step(model: nnx.Module, arrays: Any) -> Any:
+        model = nnx.clone(model)
+        plain: Any = {"layout": Layout(), "remat": False, "microbatches": None}
+        model.set_attributes(**plain, raise_if_not_found=False)
+        for _, layer in nnx.iter_modules(model):
+            if isinstance(layer, Attention):
+                layer.implementation = "reference"
+                layer.head_plan = HeadPlan.of(layer.head_plan.heads, layer.head_plan.kv_heads, 1)
+        return value_and_grad(model, switches | arrays, loss_fn=loss_fn, wrt=wrt)
+
+    switches = {name: value for name, value in batch.items() if isinstance(value, int | str)}
+    arrays = {
+        name: value if isinstance(value, jax.ShapeDtypeStruct) else as_arrays({name: value})[name]
+        for name, value in batch.items()
+        if name not in switches
+    }
+    shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(np.shape(a), jnp.result_type(a)), arrays)
+    model = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), model)
+    with warnings.catch_warnings(action="ignore"):  # the step itself gives them
+        jaxpr = jax.make_jaxpr(step)(model, shapes).jaxpr
+    return round(_count(partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0]))
+
+
+def _count(jaxpr: Jaxpr) -> float:
+    total = 0.0
+    for equation in jaxpr.eqns:
+        inner = sum(map(_count, jaxprs_in_params(equation.params)))
+        share = 0.5 if "causal" in str(equation.source_info.name_stack).split("/") else 1
+        total += share * (_of_product(equation) + inner * equation.params.get("length", 1))
+    return total
+
+
+def _of_product(equation: JaxprEqn) -> int:
+    if equation.primitive.name != "dot_general":
+        return 0
+    arrays: Any = equation.invars[0].aval, equation.outvars[0].aval
+    (left, result), ((contracted, _), _) = arrays, equation.params["dimension_numbers"]
+    return 2 * result.size * math.prod(left.shape[axis] for axis in contracted)
