@@ -146,6 +146,13 @@ def main(args: argparse.Namespace) -> None:
     loss_of = nnx.jit(lambda model, batch: model(**batch).loss)
     fixed = [draw_batch() for _ in range(3)]
 
+    limit = js.peak_flops(mesh)
+    needed = limit and js.flops_per_step(model, fixed[0], wrt=wrt)
+
+    def speed(seconds: float) -> str:
+        share = f", {needed / seconds / limit:.0%} of the peak" if needed and limit else ""
+        return f"{seconds:.1f} s, {args.batch * args.length / seconds:,.0f} tokens/s{share}"
+
     def evaluate() -> None:
         model.eval()
         log(f"loss on fixed batches: {np.mean([loss_of(model, batch) for batch in fixed]):.3f}")
@@ -158,7 +165,7 @@ def main(args: argparse.Namespace) -> None:
             started, is_last = time.perf_counter(), number == args.steps
             model, optimizer, loss = step(model, optimizer, draw_batch())
             loss, seconds = float(loss), time.perf_counter() - started
-            log(f"  step {number}: loss {loss:.9g}, {seconds:.1f} s", flush=True)
+            log(f"  step {number}: loss {loss:.9g}, {speed(seconds)}", flush=True)
             if checkpoints and (number % args.save_every == 0 or is_last):
                 checkpoints.save(number, model, optimizer, extra=random.bit_generator.state)
             if number % max(5, args.steps // 10) == 0 or is_last:

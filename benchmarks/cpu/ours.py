@@ -82,7 +82,7 @@ def _half(rank: int, address: str, folder: str) -> Work:
 
     def work() -> list[float]:
         loss, grads = jax.block_until_ready(js.value_and_grad(model, batch))
-        first_norm = grads["model"]["stack"]["layers"]["attention_norm"]["scale"][...]
-        return [float(loss), 100 * float(np.linalg.norm(np.asarray(first_norm)[0]))]
+        first_norm = grads["model"]["stack"]["layers"][0]["attention_norm"]["scale"][...]
+        return [float(loss), 100 * float(np.linalg.norm(first_norm))]
 
     return work

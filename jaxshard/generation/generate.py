@@ -1,5 +1,6 @@
 """`generate`."""
 
+import itertools
 import secrets
 from typing import Any, NamedTuple
 
@@ -15,8 +16,11 @@ from jaxshard.generation.prompts import bucket, left_padded
 from jaxshard.generation.requests import Request, language_model_of, request_for, take_inputs
 from jaxshard.generation.sampling import Filters
 from jaxshard.generation.searches import BeamSearch, Sampler
+from jaxshard.layers.decoding import cast_once
 from jaxshard.padding import round_up
 from jaxshard.trees import eval_view
+
+_FIRST_ROOM = 256  # for new tokens, at least
 
 
 class Generated(NamedTuple):
@@ -118,18 +122,32 @@ def _search(options: Options, filters: Filters, new_tokens: int, seed: Any) -> S
     )
 
 
+def _capacities(width: int, new_tokens: int, multiple: int) -> list[int]:
+    """Every token reads the whole cache, so it starts small and doubles. Each size compiles."""
+    sizes = [bucket(width + bucket(new_tokens))]
+    while sizes[0] // 2 >= width + _FIRST_ROOM:
+        sizes.insert(0, sizes[0] // 2)
+    return [round_up(size, multiple) for size in sizes]
+
+
 def _run(
     model: Any, search: Any, request: Request, new_tokens: int, streamer: Any
 ) -> loop.Progress:
     prompts, source = left_padded(request.prompts), request.source and left_padded(request.source)
-    capacity = round_up(bucket(prompts.shape[1] + bucket(new_tokens)), model.layout.size("layers"))
-    progress = loop.prefill(model, search, prompts, source, capacity, bucket(new_tokens))
-    decode = None
-    for until in [new_tokens] if streamer is None else range(1, new_tokens + 1):
+    model, width = cast_once(model), prompts.shape[1]
+    first, *later = _capacities(width, new_tokens, model.layout.size("layers"))
+    progress = loop.prefill(model, search, prompts, source, first, bucket(new_tokens))
+    # A cache is full once it has seen this many new tokens: the last is not fed back.
+    larger = {size - width + 1: then for size, then in itertools.pairwise([first, *later])}
+    stops = [*(count for count in larger if count < new_tokens), new_tokens]
+    decode, done = None, 1
+    for until in stops if streamer is None else range(1, new_tokens + 1):
         going = search.unfinished(progress.search) if decode is None else True
         if until > 1 and going:
+            if done in larger:
+                progress = progress._replace(cache=progress.cache.grown(larger[done], model.layout))
             decode = decode or loop.decoder_for(model, search)
-            progress, going = decode(progress, np.int32(until))
+            (progress, going), done = decode(progress, np.int32(until)), until
         if streamer is not None and not progress.broken:
             streamer.put(np.asarray(search.result(progress.search)[0].tokens)[:, until - 1])
         if not going:

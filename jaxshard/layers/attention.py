@@ -217,8 +217,13 @@ class Attention(Layer):
             parts = {key: jnp.unstack(projected, axis=2) for key, projected in fused.items()}
             flat = [parts[id(source)][part] for part, source in enumerate(sources)]
         else:
-            flat = [self.query(hidden, for_queries)]
-            flat += [self.key(sources[1], for_keys), self.value(sources[2], for_keys)]
+            # In this order, and from a copy, a GPU sums the input's gradients inside the products.
+            keys = jnp.copy(keys)
+            flat = [
+                self.key(keys, for_keys),
+                self.value(keys if values is None else values, for_keys),
+            ]
+            flat.insert(0, self.query(hidden, for_queries))
         return [self._by_head(array) for array in flat]
 
     def _by_head(self, flat: jax.Array) -> Heads:

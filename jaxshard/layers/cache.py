@@ -7,9 +7,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxshard.attention.masks import HIDDEN
 from jaxshard.layers.products import traits
+from jaxshard.padding import pad_axis
 from jaxshard.parallel.layout import Layout
-from jaxshard.trees import is_traced
+from jaxshard.trees import is_traced, jit_arrays
 
 Entries = Float[Array, "batch kv_heads capacity head_dim"]
 
@@ -68,6 +70,21 @@ class KVCache(_Held):
             lambda a: _pin(a, layout) if a.ndim == 4 else layout.constrain(a, "batch"), self
         )
 
+    def grown(self, capacity: int, layout: Layout) -> Self:
+        """The same with more room. Each old array is freed as soon as it has been copied."""
+
+        def moved(entries: Entries) -> Entries:
+            wider = _with_room(entries, capacity, layout)
+            entries.delete()
+            return wider
+
+        more = ((0, 0), (0, capacity - self.capacity))
+        return self._replace(
+            keys=tuple(map(moved, self[0])),
+            values=tuple(map(moved, self[1])),
+            order=jnp.pad(self.order, more, constant_values=HIDDEN),
+        )
+
     def select_rows(self, rows: Int[Array, " batch"]) -> Self:
         """A cache of the given rows, which may repeat."""
         listed = self._replace(keys=tuple(self[0]), values=tuple(self[1]))
@@ -88,6 +105,11 @@ def _pin(entries: Entries, layout: Layout) -> Entries:
         (),
     ]
     return layout.pin(entries, *layout.over_stages(entries.shape, split, (1, 0, 3, 2)))
+
+
+@jit_arrays
+def _with_room(entries: Entries, capacity: int, layout: Layout) -> Entries:
+    return _pin(pad_axis(entries, 2, capacity), layout)
 
 
 class LayerCache(NamedTuple):

@@ -16,6 +16,8 @@ from jaxshard.layers import dropout
 from jaxshard.layers.attention import Attention
 from jaxshard.layers.cache import KVCache, LayerCache
 from jaxshard.layers.contract import Sums
+from jaxshard.layers.embedding import VocabParallelEmbedding
+from jaxshard.layers.linear import Linear, own_layers
 from jaxshard.layers.slots import Manner, run_slots
 from jaxshard.layers.stack import LayerStack
 from jaxshard.trees import jit_arrays
@@ -38,6 +40,17 @@ def empty_cache(stack: LayerStack, batch_size: int, capacity: int) -> KVCache:
     keys, values = (tuple(map(entries, stack)) for _ in "kv")
     order = jnp.full((batch_size, capacity), HIDDEN, jnp.int32)
     return KVCache(keys, values, order, jnp.zeros((), jnp.int32)).pinned(stack.layout)
+
+
+def cast_once(model: Any) -> Any:
+    """A copy whose matrices are in the compute type, so that no token pays for the cast."""
+    model = nnx.clone(model)
+    for part in own_layers(model):
+        if isinstance(part, Linear | VocabParallelEmbedding):
+            matrix = part.kernel if isinstance(part, Linear) else part.embedding
+            if matrix.dtype.itemsize > jnp.dtype(part.dtype).itemsize:
+                matrix.set_value(matrix.get_value().astype(part.dtype))
+    return model
 
 
 def run_cached(

@@ -198,20 +198,24 @@ class RowParallelLinear(Linear):
 
 
 def add_narrow_kernels(module: nnx.Module) -> None:
-    """Casts the matrices of a step's copy of a module once, for many products to read.
+    """Casts the matrices of a step's copy of a module once, for many products to read."""
+    for part in own_layers(module):
+        if isinstance(part, Linear) and part.narrow is None and part.kernel.dtype != part.dtype:
+            value = jax.lax.stop_gradient(part.kernel.get_value()).astype(part.dtype)
+            narrow = nnx.Param(value, description=described(part.kernel))
+            part.narrow = nnx.data(part.layout.pin_variables(narrow))
 
-    Not those inside a module of the user's, whose call might change them first.
-    """
+
+def own_layers(module: nnx.Module) -> list[nnx.Module]:
+    """All but those inside a module of the user's, whose call might change their weights first."""
     parts = list(nnx.iter_modules(module))
     others = {
         path
         for path, part in parts
         if not type(part).__module__.startswith("jaxshard.") and not isinstance(part, nnx.List)
     }
-    for path, part in parts:
-        if any(path[:end] in others for end in range(len(path) + 1)):
-            continue
-        if isinstance(part, Linear) and part.narrow is None and part.kernel.dtype != part.dtype:
-            value = jax.lax.stop_gradient(part.kernel.get_value()).astype(part.dtype)
-            narrow = nnx.Param(value, description=described(part.kernel))
-            part.narrow = nnx.data(part.layout.pin_variables(narrow))
+    return [
+        part
+        for path, part in parts
+        if not any(path[:end] in others for end in range(len(path) + 1))
+    ]

@@ -64,7 +64,7 @@ def collectives(program: Program, devices: Sequence[int] = ()) -> list[Collectiv
 
 
 def device_group(attributes: str, ids: Sequence[int]) -> tuple[int, ...]:
-    """Places in `ids`. Reads XLA's three spellings of `replica_groups`, and `source_target_pairs`."""
+    """Places in `ids`, from XLA's three spellings of `replica_groups` or `source_target_pairs`."""
     if found := re.search(r"source_target_pairs=\{(\{.*?\})\}", attributes):
         pairs = map(numbers, found[1].split("},"))
         return max(pairs, key=lambda pair: abs(ids[pair[0]] // HOST - ids[pair[1]] // HOST))

@@ -134,7 +134,9 @@ def _seconds(workload: Workload, model: Outline, on: Choice) -> float:
 
     def ring(axis: str, size: float) -> float:
         """Seconds to gather or scatter `size` bytes along an axis."""
-        stride = math.prod(on.sizes[name] for name in OUTERMOST_FIRST[OUTERMOST_FIRST.index(axis) + 1 :])
+        stride = math.prod(
+            on.sizes[name] for name in OUTERMOST_FIRST[OUTERMOST_FIRST.index(axis) + 1 :]
+        )
         members = on.sizes[axis]
         return size * (1 - 1 / members) / gpu.link(range(0, members * stride, stride))
 

@@ -151,12 +151,9 @@ class _Passes:
 
         # A scatter, or a sum inside the product, would copy the chunk's total out and back.
         def on_stage(chunks: jax.Array, total: jax.Array, new: jax.Array) -> jax.Array:
-            new = lax.optimization_barrier(new) + lax.dynamic_slice_in_dim(
-                total, chunks[0], 1, axis, allow_negative_indices=False
-            )
-            return lax.dynamic_update_slice_in_dim(
-                total, new, chunks[0], axis, allow_negative_indices=False
-            )
+            new, chunk = lax.optimization_barrier((new, chunks[0].astype(jnp.uint32)))
+            new += lax.dynamic_slice_in_dim(total, chunk, 1, axis)
+            return lax.dynamic_update_slice_in_dim(total, new, chunk, axis)
 
         stages = layout.axes("layers")
         spec = partition(*[()] * (axis - 1), stages)

@@ -1,6 +1,7 @@
 import functools
 import math
 import types
+from unittest import mock
 
 import jax
 import numpy as np
@@ -8,7 +9,17 @@ import pytest
 from flax import nnx
 
 import jaxshard as js
-from tests.support import DROPOUT, VOCAB, assert_close, compilations, h100, shard_shapes, tiny
+from benchmarks.ceiling import token_traffic
+from tests.support import (
+    DROPOUT,
+    VOCAB,
+    assert_close,
+    compilations,
+    config_for,
+    h100,
+    shard_shapes,
+    tiny,
+)
 
 IDS = np.array([[5, 9, 14, 8, 77, 3], [4, 4, 60, 61, 62, 7]])
 
@@ -120,6 +131,36 @@ def test_errors_come_before_anything_compiles(arguments, message):
     with compilations() as compiled, pytest.raises(ValueError, match=message):
         generate(**{"input_ids": IDS} | arguments)
     assert not compiled
+
+
+@pytest.mark.parametrize(
+    ("mesh", "options"),
+    [(None, {"num_beams": 2}), ("pipeline=2,tensor=2", {"streamer": mock.Mock()}), (None, {})],
+)
+def test_a_cache_that_grows_changes_nothing(monkeypatch, mesh, options):
+    model = tiny(mesh=mesh, config={"n_positions": 80})
+    options = options | {"max_new_tokens": 40, "output_log_probs": True}
+    expected = generate(IDS, model=model, **options)
+    monkeypatch.setattr("jaxshard.generation.generate._FIRST_ROOM", 16)
+    with mock.patch.object(js.KVCache, "grown", autospec=True, side_effect=js.KVCache.grown) as spy:
+        found = generate(IDS, model=model, **options)
+    assert [call.args[0].capacity for call in spy.call_args_list] == [32]
+    np.testing.assert_array_equal(found.sequences, expected.sequences)
+    assert_close(found.log_probs, expected.log_probs, 1e-5)
+
+
+@pytest.mark.each_jax
+@pytest.mark.h100
+def test_a_token_reads_float32_weights_in_16_bits_and_copies_no_cache():
+    sizes = {"hidden_size": 3584, "intermediate_size": 18_944, "num_attention_heads": 28}
+    moved, needed = token_traffic(config_for("Qwen2ForCausalLM", **sizes), 1, 4096)
+    assert 0.95 * needed < moved < 1.15 * needed
+
+
+def test_generating_leaves_float32_weights_as_they_are():
+    model = tiny(dtype="bfloat16")
+    assert generate(IDS, model=model)[:, 6].tolist() == model(IDS).logits[:, -1].argmax(-1).tolist()
+    assert {str(array.dtype) for array in js.state_dict(model).values()} == {"float32"}
 
 
 def test_nan_weights_raise():

@@ -65,6 +65,26 @@ def test_cross_entropy(vocab, multiple, chunk_size, mesh):
     assert_close(*(jax.jit(jax.value_and_grad(f, (0, 1)))(head, X) for f in (ours, plain)), 1e-5)
 
 
+@pytest.mark.parametrize(("dtype", "mesh"), [("bfloat16", "tensor=2"), ("float16", None)])
+def test_logits_far_from_zero_lose_nothing_to_16_bits(dtype, mesh):
+    """GPT-2's lie near -100, where bfloat16 counts in halves."""
+    random = np.random.default_rng(0)
+    table, x = random.normal(size=(50, 16)), random.normal(size=(4, 6, 16))
+    table[:, 0], x[..., 0] = 10, -10
+    table, x = (jnp.asarray(array, dtype).astype("float32") for array in (table, x))
+    labels = jax.random.categorical(jax.random.key(0), x @ table.T)
+
+    def run(dtype):
+        options = {"vocab_multiple": 1, "dtype": dtype, "mesh": mesh_of(mesh), "rngs": nnx.Rngs(0)}
+        head = js.layers.VocabParallelEmbedding(50, 16, embedding_init=lambda *_: table, **options)
+        loss = jax.value_and_grad(lambda head: js.layers.cross_entropy(x, head, labels).loss)
+        return jax.jit(loss)(head)
+
+    (loss, grads), (exact_loss, exact_grads) = run(dtype), run("float32")
+    assert_close(loss, exact_loss, 1e-3)
+    assert_close(grads.embedding[...], exact_grads.embedding[...], 1e-2)
+
+
 @pytest.mark.parametrize("after_norm", [False, True])
 def test_gpt_block_residuals(after_norm):
     block = js.layers.GPTBlock(

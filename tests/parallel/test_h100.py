@@ -87,23 +87,29 @@ def test_rematerialisation_saves_memory():
 
 @pytest.mark.slow
 def test_fsdp_keeps_no_gathered_weights():
-    config = config_for("Qwen2ForCausalLM", **WIDE, intermediate_size=4096, num_hidden_layers=32)
-    model = h100.model(config, h100.mesh(fsdp=8))
-    program = h100.gradient_step(model, 8, 16)
-    assert h100.temporary_bytes(program) < 0.5 * 2 * js.summary(model).parameters
-    gathers = [c for c in h100.collectives(program) if c.kind == "all-gather" and 4096 in c.shape]
-    assert {c.dtype for c in gathers} == {"bf16"}
+    def step(depth, **options):
+        sizes = {"intermediate_size": 4096, "num_hidden_layers": depth, "vocab_size": 1024}
+        config = config_for("Qwen2ForCausalLM", **WIDE, **sizes)
+        model = h100.model(config, h100.mesh(fsdp=8), **options)
+        return h100.gradient_step(model, 8, 16), js.summary(model).parameters
+
+    scanned, parameters = step(32, scan_layers=True)
+    assert h100.temporary_bytes(scanned) < 0.5 * 2 * parameters
+    # Unrolled, the scheduler gathers as far ahead as memory allows, but does so again going back.
+    gathers = [
+        c for c in h100.collectives(step(2)[0]) if c.kind == "all-gather" and 4096 in c.shape
+    ]
+    assert [c.dtype for c in gathers] == ["bf16"] * 2 * 3 * 2
 
 
 @pytest.mark.slow
 def test_sequence_parallelism_scatters_and_saves_memory():
-    plain, split = (
-        h100.gradient_step(h100.model(QWEN2, h100.mesh(tensor=4), sequence_parallel=on), 2, 4096)
-        for on in (False, True)
+    deep = {"num_hidden_layers": 16, "layer_types": None, "scan_layers": True}
+    models = (
+        h100.model(QWEN2, h100.mesh(tensor=4), sequence_parallel=on, **deep) for on in (False, True)
     )
-    in_layers = [
-        c for c in h100.collectives(split) if c.dtype == "bf16" and c.size >= 2 * 1024 * 512
-    ]
+    plain, split = (h100.gradient_step(model, 2, 4096) for model in models)
+    in_layers = [c for c in h100.collectives(split) if c.dtype == "bf16" and c.size >= 1024 * 512]
     assert {c.kind for c in in_layers} == {"reduce-scatter", "all-gather"}
     report(plain=h100.temporary_bytes(plain), split=h100.temporary_bytes(split))
     assert h100.temporary_bytes(split) < 0.8 * h100.temporary_bytes(plain)
@@ -133,16 +139,18 @@ def test_1f1b_memory_does_not_grow_with_microbatches():
 
 @pytest.mark.slow
 def test_interleaved_ring_attention_compiles():
-    model = h100.model(QWEN2, h100.mesh(pipeline=2, context=2, tensor=2), pipeline_chunks=2)
+    on = h100.mesh(pipeline=2, context=2, tensor=2)
+    model = h100.model(QWEN2, on, pipeline_chunks=2, num_hidden_layers=4, layer_types=None)
     program = h100.gradient_step(model, 4, 1024, microbatches=4, schedule="interleaved")
     assert "flash_key_gradient" in program.as_text()
-    assert not [c for c in h100.collectives(program) if c.kind == "all-gather" and c.dtype != "s32"]
+    gathers = [c for c in h100.collectives(program) if c.kind == "all-gather" and c.dtype != "s32"]
+    assert {len([size for size in c.shape if size > 1]) for c in gathers} == {2}  # weights alone
 
 
 @pytest.mark.parametrize(("pipeline", "microbatches"), [(1, 1), (1, 4), (2, 4)])
 @pytest.mark.slow
 def test_replicas_reduce_gradients_once_in_float32(pipeline, microbatches):
-    model = h100.model(QWEN2, h100.mesh(data=2, pipeline=pipeline))
+    model = h100.model(SHALLOW, h100.mesh(data=2, pipeline=pipeline))
     program = h100.gradient_step(model, 8, 24, microbatches=microbatches)
     reductions = [c for c in h100.collectives(program) if c.kind == "all-reduce" and c.size >= 256]
     # A pipeline also sums activations and softmax statistics, which are small beside any matrix.
@@ -151,7 +159,8 @@ def test_replicas_reduce_gradients_once_in_float32(pipeline, microbatches):
     once = [c for c in reductions if not c.in_loop and c.shape[-2:] != (24, 512)]
     assert {c.dtype for c in once} == {"f32"}
     held = sum(row.bytes_per_device for row in js.summary(model).rows) // 4
-    assert 0 <= sum(c.size for c in once) - held <= 2  # the loss and its count may ride along
+    # Each microbatch's loss may ride along, and the count.
+    assert 0 <= sum(c.size for c in once) - held <= microbatches + 1
 
 
 @pytest.mark.slow

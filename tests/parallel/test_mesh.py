@@ -8,6 +8,7 @@ from flax import nnx
 from transformers import BatchEncoding
 
 import jaxshard as js
+from jaxshard.planning.hardware import absent_devices
 from tests.support import (
     assert_close,
     config_for,
@@ -25,6 +26,14 @@ def test_tensor_gets_the_closest_devices():
     assert dict(mesh.shape) == {"data": 4, "fsdp": 1, "pipeline": 1, "context": 1, "tensor": 2}
     assert [device.id for device in mesh.devices[1].flat] == [2, 3]
     assert [device.id for device in js.make_mesh(fsdp=3).devices.flat] == [0, 1, 2]
+
+
+@pytest.mark.h100
+def test_on_several_hosts_only_stages_are_apart():
+    mesh = js.make_mesh(fsdp=4, pipeline=2, tensor=2, devices=absent_devices("h100", 16))
+    assert tuple(mesh.shape.values()) == (1, 4, 2, 1, 2)
+    hosts = [{device.process_index for device in mesh.devices[0, :, k].flat} for k in range(2)]
+    assert hosts == [{0}, {1}]
 
 
 @pytest.mark.parametrize(
