@@ -55,7 +55,7 @@ STEPS = {  # the model, rows, length and layout
 def train_step(config: Any, rows: int, length: int, choice: Choice) -> str:
     devices = int(np.prod(list(choice.sizes.values())))
     workload = Workload(config.to_dict(), config.architectures[0], "h100", devices, rows, length)
-    found: Any = Candidate(workload, choice, **measure.compiled(workload, choice))
+    found: Any = Candidate(workload, None, True, choice, **measure.compiled(workload, choice))
     return (
         f"ceiling {found.ceiling:.1%}, {1e3 * found.estimated_seconds:.0f} ms of which "
         f"{1e3 * found.waiting_seconds:.0f} waiting, sent {found.communicated_bytes / 1e9:.0f} GB, "

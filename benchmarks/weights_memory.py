@@ -22,11 +22,15 @@ from jaxshard.weights.load import abstract_model
 from jaxshard.weights.parameters import stored_parameters
 
 _LAYER_BYTES, _TABLES_BYTES = 0.354e9, 0.524e9
-_LOAD = "import sys, jax, jaxshard; jax.block_until_ready(jaxshard.from_pretrained(sys.argv[1]))"
+# Loading ends with a forward pass, since transformers maps the files and reads them late.
+_LOAD = (
+    "import sys, numpy, jaxshard\n"
+    "jaxshard.from_pretrained(sys.argv[1])(numpy.arange(8)[None]).logits.block_until_ready()"
+)
 _PEER = (
-    "import sys, transformers\n"
+    "import sys, torch, transformers\n"
     "model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])\n"
-    "for weight in model.parameters(): weight.max()"  # it maps the files, and reads them late
+    "with torch.no_grad(): model(torch.arange(8)[None])"
 )
 
 

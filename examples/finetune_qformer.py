@@ -6,6 +6,7 @@ The images are plain colours, drawn here. Put your own images and captions in `e
 """
 
 import argparse
+import time
 from typing import Any
 
 import jax
@@ -57,7 +58,10 @@ def main() -> None:
         return loss
 
     for number in range(1, args.steps + 1):
-        print(f"step {number}: loss {step(model, optimizer, batch):.4f}", flush=True)
+        started = time.perf_counter()
+        loss = float(step(model, optimizer, batch))
+        speed = len(batch["labels"]) / (time.perf_counter() - started)
+        print(f"step {number}: loss {loss:.4f} at {speed:.1f} images/s", flush=True)
     js.save_pretrained(model, args.out)
     print(f"wrote {args.out}")
 

@@ -7,6 +7,7 @@ disc, to mark only its left half. Put your own images, boxes and masks in `examp
 """
 
 import argparse
+import time
 from typing import Any
 
 import jax
@@ -56,7 +57,10 @@ def main() -> None:
         return loss
 
     for number in range(1, args.steps + 1):
-        print(f"step {number}: loss {step(model, optimizer, batch):.4f}", flush=True)
+        started = time.perf_counter()
+        loss = float(step(model, optimizer, batch))
+        speed = len(batch["labels"]) / (time.perf_counter() - started)
+        print(f"step {number}: loss {loss:.4f} at {speed:.1f} images/s", flush=True)
     js.save_pretrained(model, args.out)
     print(f"wrote {args.out}")
 

@@ -65,13 +65,11 @@ def figures(row: rows.Row, results: dict[str, Result], limits: tuple[float, floa
         if not result.problem
     }
     best = min(run["seconds"] for name, run in runs.items() if name != "jaxshard")
-    return {"title": row.title, "target": row.target, "ratio": best / ours.seconds, "runs": runs}
+    return {"title": row.title, "ratio": best / ours.seconds, "runs": runs}
 
 
 def show(found: Any) -> None:
-    print(
-        f"{found['title']}: {found['ratio']:.2f} times PyTorch's speed (target {found['target']})"
-    )
+    print(f"{found['title']}: {found['ratio']:.2f} times PyTorch's speed")
     for name, run in found["runs"].items():
         print(
             f"  {name:<9}{run['seconds']:7.2f} s {run['share_of_limit']:5.0%} of the limit, "

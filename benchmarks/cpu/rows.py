@@ -20,7 +20,6 @@ NO_DROPOUT = {"attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0}
 
 class Row(NamedTuple):
     title: str
-    target: float  # times PyTorch's speed
     work: str  # the function of this name, in `ours` and in `theirs`
     arguments: tuple[Any, ...]
     flops: float = 0
@@ -54,30 +53,24 @@ _GPT2, _SMOL, _QWEN = _BASE + 50257 * 768, 134.5e6, 6 * 14.91e6 + 32_000 * 896
 _TRAIN = 3 * _forward(1024, _GPT2, 256, 768, 12)
 _STEPS = 4 * NEW_TOKENS  # bytes for each weight
 ROWS = {
-    "train": Row("GPT-2 train step, 2 x 512", 1.2, "train", (NO_DROPOUT,), _TRAIN),
-    "dropout": Row("The same with dropout", 1.2, "train", ({},), _TRAIN),
-    "forward": Row(
-        "GPT-2 forward, 1 x 1,024", 1.1, "forward", (), _forward(1024, _GPT2, 512, 768, 12)
-    ),
-    "decode": Row("GPT-2 decoding, batch 1", 1.8, "decode", (GPT2, 1), traffic=_STEPS * _GPT2),
-    "smol-1": Row("SmolLM2 decoding, batch 1", 1.8, "decode", (SMOL, 1), traffic=_STEPS * _SMOL),
-    "smol-8": Row("SmolLM2 decoding, batch 8", 1.3, "decode", (SMOL, 8), traffic=_STEPS * _SMOL),
-    "sam": Row(
-        "SAM ViT-B encoder", 1.5, "encode", (SAM, 1, 1024), _forward(4096, _BASE, 1496, 768, 12)
-    ),
+    "train": Row("GPT-2 train step, 2 x 512", "train", (NO_DROPOUT,), _TRAIN),
+    "dropout": Row("The same with dropout", "train", ({},), _TRAIN),
+    "forward": Row("GPT-2 forward, 1 x 1,024", "forward", (), _forward(1024, _GPT2, 512, 768, 12)),
+    "decode": Row("GPT-2 decoding, batch 1", "decode", (GPT2, 1), traffic=_STEPS * _GPT2),
+    "smol-1": Row("SmolLM2 decoding, batch 1", "decode", (SMOL, 1), traffic=_STEPS * _SMOL),
+    "smol-8": Row("SmolLM2 decoding, batch 8", "decode", (SMOL, 8), traffic=_STEPS * _SMOL),
+    "sam": Row("SAM ViT-B encoder", "encode", (SAM, 1, 1024), _forward(4096, _BASE, 1496, 768, 12)),
     "siglip": Row(
         "SigLIP base, 8 images",
-        1.0,
         "encode",
         (SIGLIP, 8, 224),
         _forward(1568, _BASE, 196, 768, 12),
     ),
     "tensor": Row(
-        "Qwen2.5-0.5B, 6 layers, tensor=2", 1.2, "split", (), 3 * _forward(512, _QWEN, 128, 896, 6)
+        "Qwen2.5-0.5B, 6 layers, tensor=2", "split", (), 3 * _forward(512, _QWEN, 128, 896, 6)
     ),
     "attention": Row(
         "Causal attention, 8,192 tokens",
-        1.0,
         "attend",
         (8192,),
         3.5 * _forward(8192, 0, 4096, 512, 1),

@@ -24,10 +24,10 @@ js.generate(js.from_pretrained(sys.argv[1]), [[32, 19609]], max_new_tokens=1)
 """
 
 
-def training(layers: int) -> Callable[[], tuple[float, int]]:
+def training(layers: int, scanned: bool) -> Callable[[], tuple[float, int]]:
     """Seconds to trace and compile a step, and the compilations in five more steps."""
     config, ids = transformers.GPT2Config(n_layer=layers, n_embd=192), rows.tokens(2, 64)
-    model = js.from_config(config, rngs=nnx.Rngs(0))
+    model = js.from_config(config, rngs=nnx.Rngs(0), scan_layers=scanned)
     optimizer = nnx.Optimizer(model, optax.adamw(1e-5), wrt=nnx.Param)
     model.train()
     events: list[tuple[str, float]] = []
@@ -82,9 +82,10 @@ def _pair(function: str, first: tuple, second: tuple, rounds: int = 0) -> Any:
 
 def main() -> None:
     show = functools.partial(print, flush=True)
-    (few, again), (many, more) = _pair("training", (4,), (48,))
-    show(f"Compiling a train step: {few:.1f} s at 4 layers, {many:.1f} s at 48")
-    show(f"Compilations in later steps: {again + more}")
+    for scanned in (False, True):
+        (few, again), (many, more) = _pair("training", (4, scanned), (48, scanned))
+        show(f"Compiling a step, scan_layers={scanned}: {few:.1f} s at 4 layers, {many:.1f} at 48")
+        show(f"Compilations in later steps: {again + more}")
     first_token = [measured(["-c", _FIRST_TOKEN, rows.GPT2]).seconds for _ in range(3)]
     show(f"GPT-2 from a new process to its first token: {sorted(first_token)[1]:.1f} s")
     with tempfile.TemporaryDirectory() as scratch:

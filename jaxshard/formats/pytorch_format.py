@@ -2,6 +2,7 @@
 
 import functools
 import pickle
+import threading
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -20,6 +21,7 @@ _MODEL_KEYS = ("state_dict", "model_state_dict", "model", "module")  # in a trai
 # What trainers save beside the weights. Objects of these packages are read as inert records.
 _BYSTANDERS = ("argparse.", "megatron.", "numpy.", "pathlib.", "deepspeed.")
 _REOPEN_BYTES = 2**27
+_REOPENING = threading.Lock()  # PyTorch keeps one list of safe classes for all threads
 
 
 class Record:
@@ -83,10 +85,12 @@ class _File:
         return {}
 
     def read(self, name: str, region: Region) -> np.ndarray:
-        if self.mapped and self.bytes_read > _REOPEN_BYTES:
-            self.tensors, self.bytes_read = self._open(), 0
-        self.bytes_read += self.tensors[name].nbytes
-        return _read_region(self.tensors[name], region)
+        with _REOPENING:
+            if self.mapped and self.bytes_read > _REOPEN_BYTES:
+                self.tensors, self.bytes_read = self._open(), 0
+            tensor = self.tensors[name]
+            self.bytes_read += tensor.nbytes
+        return _read_region(tensor, region)
 
 
 def _flattened(content: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:

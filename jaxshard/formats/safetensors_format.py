@@ -1,10 +1,12 @@
 """Hugging Face's weight files: one safetensors file, or several with an index."""
 
 import functools
+import itertools
 import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -32,9 +34,10 @@ _UNITS = {"": 1} | {
 
 
 def read_file(path: Path) -> dict[str, Tensor]:
+    stamp = _stamp(path)
     try:
         with safe_open(path, "numpy") as file:
-            views = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+            views = {name: file.get_slice(name) for name in file.offset_keys()}
             header = {name: (view.get_shape(), view.get_dtype()) for name, view in views.items()}
     except SafetensorError as error:
         raise ValueError(
@@ -42,16 +45,33 @@ def read_file(path: Path) -> dict[str, Tensor]:
         ) from None
     if odd := [name for name, (_, code) in header.items() if code not in _DTYPES]:
         raise ValueError(f"{path} has quantised tensors ({some(odd)}). Use unquantised weights.")
-    return {
-        name: Tensor(tuple(shape), _DTYPES[code], functools.partial(_read_region, path, name))
+
+    def read_region(name: str, region: Region) -> np.ndarray:
+        if _stamp(path) != stamp:
+            raise OSError(
+                f"{path} changed while it was read. Let its writer finish, and try again."
+            )
+        shape, dtype = tensors[name].shape, tensors[name].dtype
+        if not tensors[name].nbytes:
+            return np.empty(shape, dtype)[region]
+        # The library's reader would copy. Mapped for each read, as mapped pages count as memory.
+        mapped: Any = np.memmap(path, dtype, "r", starts[name], shape)
+        return mapped[(*region, ...)]
+
+    tensors = {
+        name: Tensor(tuple(shape), _DTYPES[code], functools.partial(read_region, name))
         for name, (shape, code) in header.items()
     }
+    # The library has checked that the tensors fill the end of the file, with no gap.
+    sizes = [tensor.nbytes for tensor in tensors.values()]
+    offsets = itertools.accumulate(sizes, initial=stamp[0] - sum(sizes))
+    starts = dict(zip(tensors, offsets, strict=False))
+    return dict(sorted(tensors.items()))
 
 
-def _read_region(path: Path, name: str, region: Region) -> np.ndarray:
-    # Opened for each read: pages of a mapped file count as this process's memory until it closes.
-    with safe_open(path, "numpy") as file:
-        return file.get_slice(name)[region] if region else file.get_tensor(name)
+def _stamp(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
 
 
 def shard_bytes(size: int | str) -> int:

@@ -18,7 +18,7 @@ class Tensor:
 
     shape: tuple[int, ...]
     dtype: np.dtype
-    read_region: Callable[[Region], np.ndarray]
+    read_region: Callable[[Region], np.ndarray]  # may be a view of a mapped file
 
     @property
     def nbytes(self) -> int:
@@ -30,7 +30,7 @@ class Tensor:
 
     def read(self) -> np.ndarray:
         whole = self.read_region(self.whole)
-        if np.ndim(whole) < 2 or whole.flags.c_contiguous:
+        if not isinstance(whole, np.memmap) and (np.ndim(whole) < 2 or whole.flags.c_contiguous):
             return np.asarray(whole, order="C")
         return copy_into(np.empty(whole.shape, whole.dtype), whole)
 
@@ -40,7 +40,7 @@ class Tensor:
             return self
 
         def read_region(region: Region) -> np.ndarray:
-            values = self.read_region(region)
+            values = np.asarray(self.read_region(region))
             with np.errstate(over="ignore"):
                 cast = values.astype(dtype)
             if dtype == np.float16 and (lost := np.isinf(cast) & np.isfinite(values)).any():

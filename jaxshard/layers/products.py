@@ -14,7 +14,7 @@ from jaxshard.attention.backends import target_device
 from jaxshard.parallel.layout import Layout
 from jaxshard.platforms import Traits, traits_of
 
-_FEW_ROWS = 16
+_FEW_ROWS, _SHORT_PROMPT = 16, 128
 
 
 def traits(layout: Layout) -> Traits:
@@ -74,7 +74,11 @@ project_cast.defvjp(_cast_forward, _cast_backward)
 
 @jax.custom_jvp
 def _as_matrices(x: jax.Array, kernel: jax.Array) -> jax.Array:
-    return jnp.tensordot(_rows(x), kernel, 1)
+    rows = _rows(x)
+    if len(rows) > _SHORT_PROMPT or not x.dtype == kernel.dtype == jnp.bfloat16:
+        return jnp.tensordot(rows, kernel, 1)
+    # Asked for bfloat16, JAX 0.10 widens the whole kernel first, which costs more than few rows do.
+    return jnp.tensordot(rows, kernel, 1, preferred_element_type=jnp.float32).astype(x.dtype)
 
 
 def _rows(x: jax.Array) -> jax.Array:

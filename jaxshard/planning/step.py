@@ -92,8 +92,8 @@ class TrainStep:
         return flops_per_step(self.model, batch, **self._objective)
 
     def traced(self) -> Any:
-        options = self._objective | {"microbatches": self.choice.microbatches}
-        options["gather_once"] = self.choice.gather_once
+        options = self._objective
+        options.update(microbatches=self.choice.microbatches, gather_once=self.choice.gather_once)
 
         def step(model: PretrainedModel, optimizer: Any, batch: Any) -> Any:
             model, optimizer = nnx.clone(model), nnx.clone(optimizer)

@@ -12,7 +12,6 @@ from jax.typing import DTypeLike
 from jaxshard.annotations import Config
 from jaxshard.attention import backends
 from jaxshard.errors import printable_errors
-from jaxshard.formats.progress import progress
 from jaxshard.layers.attention import Attention
 from jaxshard.layers.remat import Remat
 from jaxshard.models.base import PretrainedModel
@@ -24,7 +23,7 @@ from jaxshard.weights.adapters import adapter_tensors, fit_vocabulary, for_adapt
 from jaxshard.weights.configs import build_config, settle, with_image_size
 from jaxshard.weights.hub import HUB_OPTIONS
 from jaxshard.weights.matching import match_tensors, stored_dtype
-from jaxshard.weights.parameters import stored_parameters
+from jaxshard.weights.parameters import load_all, stored_parameters
 from jaxshard.weights.source import Source
 
 _LAYOUT_OPTIONS = ("rules", "sequence_parallel", "pipeline_chunks")
@@ -109,13 +108,7 @@ def from_pretrained(
         warnings.warn(
             f"The checkpoint has no fitting {some(new)}: this head is new. Train it.", stacklevel=2
         )
-    parameters = [parameter for parameter in parameters if parameter.name in tensors]
-    # The largest first, while there is room for its host copy.
-    parameters.sort(key=lambda parameter: -parameter.variable.get_value().size)
-    sizes = (tensors[p.name].nbytes for p in parameters)
-    for parameter in progress(parameters, sizes, "Loading weights"):
-        sharding = parameter.variable.get_value().sharding
-        parameter.variable.set_value(parameter.load(tensors[parameter.name], sharding))
+    load_all([parameter for parameter in parameters if parameter.name in tensors], tensors)
     _initialise_rest(model, build, nnx.Rngs(0) if rngs is None else rngs)
     model.origin.files, model.origin.name = dict(found.files), found.name
     model.origin.folder = found.folder and found.folder.absolute()

@@ -4,7 +4,8 @@ In memory a parameter may be padded, transposed, and have its fused projections 
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -13,9 +14,12 @@ from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxshard.description import described, name_of
+from jaxshard.formats.progress import progress
 from jaxshard.formats.tensors import Region, Tensor, copy_into
 from jaxshard.models.naming import WEIGHTS
 from jaxshard.trees import is_traced, named_variables
+
+_READERS = 4
 
 
 class StoredParameter:
@@ -45,12 +49,18 @@ class StoredParameter:
         return jax.make_array_from_single_device_arrays(shape, sharding, shards)
 
     def _read_shard(self, tensor: Tensor, bounds: Any) -> np.ndarray:
-        shard = np.zeros([stop - start for start, stop in bounds], self.variable.get_value().dtype)
+        shape = tuple(stop - start for start, stop in bounds)
+        dtype = self.variable.get_value().dtype
         ends = zip(bounds, self.about.shape, strict=True)
         region = tuple(slice(start, max(start, min(stop, true))) for (start, stop), true in ends)
         filled: Any = (*(slice(part.stop - part.start) for part in region), ...)
+        shard = np.zeros(shape, dtype)
         if shard[filled].size:
-            copy_into(shard[filled], self._read(tensor, region))
+            values = np.asarray(self._read(tensor, region))
+            # `device_put` rearranges in one pass. What needs none, it might share with the source.
+            if (values.shape, values.dtype) == (shape, dtype) and not values.flags.c_contiguous:
+                return values
+            copy_into(shard[filled], values)
         return shard
 
     def _read(self, tensor: Tensor, region: Region) -> np.ndarray:
@@ -75,6 +85,24 @@ class StoredParameter:
         return Tensor(
             self.stored_shape, array.dtype, lambda r: self.about.as_stored(_fetch(array))[r]
         )
+
+
+def load_all(parameters: Sequence[StoredParameter], tensors: Mapping[str, Tensor]) -> None:
+    """Fills parameters that hold only shapes, a few at a time."""
+    device = jax.default_device.value  # which no other thread inherits
+
+    def load(parameter: StoredParameter) -> jax.Array:
+        sharding = parameter.variable.get_value().sharding
+        with jax.default_device(device):
+            return parameter.load(tensors[parameter.name], sharding)
+
+    # The largest first, while there is room for their host copies.
+    parameters = sorted(parameters, key=lambda parameter: -parameter.variable.get_value().size)
+    sizes = (tensors[parameter.name].nbytes for parameter in parameters)
+    with ThreadPoolExecutor(_READERS) as pool:
+        arrays = progress(pool.map(load, parameters), sizes, "Loading weights")
+        for parameter, array in zip(parameters, arrays, strict=True):
+            parameter.variable.set_value(array)
 
 
 def bounds_of(index: Any, shape: tuple[int, ...]) -> tuple[tuple[int, int], ...]:

@@ -5,12 +5,14 @@ import os
 import shutil
 import sys
 
+import jax
 import numpy as np
 import pytest
 from flax import nnx
 from safetensors.numpy import load_file, save_file
 
 import jaxshard as js
+from jaxshard.formats import safetensors_format
 from jaxshard.weights.convert import convert, export
 from jaxshard.weights.source import Source
 from tests.support import assert_close, oracle, text_batch, tiny
@@ -125,6 +127,42 @@ def test_a_weight_file_in_place_of_its_folder(saved, folder, tmp_path):
         js.from_pretrained(folder / "tokenizer.json")
     with pytest.raises(FileNotFoundError, match="has no config.json"):
         js.from_pretrained(shutil.copy(folder / "best.safetensors", tmp_path))
+
+
+def test_safetensors_of_every_type_and_shape_are_found_in_their_file(tmp_path):
+    random, path = np.random.default_rng(0), tmp_path / "mixed.safetensors"
+    types, shapes = ["uint8", "float16", "int64", "float32"], [(), (0, 3), (3,), (5, 7), (2, 3, 5)]
+    stored = {
+        f"{random.integers(10**9)}": np.asarray(random.uniform(0, 99, shape), dtype)
+        for dtype in types
+        for shape in shapes
+    }
+    save_file(stored, path, {"note": "ü"})
+    tensors = safetensors_format.read_file(path)
+    found = {name: tensor.read() for name, tensor in tensors.items()}
+    path.write_bytes(bytes(path.stat().st_size + 1))
+    assert list(found) == sorted(stored)
+    for name, values in stored.items():
+        np.testing.assert_array_equal(found[name], values, strict=True)
+        assert type(found[name]) is np.ndarray
+    with pytest.raises(OSError, match="changed while it was read"):
+        tensors[name].read()
+
+
+@pytest.mark.parametrize("architecture", ["GPT2LMHeadModel", "Qwen2ForCausalLM"])
+def test_loaded_weights_share_no_memory_with_their_file(tmp_path, architecture):
+    model, path = tiny(architecture), tmp_path / "model.safetensors"
+    js.save_pretrained(model, tmp_path)
+    weights = load_file(path)
+    for padding in range(0, 64, 8):  # JAX shares only what is aligned
+        save_file(weights, path, {"padding": " " * padding})
+        with jax.default_device(jax.devices()[1]):
+            loaded = js.from_pretrained(tmp_path)
+        with path.open("r+b") as file:
+            file.write(bytes(path.stat().st_size))
+        np.testing.assert_equal(js.state_dict(loaded), js.state_dict(model))
+    arrays = jax.tree.leaves(nnx.state(loaded, nnx.Param))
+    assert {array.device for array in arrays} == {jax.devices()[1]}
 
 
 def test_shards(saved, tmp_path):
