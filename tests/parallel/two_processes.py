@@ -1,5 +1,6 @@
 """One of two processes, with two devices each: RANK ADDRESS FOLDER"""
 
+import dataclasses
 import json
 import sys
 from pathlib import Path
@@ -26,16 +27,17 @@ state._SMALL = 64  # so that both processes write parts of these tiny tensors
 report = {"read": 0}
 
 
-def counting(read):
-    def read_region(*arguments):
-        values = read(*arguments)
+def counted(tensor):
+    def read_region(region):
+        values = tensor.read_region(region)
         report["read"] += values.size
         return values
 
-    return read_region
+    return dataclasses.replace(tensor, read_region=read_region)
 
 
-safetensors_format._read_region = counting(safetensors_format._read_region)
+read_file = safetensors_format.read_file
+safetensors_format.read_file = lambda path: {k: counted(t) for k, t in read_file(path).items()}
 with pytest.raises(ValueError, match="must cover all"):
     js.make_mesh(tensor=2)
 
