@@ -197,13 +197,22 @@ def plan(
         bool | None, typer.Option(help="Recompute each block. By default where memory needs it.")
     ] = None,
     microbatches: Annotated[int | None, typer.Option(help="By default chosen by mesh.")] = None,
+    scan_layers: Annotated[
+        bool,
+        typer.Option("--scan-layers", help="Scan the layers: a quicker compile, a slower step."),
+    ] = False,
     param_dtype: Annotated[str, typer.Option(help="The type that holds the weights.")] = "float32",
     top: Annotated[int, typer.Option(help="How many meshes to compile.")] = 3,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Find meshes to train a model on, from its config alone and with no GPU."""
     work = {"gpu": gpu, "devices": devices, "batch": batch, "length": length, "lora": lora}
-    layout = {"mesh": mesh, "remat": remat, "microbatches": microbatches}
+    layout = {
+        "mesh": mesh,
+        "remat": remat,
+        "microbatches": microbatches,
+        "scan_layers": scan_layers,
+    }
     print_plan(source, as_json, **work, **layout, param_dtype=param_dtype, top=top)
 
 

@@ -35,6 +35,7 @@ def plan(
     lora: int | bool | None = None,
     remat: bool | str | None = None,
     microbatches: int | None = None,
+    scan_layers: bool = False,
     param_dtype: DTypeLike = "float32",
     cls: Any = None,
     top: int = 3,
@@ -54,6 +55,7 @@ def plan(
         lora: Trains adapters of this rank, or 16 for True, on every linear layer.
         remat: As in `from_pretrained`. By default it is on where memory needs it.
         microbatches: By default the planner chooses for each mesh.
+        scan_layers: As in `from_pretrained`. A deep model is then planned much sooner.
         top: How many meshes to compile.
         progress: Called with a line of text before each compilation.
     """
@@ -74,6 +76,7 @@ def plan(
         lora=DEFAULT_RANK if lora is True else None if lora is False else lora,
         remat=remat,
         microbatches=microbatches,
+        scan_layers=scan_layers,
         param_dtype=float_type(param_dtype).name,
         class_is_chosen=cls is not None,
     )

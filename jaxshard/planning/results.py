@@ -92,6 +92,7 @@ class Candidate:
         options = f"mesh=mesh, param_dtype={work.param_dtype!r}, dtype='bfloat16'"
         options += f", remat={choice.remat!r}" * bool(choice.remat)
         options += ", sequence_parallel=True" * choice.sequence_parallel
+        options += ", scan_layers=True" * work.scan_layers
         options += f", cls=js.{work.architecture}" * work.class_is_chosen
         if self.source is None:
             lines.append(f"model = js.from_config(config, rngs=nnx.Rngs(0), {options})")
@@ -139,6 +140,7 @@ class Plan:
     def to_dict(self) -> dict[str, Any]:
         asked = ("architecture", "gpu", "devices", "batch", "length", "lora", "param_dtype")
         return {name: getattr(self.workload, name) for name in asked} | {
+            "scan_layers": self.workload.scan_layers,
             "parameters": self.parameters,
             "candidates": [candidate.to_dict() for candidate in self.candidates],
             "other_meshes": list(self.other_meshes),

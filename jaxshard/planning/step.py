@@ -37,6 +37,7 @@ class TrainStep:
             remat=choice.remat,
             sequence_parallel=choice.sequence_parallel,
             pipeline_chunks=choice.pipeline_chunks,
+            **({"scan_layers": True} if workload.scan_layers else {}),  # a subclass may not take it
         )
         if workload.lora:
             self.model = self._shapes_of(self._adapted)

@@ -29,6 +29,7 @@ class Workload:
     param_dtype: str = "float32"
     class_is_chosen: bool = False  # by the caller, and not by the config
     module: str = "jaxshard.models"  # registers the class when the worker's process imports it
+    scan_layers: bool = False
 
     def __post_init__(self) -> None:
         if self.module == "__main__":

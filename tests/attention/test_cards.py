@@ -50,7 +50,7 @@ FAMILIES = {
     ("family", "dtype"), [*((name, "float32") for name in FAMILIES), ("SAM ViT-H", "bfloat16")]
 )
 def test_each_family_trains_on_a_card_with_100_kb(family, dtype):
-    model = h100.model(FAMILIES[family], h100.mesh("sm_89"), dtype=dtype)
+    model = h100.model(FAMILIES[family], h100.mesh("sm_89"), dtype=dtype, scan_layers=True)
     model.train()
     batch = sample_batch(model, 2, 256)
     batch = {name: h100.array(model.mesh, a.shape, a.dtype) for name, a in batch.items()}

@@ -14,10 +14,15 @@ def cells(ax):
     return {text.get_text(): box for text, box in zip(ax.texts, boxes, strict=True)}
 
 
-def test_shards_shows_the_devices_of_that_layer_s_stage():
+def test_shards_shows_rows_split_by_stage_and_columns_by_tensor():
     model = tiny(mesh="data=2,pipeline=2,tensor=2")
     drawn = cells(js.drawing.shards(model, "transformer.h.1.mlp.c_fc.weight"))
-    assert drawn == {"2, 6": (0, 0, 64, 32), "3, 7": (64, 0, 64, 32)}
+    assert drawn == {
+        "0, 4": (0, 0, 64, 16),
+        "1, 5": (64, 0, 64, 16),
+        "2, 6": (0, 16, 64, 16),
+        "3, 7": (64, 16, 64, 16),
+    }
     assert [*cells(js.drawing.shards(model, "transformer.ln_f.bias")).values()] == [(0, 0, 32, 1)]
     with pytest.raises(ValueError, match="no tensor 'wte'"):
         js.drawing.shards(model, "wte")

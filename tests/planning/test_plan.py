@@ -13,6 +13,7 @@ from jaxshard.cli import main
 from jaxshard.planning import hardware, measure, search
 from jaxshard.planning.collectives import Collective, device_group
 from jaxshard.planning.outline import outline
+from jaxshard.planning.step import TrainStep
 from jaxshard.planning.workload import Choice, Workload
 from jaxshard.worker import Worker, WorkerError
 from tests.support import ROOT, bytes_by_device, config_for, h100
@@ -58,8 +59,9 @@ def test_image_models_get_meshes(architecture):
 @pytest.mark.h100
 @pytest.mark.slow
 def test_the_command_on_a_7b_model(capsys):
+    options = "--length 4096 --mesh fsdp=8 --remat --scan-layers --json"
     with pytest.raises(SystemExit, match="0"):
-        main(["plan", str(SEVEN_B), "--length", "4096", "--mesh", "fsdp=8", "--remat", "--json"])
+        main(["plan", str(SEVEN_B), *options.split()])
     plan = json.loads(capsys.readouterr().out)
     (found,), weights = plan["candidates"], plan["parameters"]
     assert weights == 7_615_616_512 and found["fits"]
@@ -70,6 +72,13 @@ def test_the_command_on_a_7b_model(capsys):
     ideal = 8 * weights * 4096 / hardware.GPUS["h100"].flops
     assert 0.8 * ideal < found["compute_seconds"] < 2 * ideal
     assert "js.make_mesh(fsdp=8)" in found["code"] and "remat=True" in found["code"]
+    assert "scan_layers=True" in found["code"] and 0.5 < found["ceiling"] < 0.9
+
+
+@pytest.mark.parametrize("scanned", [False, True])
+def test_the_planned_model_scans_its_layers_if_asked(scanned):
+    step = TrainStep(workload("Qwen2ForCausalLM", scan_layers=scanned), Choice(), None)
+    assert step.model.get_stack().scan_layers is scanned
 
 
 def test_without_the_plugin_it_gives_stored_bytes_and_the_cure(monkeypatch):
