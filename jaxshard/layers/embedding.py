@@ -83,6 +83,10 @@ class Embedding(Layer):
         rows = jnp.take(table, self.layout.pin(ids, *places) if columns else ids, 0, mode="clip")
         rows = rows.astype(self.dtype)
         rows = self.layout.pin(rows, *places, columns) if columns else rows
+        length = self.layout.dividing("length", ids.shape[1]) if ids.ndim == 2 else ()
+        if set(length) & set(columns):  # one axis at a time, or the compiler would gather it all
+            rest = tuple(axis for axis in columns if axis not in length)
+            rows = self.layout.pin(rows, places[0], length, rest)
         valid = (ids >= 0) & (ids < self.num_embeddings)
         rows = jnp.where(valid[..., None], rows, jnp.nan)
         return self.layout.constrain_features(rows, "sequence", None)

@@ -95,7 +95,7 @@ class Linear(Layer):
         x, layout = x.astype(self.dtype), self.layout
         fused = (None,) * (described(self.kernel).parts is not None)
         # With the length first, its gather and scatter need no transposed copy of the activations.
-        turned = x.ndim == 3 and layout.axes("sequence") != layout.axes("length")
+        turned = x.ndim == 3 and layout.exchanges_sequence
 
         def placed(array: jax.Array, length: str, *features: str | None) -> jax.Array:
             if turned:

@@ -18,7 +18,8 @@ class _Norm(Layer):
             wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
             return norm._normalise(wide).astype(norm.dtype)
 
-        return recomputed(run, surely=True)(self, x)
+        # Between two exchanges, a barrier would keep them from overlapping other work.
+        return recomputed(run, surely=not self.layout.exchanges_sequence)(self, x)
 
     def _normalise(self, x: jax.Array) -> jax.Array:
         return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.epsilon)

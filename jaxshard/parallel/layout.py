@@ -109,6 +109,11 @@ class Layout(ShownBriefly):
         return 1 if self.mesh is None else math.prod(self.mesh.shape[axis] for axis in mesh_axes)
 
     @property
+    def exchanges_sequence(self) -> bool:
+        """Whether activations are gathered for each product, and scattered after it."""
+        return self.axes("sequence") != self.axes("length")
+
+    @property
     def replica_axes(self) -> MeshAxes:
         """The mesh axes that split the batch and no weight."""
         weights = {

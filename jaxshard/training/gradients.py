@@ -141,7 +141,7 @@ def _choose(
     # Only rows that are known to be independent, and that share no state, can.
     apart = prepared and not coupled and not state
     if pipeline.stages == 1 and not coupled:
-        exchanges = apart and model.layout.axes("sequence") != model.layout.axes("length")
+        exchanges = apart and model.layout.exchanges_sequence
         return InTurn(pipeline.microbatches, prepared, strands=_STRANDS if exchanges else 1), apart
     cuts = prepared and not coupled and isinstance(model, SingleStack) and model.can_cut(inputs)
     # The embedding is recomputed, which it could not be if it had state.

@@ -105,6 +105,16 @@ def test_weights_travel_once_a_step_in_16_bits(sizes):
     assert js.compiler_options(model.mesh) and not js.compiler_options(js.make_mesh())
 
 
+@pytest.mark.each_jax
+@pytest.mark.h100
+def test_a_look_up_on_fsdp_and_context_gathers_no_activations():
+    mesh = h100.mesh(fsdp=2, context=4)
+    table = h100.model(config_for("Qwen2ForCausalLM"), mesh).get_input_embeddings()
+    ids = h100.array(mesh, (2, 64), "int32", "fsdp")
+    program = h100.compiled(jax.grad(lambda t, ids: (t(ids) ** 2).sum()), table, ids)
+    assert max(c.size for c in h100.collectives(program)) <= 2 * 64 * table.features // 8
+
+
 def test_a_call_is_few_frames_from_its_first_product(monkeypatch):
     depths, project = [], linear.project
 
