@@ -18,8 +18,9 @@ class _Norm(Layer):
             wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
             return norm._normalise(wide).astype(norm.dtype)
 
-        # Between two exchanges, a barrier would keep them from overlapping other work.
-        return recomputed(run, surely=not self.layout.exchanges_sequence)(self, x)
+        # A barrier would hold up a sequence's exchanges, and a pipeline's loop is one already.
+        surely = not (self.layout.exchanges_sequence or self.layout.axes("layers"))
+        return recomputed(run, surely)(self, x)
 
     def _normalise(self, x: jax.Array) -> jax.Array:
         return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.epsilon)
