@@ -3,6 +3,7 @@
 import argparse
 import functools
 import json
+import os
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -85,6 +86,7 @@ def main() -> None:
     parser.add_argument("--eager", action="store_true", help="leave out torch.compile")
     parser.add_argument("--out", type=Path, default=Path("out/cpu.json"))
     args = parser.parse_args()
+    os.environ["JAX_PLATFORMS"] = "cpu"
     limits, found = machine_limits(), []
     print(f"The limits: {limits[0] / 1e9:.0f} GFLOP/s, {limits[1] / 1e9:.1f} GB/s", flush=True)
     args.out.parent.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,7 @@
 """How compilation, loading and memory grow: python -m benchmarks.cpu.scaling"""
 
 import functools
+import os
 import tempfile
 import time
 from collections.abc import Callable
@@ -81,6 +82,7 @@ def _pair(function: str, first: tuple, second: tuple, rounds: int = 0) -> Any:
 
 
 def main() -> None:
+    os.environ["JAX_PLATFORMS"] = "cpu"
     show = functools.partial(print, flush=True)
     for scanned in (False, True):
         (few, again), (many, more) = _pair("training", (4, scanned), (48, scanned))

@@ -41,8 +41,8 @@ class LayerStack(nnx.Module):
         remat: What the backward pass recomputes: True or "block", "selective", "attention",
             "mlp", or a `jax.checkpoint` policy.
         per_layer: Keyword arguments that differ between layers, with a number for each layer.
-        scan_layers: Stacks the layers inside each step and scans them. Compile time is then flat
-            in the depth, at the cost of a copy of the weights and some speed.
+        scan_layers: Stacks the layers inside each step and scans them. They then compile once,
+            at the cost of a copy of the weights and some speed.
     """
 
     def __init__(

@@ -55,7 +55,7 @@ def plan(
         lora: Trains adapters of this rank, or 16 for True, on every linear layer.
         remat: As in `from_pretrained`. By default it is on where memory needs it.
         microbatches: By default the planner chooses for each mesh.
-        scan_layers: As in `from_pretrained`. A deep model is then planned much sooner.
+        scan_layers: As in `from_pretrained`. A deep model is then planned sooner.
         top: How many meshes to compile.
         progress: Called with a line of text before each compilation.
     """

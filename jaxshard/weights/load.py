@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 from flax import nnx
+from jax.interpreters import partial_eval
 from jax.typing import DTypeLike
 
 from jaxshard.annotations import Config
@@ -59,7 +60,7 @@ def from_pretrained(
         attention: A back end of `flash_attention`.
         remat: What the backward pass recomputes: True or "block", "selective", "attention",
             "mlp", or a `jax.checkpoint` policy.
-        scan_layers: Scans the layers, so that compile time is flat in the depth. It runs slower.
+        scan_layers: Scans the layers, so that a deep model compiles sooner. It runs slower.
         sequence_parallel: Splits norms, dropout and residuals along the length.
         pipeline_chunks: Runs of layers on each stage, for the interleaved schedule.
         vocab_multiple: The vocabulary is padded to a multiple of this, in memory only.
@@ -165,7 +166,7 @@ def _abstract(build: Callable[[nnx.Rngs], Any]) -> Any:
 def _initialise_rest(
     model: PretrainedModel, build: Callable[[nnx.Rngs], Any], rngs: nnx.Rngs
 ) -> None:
-    """Fills what no checkpoint holds. The compiler drops the rest of the initialisation."""
+    """Fills what no checkpoint holds. The rest of the initialisation is dropped unrun."""
     empty = {
         path: variable
         for path, variable in named_variables(model)
@@ -180,7 +181,12 @@ def _initialise_rest(
 
     shardings = {path: variable.get_value().sharding for path, variable in empty.items()}
     keys = {name: stream() for name, stream in rngs.items()}
-    for path, value in jax.jit(initialise, out_shardings=shardings)(keys).items():
+    # Run piece by piece, a layer compiles once. As one program, every layer would.
+    traced, shapes = jax.make_jaxpr(initialise, return_shape=True)(keys)
+    needed, _ = partial_eval.dce_jaxpr(traced.jaxpr, [True] * len(empty), instantiate=True)
+    values = jax.core.eval_jaxpr(needed, traced.consts, *jax.tree.leaves(keys))
+    values = jax.tree.unflatten(jax.tree.structure(shapes), values)
+    for path, value in jax.jit(lambda values: values, out_shardings=shardings)(values).items():
         empty[path].set_value(value)
 
 

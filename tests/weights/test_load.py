@@ -1,5 +1,6 @@
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -181,3 +182,18 @@ def test_loading_and_saving_need_no_pytorch(saved, tmp_path):
     )
     run_python("-c", program, saved[0], tmp_path)
     assert_close(load_file(tmp_path / "model.safetensors"), saved[1], 0)
+
+
+@pytest.mark.each_jax
+def test_seeding_dropout_compiles_one_layer_however_deep_the_model(tmp_path):
+    def longest_program(depth):
+        folder, programs = tmp_path / f"model-{depth}", tmp_path / f"programs-{depth}"
+        js.save_pretrained(tiny(config={"n_layer": depth, "resid_pdrop": 0.1}), folder)
+        jax.config.update("jax_dump_ir_to", str(programs))
+        try:
+            js.from_pretrained(folder)
+        finally:
+            jax.config.update("jax_dump_ir_to", "")
+        return max(path.read_text().count("\n") for path in programs.iterdir())
+
+    assert longest_program(2) >= longest_program(6)
