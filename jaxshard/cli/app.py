@@ -11,6 +11,7 @@ import typer
 import jaxshard
 from jaxshard.cli.options import (
     DType,
+    IgnoreTensors,
     LayoutName,
     Mesh,
     MeshToShow,
@@ -59,6 +60,7 @@ def convert(
     dtype: DType = None,
     layout: LayoutName = None,
     settings: Settings = None,
+    ignore_tensors: IgnoreTensors = None,
     revision: Revision = None,
     overwrite: Overwrite = False,
     mesh: MeshToShow = None,
@@ -69,6 +71,7 @@ def convert(
     from jaxshard.weights.convert import convert
 
     reading = {"layout": layout, "overrides": overrides, "revision": revision}
+    reading |= {"ignore_tensors": ignore_tensors or ()}
     convert(source, target, dtype=dtype, overwrite=overwrite, **reading)
     _report(target, devices)
 
@@ -80,6 +83,7 @@ def export(
     dtype: DType = None,
     layout: LayoutName = None,
     settings: Settings = None,
+    ignore_tensors: IgnoreTensors = None,
     revision: Revision = None,
     max_shard_size: Annotated[str, typer.Option(help="The largest safetensors file.")] = "5GB",
     overwrite: Overwrite = False,
@@ -91,6 +95,7 @@ def export(
     from jaxshard.weights.convert import export
 
     reading = {"layout": layout, "overrides": overrides, "revision": revision}
+    reading |= {"ignore_tensors": ignore_tensors or ()}
     export(
         source, target, dtype=dtype, max_shard_size=max_shard_size, overwrite=overwrite, **reading
     )
@@ -107,6 +112,7 @@ def verify(
         float | None, typer.Option(help="In relative norm: 1e-4, or 5e-2 for a 16-bit type.")
     ] = None,
     dtype: Annotated[str, typer.Option(help="The type that jaxshard computes in.")] = "float32",
+    ignore_tensors: IgnoreTensors = None,
     mesh: Mesh = None,
     simulate: Simulate = None,
 ) -> None:
@@ -117,7 +123,7 @@ def verify(
 
     if tolerance is None:
         tolerance = 5e-2 if float_type(dtype).itemsize == 2 else 1e-4
-    differences = verify(source, reference, devices, dtype)
+    differences = verify(source, reference, devices, dtype, ignore_tensors or ())
     for place, error in differences:
         print(f"{place:<48}{error:8.1e}{'' if error <= tolerance else '  differs'}")
     if wrong := [place for place, error in differences if not error <= tolerance]:
@@ -150,6 +156,7 @@ def generate(
     dtype: Annotated[
         str | None, typer.Option(help="By default the stored type; float32 on a CPU.")
     ] = None,
+    ignore_tensors: IgnoreTensors = None,
     mesh: Mesh = None,
     simulate: Simulate = None,
 ) -> None:
@@ -174,6 +181,7 @@ def generate(
         chat,
         devices,
         dtype,
+        ignore_tensors or (),
         max_new_tokens=max_new_tokens,
         seed=seed,
         **given,

@@ -26,6 +26,10 @@ Settings = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="FIELD=VALUE", help="Set a config field, as in n_head=16."),
 ]
+IgnoreTensors = Annotated[
+    list[str] | None,
+    typer.Option(metavar="GLOB", help="Leave out stored tensors, like 'v_head.*'. Repeatable."),
+]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")]
 Mesh = Annotated[str | None, typer.Option(help="Like data=2,tensor=2.")]
 MeshToShow = Annotated[

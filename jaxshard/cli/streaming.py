@@ -1,5 +1,6 @@
 """Printing generated text as it comes."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ def print_continuation(
     chat: bool,
     mesh: Any,
     dtype: Any,
+    ignore_tensors: Sequence[str],
     seed: int | None,
     **options: Any,
 ) -> None:
@@ -47,7 +49,9 @@ def print_continuation(
         inputs["input_ids"] = [_tokens(tokenizer, prompt, chat, source)]
     if dtype is None and jax.default_backend() == "cpu":
         dtype = "float32"  # a CPU has no 16-bit arithmetic
-    model = jaxshard.from_pretrained(found, mesh=mesh, param_dtype=dtype)
+    model = jaxshard.from_pretrained(
+        found, mesh=mesh, param_dtype=dtype, ignore_tensors=ignore_tensors
+    )
     printer = _Printer(tokenizer, skip_prompt=chat or not prompt, skip_special_tokens=True)
     language_model_of(model)
     if Options.of(model, options).num_beams == 1:

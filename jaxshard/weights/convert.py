@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jax.typing import DTypeLike
@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from jaxshard.errors import printable_errors
 from jaxshard.formats import orbax_format, safetensors_format
 from jaxshard.formats.json_files import json_bytes
-from jaxshard.formats.tensors import Tensor, cast, unwrapped
+from jaxshard.formats.tensors import Tensor, cast
 from jaxshard.layers.precision import float_type
 from jaxshard.models.registry import architecture_of
 from jaxshard.paths import local_path
@@ -26,7 +26,7 @@ from jaxshard.weights.configs import (
 )
 from jaxshard.weights.folders import MODEL, check_target, write_folder
 from jaxshard.weights.load import abstract_model, from_pretrained
-from jaxshard.weights.matching import match_tensors
+from jaxshard.weights.matching import match_tensors, without_ignored
 from jaxshard.weights.parameters import stored_tensors
 from jaxshard.weights.save import files_for
 from jaxshard.weights.source import CONFIG, Source
@@ -60,6 +60,7 @@ def _rewrite(
     overwrite: bool = False,
     layout: str | None = None,
     overrides: Mapping[str, Any] | None = None,
+    ignore_tensors: Sequence[str] | str = (),
     **hub_options: Any,
 ) -> None:
     dtype, overrides = None if dtype is None else float_type(dtype), overrides or {}
@@ -72,18 +73,21 @@ def _rewrite(
             f"{target} holds a model in the other format. Are SRC and OUT swapped? To replace it, "
             "pass --overwrite."
         )
-    content, tensors = (_merged if found.adapter else _checked)(found, overrides)
+    content, tensors = (_merged if found.adapter else _checked)(found, overrides, ignore_tensors)
     files = files_for(target, found.files, content, overwrite, found.folder)
     files |= {CONFIG: json_bytes(with_dtype(content, dtype))}
     write_folder(target, MODEL, files, cast(tensors, dtype), write, overwrite)
 
 
-def _checked(found: Source, overrides: Mapping[str, Any]) -> tuple[dict, dict[str, Tensor]]:
+def _checked(
+    found: Source, overrides: Mapping[str, Any], ignore: Sequence[str] | str
+) -> tuple[dict, dict[str, Tensor]]:
     content = overridden(found.config, overrides)
     config = build_config(content, {})
     settle(config, lambda: found.tensors, content)
     model = abstract_model(config)
-    matched, tensors = match_tensors(model, found.tensors), unwrapped(found.tensors)
+    matched = match_tensors(model, found.tensors, ignore=ignore)
+    tensors = without_ignored(found.tensors, ignore, model.base_prefix)
     # transformers 4 needs a tower's prefix, and a tied tensor under its first name.
     tensors = {model.file_prefix * (name in matched) + name: t for name, t in tensors.items()}
     for own in set(model.tied_names().values()):
@@ -92,9 +96,11 @@ def _checked(found: Source, overrides: Mapping[str, Any]) -> tuple[dict, dict[st
     return spelt_both_ways(content, config), exported_tensors(config, tensors)
 
 
-def _merged(found: Source, overrides: Mapping[str, Any]) -> tuple[dict, dict[str, Tensor]]:
+def _merged(
+    found: Source, overrides: Mapping[str, Any], ignore: Sequence[str] | str
+) -> tuple[dict, dict[str, Tensor]]:
     """An adapter is added into its base model, which takes the whole model in memory."""
-    model = from_pretrained(found, **overrides)
+    model = from_pretrained(found, ignore_tensors=ignore, **overrides)
     merge_lora(model)
     tensors = {model.file_prefix + name: t for name, t in stored_tensors(model).items()}
     content = config_content(model.config, architecture_of(model), model.param_dtype)

@@ -1,7 +1,7 @@
 """Accounting for every tensor of a checkpoint and every parameter of a model."""
 
 import fnmatch
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -23,17 +23,21 @@ def match_tensors(
     stored: Mapping[str, Tensor],
     may_resize: bool = False,
     relabelled: bool = False,
+    *,
+    ignore: Sequence[str] | str = (),
 ) -> dict[str, Tensor]:
     """The checkpoint's tensors under the model's names. Only a new head's may be absent.
 
     With `may_resize`, position tables are fitted to the model's image size. With `relabelled`, a
-    stored classifier for another number of labels gives way to a new one.
+    stored classifier for another number of labels gives way to a new one. Tensors that match a glob
+    in `ignore` count as absent.
     """
 
     def bare(name: str) -> str:
         return name.removeprefix(f"{model.base_prefix}.")
 
-    if packed := [name for name in stored if name.endswith(_QUANTISED)]:
+    kept = without_ignored(stored, ignore, model.base_prefix)
+    if packed := [name for name in kept if name.endswith(_QUANTISED)]:
         raise ValueError(
             f"The checkpoint is quantised ({some(packed, 2)}). Use unquantised weights."
         )
@@ -41,8 +45,9 @@ def match_tensors(
     ours = {bare(name): name for name in shapes} | model.tied_names()
     other_heads = tuple(head for head in _OTHER_HEADS if not fnmatch.filter(ours, head))
     found: dict[str, Tensor] = {}
+    stored_as: dict[str, str] = {}
     unknown, vocabulary = [], getattr(model.config, "vocab_size", None)
-    for name, tensor in unwrapped(stored).items():
+    for name, tensor in kept.items():
         if (own := ours.get(bare(name))) is None:
             if not any(fnmatch.fnmatchcase(bare(name), p) for p in model.unused + other_heads):
                 unknown.append(name)
@@ -56,19 +61,78 @@ def match_tensors(
             cure = f"If tokens were added, load with vocab_size={tensor.shape[0]}."
         check_tensor(name, tensor, shapes[own], cure)
         if own in found and not np.array_equal(found[own].read(), tensor.read()):
+            copy, original = sorted((name, stored_as[own]), key=lambda n: bare(n) == bare(own))
+            untie = "If the head is not tied to the embedding, pass tie_word_embeddings=False. "
             raise ValueError(
-                f"The checkpoint holds {own!r} twice, once as {name!r}, with different values. If "
-                "the head is not tied to the embedding, pass tie_word_embeddings=False."
+                f"The checkpoint's {copy!r} differs from its {original!r}, and the model holds "
+                f"them as one. {untie * ('lm_head' in copy)}To keep only {original!r}, pass "
+                f"{_ignoring([copy])}."
             )
-        found[own] = tensor
+        found[own], stored_as[own] = tensor, name
     same_class = architecture_of(model) in (model.config.architectures or ()) and not relabelled
     missing = [n for n in shapes if n not in found and (same_class or not model.is_head(n))]
     if missing or unknown:
+        dropped = {ours.get(bare(name)) for name in unwrapped(stored).keys() - kept.keys()}
         raise ValueError(
             f"The checkpoint does not fit {type(model).__name__}: {misfit(missing, unknown)}. "
-            "Check that config.json and any overrides belong to these weights."
+            + _cure_for_misfit(model, missing, unknown, [n for n in missing if n in dropped])
         )
     return found
+
+
+def without_ignored(
+    stored: Mapping[str, Tensor], ignore: Sequence[str] | str, base_prefix: str = ""
+) -> dict[str, Tensor]:
+    """The tensors whose names match no glob. The base prefix is optional on both sides."""
+    globs: Any = [ignore] if isinstance(ignore, str) else () if ignore is None else ignore
+    if not isinstance(globs, Collection) or not all(isinstance(glob, str) for glob in globs):
+        raise TypeError(f"ignore_tensors is {ignore!r}. Give names or globs, like ['v_head.*'].")
+
+    def is_ignored(name: str) -> bool:
+        bare = name.removeprefix(f"{base_prefix}.")
+        return any(
+            fnmatch.fnmatchcase(name, glob)
+            or fnmatch.fnmatchcase(bare, glob.removeprefix(f"{base_prefix}."))
+            for glob in globs
+        )
+
+    return {name: t for name, t in unwrapped(stored).items() if not is_ignored(name)}
+
+
+def _cure_for_misfit(
+    model: PretrainedModel, missing: list[str], unknown: list[str], dropped: list[str]
+) -> str:
+    if dropped:
+        return f"The model needs {some(dropped)}, so leave that out of ignore_tensors."
+    cure = "Check that config.json and any overrides belong to these weights."
+    headless = getattr(model, "base_class", None)
+    if missing and headless and all(map(model.is_head, missing)):
+        name = headless.__name__
+        package = "js." * headless.__module__.startswith("jaxshard.")
+        cure += (
+            f" If it is an embedder, with no head, pass cls={package}{name} (on the command line, "
+            f"--set architectures='[\"{name}\"]')."
+        )
+    if unknown and not missing:
+        cure += f" To load it without them, pass {_ignoring(_globs_for(model, unknown))}."
+    return cure
+
+
+def _globs_for(model: PretrainedModel, unknown: list[str]) -> list[str]:
+    """For each name, the widest glob that covers none of the model's own."""
+    own = [p.name.removeprefix(f"{model.base_prefix}.") for p in stored_parameters(model)]
+    own += [f"{model.base_prefix}.{name}" for name in own] + list(model.tied_names())
+    taken = {name[: at + 1] for name in own for at, c in enumerate(name) if c == "."}
+
+    def widest(name: str) -> str:
+        starts = (name[: at + 1] for at, c in enumerate(name) if c == ".")
+        return next((f"{start}*" for start in starts if start not in taken), name)
+
+    return list(dict.fromkeys(map(widest, unknown)))
+
+
+def _ignoring(globs: list[str]) -> str:
+    return f"ignore_tensors=[{some(globs)}] (on the command line, --ignore-tensors {globs[0]!r})"
 
 
 def _resized(model: PretrainedModel, name: str, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:

@@ -2,7 +2,7 @@
 
 import copy
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -34,14 +34,18 @@ class Difference(NamedTuple):
     error: float  # in relative norm
 
 
-def verify(source: str, reference: str | None, mesh: Any, dtype: Any) -> list[Difference]:
+def verify(
+    source: str, reference: str | None, mesh: Any, dtype: Any, ignore_tensors: Sequence[str] = ()
+) -> list[Difference]:
     """The error at each layer and output, in the order in which they are computed.
 
     PyTorch runs `reference`, by default the source itself, in float32.
     """
     torch = import_torch("verify")
     found = Source.find(source)
-    model = from_pretrained(found, mesh=mesh, param_dtype="float32", dtype=dtype)
+    model = from_pretrained(
+        found, mesh=mesh, param_dtype="float32", dtype=dtype, ignore_tensors=ignore_tensors
+    )
     batch = sample_batch(model, 1, _LENGTH)
     if "labels" in batch and not getattr(model.config, "is_encoder_decoder", False):
         del batch["labels"]
@@ -49,7 +53,8 @@ def verify(source: str, reference: str | None, mesh: Any, dtype: Any) -> list[Di
         ours = dict(_arrays(model(**batch, output_hidden_states=True), ""))
     architecture = architecture_of(model)
     del model
-    theirs = _in_pytorch(found if reference is None else Source.find(reference), architecture)
+    original = found if reference is None else Source.find(reference)
+    theirs = _in_pytorch(original, architecture, ignore_tensors)
     if getattr(theirs.config, "image_token_index", 0) is None:
         batch = _with_placeholders(theirs, batch)
     tensors = {name: torch.tensor(array) for name, array in batch.items()}
@@ -61,15 +66,16 @@ def verify(source: str, reference: str | None, mesh: Any, dtype: Any) -> list[Di
     ]
 
 
-def _in_pytorch(found: Source, architecture: str) -> Any:
+def _in_pytorch(found: Source, architecture: str, ignore_tensors: Sequence[str]) -> Any:
     import transformers
 
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as scratch:
         folder: Any = found.folder
         found.tensors  # noqa: B018 (fetches them)
-        if not (found.is_standard and any((folder / n).exists() for n in weight_files.STANDARD)):
-            export(found, folder := scratch, dtype="float32")
+        usual = found.is_standard and any((folder / n).exists() for n in weight_files.STANDARD)
+        if ignore_tensors or not usual:
+            export(found, folder := scratch, dtype="float32", ignore_tensors=ignore_tensors)
         model = getattr(transformers, architecture).from_pretrained(
             folder, dtype="float32", attn_implementation="eager"
         )

@@ -1,4 +1,5 @@
 import dataclasses
+import re
 
 import jax
 import jax.numpy as jnp
@@ -72,13 +73,42 @@ def test_a_config_saved_on_windows_with_no_architecture(saved, folder, encoding,
         (lambda t: t | {"lm_head.bias": t[BIAS]}, "nothing takes 'lm_head.bias'"),
         (lambda t: t | {BIAS: t[BIAS][:5]}, r"\(5,\) in the checkpoint.*\(32,\)"),
         (lambda t: t | {BIAS: t[BIAS].astype("int8")}, "quantised"),
-        (lambda t: t | {"lm_head.weight": t[EMBEDDING] + 1}, "tie_word_embeddings=False"),
+        (
+            lambda t: t | {"lm_head.weight": t[EMBEDDING] + 1},
+            f"'lm_head.weight' differs from its '{EMBEDDING}'.*tie_word_embeddings=False",
+        ),
     ],
 )
 def test_weights_that_do_not_fit(folder, change, message):
     rewrite(folder, change)
     with pytest.raises(ValueError, match=message):
         js.from_pretrained(folder)
+
+
+@pytest.mark.parametrize(
+    ("extra", "glob"),
+    [
+        ("v_head.summary.weight", "v_head.*"),
+        ("module.v_head.weight", "v_head.*"),
+        ("transformer.h.0.gate.weight", "transformer.h.0.gate.*"),
+        ("lm_head.bias", "lm_head.bias"),
+        ("lm_head.weight", "lm_head.weight"),
+    ],
+)
+def test_the_error_names_the_tensors_to_ignore(saved, folder, extra, glob):
+    rewrite(folder, lambda t: t | {extra: t[EMBEDDING] + 1})
+    with pytest.raises(ValueError, match=re.escape(f"ignore_tensors=[{glob!r}]")):
+        js.from_pretrained(folder)
+    assert_close(js.state_dict(js.from_pretrained(folder, ignore_tensors=[glob])), saved[1], 0)
+    export(folder, folder / "out", ignore_tensors=glob.removeprefix("transformer."))
+    assert_close(load_file(folder / "out/model.safetensors"), saved[1], 0)
+
+
+def test_what_the_model_needs_cannot_be_ignored(saved):
+    with pytest.raises(ValueError, match=f"needs '{BIAS}'.*out of ignore_tensors"):
+        js.from_pretrained(saved[0], ignore_tensors="h.1.ln_1.b*")
+    with pytest.raises(TypeError, match="ignore_tensors is True"):
+        js.from_pretrained(saved[0], ignore_tensors=True)
 
 
 @pytest.mark.parametrize(
@@ -131,8 +161,11 @@ def test_another_number_of_labels_starts_a_new_head(tmp_path):
 
 def test_a_lost_head_is_not_new(folder):
     reconfigure(folder, tie_word_embeddings=False)
-    with pytest.raises(ValueError, match="lacks 'lm_head.weight'"):
+    with pytest.raises(ValueError, match="lacks 'lm_head.weight'.*cls=js.GPT2Model"):
         js.from_pretrained(folder)
+    assert type(js.from_pretrained(folder, cls=js.GPT2Model)) is js.GPT2Model
+    export(folder, folder / "out", overrides={"architectures": ["GPT2Model"]})
+    assert type(js.from_pretrained(folder / "out")) is js.GPT2Model
 
 
 def test_types(folder):
