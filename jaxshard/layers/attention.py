@@ -18,7 +18,7 @@ from jaxshard.layers.dropout import Dropout
 from jaxshard.layers.heads import HeadPlan
 from jaxshard.layers.linear import ColumnParallelLinear, RowParallelLinear
 from jaxshard.layers.norm import RMSNorm
-from jaxshard.layers.positions import positions_from, split_mask
+from jaxshard.layers.positions import order_from, positions_from, split_mask
 from jaxshard.layers.rotary import Rotary
 
 
@@ -171,6 +171,12 @@ class Attention(Layer):
         scores = (len(q), self.head_plan.heads, q.shape[1], k.shape[1])
         window = self.window if window is None else window
         masks = checked_masks(scores, causal, window, key_mask, segment_ids, bias, order)
+        among_themselves = keys is None and cached is None and cache is None
+        if among_themselves and window is not None and key_mask is not None:
+            # A window counts real tokens. Without a gap this changes nothing, so the pattern holds.
+            order, pattern = order_from(key_mask), masks.pattern
+            masks = checked_masks(scores, causal, window, None, segment_ids, bias, order)
+            masks = masks._replace(pattern=pattern)
         if self.dropout.active:
             masks = masks.with_dropout(*self.dropout.draw(scores))
         masks = self._spread(masks)._replace(factors=query_bias and query_bias(q))

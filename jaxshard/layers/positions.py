@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from jaxshard.arrays import as_array
 from jaxshard.attention.front import as_keep_mask
+from jaxshard.attention.masks import HIDDEN
 
 
 def split_mask(attention_mask: Any) -> tuple[Any, Any]:
@@ -41,6 +42,17 @@ def positions_from(length: int, key_mask: Any, segment_ids: Any) -> jax.Array:
         starts = jnp.where(document_starts(segment_ids), positions, 0)
         positions -= jax.lax.cummax(starts, axis=1)
     return jnp.maximum(positions, 0)
+
+
+def outside_gaps(key_mask: Any) -> jax.Array:
+    """True at real tokens, and at the padding after the last: transformers counts that on."""
+    return key_mask | (jax.lax.cumsum(key_mask.astype(jnp.int32), axis=1, reverse=True) == 0)
+
+
+def order_from(key_mask: Any) -> tuple[jax.Array, jax.Array]:
+    """The places of queries and of keys once the mask's gaps are closed, as a cache has them."""
+    order = jnp.cumsum(outside_gaps(key_mask), 1, dtype=jnp.int32) - 1
+    return order, jnp.where(key_mask, order, HIDDEN)
 
 
 def document_starts(segment_ids: Any) -> jax.Array:

@@ -15,6 +15,7 @@ from jaxshard.models.classification import class_loss, classification_loss, sequ
 from jaxshard.models.decoder import Decoder, DecoderModel
 from jaxshard.models.language_head import LanguageHead
 from jaxshard.models.naming import label_weights, nested
+from jaxshard.models.next_token import at_labels
 from jaxshard.models.outputs import CausalLMOutput, ClassifierOutput
 from jaxshard.models.samples import Sampler
 from jaxshard.models.text_inputs import TextInputs, per_token
@@ -82,7 +83,10 @@ class CausalLM(LanguageHead, DecoderWithHead):
         kept = inputs.for_head
         shown = hidden[:, -kept:] if isinstance(kept, int) else hidden[:, np.array(kept)]
         targets = None if inputs.labels is None else inputs.targets()
-        return CausalLMOutput(**self.scored(hidden, shown, targets, shift=True))
+        fields = self.scored(hidden, shown, targets, shift=True)
+        if targets is not None and inputs.key_mask is not None:
+            fields["token_log_probs"] = at_labels(fields["token_log_probs"], inputs.key_mask)
+        return CausalLMOutput(**fields)
 
 
 def _kept(logits_to_keep: Any, length: int) -> int | tuple[int, ...]:

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 
 from jaxshard.annotations import Config, EmbedsLike, IdsLike, MaskLike
 from jaxshard.arrays import as_array
-from jaxshard.layers.embedding import IGNORED, checked_ids
+from jaxshard.layers.embedding import checked_ids
 from jaxshard.layers.positions import document_starts, positions_from, split_mask
+from jaxshard.models.next_token import targets_from
 from jaxshard.trees import jit_arrays
 
 
@@ -37,13 +38,8 @@ class TextInputs(NamedTuple):
         return self.inputs_embeds.astype(table.dtype)
 
     def targets(self) -> jax.Array:
-        """The labels, less those that only left padding or another document could predict."""
-        predictable = jnp.ones(self.shape, bool)
-        if self.key_mask is not None:
-            predictable &= jnp.cumsum(self.key_mask, 1) > self.key_mask
-        if self.segment_ids is not None:
-            predictable &= ~document_starts(self.segment_ids) & (self.segment_ids != 0)
-        return jnp.where(predictable, self.labels, IGNORED)
+        """The labels for a loss that shifts them by one. See `next_token`."""
+        return targets_from(self.labels, self.key_mask, self.segment_ids)
 
 
 def per_token(value: Any, name: str, shape: tuple[int, int]) -> Any:

@@ -14,7 +14,13 @@ from jaxshard.layers.positions import positions_from
 from jaxshard.models import opt, qwen2, t5
 from jaxshard.models.base import ModelOptions
 from jaxshard.models.blip2 import table
-from jaxshard.models.blip2.prompts import Prompt, checked_prompt, spread_labels, with_queries
+from jaxshard.models.blip2.prompts import (
+    Prompt,
+    checked_labels,
+    checked_prompt,
+    whole_labels,
+    with_queries,
+)
 from jaxshard.models.blip2.queried import IMAGE_ARGUMENTS, QueriedImages
 from jaxshard.models.blip2.vision import VisionInputs
 from jaxshard.models.naming import label_weights, nested
@@ -63,7 +69,7 @@ class _Inputs(NamedTuple):
     images: VisionInputs
     is_query: Any
     text: Any  # what the language model prepared
-    label_places: Any
+    labelled: int | None  # how many of a decoder's last positions were given labels
 
 
 class Blip2Model(QueriedImages):
@@ -139,7 +145,7 @@ class Blip2Model(QueriedImages):
             arguments, (*_PROMPT_ARGUMENTS, "inputs_embeds", "labels", *known)
         )
         embeds = self._given_embeddings(arguments)
-        prompt, places = self.prompt_for(images, arguments), None
+        prompt, labelled = self.prompt_for(images, arguments), None
         if embeds is None:
             arguments["input_ids"] = prompt.ids
         else:
@@ -151,15 +157,14 @@ class Blip2Model(QueriedImages):
             shown -= self.config.num_query_tokens * (prompt.had_placeholders is None)
             if arguments.get("labels") is not None:
                 size = self.get_input_embeddings().num_embeddings
-                arguments["labels"], places = spread_labels(
-                    arguments["labels"], size, prompt.mask, shown
-                )
-                shown = places.shape[1]
+                labels = checked_labels(arguments["labels"], size, len(prompt.ids), shown)
+                arguments["labels"] = whole_labels(labels, prompt.mask)
+                shown = labelled = labels.shape[1]
             arguments["logits_to_keep"] = _kept(arguments.get("logits_to_keep"), shown)
         text = self.language_model.prepare(
             attention_mask=prompt.mask, **images.wanted._asdict(), **arguments
         )
-        return _Inputs(images, prompt.is_query, text, places)
+        return _Inputs(images, prompt.is_query, text, labelled)
 
     def _given_embeddings(self, arguments: dict[str, Any]) -> Any:
         """Takes out `inputs_embeds`. With no ids, placeholders are known by their embedding."""
@@ -215,8 +220,8 @@ class Blip2Model(QueriedImages):
         output = self.language_model.execute(text)
         loss = {name: vars(output)[name] for name in _LOSS_FIELDS}
         vars(output).update(dict.fromkeys(_LOSS_FIELDS))
-        if (places := inputs.label_places) is not None:
-            loss["token_log_probs"] = jnp.take_along_axis(loss["token_log_probs"], places, 1)
+        if inputs.labelled is not None:
+            loss["token_log_probs"] = loss["token_log_probs"][:, -inputs.labelled :]
         return Blip2Output(
             logits=vars(output)["logits"],
             vision_outputs=vision,

@@ -106,30 +106,21 @@ def with_queries(embeddings: jax.Array, is_query: Any, queries: jax.Array) -> ja
     )
 
 
-def spread_labels(value: Any, vocab_size: int, mask: Any, longest: int) -> tuple[Any, Any]:
-    """A decoder's labels for the whole sequence, and the place there of each that was given.
-
-    They stand for its last positions, and the first real one is no target. Padding may lie
-    between the image and the text, so a label moves up to just after the real token before it.
-    """
+def checked_labels(value: Any, vocab_size: int, rows: int, longest: int) -> Any:
+    """A decoder's labels, which stand for the prompt's last positions."""
     labels = checked_ids(value, vocab_size, "labels", "the vocabulary", ignorable=True)
-    if labels.ndim != 2 or len(labels) != len(mask) or not 0 < labels.shape[1] <= longest:
+    if labels.ndim != 2 or len(labels) != rows or not 0 < labels.shape[1] <= longest:
         raise ValueError(
-            f"labels has shape {labels.shape}, but must be [{len(mask)}, up to {longest}]: the "
+            f"labels has shape {labels.shape}, but must be [{rows}, up to {longest}]: the "
             "prompt's last tokens, or all of them."
         )
-    return _spread(labels, mask)
+    return labels
 
 
 @jax.jit
-def _spread(labels: jax.Array, mask: jax.Array) -> tuple[jax.Array, jax.Array]:
-    length, given = mask.shape[1], labels.shape[1]
-    index = jnp.arange(length)[None]
-    last_real = jax.lax.cummax(jnp.where(mask, index, -1), axis=1)
-    after = jnp.pad(last_real[:, :-1] + 1, ((0, 0), (1, 0)))
-    trailing = index > last_real[:, -1:]
-    places = jnp.where(mask, after, jnp.where(trailing, index, 0))[:, -given:]
-    places = jnp.where(places > length - given, places, 0)  # position 0 is never a target
-    whole = jnp.full(mask.shape, IGNORED, labels.dtype)
-    whole = whole.at[jnp.arange(len(mask))[:, None], places].set(labels)
-    return whole.at[:, 0].set(IGNORED), places
+def whole_labels(labels: jax.Array, mask: jax.Array) -> jax.Array:
+    """Labels for the whole sequence. The first real one of those given is no target."""
+    front = mask.shape[1] - labels.shape[1]
+    real = mask[:, front:]
+    labels = jnp.where(jnp.cumsum(real, 1) > real, labels, IGNORED)
+    return jnp.pad(labels, ((0, 0), (front, 0)), constant_values=IGNORED)
