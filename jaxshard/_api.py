@@ -14,7 +14,12 @@ from jaxshard.models.blip2 import (
     Blip2QFormerModel,
     Blip2VisionModel,
 )
-from jaxshard.models.gpt import GPT2ForSequenceClassification, GPT2LMHeadModel, GPT2Model
+from jaxshard.models.gpt import (
+    GPT2ForSequenceClassification,
+    GPT2ForTokenClassification,
+    GPT2LMHeadModel,
+    GPT2Model,
+)
 from jaxshard.models.opt import OPTForCausalLM, OPTModel
 from jaxshard.models.qwen2 import (
     LlamaForCausalLM,
@@ -26,7 +31,12 @@ from jaxshard.models.qwen2 import (
     Qwen2ForTokenClassification,
     Qwen2Model,
 )
-from jaxshard.models.qwen3 import Qwen3ForCausalLM, Qwen3Model
+from jaxshard.models.qwen3 import (
+    Qwen3ForCausalLM,
+    Qwen3ForSequenceClassification,
+    Qwen3ForTokenClassification,
+    Qwen3Model,
+)
 from jaxshard.models.registry import register
 from jaxshard.models.sam import SamModel, SamPredictor, SamVisionModel
 from jaxshard.models.siglip import (
@@ -65,6 +75,7 @@ __all__ = [
     "Checkpoints",
     "FactoredBias",
     "GPT2ForSequenceClassification",
+    "GPT2ForTokenClassification",
     "GPT2LMHeadModel",
     "GPT2Model",
     "GPTBlock",
@@ -82,6 +93,8 @@ __all__ = [
     "Qwen2ForTokenClassification",
     "Qwen2Model",
     "Qwen3ForCausalLM",
+    "Qwen3ForSequenceClassification",
+    "Qwen3ForTokenClassification",
     "Qwen3Model",
     "SamModel",
     "SamPredictor",

@@ -26,13 +26,14 @@ class DecoderWithHead(DecoderModel):
     """A subclass names its base model: `class Mine(CausalLM, base=MyDecoder)`."""
 
     base_class: ClassVar[type[Decoder]]
+    score_name: ClassVar[str] = "score"  # a classifier's, in a checkpoint
 
     def __init_subclass__(cls, base: type[Decoder] | None = None, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if base is not None:
             cls.base_class, cls.model_type = base, base.model_type
             cls.base_prefix, cls.unused = base.base_prefix, base.unused
-            heads = {"lm_head": "lm_head", "score": "score"}
+            heads = {"lm_head": "lm_head", cls.score_name: "score"}
             cls.table = nested(base.table, f"{base.base_prefix}.", "model.") | heads
 
     def __init__(self, config: Config, **options: Unpack[ModelOptions]) -> None:
@@ -156,10 +157,13 @@ class TokenClassifier(DecoderWithHead):
         self.score = Linear(
             config.hidden_size,
             config.num_labels,
-            use_bias=getattr(config, "token_classification_bias", True),
+            use_bias=self.has_bias(),
             kernel_init=Normal(config.initializer_range),
             **options,
         )
+
+    def has_bias(self) -> bool:
+        return getattr(self.config, "token_classification_bias", True)
 
     def prepare(self, *, labels: Any = None, **arguments: Any) -> TextInputs:
         inputs = super().prepare(**arguments)

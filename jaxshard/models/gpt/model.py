@@ -16,7 +16,7 @@ from jaxshard.layers import (
 from jaxshard.layers.base import Normal
 from jaxshard.models.base import ModelOptions
 from jaxshard.models.decoder import Decoder
-from jaxshard.models.decoder_heads import CausalLM, SequenceClassifier
+from jaxshard.models.decoder_heads import CausalLM, SequenceClassifier, TokenClassifier
 from jaxshard.models.gpt.table import BUFFERS, TABLE
 from jaxshard.models.naming import label_weights
 from jaxshard.models.text_inputs import TextInputs
@@ -94,3 +94,12 @@ class GPT2LMHeadModel(CausalLM, base=GPT2Model):
 
 class GPT2ForSequenceClassification(SequenceClassifier, base=GPT2Model):
     """GPT-2 with a classifier on each row's last real token."""
+
+
+class GPT2ForTokenClassification(TokenClassifier, base=GPT2Model):
+    """GPT-2 with a classifier on every token."""
+
+    score_name = "classifier"
+
+    def has_bias(self) -> bool:
+        return True

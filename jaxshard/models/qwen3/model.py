@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxshard.models.decoder_heads import CausalLM
+from jaxshard.models.decoder_heads import CausalLM, SequenceClassifier, TokenClassifier
 from jaxshard.models.qwen2 import Qwen2Model
 from jaxshard.models.qwen3.table import TABLE
 
@@ -19,3 +19,11 @@ class Qwen3Model(Qwen2Model):
 
 class Qwen3ForCausalLM(CausalLM, base=Qwen3Model):
     """Qwen3 as a language model."""
+
+
+class Qwen3ForSequenceClassification(SequenceClassifier, base=Qwen3Model):
+    """Qwen3 with a classifier on each row's last real token."""
+
+
+class Qwen3ForTokenClassification(TokenClassifier, base=Qwen3Model):
+    """Qwen3 with a classifier on every token."""
