@@ -30,10 +30,14 @@ class Description(ShownBriefly):
     parts: int | None = None
     groups: int = 1
     resized: bool = False  # since it was loaded
+    from_adapter: bool = False  # a PEFT folder replaced the base model's values
     all_names: frozenset[str] = frozenset()  # of the whole model, so that a filter can be checked
 
     def __repr__(self) -> str:
         return f"{self.name or 'unnamed'}, shape {self.shape}, axes {self.axes}"
+
+    def turned(self) -> "Description":
+        return dataclasses.replace(self, shape=self.shape[::-1], axes=self.axes and self.axes[::-1])
 
     def by_part(self, array: A) -> A:
         """`[..., parts, features]`, whose last two axes, joined, are as in a checkpoint."""

@@ -10,13 +10,14 @@ from jaxshard.text import misfit, some
 
 
 def fitted(state: State, step: StoredStep) -> dict[str, Tensor]:
-    """The tensors for the state's entries. Only dropout's may be left without one."""
+    """The tensors for the state's entries. Only dropout's and originals may be left without."""
     ours = {entry.name: entry for entry in state.entries}
     tensors, what = _of_parts(state, step), step.name[0].upper() + step.name[1:]
     bounds = {name: step.manifest["tensors"].get(name, {}).get("bound_to") for name in tensors}
     Migration(tensors, bounds).fit(ours, what)
-    # A rate of zero has no random state, and a constant learning rate no counter.
-    missing = {name for name in ours.keys() - tensors.keys() if not ours[name].is_dropout}
+    # A rate of zero has no random state, a constant learning rate no counter, and an earlier
+    # release no originals.
+    missing = {name for name in ours.keys() - tensors.keys() if not ours[name].may_be_absent}
     unknown = {n for n in tensors.keys() - ours.keys() if not _is_dropout_or_counter(n, tensors[n])}
     for prefix in state.optimizers:
         tensors |= _counters(prefix, missing, tensors)

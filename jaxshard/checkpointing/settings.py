@@ -16,8 +16,9 @@ from flax import nnx
 from jaxshard.annotations import Config
 from jaxshard.checkpointing.state import State
 from jaxshard.description import name_of
+from jaxshard.formats.peft_format import module_of
 from jaxshard.layers.base import Layer
-from jaxshard.layers.lora import Adapter
+from jaxshard.layers.lora import Adapter, TokenRows
 from jaxshard.layers.rotary import Rotary
 from jaxshard.models.base import PretrainedModel
 from jaxshard.trees import dotted, named_variables
@@ -82,7 +83,10 @@ def _of_model(model: nnx.Module) -> Iterator[tuple[str, Any]]:
         if isinstance(module, Adapter):
             alpha = round(module.scale * module.down.shape[-1], 9)
             name = name_of(dotted((*path, "down")), module.down)
-            yield f"{name.removesuffix('.lora_A.weight')}.lora_alpha", alpha
+            yield f"{module_of(name)}.lora_alpha", alpha
+        elif isinstance(module, TokenRows):
+            name = name_of(dotted((*path, "rows")), module.rows)
+            yield f"{module_of(name)}.trainable_token_indices", list(module.ids)
         elif any(path[:end] in pretrained for end in range(len(path))):
             continue
         elif isinstance(module, PretrainedModel):

@@ -18,6 +18,7 @@ from jaxshard.description import Description, described, name_of
 from jaxshard.formats.arrays_format import Share
 from jaxshard.formats.tensors import Region, Tensor
 from jaxshard.layers.dropout import DropoutState
+from jaxshard.layers.lora import Original
 from jaxshard.parallel.layout import partition
 from jaxshard.trees import dotted, is_traced, is_variable
 from jaxshard.weights.parameters import StoredParameter, bounds_of
@@ -33,7 +34,7 @@ class Entry:
     path: tuple[Any, ...]
     stored: StoredParameter  # whose variable holds a random key's data
     key_impl: Any
-    is_dropout: bool
+    may_be_absent: bool  # from a checkpoint, in which case it keeps its value
     parameter: nnx.Variable | None = None  # if this is an optimizer's state for one
 
     @property
@@ -119,13 +120,7 @@ class State:
         optimizers = {} if optimizer is None else _by_prefix(optimizer, "optimizer")
         variables = {prefix: dict(_variables(each, prefix)) for prefix, each in models.items()}
         entries = [
-            _entry(
-                models[prefix],
-                path,
-                each,
-                f"{prefix}.{name_of(dotted(path), each)}",
-                described(each),
-            )
+            _entry(models[prefix], path, each, f"{prefix}.{_name(path, each)}", described(each))
             for prefix in models
             for path, each in variables[prefix].items()
         ]
@@ -169,6 +164,10 @@ class State:
                 entry, old = self._replaced.pop()
                 entry.replace(old())
             raise
+
+
+def _name(path: tuple[Any, ...], variable: nnx.Variable) -> str:
+    return name_of(dotted(path), variable) + ".original" * isinstance(variable, Original)
 
 
 def _by_prefix(given: Any, kind: str) -> dict[str, Any]:
@@ -235,7 +234,7 @@ def _entry(
     about = Description(shape, transposed=about.transposed, parts=about.parts, groups=about.groups)
     stored = StoredParameter(name, nnx.Variable(data, description=about))
     key_impl = jax.random.key_impl(array) if _is_key(array) else None
-    return Entry(owner, path, stored, key_impl, isinstance(variable, DropoutState))
+    return Entry(owner, path, stored, key_impl, isinstance(variable, DropoutState | Original))
 
 
 def _is_key(array: Any) -> bool:

@@ -9,6 +9,7 @@ from flax import nnx
 
 from jaxshard.description import is_trained
 from jaxshard.layers.dropout import DropoutState
+from jaxshard.layers.lora import Original
 
 
 @jax.tree_util.register_pytree_node_class
@@ -55,4 +56,4 @@ def _as_float(value: Any) -> jax.Array:
 
 def own_state(module: nnx.Module) -> nnx.State:
     """What a call may change, other than by stepping dropout."""
-    return nnx.state(module, nnx.Not((nnx.Param, DropoutState, is_trained)))
+    return nnx.state(module, nnx.Not((nnx.Param, Original, DropoutState, is_trained)))

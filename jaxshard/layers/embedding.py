@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from jaxshard.arrays import as_array
 from jaxshard.errors import check_count
 from jaxshard.layers.base import Initializer, Layer, LayerOptions, Normal
+from jaxshard.layers.lora import active
 from jaxshard.layers.products import against_table, traits
 from jaxshard.padding import round_up
 from jaxshard.parallel.layout import check_not_explicit
@@ -46,6 +47,8 @@ class Embedding(Layer):
     Under jit, where nothing can raise, an id outside the table gives NaN.
     """
 
+    padding_idx: int | None = None
+
     def __init__(
         self,
         num_embeddings: int,
@@ -56,6 +59,8 @@ class Embedding(Layer):
     ) -> None:
         super().__init__(**options)
         self.num_embeddings, self.features = num_embeddings, features
+        self.lookup_adapter: Any = nnx.data(None)
+        self.tokens: Any = nnx.data(None)
         rows, axis = self.held_rows()
         self.embedding = self.parameter(
             embedding_init or Normal(),
@@ -87,9 +92,32 @@ class Embedding(Layer):
         if set(length) & set(columns):  # one axis at a time, or the compiler would gather it all
             rest = tuple(axis for axis in columns if axis not in length)
             rows = self.layout.pin(rows, places[0], length, rest)
+        if tokens := active(self.tokens):
+            places = tokens.places(ids, self.num_embeddings)
+            own = self.read(tokens.rows, tokens.param_dtype)[places].astype(self.dtype)
+            rows = jnp.where(places[..., None] < 0, rows, own)
+        rows = self._sparing_padding(rows, ids)
+        if active(self.lookup_adapter):
+            rows = self._adapted(rows, ids)
         valid = (ids >= 0) & (ids < self.num_embeddings)
         rows = jnp.where(valid[..., None], rows, jnp.nan)
         return self.layout.constrain_features(rows, "sequence", None)
+
+    def _sparing_padding(self, rows: jax.Array, ids: jax.Array) -> jax.Array:
+        if self.padding_idx is None:
+            return rows
+        return jnp.where(ids[..., None] == self.padding_idx, jax.lax.stop_gradient(rows), rows)
+
+    def _adapted(self, rows: jax.Array, ids: jax.Array) -> jax.Array:
+        adapter = self.lookup_adapter
+        down, up = (self.read(factor, jnp.float32) for factor in (adapter.down, adapter.up))
+        narrow = self._sparing_padding(jnp.take(down, ids, 0, mode="clip"), ids)
+        total = rows + (narrow * adapter.scale) @ up
+        if adapter.magnitude is not None:
+            magnitude = self.read(adapter.magnitude, jnp.float32)
+            gain = adapter.gain(self.read(self.embedding), down, up, magnitude)
+            total *= jnp.broadcast_to(gain, total.shape)
+        return total.astype(self.dtype)
 
 
 class VocabParallelEmbedding(Embedding):
@@ -114,20 +142,13 @@ class VocabParallelEmbedding(Embedding):
     ) -> None:
         check_count("vocab_multiple", vocab_multiple)
         self.vocab_multiple = vocab_multiple
-        self.adapter: Any = nnx.data(None)  # of the head; look-ups do not use it
+        self.adapter: Any = nnx.data(None)  # of the head
         self.padding_idx = None if padding_idx is None else padding_idx % num_embeddings
         super().__init__(num_embeddings, features, embedding_init=embedding_init, **options)
 
     def held_rows(self) -> tuple[int, str]:
         multiple = math.lcm(self.vocab_multiple, self.layout.size("vocab"))
         return round_up(self.num_embeddings, multiple), "vocab"
-
-    def __call__(self, ids: Any) -> jax.Array:
-        rows = super().__call__(ids)
-        if self.padding_idx is None:
-            return rows
-        is_padding = jnp.asarray(ids)[..., None] == self.padding_idx
-        return jnp.where(is_padding, jax.lax.stop_gradient(rows), rows)
 
     def attend(self, hidden: jax.Array, dtype: Any = None) -> jax.Array:
         """The logits of `[batch, ..., features]` over the true vocabulary."""
@@ -145,14 +166,24 @@ class VocabParallelEmbedding(Embedding):
 
     def head_inputs(self, hidden: jax.Array) -> jax.Array:
         """What multiplies `head_table`. An adapter adds its features to both."""
-        hidden, adapter = hidden.astype(self.dtype), self.adapter
-        if adapter is None or not adapter.enabled:
+        hidden = hidden.astype(self.dtype)
+        if not (adapter := active(self.adapter)):
             return hidden
-        narrow = adapter.narrow(hidden, self.read(adapter.down), adapter.draw(hidden))
-        return jnp.concatenate([hidden, narrow], -1)
+        dropped = adapter.dropped(hidden, adapter.draw(hidden))
+        narrow = adapter.narrow(dropped, self.read(adapter.down))
+        apart = adapter.magnitude is not None and adapter.dropout.active
+        return jnp.concatenate([hidden, *[dropped] * apart, narrow], -1)
 
     def head_table(self) -> jax.Array:
-        table, adapter = self.read(self.embedding), self.adapter
-        if adapter is None or not adapter.enabled:
+        table = self.read(self.embedding)
+        if tokens := active(self.tokens):
+            table = tokens.written_into(table)
+        if not (adapter := active(self.adapter)):
             return table
-        return jnp.concatenate([table, self.read(adapter.up).T], -1)
+        parts = [table, self.read(adapter.up).T]
+        if adapter.magnitude is not None:
+            magnitude = self.read(adapter.magnitude, jnp.float32)
+            gain = adapter.gain(table.T, self.read(adapter.down), parts[1].T, magnitude)[:, None]
+            frozen = [table, (gain - 1) * table] if adapter.dropout.active else [gain * table]
+            parts = [*frozen, gain * parts[1]]
+        return jnp.concatenate([part.astype(self.dtype) for part in parts], -1)

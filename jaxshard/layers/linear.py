@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 
 from jaxshard.description import describe, described, is_trained
 from jaxshard.layers.base import Initializer, Layer, LayerOptions, Normal
+from jaxshard.layers.lora import active
 from jaxshard.layers.products import project, project_cast, standing_in
 from jaxshard.layers.remat import recomputed
 
@@ -82,14 +83,11 @@ class Linear(Layer):
                 f"{type(self).__name__} takes {self.in_features} features on the last axis, but "
                 f"got shape {x.shape}."
             )
-        hashes = self.adapter.draw(x, arrange if self.in_axis else None) if self._adapted else None
+        adapter = active(self.adapter)
+        hashes = adapter and adapter.draw(x, arrange if self.in_axis else None)
         # Else a gathered weight would be kept until the backward pass.
         project = functools.partial(type(self)._project, arrange=arrange)
         return recomputed(project, surely=bool(self.layout.axes("embed")))(self, x, hashes)
-
-    @property
-    def _adapted(self) -> bool:
-        return self.adapter is not None and self.adapter.enabled
 
     def _project(self, x: jax.Array, hashes: Any, arrange: Arrange | None) -> jax.Array:
         x, layout = x.astype(self.dtype), self.layout
@@ -117,18 +115,29 @@ class Linear(Layer):
             y = project(rows, standing_in(kernel, self._arranged(self.narrow, arrange)), layout)
         y = placed(y, "sequence" if self.out_axis is None else "length", *fused, self.out_axis)
         x, y = (rows.swapaxes(0, 1), y.swapaxes(0, 1)) if turned else (rows, y)
-        for_inputs, for_outputs = (
-            arrange if axis else None for axis in (self.in_axis, self.out_axis)
-        )
-        if self._adapted:
-            narrow = self.adapter.narrow(x, self._arranged(self.adapter.down, for_inputs), hashes)
-            y += jnp.tensordot(narrow, self._arranged(self.adapter.up, for_outputs), 1)
+        if active(self.adapter):
+            y = self._adapted(x, y, hashes, arrange)
         if self.bias is not None:
-            bias = self._arranged(self.bias, for_outputs)
+            bias = self._arranged(self.bias, arrange if self.out_axis else None)
             y += jnp.broadcast_to(bias, y.shape)
         return (
             self.layout.constrain_features(y, "sequence", *fused, None) if self.gather_output else y
         )
+
+    def _adapted(self, x: jax.Array, y: jax.Array, hashes: Any, arrange: Arrange | None) -> Any:
+        adapter, x = self.adapter, self.adapter.dropped(x, hashes)
+        for_inputs, for_outputs = (
+            arrange if axis else None for axis in (self.in_axis, self.out_axis)
+        )
+        down, up = self._arranged(adapter.down, for_inputs), self._arranged(adapter.up, for_outputs)
+        update = jnp.tensordot(adapter.narrow(x, down), up, 1)
+        if adapter.magnitude is None:
+            return y + update
+        kernel = self._arranged(self.kernel, arrange)
+        magnitude = self._arranged(adapter.magnitude, for_outputs, jnp.float32)
+        gain = jnp.broadcast_to(adapter.gain(kernel, down, up, magnitude), y.shape)
+        frozen = y if hashes is None else project(x, kernel, self.layout)
+        return (y + (gain - 1) * frozen + gain * update).astype(y.dtype)
 
     def _arranged(self, parameter: Any, arrange: Arrange | None, dtype: Any = None) -> jax.Array:
         """A weight for use, with `arrange` applied to the axis that the tensor axis splits."""

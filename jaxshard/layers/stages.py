@@ -150,7 +150,11 @@ def _with_the_same_adapters(layers: list[nnx.Module]) -> list[nnx.Module]:
         for path, module in nnx.iter_modules(layer)
         if isinstance(module, Linear)
     ]
-    adapters = {place: module.adapter for place, module in places if module.adapter is not None}
+    adapters = {  # DoRA's would change a layer even then
+        place: module.adapter
+        for place, module in places
+        if module.adapter is not None and module.adapter.magnitude is None
+    }
     for place, module in places:
         if module.adapter is None and place in adapters:
             module.adapter = jax.tree.map(lambda array: array, adapters[place])

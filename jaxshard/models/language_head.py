@@ -4,8 +4,8 @@ import functools
 from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
 from jaxshard.annotations import Hidden
 from jaxshard.description import describe, described
@@ -14,7 +14,7 @@ from jaxshard.layers.embedding import VocabParallelEmbedding
 from jaxshard.layers.loss import cross_entropy
 from jaxshard.models.base import PretrainedModel
 from jaxshard.models.samples import Sampler
-from jaxshard.trees import is_traced
+from jaxshard.trees import is_traced, named_variables
 
 
 class LanguageHead(PretrainedModel):
@@ -52,8 +52,11 @@ class LanguageHead(PretrainedModel):
 
     def untie(self) -> None:
         """Gives the head a copy of the embedding."""
-        self.lm_head = nnx.clone(self.get_input_embeddings())
-        describe(self.lm_head.embedding, name=f"{self.head_name}.weight")
+        table = self.get_input_embeddings()
+        self.lm_head = jax.tree.map(jnp.copy, table)  # a step cannot donate one buffer twice
+        for _, variable in named_variables(self.lm_head):
+            if described(variable).name == self.embedding_name:
+                describe(variable, name=f"{self.head_name}.weight")
         self.tied = False
         self.reconfigure(tie_word_embeddings=False)
 

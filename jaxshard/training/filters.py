@@ -14,6 +14,8 @@ from jaxshard.description import described, name_of
 from jaxshard.models.naming import WEIGHTS
 from jaxshard.trees import dotted, is_variable, named_variables
 
+_ADDED_SINCE = ("adapter.down", "adapter.up", ".tokens.rows")  # LoRA's matrices
+
 
 def select(*patterns: str) -> Callable[[Any, Any], bool]:
     """A filter for `wrt`, from globs over Hugging Face's tensor names: `select("*.mlp.*")`.
@@ -65,7 +67,7 @@ def decay_mask(model: nnx.Module) -> Callable[[Any], Any]:
     def mask(params: Any) -> Any:
         def of(path: Any, _: Any) -> bool:
             name = jax.tree_util.keystr(path, simple=True, separator=".")
-            return decays.get(name, name.endswith((".adapter.down", ".adapter.up")))  # added since
+            return decays.get(name, name.endswith(_ADDED_SINCE))
 
         return jax.tree.map_with_path(of, params, is_leaf=is_variable)
 

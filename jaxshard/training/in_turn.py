@@ -10,11 +10,14 @@ from flax import nnx
 from jaxshard.description import is_trained
 from jaxshard.layers import dropout
 from jaxshard.layers.linear import add_narrow_kernels
+from jaxshard.layers.lora import Original
 from jaxshard.layers.stack import LayerStack
 from jaxshard.models.naming import WEIGHTS
 from jaxshard.parallel.microbatches import Microbatches
 from jaxshard.training.objective import Objective, Totals
 from jaxshard.training.replicas import Replicas
+
+_UNCHANGING = (*WEIGHTS, Original)
 
 
 class Feed(NamedTuple):
@@ -51,7 +54,7 @@ class InTurn:
 
     def run(self, model: nnx.Module, parts: list[Replicas], feed: Feed) -> Summed:
         (replicas,) = parts
-        sites, _, state = replicas.rest.split(dropout.DropoutState, WEIGHTS, ...)
+        sites, _, state = replicas.rest.split(dropout.DropoutState, _UNCHANGING, ...)
 
         def loss(params: nnx.State, state: nnx.State, number: jax.Array) -> Any:
             def call(model: Any, inputs: Any) -> Any:
@@ -59,7 +62,7 @@ class InTurn:
                     nnx.update(model, state)
                 output = model.run(inputs) if self.prepared else model(**inputs)
                 rest = nnx.state(model, nnx.Not(is_trained))
-                ran, _, after = rest.split(dropout.DropoutState, WEIGHTS, ...)
+                ran, _, after = rest.split(dropout.DropoutState, _UNCHANGING, ...)
                 return (
                     output,
                     after,

@@ -1,9 +1,11 @@
 """Adding, switching off and merging LoRA adapters."""
 
-import re
+import dataclasses
+import math
+import numbers
 import warnings
-from collections.abc import Callable, Collection, Sequence
-from typing import Any, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,19 +15,33 @@ from jaxshard.description import described, name_of
 from jaxshard.errors import check_count
 from jaxshard.layers.lora import Adapter
 from jaxshard.layers.stack import adopt
-from jaxshard.models.base import PretrainedModel
 from jaxshard.models.naming import WEIGHTS, recatalogue
 from jaxshard.rng import check_rate
-from jaxshard.training.lora_sites import Site, sites_of
-from jaxshard.trees import dotted, eval_view, jit_arrays, named_variables
+from jaxshard.training import lora_tokens, lora_whole
+from jaxshard.training.lora_sites import (
+    CLASSIFIER_HEADS,
+    Site,
+    adapted,
+    by_pattern,
+    sites_of,
+    targeted,
+    tied_ends,
+)
+from jaxshard.trees import eval_view, jit_arrays, named_variables
 
 T = TypeVar("T")
 
-CLASSIFIER_HEADS = ("score", "classifier")
 
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """What is to train, by the names that transformers has, in which a tied head has its own."""
 
-class WholeParam(nnx.LoRAParam):
-    """A parameter that trains beside the adapters and is saved with them, whole."""
+    adapters: Mapping[str, tuple[int, float]]  # each module's rank and scale
+    dropout: float
+    dora: bool
+    whole: frozenset[str]  # tensors
+    tokens: Mapping[str, tuple[int, ...]]
+    stays_tied: bool  # though one end, or both, train whole
 
 
 def add_lora(
@@ -36,6 +52,11 @@ def add_lora(
     targets: str | Sequence[str] | None = None,
     dropout: float = 0.0,
     modules_to_save: Sequence[str] = (),
+    rank_pattern: Mapping[str, int] | None = None,
+    alpha_pattern: Mapping[str, float] | None = None,
+    use_dora: bool = False,
+    trainable_token_indices: lora_tokens.TokenIndices = None,
+    ensure_weight_tying: bool | None = None,
     rngs: nnx.Rngs,
 ) -> None:
     """Adds float32 adapters in place, sharded like their layers. Train with `wrt=nnx.LoRAParam`.
@@ -47,100 +68,101 @@ def add_lora(
         targets: As in PEFT: a list of endings of transformers' module names, such as "q_proj", or
             one regular expression for whole names. By default every linear layer but the head.
         modules_to_save: Other modules, such as "mask_decoder", that train whole and are saved.
+        rank_pattern: Other ranks, by regular expressions for the endings of module names.
+        alpha_pattern: Likewise for `alpha`.
+        use_dora: Also trains the length of each output's weights.
+        trainable_token_indices: Tokens whose rows train, in the embedding and a head tied to it.
+            Or a dict of such lists, by module name.
+        ensure_weight_tying: Whether a tied table in `modules_to_save` stays one table. By default
+            it does, unless the head is named.
     """
     check_count("rank", rank)
     check_rate(dropout)
-    sites, whole = _targeted(sites_of(model), targets), _weights_of(model, modules_to_save)
-    attach(model, sites, rank, alpha / rank, dropout, rngs)
-    keep_whole(model, whole)
-    for path, variable in named_variables(model):
-        if described(variable).resized and not isinstance(variable, nnx.LoRAParam):
-            module = name_of(path, variable).split(".")[-2]
+    adapters = {}
+    for site in targeted(sites_of(model), targets):
+        own_rank = by_pattern(rank_pattern, site.name, rank)
+        own_alpha = by_pattern(alpha_pattern, site.name, alpha)
+        check_count(f"rank_pattern's rank for {site.name}", own_rank)
+        if not isinstance(own_alpha, numbers.Real) or not math.isfinite(own_alpha):
+            raise ValueError(f"alpha is {own_alpha!r} for {site.name}. Give a finite number.")
+        adapters[site.name] = own_rank, float(own_alpha) / own_rank
+    whole = lora_whole.weights_inside(model, modules_to_save)
+    if ensure_weight_tying is None:
+        ensure_weight_tying = not any(f"{h.name}.weight" in whole for _, h in tied_ends(model))
+    tokens = lora_tokens.tokens_by_site(model, trainable_token_indices)
+    recipe = Recipe(adapters, dropout, use_dora, frozenset(whole), tokens, ensure_weight_tying)
+    attach(model, recipe, rngs)
+    _warn_if_added_tokens_are_frozen(model)
+
+
+def _warn_if_added_tokens_are_frozen(model: nnx.Module) -> None:
+    for site in sites_of(model):
+        is_frozen = site.is_vocabulary and not nnx.state(site.layer, nnx.LoRAParam)
+        if is_frozen and described(site.weight).resized:
+            module = str(described(site.weight).name).split(".")[-2]
             warnings.warn(
                 f"{module} was resized but is frozen, so added tokens learn nothing there. To "
                 f"train it, pass modules_to_save=[{module!r}].",
-                stacklevel=2,
+                stacklevel=3,
             )
 
 
-def _weights_of(model: nnx.Module, modules: Sequence[str]) -> set[str]:
-    """The names of the weights inside the modules whose names end so."""
-    held = [name_of(*each) for each in named_variables(nnx.state(model, WEIGHTS))]
-    names: set[str] = set()
-    for module in [modules] if isinstance(modules, str) else modules:
-        found = {name for name in held if f".{module}." in f".{name}"}
-        if not found:
-            raise ValueError(f"No module is called {module!r}. js.summary(model) lists the names.")
-        names |= found
-    return names
-
-
-def keep_whole(model: nnx.Module, names: Collection[str]) -> None:
-    """Makes the named weights train with the adapters, and be saved with them."""
-    _retype(model, nnx.Param, WholeParam, names.__contains__)
-
-
-def _targeted(sites: list[Site], targets: str | Sequence[str] | None) -> list[Site]:
-    sites = [site for site in sites if site.is_called]
-    if targets is None or targets == "all-linear":
-        return [site for site in sites if site.owner is None and site.name not in CLASSIFIER_HEADS]
-    patterns = [targets] if isinstance(targets, str) else list(targets)
-
-    def matches(pattern: str, name: str) -> bool:
-        ends = f".{name}".endswith(f".{pattern}")
-        return ends or (isinstance(targets, str) and re.fullmatch(pattern, name) is not None)
-
-    for pattern in patterns or [""]:
-        if not any(matches(pattern, site.name) for site in sites):
-            endings = sorted({site.name.rpartition(".")[2] for site in sites})
-            raise ValueError(
-                f"No linear layer is called {pattern!r}. There are {', '.join(endings)}."
-            )
-    return [site for site in sites if any(matches(pattern, site.name) for pattern in patterns)]
-
-
-def attach(
-    model: nnx.Module, sites: list[Site], rank: int, scale: float, dropout: float, rngs: nnx.Rngs
-) -> None:
-    """Gives each site a new adapter."""
+def attach(model: nnx.Module, recipe: Recipe, rngs: nnx.Rngs) -> None:
+    """Gives the model new adapters, and marks what trains beside them."""
     if adapted(model):
         raise ValueError(
             "The model has adapters already. Call js.merge_lora first, or load it again."
         )
-    if not sites:
+    if not recipe.adapters:
         raise ValueError(f"{type(model).__name__} has no linear layer from js.layers to adapt.")
+    saved = {name.removesuffix(".weight") for name in recipe.whole}
+    lora_tokens.check_alone(model, recipe.tokens, {*recipe.adapters, *saved})
+    for embedding, head in tied_ends(model):
+        names = {f"{embedding.name}.weight", f"{head.name}.weight"}
+        other_rows = lora_tokens.parts_the_ends(model, recipe.tokens, embedding, head)
+        if other_rows or (names & recipe.whole and not recipe.stays_tied):
+            lora_whole.untie(model, head.owner)
+    others = lora_whole.aliases(model)
+    held = (name_of(*each) for each in named_variables(nnx.state(model, WEIGHTS)))
+    heads = {name for name in held if name.split(".")[0] in CLASSIFIER_HEADS}
+    lora_whole.keep_whole(model, heads | {others.get(name, name) for name in recipe.whole})
     training = any(not getattr(m, "deterministic", True) for _, m in nnx.iter_modules(model))
-    for site in sites:
-        site.layer.adapter = _new_adapter(site, rank, scale, dropout, rngs)
-        site.layer.adapter.dropout.deterministic = not training
-    _retype(model, nnx.Param, WholeParam, lambda name: name.split(".")[0] in CLASSIFIER_HEADS)
+    for site in sites_of(model):
+        if site.name in recipe.adapters:
+            adapter = _new_adapter(site, recipe, rngs)
+            adapter.enabled, adapter.dropout.deterministic = site.is_called, not training
+            setattr(site.layer, site.attribute, adapter)
+        if site.name in recipe.tokens:
+            lora_tokens.add_tokens(site, recipe.tokens[site.name], rngs)
     recatalogue(model)
 
 
-def _new_adapter(site: Site, rank: int, scale: float, dropout: float, rngs: nnx.Rngs) -> Adapter:
+def _new_adapter(site: Site, recipe: Recipe, rngs: nnx.Rngs) -> Adapter:
     options = site.layer.options(rngs) | {"param_dtype": jnp.float32}
-    adapter = Adapter(site.kernel, rank, scale, dropout, site.padded_outputs, **options)
+    (rank, scale), form = recipe.adapters[site.name], (site.padded, site.looks_up, recipe.dora)
+    adapter = Adapter(site.kernel, rank, scale, recipe.dropout, *form, **options)
     if site.kernel.over_stages:
         adopt(adapter, adapter.layout)
+    if recipe.dora:
+        adapter.magnitude.set_value(_lengths(site.weight, adapter, site.owner is not None))
     return adapter
 
 
-def _retype(model: nnx.Module, old: Any, new: Any, chosen: Callable[[str], bool]) -> None:
-    for path, module in nnx.iter_modules(model):
-        for name, variable in list(vars(module).items()):
-            if type(variable) is old and chosen(name_of(dotted((*path, name)), variable)):
-                setattr(module, name, new(variable.get_value(), **variable.get_metadata()))
-
-
-def adapted(model: nnx.Module) -> list[Site]:
-    return [site for site in sites_of(model) if site.layer.adapter is not None]
+@jit_arrays
+def _lengths(weight: nnx.Variable, adapter: Adapter, outputs_first: bool) -> jax.Array:
+    lengths = jnp.linalg.norm(weight[...].astype(jnp.float32), axis=int(outputs_first))
+    magnitude = adapter.magnitude.replace(lengths[: adapter.magnitude.shape[0]])
+    return adapter.layout.pin_variables(magnitude)[...]
 
 
 def without_lora(model: T) -> T:
-    """The model with its adapters and dropout off, over the same weights: a reference for DPO."""
+    """The base model in eval mode, over the same arrays: a reference for DPO."""
     view = eval_view(model)
     for site in adapted(view):
-        site.layer.adapter.enabled = False
+        site.adapter.enabled = False
+    for site in lora_tokens.with_tokens(view):
+        site.layer.tokens.enabled = False
+    lora_whole.restore_originals(view)
     return view
 
 
@@ -149,31 +171,36 @@ def merge_lora(model: nnx.Module) -> None:
     sites = adapted(model)
     if not sites:
         raise ValueError("The model has no adapters to merge. Add some, or call js.load_lora.")
+    for site in lora_tokens.with_tokens(model):
+        lora_tokens.merge_tokens(site.layer)
+    lora_whole.settle_whole(model)
+    merge_sites(model, sites)
+
+
+def merge_sites(model: nnx.Module, sites: list[Site]) -> None:
+    adapters = {site.name: site.adapter for site in sites if site.adapter.enabled}
     for site in sites:
-        layer, adapter = site.layer, site.layer.adapter
-        layer.adapter = nnx.data(None)
-        is_head = site.owner is not None
-        if is_head and site.owner.tied:
-            layer = _untie(model, site.owner)  # the adapter changed the head, and not the embedding
-        weight = layer.embedding if is_head else layer.kernel
-        weight.set_value(_merged(weight, adapter, is_head))
-    _retype(model, WholeParam, nnx.Param, lambda _: True)
+        setattr(site.layer, site.attribute, nnx.data(None))
+    for embedding, head in tied_ends(model):
+        if adapters.keys() & {embedding.name, head.name}:  # an adapter changed one end alone
+            lora_whole.untie(model, head.owner)
+    for site in sites_of(model):
+        if (adapter := adapters.get(site.name)) is not None:
+            site.weight.set_value(_merged(site.weight, adapter, site.owner is not None))
     recatalogue(model)
-
-
-def _untie(model: nnx.Module, owner: Any) -> Any:
-    owner.untie()
-    config = owner.config
-    for _, module in nnx.iter_modules(model):
-        if isinstance(module, PretrainedModel) and vars(module).get("language_model", 0) is owner:
-            module.reconfigure(**{module.text_config_name: config})
-    return owner.lm_head
 
 
 @jit_arrays
 def _merged(weight: nnx.Variable, adapter: Adapter, outputs_first: bool) -> jax.Array:
-    update = jnp.tensordot(adapter.down[...], adapter.up[...], 1, precision="highest")
-    update = (update.T if outputs_first else update) * adapter.scale
-    update = jnp.pad(update, [(0, a - b) for a, b in zip(weight.shape, update.shape, strict=True)])
-    merged = weight.replace((weight[...] + update).astype(weight.dtype))
+    def padded(array: jax.Array) -> jax.Array:
+        return jnp.pad(array, [(0, a - b) for a, b in zip(kernel.shape, array.shape, strict=True)])
+
+    kernel, down, up = weight[...].T if outputs_first else weight[...], adapter.down, adapter.up
+    total = (
+        kernel + padded(jnp.tensordot(down[...], up[...], 1, precision="highest")) * adapter.scale
+    )
+    if adapter.magnitude is not None:
+        lengths = jnp.linalg.norm(total, axis=0, keepdims=True)
+        total *= padded(adapter.magnitude[...][None])[:1] / jnp.where(lengths > 0, lengths, 1)
+    merged = weight.replace((total.T if outputs_first else total).astype(weight.dtype))
     return adapter.layout.pin_variables(merged)[...]

@@ -1,44 +1,130 @@
-"""The layers of a model that transformers knows as linear modules."""
+"""The places for adapters, under the names that transformers has for those modules."""
 
 import dataclasses
+import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from flax import nnx
 
 from jaxshard.description import Description, described, name_of, without_numbers
+from jaxshard.layers.embedding import Embedding, VocabParallelEmbedding
 from jaxshard.layers.linear import Linear
 from jaxshard.models.language_head import LanguageHead
 from jaxshard.trees import dotted
 
+CLASSIFIER_HEADS = ("score", "classifier")
+# transformers reads the weights of these modules and never calls them.
+_PASSED_OVER = ("in_proj_weight", "head.attention.out_proj", "shared")
+_POSITION_TABLES = ("wpe", "position_embedding", "position_embeddings")
+
 
 class Site(NamedTuple):
-    """A place for an adapter."""
+    """A linear layer, an embedding's look-up, or a language model's head."""
 
     layer: Any
     name: str  # of the module
     kernel: Description  # as `[inputs, outputs]`, under the module's name
-    padded_outputs: int | None = None
+    padded: tuple[int, ...] | None = None
     owner: Any = None  # the language model, if this is its head
 
     @property
+    def looks_up(self) -> bool:
+        return self.owner is None and isinstance(self.layer, Embedding)
+
+    @property
+    def attribute(self) -> str:
+        """Where the layer keeps this site's adapter."""
+        return "lookup_adapter" if self.looks_up else "adapter"
+
+    @property
+    def adapter(self) -> Any:
+        return getattr(self.layer, self.attribute)
+
+    @property
+    def weight(self) -> nnx.Variable:
+        return self.layer.kernel if isinstance(self.layer, Linear) else self.layer.embedding
+
+    @property
     def is_called(self) -> bool:
-        """False inside `torch.nn.MultiheadAttention`, which would pass over PEFT's adapter."""
-        return not self.name.endswith(("in_proj_weight", "head.attention.out_proj"))
+        """False where an adapter has no effect in PEFT."""
+        return not is_named(self.name, _PASSED_OVER)
+
+    @property
+    def is_vocabulary(self) -> bool:
+        return isinstance(self.layer, VocabParallelEmbedding)
+
+
+def is_named(name: str, endings: Sequence[str]) -> bool:
+    return any(f".{name}".endswith(f".{ending}") for ending in endings)
 
 
 def sites_of(model: nnx.Module) -> list[Site]:
     sites = []
     for path, module in nnx.iter_modules(model):
         if isinstance(module, Linear):
-            weight, about = dotted((*path, "kernel")), described(module.kernel)
-            name, pattern = (
-                each.removesuffix(".weight").removesuffix(".kernel")
-                for each in (name_of(weight, module.kernel), about.name or without_numbers(weight))
-            )
-            sites.append(Site(module, name, dataclasses.replace(about, name=pattern)))
+            sites.append(_site(module, dotted((*path, "kernel")), module.kernel))
+        elif isinstance(module, Embedding) and described(module.embedding).name:
+            site = _site(module, dotted((*path, "embedding")), module.embedding)
+            if site.is_vocabulary != is_named(site.name, ["lm_head", *_POSITION_TABLES]):
+                sites.append(site._replace(padded=module.embedding.shape))
         elif isinstance(module, LanguageHead):
             head, name = module.get_output_embeddings(), module.head_name
             about = described(head.embedding)
-            kernel = Description(about.shape[::-1], (about.axes or ())[::-1], name=name)
-            sites.append(Site(head, name, kernel, head.embedding.shape[0], module))
+            kernel = Description(about.shape, about.axes, name=name).turned()
+            sites.append(Site(head, name, kernel, head.embedding.shape[::-1], module))
     return sites
+
+
+def _site(layer: Any, path: str, weight: nnx.Variable) -> Site:
+    about = described(weight)
+    name, pattern = (
+        each.removesuffix(".weight").removesuffix(".kernel")
+        for each in (name_of(path, weight), about.name or without_numbers(path))
+    )
+    return Site(layer, name, dataclasses.replace(about, name=pattern))
+
+
+def adapted(model: nnx.Module) -> list[Site]:
+    return [site for site in sites_of(model) if site.adapter is not None]
+
+
+def tied_ends(model: nnx.Module) -> list[tuple[Site, Site]]:
+    """Each embedding and head that are one table."""
+    sites = sites_of(model)
+    heads = [site for site in sites if site.owner is not None]
+    return [(s, head) for head in heads for s in sites if s.looks_up and s.layer is head.layer]
+
+
+def targeted(sites: list[Site], targets: str | Sequence[str] | None) -> list[Site]:
+    """The sites that `add_lora`'s `targets` name."""
+    sites = [site for site in sites if site.is_called]
+    if targets is None or targets == "all-linear":
+        return [s for s in sites if isinstance(s.layer, Linear) and s.name not in CLASSIFIER_HEADS]
+    patterns = [targets] if isinstance(targets, str) else list(targets)
+
+    def matches(pattern: str, site: Site) -> bool:
+        spelt_out = not site.looks_up or site.name.rpartition(".")[2] in pattern
+        whole = isinstance(targets, str) and spelt_out and re.fullmatch(pattern, site.name)
+        return is_named(site.name, [pattern]) or bool(whole)
+
+    for pattern in patterns or [""]:
+        if not any(matches(pattern, site) for site in sites):
+            endings = sorted({site.name.rpartition(".")[2] for site in sites})
+            raise ValueError(
+                f"No linear layer is called {pattern!r}, nor an embedding. There are "
+                f"{', '.join(endings)}."
+            )
+    return [site for site in sites if any(matches(pattern, site) for pattern in patterns)]
+
+
+def by_pattern(patterns: Any, name: str, default: Any) -> Any:
+    """The value of the first regular expression that matches the end of a module's name."""
+    try:
+        found = (v for key, v in (patterns or {}).items() if re.match(rf"(.*\.)?({key})$", name))
+        return next(found, default)
+    except re.error as error:
+        raise ValueError(
+            f"A key of rank_pattern or alpha_pattern is no regular expression ({error}). Correct "
+            f"it: {list(patterns)}."
+        ) from None

@@ -12,7 +12,7 @@ from jaxshard.layers.embedding import VocabParallelEmbedding
 from jaxshard.models.base import PretrainedModel
 from jaxshard.padding import pad_axis
 from jaxshard.parallel.layout import Layout
-from jaxshard.trees import jit_arrays
+from jaxshard.trees import jit_arrays, named_variables
 
 
 def resize_token_embeddings(model: nnx.Module, size: int) -> None:
@@ -26,19 +26,17 @@ def resize_token_embeddings(model: nnx.Module, size: int) -> None:
     if not isinstance(size, int) or size < 1:
         raise ValueError(f"size={size!r}: give the number of tokens, such as len(tokenizer).")
     for table in tables:
-        if table.adapter is not None:
-            raise ValueError("The head has a LoRA adapter of the old size. Resize before add_lora.")
+        if table.adapter or table.lookup_adapter or table.tokens:
+            raise ValueError("A table has an adapter of the old size. Resize before add_lora.")
         if (table.padding_idx or 0) >= size:
             raise ValueError(f"{size} tokens would cut off pad_token_id={table.padding_idx}.")
     for table in tables:
         old, table.num_embeddings = table.num_embeddings, size
-        weight = table.embedding
-        about = described(weight)
-        value = _resized(weight[...], old, size, table.held_rows()[0], table.layout, about.axes)
-        table.embedding = type(weight)(value, **weight.get_metadata())
-        describe(
-            table.embedding, shape=(size, table.features), resized=about.resized or size != old
-        )
+        for name, weight in list(named_variables(table)):  # LoRA may keep the original beside it
+            about = described(weight)
+            value = _resized(weight[...], old, size, table.held_rows()[0], table.layout, about.axes)
+            setattr(table, name, new := type(weight)(value, **weight.get_metadata()))
+            describe(new, shape=(size, table.features), resized=about.resized or size != old)
     for _, module in nnx.iter_modules(model):
         if isinstance(module, PretrainedModel):
             if hasattr(module.config, "vocab_size"):

@@ -1,203 +1,248 @@
-"""LoRA adapters in PEFT's folders."""
+"""Loading a PEFT folder into a model."""
 
+import dataclasses
 import os
-from collections.abc import Mapping
+import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 from flax import nnx
 
-from jaxshard.description import described
+from jaxshard.description import describe
 from jaxshard.errors import printable_errors
-from jaxshard.formats import safetensors_format, weight_files
-from jaxshard.formats.json_files import json_bytes, read_json
+from jaxshard.formats import peft_format
 from jaxshard.formats.tensors import Tensor
-from jaxshard.models.naming import InputsFirst
 from jaxshard.models.registry import classes_of
-from jaxshard.paths import local_path
 from jaxshard.text import some
 from jaxshard.training import lora
-from jaxshard.training.lora_sites import Site, sites_of
+from jaxshard.training.lora_sites import CLASSIFIER_HEADS, by_pattern, sites_of, tied_ends
+from jaxshard.training.lora_tokens import tokens_by_site
+from jaxshard.training.lora_whole import aliases
 from jaxshard.training.vocabulary import resize_token_embeddings
-from jaxshard.weights import staging
-from jaxshard.weights.folders import ADAPTER, write_folder
+from jaxshard.weights.adapter_saving import save_lora  # noqa: F401
 from jaxshard.weights.matching import check_tensor
 from jaxshard.weights.parameters import StoredParameter, stored_parameters, stored_tensors
+from jaxshard.weights.source import adapter_folder
 
-_PREFIX = "base_model.model."
-# Settings that do not change what the saved tensors compute. Any other must be off.
-_UNDERSTOOD = (
-    *("peft_type", "peft_version", "task_type", "auto_mapping", "inference_mode"),
-    *("base_model_name_or_path", "revision", "r", "lora_alpha", "lora_dropout", "use_rslora"),
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "bias"),
-    *("modules_to_save", "fan_in_fan_out", "init_lora_weights", "ensure_weight_tying"),
-    *("megatron_core", "qalora_group_size", "eva_config"),
-)
-_LEAVE_THE_BASE_ALONE = (True, False, "gaussian", "eva", "orthogonal")
 _SHAPE_CURE = (
     "Load the model that the adapter was trained on, with the same num_labels; for a larger "
     "vocabulary, call js.resize_token_embeddings first."
 )
 
 
-def save_lora(model: nnx.Module, folder: str | os.PathLike, *, overwrite: bool = False) -> None:
-    """Writes the adapters as PEFT does, with what trains beside them and any resized embedding.
+@dataclasses.dataclass
+class _Fit:
+    """A folder, as it applies to one model."""
 
-    With several processes all must call this, and the first one writes.
-    """
-    sites = lora.adapted(model)
-    if not sites:
-        raise ValueError("The model has no adapters. Call js.add_lora, or use js.save_pretrained.")
-    tensors: dict[str, Tensor] = {}
-    for parameter in stored_parameters(model):
-        if isinstance(parameter.variable, nnx.LoRAParam) or described(parameter.variable).resized:
-            tensors[parameter.name] = parameter.tensor()
-    for module in (site.name for site in sites):  # PEFT moves such a module's weights down a level
-        for leaf in ("weight", "bias"):
-            if f"{module}.{leaf}" in tensors:
-                tensors[f"{module}.base_layer.{leaf}"] = tensors.pop(f"{module}.{leaf}")
-
-    def write(new: Path, tensors: Mapping[str, Tensor]) -> None:
-        safetensors_format.write_file(new / ADAPTER.weights[0], tensors)
-
-    files = {ADAPTER.config: json_bytes(_config(model, sites))}
-    prefixed = {_PREFIX + name: tensor for name, tensor in tensors.items()}
-    write_folder(local_path(folder), ADAPTER, files, prefixed, write, overwrite)
-
-
-def _config(model: nnx.Module, sites: list[Site]) -> dict[str, Any]:
-    adapter, table = sites[0].layer.adapter, getattr(model, "table", {})
-    rank, names = adapter.down.shape[-1], {site.name for site in sites}
-    endings = {name.rpartition(".")[2] for name in names}
-    by_ending = {s.name for s in sites_of(model) if s.name.rpartition(".")[2] in endings}
-    short = by_ending == names and not any(
-        ending.isdecimal() or ending == "proj" for ending in endings
-    )
-    heads = [name for name in lora.CLASSIFIER_HEADS if hasattr(model, name) and name not in names]
-    alpha = round(adapter.scale * rank, 9)
-    return {
-        "peft_type": "LORA",
-        "task_type": getattr(model, "peft_task", None),
-        "base_model_name_or_path": getattr(getattr(model, "origin", None), "name", None),
-        "r": rank,
-        "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
-        "lora_dropout": adapter.dropout.rate,
-        "target_modules": sorted(endings if short else names),
-        "modules_to_save": heads or None,
-        "fan_in_fan_out": any(isinstance(path, InputsFirst) for path in table.values()),
-        "bias": "none",
-        "inference_mode": True,
-    }
+    recipe: lora.Recipe
+    frozen: dict[str, Tensor]  # what replaces weights of the base model
+    trained: dict[str, Tensor]
 
 
 @printable_errors()
 def load_lora(
-    model: nnx.Module, folder: str | os.PathLike, *, rngs: nnx.Rngs | None = None
+    model: nnx.Module,
+    folder: str | os.PathLike,
+    *,
+    rngs: nnx.Rngs | None = None,
+    **hub_options: Any,
 ) -> None:
-    """Adds a PEFT folder's adapters to the model, in place. `rngs` seeds their dropout."""
-    source = local_path(folder)
-    staging.finish_interrupted(source)
-    config, tensors = _checked(source), adapter_tensors(source)
-    rank = config["r"]
-    scale = config.get("lora_alpha", 8) / (rank**0.5 if config.get("use_rslora") else rank)
+    """Adds the adapters of a PEFT folder, or of a hub id, to the model in place.
 
-    def adapt(model: nnx.Module) -> Any:
-        sites = [
-            s for s in sites_of(model) if any(f"{s.name}.lora_{x}.weight" in tensors for x in "AB")
-        ]
-        if not sites:
-            raise ValueError(
-                f"{source} adapts {some(tensors, 2)}, which {type(model).__name__} does not have. "
-                "Load the model, and the class, that the adapter was trained on."
+    Args:
+        rngs: Seeds the adapters' dropout.
+        **hub_options: `revision`, `token`, `cache_dir`, `subfolder` and `local_files_only`.
+    """
+    source = adapter_folder(folder, **hub_options)
+    fit, arrays = _fitted(model, source), dict[int, jax.Array]()
+
+    def read_once(parameter: StoredParameter, tensor: Tensor) -> jax.Array:
+        if id(tensor) not in arrays:
+            check_tensor(parameter.name, tensor, parameter.stored_shape, _SHAPE_CURE)
+            sharding = parameter.variable.get_value().sharding
+            narrowed = tensor.astype(parameter.variable.get_value().dtype, parameter.name)
+            arrays[id(tensor)] = parameter.load(
+                narrowed, sharding if hasattr(sharding, "mesh") else None
             )
-        seeds = nnx.Rngs(0) if rngs is None else rngs
-        lora.attach(model, sites, rank, scale, config.get("lora_dropout") or 0.0, seeds)
-        return model
+        return arrays[id(tensor)]
 
     # On a copy first, so that a folder that does not fit leaves the model as it was.
-    trial = adapt(nnx.clone(model))
-    loaded = {p.name: p.load(found, _sharding(p)) for p, found in _matched(trial, tensors, source)}
-    for parameter in stored_parameters(adapt(model)):
-        if parameter.name in loaded:
-            parameter.variable.set_value(loaded[parameter.name])
-    lora.keep_whole(model, loaded)  # so that saving again keeps them
+    for each in (nnx.clone(model), model):
+        _fill(each, fit.frozen, read_once, source)
+        before = {parameter.name for parameter in stored_parameters(each)}
+        lora.attach(each, fit.recipe, nnx.Rngs(0) if rngs is None else rngs)
+        new = {p.name for p in stored_parameters(each) if peft_format.module_of(p.name) != p.name}
+        if lacking := new - before - fit.trained.keys():
+            raise ValueError(f"{source} lacks {some(sorted(lacking))}. Save the adapter again.")
+        _fill(each, _without_copies(each, fit.trained, source), read_once, source)
 
 
-def _sharding(parameter: StoredParameter) -> Any:
-    sharding = parameter.variable.get_value().sharding
-    return sharding if hasattr(sharding, "mesh") else None
+def _fill(
+    model: nnx.Module, tensors: dict[str, Tensor], read: Callable[..., jax.Array], source: Path
+) -> None:
+    parameters = {parameter.name: parameter for parameter in stored_parameters(model)}
+    if unknown := sorted(tensors.keys() - parameters.keys()):
+        raise ValueError(
+            f"{source} holds {some(unknown)}, which nothing in this model takes. If this is its "
+            "base model, merge it with PEFT's merge_and_unload, and load the result."
+        )
+    for name, tensor in tensors.items():
+        variable = parameters[name].variable
+        variable.set_value(read(parameters[name], tensor))
+        if not isinstance(variable, nnx.LoRAParam):
+            describe(variable, from_adapter=True)
+
+
+def _fitted(model: nnx.Module, source: Path) -> _Fit:
+    config, contents = peft_format.read_config(source), peft_format.read_tensors(source)
+    peft_format.warn_of_unknown_keys(config, source)
+    whole, frozen = _whole_and_frozen(model, config, contents)
+    stays_tied = True
+    for embedding, head in tied_ends(model):
+        ends = [contents.weights.get(f"{site.name}.weight") for site in (embedding, head)]
+        ends[0] = whole.get(f"{embedding.name}.weight", ends[0])
+        if (
+            config.get("ensure_weight_tying")
+            and f"{embedding.name}.weight" in whole
+            and _same(*ends)
+        ):
+            frozen.pop(f"{head.name}.weight", None)
+        else:
+            stays_tied = _is_our_first_form(config) and not config.get("modules_to_save")
+        if (
+            config.get("ensure_weight_tying")
+            and f"{embedding.name}.lora_embedding_A" in contents.adapters
+        ):
+            warnings.warn(
+                f"{source} ties the adapters of {embedding.name} and {head.name}. They give "
+                "PEFT's outputs here, but further training moves them apart.",
+                stacklevel=4,
+            )
+    recipe = lora.Recipe(
+        _ranks_and_scales(model, config, contents.adapters, source),
+        config.get("lora_dropout") or 0.0,
+        bool(config.get("use_dora")),
+        frozenset(whole),
+        tokens_by_site(model, config.get("trainable_token_indices")),
+        stays_tied,
+    )
+    copies = {name.removesuffix(".weight") for name in aliases(model)} - {*recipe.tokens}
+    copied_rows = {f"{module}.{peft_format.TOKEN_ROWS}" for module in copies}
+    adapters = {name: t for name, t in contents.adapters.items() if name not in copied_rows}
+    return _Fit(recipe, _without_copies(model, frozen, source), adapters | whole)
+
+
+def _is_our_first_form(config: dict[str, Any]) -> bool:
+    """`save_lora` once left this key out, and did not list the modules that trained whole."""
+    return "init_lora_weights" not in config
+
+
+def _whole_and_frozen(
+    model: nnx.Module, config: dict[str, Any], contents: peft_format.Contents
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """A weight in the file trains, unless it is a table that PEFT only carries along."""
+    others, saved = aliases(model), config.get("modules_to_save") or ()
+    tables = {f"{site.name}.weight": site for site in sites_of(model) if site.is_vocabulary}
+    whole, frozen = dict[str, Tensor](), dict(contents.originals)
+    for name, tensor in contents.weights.items():
+        site = tables.get(name)
+        is_saved = any(f".{module}." in f".{name}" for module in saved)
+        if (
+            site is None
+            or (_is_our_first_form(config) and not saved)
+            or (is_saved and site.is_called)
+        ):
+            whole[name] = tensor
+        elif not is_saved:
+            frozen[name] = tensor
+    for own in tables:  # a table that transformers looks up under other names alone
+        copies = [name for name in others if others[name] == own and name not in tables]
+        if copies and all(name in whole for name in copies):
+            whole[own] = whole.pop(copies[0])
+    return whole, frozen
+
+
+def _ranks_and_scales(
+    model: nnx.Module, config: dict[str, Any], tensors: dict[str, Tensor], source: Path
+) -> dict[str, tuple[int, float]]:
+    modules = {peft_format.module_of(name) for name in tensors if ".lora_" in name}
+    found = {}
+    for site in (site for site in sites_of(model) if site.name in modules):
+        rank = by_pattern(config.get("rank_pattern"), site.name, config["r"])
+        alpha = by_pattern(config.get("alpha_pattern"), site.name, config.get("lora_alpha", 8))
+        for leaf in ("lora_A.weight", "lora_embedding_A"):  # before anything that large is built
+            if (down := tensors.get(f"{site.name}.{leaf}")) and down.shape[:1] != (rank,):
+                raise ValueError(
+                    f"{site.name}.{leaf} has shape {down.shape} in {source}, but r and "
+                    f"rank_pattern give it rank {rank}. Correct {peft_format.CONFIG}."
+                )
+        found[site.name] = rank, alpha / (rank**0.5 if config.get("use_rslora") else rank)
+    if not found:
+        raise ValueError(
+            f"{source} adapts {some(sorted(tensors), 2)}, which {type(model).__name__} does not "
+            "have. Load the model, and the class, that the adapter was trained on."
+        )
+    return found
+
+
+def _without_copies(
+    model: nnx.Module, stored: dict[str, Tensor], source: Path
+) -> dict[str, Tensor]:
+    """Each tensor under the one name that the model holds it under."""
+    tensors, others = dict(stored), aliases(model)
+    heads = {f"{head.name}.weight" for _, head in tied_ends(model)}
+    for alias in sorted(others.keys() & stored.keys()):
+        tensor, own = tensors.pop(alias), others[alias]
+        if alias in heads:
+            tensors.setdefault(own, tensor)
+        if not _same(tensor, tensors.get(own) or stored_tensors(model)[own]):
+            raise ValueError(
+                f"{source} holds {alias!r} with other values than {own!r}, and here they are one "
+                "tensor. Train the adapter without that module in modules_to_save."
+            )
+    return tensors
+
+
+def _same(first: Tensor | None, second: Tensor | None) -> bool:
+    if first is None or second is None:
+        return False
+    return first is second or np.array_equal(first.read().astype(second.dtype), second.read())
 
 
 def adapter_tensors(folder: Path) -> dict[str, Tensor]:
-    """A PEFT folder's tensors, under the names that the adapted model has for them."""
-    name = next((name for name in ADAPTER.weights if (folder / name).exists()), ADAPTER.weights[0])
-    stored = weight_files.read(folder / name)
-    return {n.removeprefix(_PREFIX).replace(".base_layer.", "."): t for n, t in stored.items()}
+    """The weights that a PEFT folder holds whole."""
+    contents = peft_format.read_tensors(folder)
+    return contents.originals | contents.weights
 
 
 def for_adapter(
     folder: Path, base: dict[str, Any], cls: Any, overrides: dict[str, Any]
 ) -> tuple[Any, dict[str, Any]]:
     """The class and the config overrides with which an adapter's base model was loaded."""
-    if task := _checked(folder).get("task_type"):
-        cls = cls or next((c for c in classes_of(base["model_type"]) if c.peft_task == task), None)
-    tensors = adapter_tensors(folder)
-    head = next(filter(None, (tensors.get(f"{n}.weight") for n in lora.CLASSIFIER_HEADS)), None)
+    config, tensors = peft_format.read_config(folder), adapter_tensors(folder)
+    task, name = config.get("task_type"), (config.get("auto_mapping") or {}).get("base_model_class")
+    family = classes_of(base["model_type"])
+    cls = cls or next(
+        (c for c in family if (c.peft_task == task if task else c.__name__ == name)), None
+    )
+    head = next(filter(None, (tensors.get(f"{n}.weight") for n in CLASSIFIER_HEADS)), None)
     return cls, overrides if head is None else {"num_labels": head.shape[0]} | overrides
 
 
 def fit_vocabulary(model: nnx.Module, folder: Path) -> None:
-    """Resizes the vocabulary to that of any embedding which the adapter was saved with."""
-    if hasattr(model, "get_input_embeddings"):
-        table = model.get_input_embeddings()
-        stored = adapter_tensors(folder).get(str(described(table.embedding).name))
-        if stored is not None and stored.shape[0] != table.num_embeddings:
-            resize_token_embeddings(model, stored.shape[0])
-
-
-def _checked(source: Path) -> dict[str, Any]:
-    if not (source / ADAPTER.config).is_file():
-        raise FileNotFoundError(
-            f"{source} has no {ADAPTER.config}. Give a folder that save_lora or PEFT wrote."
+    """Resizes the vocabulary to that of any table which the adapter was saved with."""
+    tensors, tables = adapter_tensors(folder), [s for s in sites_of(model) if s.is_vocabulary]
+    held = [site for site in tables if f"{site.name}.weight" in tensors]
+    size = tensors[f"{held[0].name}.weight"].shape[0] if held else None
+    if size is None or size == held[0].layer.num_embeddings:
+        return
+    resize_token_embeddings(model, size)
+    if lacking := [s.name for s in tables if not any(s.layer is each.layer for each in held)]:
+        warnings.warn(
+            f"{folder} has {size} tokens, but no rows for the added ones in {lacking[0]}, which "
+            "start at the mean. Save it in PEFT with save_embedding_layers=True.",
+            stacklevel=4,
         )
-    config = read_json(source / ADAPTER.config)
-    unsupported = [name for name, value in config.items() if value and name not in _UNDERSTOOD]
-    if config.get("peft_type", "LORA") != "LORA":
-        unsupported = [f"peft_type={config['peft_type']}"]
-    elif config.get("init_lora_weights", True) not in _LEAVE_THE_BASE_ALONE:
-        unsupported = [f"init_lora_weights={config['init_lora_weights']}"]
-    if unsupported:
-        raise ValueError(
-            f"{source} uses {some(unsupported)}, and only plain LoRA is supported. Merge it with "
-            "PEFT's merge_and_unload, and load the result."
-        )
-    if not isinstance(config.get("r"), int) or config["r"] < 1:
-        raise ValueError(
-            f"{source / ADAPTER.config} must give the rank as r, but has {config.get('r')!r}."
-        )
-    return config
-
-
-def _matched(
-    model: nnx.Module, stored: dict[str, Tensor], source: Path
-) -> list[tuple[StoredParameter, Tensor]]:
-    """Each parameter that the file fills, with the tensor to fill it from."""
-    tensors = dict(stored)
-    for alias, own in (model.tied_names() if hasattr(model, "tied_names") else {}).items():
-        if (tensor := tensors.pop(alias, None)) is not None:
-            held = tensors.get(own) or stored_tensors(model)[own]
-            if not np.array_equal(tensor.read().astype(held.dtype), held.read()):
-                raise ValueError(
-                    f"{source} holds an {alias!r} that differs from the {own!r} it is tied to."
-                )
-    matched = []
-    for parameter in stored_parameters(model):
-        if (tensor := tensors.pop(name := parameter.name, None)) is not None:
-            check_tensor(name, tensor, parameter.stored_shape, _SHAPE_CURE)
-            matched.append((parameter, tensor))
-        elif name.endswith((".lora_A.weight", ".lora_B.weight")):
-            raise ValueError(f"{source} lacks {name!r}. Save the adapter again.")
-    if tensors:
-        raise ValueError(f"{source} holds {some(tensors)}, which nothing in this model takes.")
-    return matched

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -22,6 +22,7 @@ from jaxshard.text import some
 from jaxshard.trees import named_variables
 from jaxshard.weights.adapters import adapter_tensors, fit_vocabulary, for_adapter, load_lora
 from jaxshard.weights.configs import build_config, settle, with_image_size
+from jaxshard.weights.generation_settings import restore_generation_settings
 from jaxshard.weights.hub import HUB_OPTIONS
 from jaxshard.weights.matching import match_tensors, stored_dtype
 from jaxshard.weights.parameters import load_all, stored_parameters
@@ -47,6 +48,7 @@ def from_pretrained(
     vocab_multiple: int = 128,
     rules: Rules | None = None,
     rngs: nnx.Rngs | None = None,
+    ignore_tensors: Sequence[str] | str = (),
     **more: Any,
 ) -> Any:
     """Loads a checkpoint slice by slice into its shards, and returns the model in eval mode.
@@ -66,6 +68,7 @@ def from_pretrained(
         vocab_multiple: The vocabulary is padded to a multiple of this, in memory only.
         rules: Maps logical axes, or the standard mesh axes, to your mesh's axes.
         rngs: Seeds dropout and any new head; by default `nnx.Rngs(0)`.
+        ignore_tensors: Globs for stored tensors to leave out, such as "v_head.*".
         **more: Hub options (`revision`, `token`, `cache_dir`, `subfolder`, `local_files_only`)
             and config overrides, such as `num_labels=3`.
     """
@@ -95,7 +98,8 @@ def from_pretrained(
     if config.to_dict() != unsettled:
         model = _abstract(build)
     resized = "image_size" in more or "image_size" in (more.get("vision_config") or ())
-    tensors = match_tensors(model, found.tensors, resized, relabelled="num_labels" in more)
+    relabelled = "num_labels" in more
+    tensors = match_tensors(model, found.tensors, resized, relabelled, ignore=ignore_tensors)
     stored = stored_dtype(tensors, model.float32_parts)
     if param_dtype is None and stored != model.param_dtype:
         options["param_dtype"] = stored
@@ -115,6 +119,7 @@ def from_pretrained(
     model.origin.folder = found.folder and found.folder.absolute()
     if resized:
         model.origin.files = with_image_size(found.files, model)
+    restore_generation_settings(model, found.config, more)
     if found.adapter is not None:
         fit_vocabulary(model, found.adapter)
         load_lora(model, found.adapter, rngs=rngs)

@@ -9,15 +9,14 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxshard.formats import orbax_format, weight_files
+from jaxshard.formats import orbax_format, peft_format, weight_files
 from jaxshard.formats.json_files import read_json
 from jaxshard.formats.tensors import Tensor
 from jaxshard.models.registry import check_supported
 from jaxshard.paths import local_path
 from jaxshard.weights import foreign, hub, staging
 
-CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
-ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+CONFIG, ADAPTER_CONFIG, ADAPTER_WEIGHTS = "config.json", peft_format.CONFIG, peft_format.WEIGHTS
 TOKENIZER_FILES = (
     "added_tokens.json",
     "chat_template.*",
@@ -79,6 +78,12 @@ class Source:
             return place.model(overrides or {}, layout)
         adapter = place.fetch_first(ADAPTER_WEIGHTS)
         base = place if (place.folder / CONFIG).is_file() else place.base_of_adapter()
+        if base.config().get("quantization_config"):
+            raise ValueError(
+                f"{source} is an adapter for {base.repository or base.folder}, which is quantised. "
+                "Load the unquantised base model with js.from_pretrained, then call "
+                f"js.load_lora(model, {str(source)!r})."
+            )
         model = base.model(overrides or {}, layout)
         files = with_other_files(model.files, read_files(place.folder, COMPANIONS))
         return dataclasses.replace(model, files=files, adapter=adapter, is_standard=False)
@@ -139,10 +144,10 @@ class _Place:
         return self.folder
 
     def base_of_adapter(self) -> "_Place":
-        config = read_json(self.folder / ADAPTER_CONFIG)
+        config = peft_format.read_config(self.folder)
         options = self.hub_options | {"subfolder": None, "revision": config.get("revision")}
         cure = "Load the base model, then call js.load_lora(model, folder)."
-        if not isinstance(base := config.get("base_model_name_or_path"), str) or not base:
+        if not (base := config.get("base_model_name_or_path")):
             raise ValueError(f"The adapter in {self.folder} does not name its base model. {cure}")
         try:
             return _Place.of(base, options)
@@ -151,9 +156,12 @@ class _Place:
                 f"{self.folder} is an adapter, and its base model is missing. {error} Or: {cure}"
             ) from None
 
+    def config(self) -> dict[str, Any]:
+        return read_json(self.folder / CONFIG) if (self.folder / CONFIG).is_file() else {}
+
     def model(self, overrides: Mapping[str, Any], layout: str | None) -> Source:
         folder, name = self.folder, self.repository or str(self.file or self.folder)
-        config = read_json(folder / CONFIG) if (folder / CONFIG).is_file() else {}
+        config = self.config()
         files, ranks = read_files(folder, COMPANIONS), foreign.rank_files(self.file or folder)
         read: Callable[[], dict[str, Tensor]] = functools.cache(self.tensors)
         # Another library's weights show only in their names, and then decide the config.
@@ -184,6 +192,15 @@ class _Place:
         if not all((self.folder / name).exists() for name in weight_files.files_of(path)):
             self.fetch([*map(glob.escape, weight_files.files_of(path))])
         return weight_files.read(path)
+
+
+def adapter_folder(source: str | os.PathLike, **hub_options: Any) -> Path:
+    """Where an adapter's files lie, once they are fetched."""
+    if unknown := hub_options.keys() - hub.HUB_OPTIONS:
+        raise TypeError(f"{min(unknown)!r} is no option. There are {', '.join(hub.HUB_OPTIONS)}.")
+    place = _Place.of(source, hub_options)
+    peft_format.read_config(place.folder)  # before the weights are fetched
+    return place.fetch_first(ADAPTER_WEIGHTS)
 
 
 def read_files(folder: Path, patterns: tuple[str, ...]) -> dict[str, bytes]:

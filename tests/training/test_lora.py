@@ -12,123 +12,17 @@ from tests.support import (
     DROPOUT,
     assert_close,
     loss_and_grads,
-    mesh_of,
-    oracle,
     shard_shapes,
     text_batch,
     tiny,
 )
-from tests.support.vision import pixels
+from tests.support.adapters import UNEVEN, with_lora
 
 IDS = {"input_ids": np.maximum(text_batch()["input_ids"], 1)}
-UNEVEN = {
-    "num_attention_heads": 6,
-    "hidden_size": 24,
-    "intermediate_size": 21,
-    "num_hidden_layers": 3,
-}
-
-
-def with_lora(model, **options):
-    """Adapters that change the output, and that are alike on every mesh."""
-    js.add_lora(model, **{"rank": 2, "alpha": 6, "rngs": nnx.Rngs(0)} | options)
-    ups = {name: up for name, up in js.state_dict(model).items() if ".lora_B." in name}
-    drawn = {name: np.random.default_rng(0).normal(size=up.shape) / 5 for name, up in ups.items()}
-    js.load_state_dict(model, drawn, strict=False)
-    return model
 
 
 def logits(model, batch=IDS):
     return nnx.jit(lambda model: model(**batch).logits)(model)
-
-
-def peft_with_noise(model, **options):
-    import copy
-
-    import peft
-
-    wrapped = peft.get_peft_model(
-        copy.deepcopy(model), peft.LoraConfig(r=2, lora_alpha=6, **options)
-    )
-    for parameter in wrapped.parameters():
-        if parameter.requires_grad:
-            parameter.data.normal_(0, 0.2)
-    return wrapped.eval()
-
-
-@pytest.mark.oracle
-@pytest.mark.parametrize(
-    ("architecture", "config", "options", "mesh"),
-    [
-        (
-            "GPT2LMHeadModel",
-            {},
-            {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True},
-            "data=2,pipeline=2",
-        ),
-        (
-            "Qwen2ForCausalLM",
-            UNEVEN,
-            {"target_modules": "all-linear", "use_rslora": True},
-            "fsdp=2,tensor=4",
-        ),
-    ],
-)
-def test_peft_adapters_load_and_train(architecture, config, options, mesh, tmp_path):
-    base, folder = oracle.checkpoint(architecture, **config)
-    theirs = peft_with_noise(base, **options)
-    theirs.save_pretrained(tmp_path)
-    model = js.from_pretrained(folder, mesh=mesh_of(mesh))
-    js.load_lora(model, tmp_path)
-    loss, grads = oracle.loss_and_grads(theirs, text_batch())
-    grads = {
-        n.removeprefix("base_model.model.").replace(".default", ""): g for n, g in grads.items()
-    }
-    assert_close(
-        loss_and_grads(model, text_batch(), wrt=nnx.LoRAParam, microbatches=2), (loss, grads)
-    )
-
-
-@pytest.mark.oracle
-def test_a_peft_classifier_with_some_layers_adapted(tmp_path):
-    base, folder = oracle.checkpoint("Qwen2ForSequenceClassification", num_labels=3, pad_token_id=0)
-    theirs = peft_with_noise(base, task_type="SEQ_CLS", layers_to_transform=[1])
-    theirs.save_pretrained(tmp_path)
-    model = js.from_pretrained(folder)
-    js.load_lora(model, tmp_path)
-    assert_close(logits(model), oracle.numpy(oracle.call(theirs, IDS).logits))
-
-
-@pytest.mark.oracle
-@pytest.mark.parametrize(
-    ("architecture", "config", "targets"),
-    [
-        ("GPT2LMHeadModel", {}, ["c_attn", "mlp.c_proj", "lm_head"]),
-        ("Qwen2ForSequenceClassification", {"num_labels": 3, "pad_token_id": 0}, ["q_proj"]),
-        ("SiglipForImageClassification", {}, None),
-        ("SamModel", {}, ["qkv", "q_proj"]),
-    ],
-)
-def test_peft_opens_our_adapters(architecture, config, targets, tmp_path, recwarn):
-    import copy
-
-    import peft
-
-    base, folder = oracle.checkpoint(architecture, **config)
-    model = with_lora(js.from_pretrained(folder), targets=targets)
-    for name in ("score", "classifier"):
-        if hasattr(model, name):
-            assert isinstance(getattr(model, name).kernel, nnx.LoRAParam)
-            getattr(model, name).kernel[...] *= 2
-    js.save_lora(model, tmp_path)
-    batch = {"Sam": {"pixel_values": pixels(1, 20)}, "Sig": {"pixel_values": pixels(2, 14)}}.get(
-        architecture[:3], IDS
-    )
-    found, before = model(**batch)[0], oracle.numpy(oracle.call(base, batch)[0])
-    theirs = peft.PeftModel.from_pretrained(copy.deepcopy(base), tmp_path)
-    assert_close(found, oracle.numpy(oracle.call(theirs, batch)[0]))
-    assert not np.allclose(found, before, rtol=0.01)
-    assert not [warning for warning in recwarn if "missing" in str(warning.message)]
 
 
 @pytest.mark.each_jax
@@ -148,9 +42,8 @@ def test_adapters_are_sharded_like_their_layers_and_alone_have_state():
 
 def test_adapter_dropout_does_not_depend_on_the_mesh():
     def run(mesh, microbatches):
-        model = with_lora(
-            tiny("Qwen2ForCausalLM", mesh, UNEVEN), targets=["o_proj", "lm_head"], dropout=0.3
-        )
+        options = {"targets": ["o_proj", "lm_head"], "dropout": 0.3, "use_dora": True}
+        model = with_lora(tiny("Qwen2ForCausalLM", mesh, UNEVEN), **options)
         model.train()
         return loss_and_grads(model, text_batch(), wrt=nnx.LoRAParam, microbatches=microbatches)
 
@@ -183,14 +76,15 @@ def test_merging_saving_and_switching_off(tmp_path):
 @pytest.mark.each_jax
 def test_a_dpo_step_on_a_pipeline():
     model = tiny(mesh="data=2,pipeline=2")
-    js.add_lora(model, rank=4, alpha=8, targets=["c_attn"], rngs=nnx.Rngs(0))
+    whole = ["h.1.ln_2", "wte", "lm_head"]
+    js.add_lora(model, rank=4, alpha=8, targets=["c_attn"], modules_to_save=whole, rngs=nnx.Rngs(0))
     optimizer = js.place(nnx.Optimizer(model, optax.adam(0.02), wrt=nnx.LoRAParam), model.mesh)
 
     def dpo(output, part):
         chosen, rejected = (output.token_log_probs.sum(1) - part["extra"]).reshape(-1, 2).T
         return -jax.nn.log_sigmoid(0.1 * (chosen - rejected)).sum(), len(chosen)
 
-    @nnx.jit
+    @nnx.jit(donate_argnums=(0, 1))
     def step(model, optimizer, batch):
         reference = js.without_lora(model)(**batch).token_log_probs.sum(1)
         options = {"microbatches": 4, "rows_together": 2, "loss_fn": dpo, "wrt": nnx.LoRAParam}
@@ -232,6 +126,7 @@ def test_whole_modules_survive_saving_twice(tmp_path):
     model = with_lora(tiny(config=DROPOUT), targets="c_fc", modules_to_save=["ln_1", "ln_f"])
     trained = js.state_dict(nnx.state(model, nnx.LoRAParam))
     assert len(trained) == 4 + 6
+    base = logits(js.without_lora(model))
     nnx.update(model, jax.tree.map(lambda value: value + 1, nnx.state(model, nnx.LoRAParam)))
     expected = js.state_dict(model)
     for _ in range(2):
@@ -240,13 +135,13 @@ def test_whole_modules_survive_saving_twice(tmp_path):
         js.load_lora(model, tmp_path)
     assert_close(js.state_dict(model), expected, 0)
     model.train()
-    assert_close(*(logits(js.without_lora(model)) for _ in range(2)), 0)
+    assert_close(logits(js.without_lora(model)), base, 0)
 
 
 def test_bad_targets_and_folders(tmp_path):
     model = tiny()
     for targets, message in (
-        (["q_proj"], "'q_proj'. There are c_attn, c_fc, c_proj, lm_head"),
+        (["q_proj"], "'q_proj'.* There are c_attn, c_fc, c_proj, lm_head, wpe, wte"),
         (["h.2.attn.c_attn"], "No linear layer is called 'h.2"),
     ):
         with pytest.raises(ValueError, match=message):
@@ -257,14 +152,62 @@ def test_bad_targets_and_folders(tmp_path):
     with pytest.raises(ValueError, match="which Qwen2ForCausalLM does not have"):
         js.load_lora(tiny("Qwen2ForCausalLM"), tmp_path)
     config = json.loads((tmp_path / "adapter_config.json").read_text())
-    (tmp_path / "adapter_config.json").write_text(json.dumps(config | {"use_dora": True}))
-    with pytest.raises(ValueError, match="use_dora"):
-        js.load_lora(tiny(), tmp_path)
+    plain = tiny()
+    for change, message in (
+        ({"lora_bias": True}, "uses 'lora_bias'"),
+        ({"use_dora": True}, "lacks .*lora_magnitude_vector"),
+        ({"lora_alpha": None}, "lora_alpha = None, which must be"),
+        ({"use_rslora": "false"}, "use_rslora = 'false', which must be"),
+        ({"modules_to_save": "ln_f"}, "modules_to_save = 'ln_f', which must be"),
+        ({"lora_dropout": 2}, "2 in lora_dropout"),
+        ({"rank_pattern": {"c_fc": 10**9}}, "give it rank 1000000000"),
+        ({"alpha_pattern": {"(": 1}}, "no regular expression"),
+        ({"trainable_token_indices": [101]}, "the vocabulary has 101 tokens"),
+    ):
+        (tmp_path / "adapter_config.json").write_text(json.dumps(config | change))
+        with pytest.raises(ValueError, match=message):
+            js.load_lora(plain, tmp_path)
+    assert not nnx.state(plain, nnx.LoRAParam)
+    with pytest.raises(ValueError, match="lm_head is a target.*trainable_token_indices"):
+        with_lora(plain, targets=["lm_head"], trainable_token_indices=[3])
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config | {"later": 1}))
+    with pytest.warns(UserWarning, match="'later'.*ignored"):
+        js.load_lora(plain, tmp_path)
+
+
+def test_an_adapter_for_a_quantised_base_names_the_cure(tmp_path):
+    js.save_lora(with_lora(model := tiny(), targets="c_fc"), tmp_path / "adapter")
+    model.config.quantization_config = {"quant_method": "bitsandbytes", "load_in_4bit": True}
+    model.config.save_pretrained(tmp_path / "4bit")
+    path = tmp_path / "adapter" / "adapter_config.json"
+    base = {"base_model_name_or_path": str(tmp_path / "4bit")}
+    path.write_text(json.dumps(json.loads(path.read_text()) | base))
+    with pytest.raises(ValueError, match="unquantised base model.*js.load_lora"):
+        js.from_pretrained(path.parent)
+    js.load_lora(full := tiny(), path.parent)
+    assert_close(js.state_dict(full), js.state_dict(model), 0)
+
+
+def test_checkpoints_keep_the_base_model_s_values(tmp_path):
+    def adapted(tokens=(3, 4)):
+        options = {"modules_to_save": ["ln_f"], "trainable_token_indices": tokens}
+        return with_lora(tiny(), targets="c_fc", **options)
+
+    model, other = adapted(), adapted()
+    model.model.norm.scale[...] *= 2
+    other.model.norm.original_scale[...] *= 3
+    with js.Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(1, model)
+        checkpoints.restore(other)
+        with pytest.raises(ValueError, match=r"trainable_token_indices was \[3, 4\]"):
+            checkpoints.restore(adapted((3, 5)))
+    assert (other.model.norm.scale[...] == 2).all()
+    assert (js.without_lora(other).model.norm.scale[...] == 1).all()
 
 
 def test_adapters_stay_float32_over_a_narrow_base():
     model = tiny(param_dtype=jnp.bfloat16)
-    js.add_lora(model, rank=2, alpha=2, targets="c_fc", rngs=nnx.Rngs(0))
+    js.add_lora(model, rank=2, alpha=2, targets="c_fc", use_dora=True, rngs=nnx.Rngs(0))
     _, grads = nnx.eval_shape(
         lambda model: js.value_and_grad(
             model, IDS | {"labels": IDS["input_ids"]}, wrt=nnx.LoRAParam

@@ -14,7 +14,8 @@ from huggingface_hub import constants
 import jaxshard as js
 from jaxshard.weights.convert import convert, export
 from jaxshard.weights.source import Source
-from tests.support import assert_close
+from tests.support import assert_close, tiny
+from tests.support.adapters import with_lora
 
 COMMIT = "c" * 40
 REFUSALS = {"gated": (403, "GatedRepo"), "misspelt": (404, "RepoNotFound")}
@@ -81,6 +82,13 @@ def test_only_what_is_needed_is_fetched_and_then_opens_offline(hub, saved, tmp_p
     assert_close(js.state_dict(js.from_pretrained("a/b")), saved[1], 0)
     with pytest.raises(FileNotFoundError, match="not in the cache.*network and HF_HUB_OFFLINE"):
         js.from_pretrained("a/other")
+
+
+def test_an_adapter_by_its_hub_id(hub, tmp_path):
+    js.save_lora(model := with_lora(tiny(), targets="c_fc"), tmp_path / "adapter")
+    hub.files = {path.name: path.read_bytes() for path in (tmp_path / "adapter").iterdir()}
+    js.load_lora(other := tiny(), "a/b", revision="main")
+    assert_close(js.state_dict(other), js.state_dict(model), 0)
 
 
 def test_an_old_repository_falls_back_to_its_bin(hub):

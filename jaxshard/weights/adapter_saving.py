@@ -1,0 +1,158 @@
+"""Writing a model's adapters as a PEFT folder."""
+
+import os
+import statistics
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from flax import nnx
+
+from jaxshard.description import described
+from jaxshard.formats import peft_format, safetensors_format
+from jaxshard.formats.json_files import json_bytes
+from jaxshard.formats.tensors import Tensor
+from jaxshard.layers.lora import Original
+from jaxshard.models.base import PretrainedModel
+from jaxshard.models.naming import InputsFirst
+from jaxshard.models.registry import architecture_of
+from jaxshard.paths import local_path
+from jaxshard.training.lora import merge_sites
+from jaxshard.training.lora_sites import Site, adapted, is_named, sites_of, tied_ends
+from jaxshard.training.lora_tokens import with_tokens
+from jaxshard.training.lora_whole import WholeParam, aliases, variables_of_type
+from jaxshard.weights.folders import ADAPTER, write_folder
+from jaxshard.weights.parameters import StoredParameter, stored_parameters
+
+
+def save_lora(model: nnx.Module, folder: str | os.PathLike, *, overwrite: bool = False) -> None:
+    """Writes the adapters as PEFT does, with what trains beside them and any resized embedding.
+
+    With several processes all must call this, and the first one writes.
+    """
+    if not (sites := adapted(model)):
+        raise ValueError("The model has no adapters. Call js.add_lora, or use js.save_pretrained.")
+    if 0 < len(_also_whole(model)) < len(sites):  # PEFT has no adapter inside a saved module
+        model = nnx.clone(model)
+        merge_sites(model, _also_whole(model))
+    modules = _saved_modules(model)
+    tensors = {peft_format.PREFIX + name: t for name, t in _tensors(model, modules).items()}
+
+    def write(new: Path, tensors: Mapping[str, Tensor]) -> None:
+        safetensors_format.write_file(new / ADAPTER.weights[0], tensors)
+
+    files = {ADAPTER.config: json_bytes(_config(model, modules))}
+    write_folder(local_path(folder), ADAPTER, files, tensors, write, overwrite)
+
+
+def _also_whole(model: nnx.Module) -> list[Site]:
+    return [site for site in adapted(model) if isinstance(site.weight, WholeParam)]
+
+
+def _by_every_name(model: nnx.Module) -> dict[str, StoredParameter]:
+    own = {parameter.name: parameter for parameter in stored_parameters(model)}
+    return own | {alias: own[name] for alias, name in aliases(model).items() if name in own}
+
+
+def _saved_modules(model: nnx.Module) -> list[str]:
+    """The innermost modules that hold the weights which train whole, and no frozen one."""
+    parameters = _by_every_name(model)
+    frozen = [name for name, p in parameters.items() if type(p.variable) is nnx.Param]
+    whole = [name for name, p in parameters.items() if isinstance(p.variable, WholeParam)]
+    owners = {name.rpartition(".")[0] for name in whole} - {""}
+    owners -= {s.name for s in sites_of(model) if s.adapter or (s.looks_up and not s.is_called)}
+    owners = {owner for owner in owners if not any(_inside(name, [owner]) for name in frozen)}
+    return sorted(owner for owner in owners if not _inside(owner, owners))
+
+
+def _inside(name: str, modules: Collection[str]) -> bool:
+    return name.startswith(tuple(f"{module}." for module in modules))
+
+
+def _tensors(model: nnx.Module, modules: list[str]) -> dict[str, Tensor]:
+    """PEFT moves the weights of a module that it wraps down a level."""
+    wrappers = {site.name: "base_layer" for site in adapted(model)}
+    wrappers |= {site.name: "token_adapter.base_layer" for site in with_tokens(model)}
+
+    def wrapped(name: str, wrappers: Mapping[str, str]) -> str:
+        module = next((module for module in wrappers if _inside(name, [module])), None)
+        return name if module is None else f"{module}.{wrappers[module]}{name.removeprefix(module)}"
+
+    tensors, others = {}, aliases(model)
+    unread = {
+        f"{site.name}.weight" for site in sites_of(model) if site.looks_up and not site.is_called
+    }
+    for name, parameter in _by_every_name(model).items():
+        variable = parameter.variable
+        if _inside(name, modules) or peft_format.module_of(name) != name:
+            tensors[name] = parameter.tensor()
+        elif name in others or (name in unread and isinstance(variable, WholeParam)):
+            continue
+        elif isinstance(variable, nnx.LoRAParam) or _differs_from_its_source(variable):
+            tensors[wrapped(name, wrappers)] = parameter.tensor()
+    for _, _, original, name in variables_of_type(model, Original):
+        if _differs_from_its_source(original) and (_inside(name, modules) or name in unread):
+            key = wrapped(name, dict.fromkeys(modules, "original_module"))
+            tensors[key] = StoredParameter(name, original).tensor()
+    return tensors
+
+
+def _differs_from_its_source(variable: nnx.Variable) -> bool:
+    return described(variable).resized or described(variable).from_adapter
+
+
+def _config(model: nnx.Module, modules: list[str]) -> dict[str, Any]:
+    sites, parameters = adapted(model), _by_every_name(model)
+    ranks = {site.name: site.adapter.down.shape[-1] for site in sites}
+    alphas = {site.name: _plain(site.adapter.scale * ranks[site.name]) for site in sites}
+    rank, alpha = statistics.mode(ranks.values()), statistics.mode(alphas.values())
+    parts = [name.split(".") for name in parameters if peft_format.module_of(name) == name]
+    every_module = {".".join(words[:end]) for words in parts for end in range(1, len(words))}
+    task, table = getattr(model, "peft_task", None), getattr(model, "table", {})
+    auto_mapping = {"base_model_class": architecture_of(model), "parent_library": "transformers"}
+    return {
+        "peft_type": "LORA",
+        "task_type": task,
+        "auto_mapping": auto_mapping if isinstance(model, PretrainedModel) and not task else None,
+        "base_model_name_or_path": getattr(getattr(model, "origin", None), "name", None),
+        "r": rank,
+        "lora_alpha": alpha,
+        "rank_pattern": {f"^{name}": own for name, own in ranks.items() if own != rank},
+        "alpha_pattern": {f"^{name}": own for name, own in alphas.items() if own != alpha},
+        "lora_dropout": max(site.adapter.dropout.rate for site in sites),
+        "use_dora": sites[0].adapter.magnitude is not None,
+        "init_lora_weights": True,
+        "target_modules": _shortened(ranks, every_module),
+        "modules_to_save": _shortened(modules, every_module) or None,
+        "ensure_weight_tying": any({a.name, b.name} <= {*modules} for a, b in tied_ends(model)),
+        "trainable_token_indices": {s.name: s.layer.tokens.ids for s in with_tokens(model)} or None,
+        "fan_in_fan_out": any(isinstance(path, InputsFirst) for path in table.values()),
+        "bias": _biases(parameters, modules, ranks),
+        "inference_mode": True,
+    }
+
+
+def _plain(number: float) -> float:
+    number = round(number, 9)
+    return int(number) if number == int(number) else number
+
+
+def _shortened(names: Collection[str], every_module: Collection[str]) -> list[str]:
+    """The last words of the names, if those pick out the same modules."""
+    endings = {name.rpartition(".")[2] for name in names}
+    exact = {module for module in every_module if is_named(module, [*endings])} == {*names}
+    return sorted(endings if exact and not any(map(str.isdecimal, endings)) else names)
+
+
+def _biases(
+    parameters: dict[str, StoredParameter], modules: list[str], targets: Collection[str]
+) -> str:
+    trained = [
+        name
+        for name, parameter in parameters.items()
+        if name.endswith(".bias") and isinstance(parameter.variable, WholeParam)
+        if not _inside(name, modules)
+    ]
+    if not trained:
+        return "none"
+    return "lora_only" if all(_inside(name, targets) for name in trained) else "all"
