@@ -118,6 +118,7 @@ class Attention(Layer):
         keys: jax.Array | None = None,
         values: jax.Array | None = None,
         position_ids: Any = None,
+        rotary_length: Any = None,
         segment_ids: Any = None,
         causal: bool | None = None,
         scale: Any = None,
@@ -142,6 +143,8 @@ class Attention(Layer):
             query_bias: Makes a bias from the projected `[batch, length, heads, head_dim]` queries.
             cache: The past keys and values, which also hold the mask. It is returned second.
             position_ids: For rotary embeddings. By default they follow from the mask.
+            rotary_length: `[batch]`, what dynamic rotary embeddings stretch to. By default, the
+                largest position here plus one.
             causal, scale, window: Override the layer's own. The last two may be traced, which is
                 how the layers of a stack differ.
         """
@@ -161,7 +164,8 @@ class Attention(Layer):
         if self.rotary is not None:
             if position_ids is None:
                 position_ids = positions_from(hidden.shape[1], key_mask, segment_ids)
-            q, k = self.rotary(position_ids, q, k)
+            stretch = {} if rotary_length is None else {"length": rotary_length}
+            q, k = self.rotary(position_ids, q, k, **stretch)
         implementation, order = "reference" if output_attentions else self.implementation, None
         if cache is not None:
             k, v, cache = cache.extended(k, v, self.layout)

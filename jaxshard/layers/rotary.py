@@ -9,7 +9,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-ROPE_TYPES = ("default", "linear", "yarn", "llama3")
+ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3")
+
+
+@dataclasses.dataclass(frozen=True)
+class Growth:
+    """Dynamic NTK scaling: past the trained context, the base grows with the input's length."""
+
+    theta: float
+    factor: float
+    context: int
+
+    def __call__(self, frequencies: np.ndarray, length: jax.Array) -> jax.Array:
+        width = 2 * frequencies.size
+        stretch = self.factor * length.astype(jnp.float32) / self.context - (self.factor - 1)
+        base = float(self.theta) * stretch ** (width / max(width - 2, 1))
+        grown = 1 / base ** _exponents(width).reshape(frequencies.shape)
+        return jnp.where(length > self.context, grown, frequencies)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,6 +34,7 @@ class Rotary:
 
     frequencies: tuple[float, ...] = dataclasses.field(repr=False)
     gain: float = 1.0
+    growth: Growth | None = None
 
     @classmethod
     def build(cls, head_dim: int, parameters: Mapping[str, Any] | None = None) -> "Rotary":
@@ -36,11 +53,13 @@ class Rotary:
             raise ValueError(f"Rotary embeddings need an even head size, not {head_dim}.")
         theta = rope.get("rope_theta", 10_000.0)
         # In float32, as the checkpoints were trained: far positions magnify the last bit.
-        exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
-        frequencies = 1 / (float(theta) ** exponents.astype(np.float64)).astype(np.float32)
+        frequencies = 1 / (float(theta) ** _exponents(head_dim).astype("d")).astype(np.float32)
         if kind == "default":
             return cls(tuple(frequencies.tolist()))
         try:
+            if kind == "dynamic":
+                growth = Growth(theta, rope["factor"], rope["original_max_position_embeddings"])
+                return cls(tuple(frequencies.tolist()), growth=growth)
             slowed = _slowed_share(kind, rope, frequencies, theta)
             stretched = frequencies * (1 - slowed) + frequencies / rope["factor"] * slowed
         except KeyError as missing:
@@ -49,9 +68,17 @@ class Rotary:
             ) from None
         return cls(tuple(stretched.tolist()), _yarn_gain(rope) if kind == "yarn" else 1.0)
 
-    def __call__(self, positions: jax.Array, *arrays: jax.Array) -> tuple[jax.Array, ...]:
-        """Rotates `[batch, length, heads, head_dim]` arrays to `[batch, length]` positions."""
-        frequencies = np.array(self.frequencies, np.float32).reshape(1, 1, 1, -1)
+    def __call__(
+        self, positions: jax.Array, *arrays: jax.Array, length: jax.Array | None = None
+    ) -> tuple[jax.Array, ...]:
+        """Rotates `[batch, length, heads, head_dim]` arrays to `[batch, length]` positions.
+
+        `length`, for each row, is what a dynamic type stretches to; by default, all the positions.
+        """
+        frequencies: Any = np.array(self.frequencies, np.float32).reshape(1, 1, 1, -1)
+        if self.growth is not None:
+            length = positions.max() + 1 if length is None else length
+            frequencies = self.growth(frequencies, jnp.reshape(length, (-1, 1, 1, 1)))
         angles = positions[:, :, None, None].astype(jnp.float32) * frequencies
         # The barrier keeps the compiler from working the sines out again for every head.
         cos, sin = jax.lax.optimization_barrier(
@@ -63,6 +90,10 @@ class Rotary:
             return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x.dtype)
 
         return tuple(map(rotate, arrays))
+
+
+def _exponents(head_dim: int) -> np.ndarray:
+    return np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
 
 
 def _slowed_share(kind: str, rope: dict[str, Any], frequencies: np.ndarray, theta: float) -> Any:

@@ -35,6 +35,11 @@ class DecoderModel(SingleStack):
     def decoder(self) -> "Decoder":
         raise NotImplementedError
 
+    @property
+    def is_causal(self) -> bool:
+        """False if the config lets each token see the later ones too, as some embedders do."""
+        return bool(getattr(self.config, "is_causal", True))
+
     def init_cache(self, batch_size: int, capacity: int) -> KVCache:
         """An empty cache with room for `capacity` tokens a row, padding included.
 
@@ -47,7 +52,7 @@ class DecoderModel(SingleStack):
         if cache is not None:
             return self._prepare_cached(cache, wanted, arguments)
         inputs = text_inputs(self.config, self.decoder.max_positions, **arguments)
-        return inputs._replace(wanted=wanted)
+        return inputs._replace(wanted=wanted, for_layers=self.decoder.of_whole_batch(inputs))
 
     def _prepare_cached(self, cache: KVCache, wanted: Any, arguments: dict[str, Any]) -> TextInputs:
         if not isinstance(cache, KVCache):
@@ -80,12 +85,21 @@ class DecoderModel(SingleStack):
 
     def extend(self, inputs: TextInputs) -> tuple[jax.Array, KVCache, Sums]:
         """The stack's output for new tokens, the cache with them in it, and the layers' sums."""
+        stack, arguments = self.get_stack(), self.decoder.of_whole_batch(inputs)
+        if not self.is_causal:
+            if "window" in dict(stack.per_layer):
+                raise ValueError(
+                    "With is_causal=False a sliding window needs whole sequences, so there is no "
+                    "cache and no generate. Load with is_causal=True or use_sliding_window=False."
+                )
+            arguments["causal"] = False
         return run_cached(
-            self.get_stack(),
+            stack,
             self.embed(inputs),
             inputs.cache,
             inputs.key_mask,
             position_ids=inputs.position_ids,
+            **arguments,
         )
 
     def embed(self, inputs: TextInputs) -> Hidden:
@@ -100,9 +114,10 @@ class DecoderModel(SingleStack):
     def layer_arguments(self, inputs: TextInputs) -> dict[str, Any]:
         return {
             "attention_mask": inputs.key_mask if inputs.bias is None else inputs.bias,
-            "causal": inputs.bias is None or inputs.bias.shape[2] == 1,
+            "causal": self.is_causal and (inputs.bias is None or inputs.bias.shape[2] == 1),
             "position_ids": inputs.position_ids,
             "segment_ids": inputs.segment_ids,
+            **(inputs.for_layers or {}),
         }
 
     def head(self, hidden: Hidden, inputs: TextInputs, by_layer: ByLayer = NOT_GATHERED) -> Any:
@@ -142,6 +157,10 @@ class Decoder(DecoderModel):
     def max_positions(self) -> int | None:
         """The size of the position table, if the family has one."""
         return None
+
+    def of_whole_batch(self, inputs: TextInputs) -> dict[str, Any]:
+        """Arguments of the layers, by row, that must be worked out before the batch is cut."""
+        return {}
 
     def embed(self, inputs: TextInputs) -> Hidden:
         return inputs.embedded(self.token_embedding)

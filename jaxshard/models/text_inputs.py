@@ -27,6 +27,7 @@ class TextInputs(NamedTuple):
     for_head: Any = None  # whatever else a head has worked out from the arguments
     wanted: Any = None
     cache: Any = None
+    for_layers: Any = None  # from the decoder's `of_whole_batch`
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -11,12 +11,36 @@ from huggingface_hub.errors import StrictDataclassError
 
 from jaxshard.annotations import Config
 from jaxshard.errors import UnknownOptionError
-from jaxshard.formats.json_files import json_bytes
+from jaxshard.formats.json_files import check_types, json_bytes
 from jaxshard.models.base import PretrainedModel
 from jaxshard.models.registry import families_in
 
 _ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_parameters")
-_OPTIONAL_KEYS = ("classifier_dropout", "head_dim")  # read by some models, declared by no config
+_NUMBER = int | float
+# Read by some models, but not declared by their configs, so transformers checks no type.
+_OPTIONAL_KEYS = {
+    **dict.fromkeys(("classifier_dropout", "hidden_dropout"), _NUMBER | None),
+    **dict.fromkeys(("is_causal", "token_classification_bias"), bool),
+    "head_dim": int | None,
+}
+_UNDECLARED_KEYS = {
+    **_OPTIONAL_KEYS,
+    **dict.fromkeys(("is_gated_act", "scale_decoder_outputs", "separate_head"), bool),
+    **dict.fromkeys(("output_attentions", "tie_word_embeddings"), bool | None),
+    **dict.fromkeys(("decoder_start_token_id", "num_labels"), int | None),
+    **dict.fromkeys(("rope_parameters", "rope_scaling"), dict | None),
+    "dense_act_fn": str,
+    "original_max_position_embeddings": _NUMBER,
+    "rope_theta": _NUMBER | None,
+}
+_IN_ROPE = {
+    **dict.fromkeys(("rope_type", "type"), str | None),
+    **dict.fromkeys(("rope_theta", "factor", "attention_factor"), _NUMBER | None),
+    **dict.fromkeys(("beta_fast", "beta_slow", "mscale", "mscale_all_dim"), _NUMBER | None),
+    **dict.fromkeys(("low_freq_factor", "high_freq_factor"), _NUMBER | None),
+    "original_max_position_embeddings": _NUMBER | None,
+    "truncate": bool,
+}
 _WINDOW_KEYS = ("num_hidden_layers", "use_sliding_window", "sliding_window", "max_window_layers")
 _LARGEST = {
     r"^n(um)?_.*layers?$|_depth$|heads?$|num_multimask": 2**12,
@@ -36,11 +60,24 @@ def overridden(content: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict
     return _overridden(content, _construct(content), overrides) if overrides else dict(content)
 
 
+def _check_fields(content: Mapping[str, Any]) -> None:
+    if content.get("per_layer_config"):
+        raise ValueError(
+            "The config has a per_layer_config, but all layers are built from the same fields. "
+            "Remove it from config.json."
+        )
+    check_types(content, _UNDECLARED_KEYS, "The config")
+    _check_sizes(content)
+    for key, value in content.items():
+        if isinstance(value, Mapping) and key.endswith("_config"):
+            _check_fields(value)
+        elif isinstance(value, Mapping) and key in _ROPE_KEYS:
+            check_types(value, _IN_ROPE, f"The config's {key}")
+
+
 def _check_sizes(content: Mapping[str, Any]) -> None:
     """Tables are built from these before any weight is seen."""
     for key, value in content.items():
-        if isinstance(value, Mapping) and key.endswith("_config"):
-            _check_sizes(value)
         limit = next((most for words, most in _LARGEST.items() if re.search(words, key)), None)
         if limit is not None and type(value) is int and value > limit:
             raise ValueError(
@@ -54,7 +91,7 @@ def _check_sizes(content: Mapping[str, Any]) -> None:
 def _construct(content: Mapping[str, Any]) -> Any:
     from transformers import CONFIG_MAPPING  # slow to import
 
-    _check_sizes(content)
+    _check_fields(content)
     try:
         return CONFIG_MAPPING[content["model_type"]].from_dict(copy.deepcopy(dict(content)))
     except (StrictDataclassError, KeyError, TypeError, AttributeError) as error:

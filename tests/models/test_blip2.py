@@ -19,6 +19,7 @@ from tests.support.vision import QUERIES, pixels
 pytestmark = pytest.mark.oracle
 
 OPT, T5 = ("OPTForCausalLM", {}), ("T5ForConditionalGeneration", FLAN)
+ODD_QFORMER = {"num_hidden_layers": 3, "pad_token_id": int(prompts()["input_ids"][0, -1])}
 QWEN2 = ("Qwen2ForCausalLM", {"tie_word_embeddings": True})
 WANTED = {"output_hidden_states": True, "output_attentions": True}
 
@@ -73,7 +74,7 @@ def test_logits_tokens_and_export(text, mesh, beams, tmp_path):
 
 @pytest.mark.parametrize(("matching", "mesh"), [(True, "tensor=2"), (False, "data=2")])
 def test_retrieval(matching, mesh, tmp_path):
-    theirs, folder = oracle.checkpoint(RETRIEVAL, qformer={"num_hidden_layers": 3})
+    theirs, folder = oracle.checkpoint(RETRIEVAL, qformer=ODD_QFORMER)
     model = js.from_pretrained(folder, mesh=mesh_of(mesh))
     batch, head = prompts(), {"use_image_text_matching_head": matching}
 
@@ -96,7 +97,7 @@ def test_retrieval(matching, mesh, tmp_path):
 
 
 def test_the_towers_alone_and_their_exports(tmp_path):
-    theirs, folder = oracle.checkpoint(RETRIEVAL, qformer={"num_hidden_layers": 3})
+    theirs, folder = oracle.checkpoint(RETRIEVAL, qformer=ODD_QFORMER)
     random = np.random.default_rng(0)
     reading = {
         "query_embeds": random.normal(size=(2, 5, 16)),

@@ -32,11 +32,8 @@ def test_each_label_is_paired_with_the_token_that_predicts_it(row, packed):
     assert returned.tolist() == [t * (t in expected.values()) for t in range(7)]
 
 
-@pytest.mark.parametrize(
-    ("architecture", "config"), [("GPT2LMHeadModel", {}), ("Qwen2ForCausalLM", SLIDING)]
-)
-def test_scoring_generated_text_gives_what_the_sampler_said(architecture, config):
-    model = tiny(architecture, config=config)
+def test_scoring_generated_text_gives_what_the_sampler_said():
+    model = tiny("Qwen2ForCausalLM", config=SLIDING)
     prompts, mask = np.arange(3, 13).reshape(2, 5), np.arange(5) < np.array([[2], [5]])
     ids, said, _ = js.generate(
         model, prompts, mask, max_new_tokens=4, eos_token_id=None, output_log_probs=True

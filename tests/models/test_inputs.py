@@ -124,13 +124,10 @@ def test_empty_rows_and_batches_have_finite_gradients(architecture):
 @pytest.mark.parametrize(
     ("architecture", "overrides", "message"),
     [
-        ("GPT2Model", {"add_cross_attention": True}, "add_cross_attention"),
         ("GPT2Model", {"activation_function": "xielu"}, "xielu"),
         ("GPT2Model", {"n_head": 5}, "5 heads do not divide the hidden size 32"),
         ("GPT2DoubleHeadsModel", {}, "GPT2DoubleHeadsModel.*js.GPT2LMHeadModel"),
-        ("Qwen2Model", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "'dynamic'"),
-        ("Qwen2Model", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ("Qwen2Model", {"layer_types": ["chunked_attention"] * 2}, "chunked_attention"),
+        ("Qwen2Model", {"rope_parameters": {"rope_type": "proportional"}}, "'proportional'"),
     ],
 )
 def test_unsupported_switch_is_refused_by_name(architecture, overrides, message):
@@ -146,3 +143,10 @@ def test_a_jitted_function_may_close_over_its_batch(architecture):
     bad = batch | {"labels": batch["labels"] - 1000}
     with pytest.raises(ValueError, match="labels holds -"):
         jax.eval_shape(lambda model: model(**bad), model)
+
+
+def test_a_window_to_both_sides_has_no_cache():
+    window = {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1}
+    model = abstract_model(config_for("Qwen2ForCausalLM", is_causal=False, **window))
+    with pytest.raises(ValueError, match="is_causal=False a sliding window"):
+        jax.eval_shape(lambda model: model(IDS, cache=model.init_cache(1, 8)), model)

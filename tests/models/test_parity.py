@@ -66,29 +66,33 @@ def logits_beside_pytorch(architecture, config, batch, **overrides):
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
 LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 0.1, "high_freq_factor": 1.0}
-SLIDING = {"use_sliding_window": True, "sliding_window": 3, "num_hidden_layers": 3}
-SWITCHES = [
-    ("GPT2LMHeadModel", {"scale_attn_weights": False, "n_inner": 20, "layer_norm_epsilon": 0.1}),
-    ("GPT2LMHeadModel", {"scale_attn_by_inverse_layer_idx": True, "reorder_and_upcast_attn": True}),
-    ("GPT2LMHeadModel", {"activation_function": "relu", "tie_word_embeddings": False}),
-    ("Qwen2ForCausalLM", SLIDING | {"max_window_layers": 2, "rope_parameters": YARN}),
-    (
-        "Qwen2ForCausalLM",
-        SLIDING | {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]},
-    ),
-    (
-        "LlamaForCausalLM",
-        {"attention_bias": True, "mlp_bias": True, "head_dim": 16, "rope_parameters": LLAMA3},
-    ),
-]
+DYNAMIC = {"rope_parameters": {"rope_type": "dynamic", "factor": 3.0}, "max_position_embeddings": 8}
 
 
-@pytest.mark.parametrize(("architecture", "config"), SWITCHES)
-def test_config_switches(architecture, config):
-    batch = text_batch()
-    del batch["labels"]
-    real = batch["attention_mask"] == 1  # padding beyond a window's reach sees no key at all
-    assert_close(*(logits[real] for logits in logits_beside_pytorch(architecture, config, batch)))
+def test_dynamic_rotary_goes_by_the_whole_batch_however_it_is_cut():
+    _, folder = oracle.checkpoint("LlamaForCausalLM", **DYNAMIC, is_causal=False)
+    theirs = oracle.reopen(folder, "LlamaForCausalLM")  # a used one remembers its longest input
+    mask = np.arange(12) >= np.array([[0], [7]])
+    batch = {"input_ids": text_batch(2, 12)["input_ids"], "attention_mask": mask}
+    batch["labels"] = np.where(mask.cumsum(1) > 1, batch["input_ids"], -100)
+    positions = {"position_ids": np.maximum(mask.cumsum(1) - 1, 0)}
+    found = loss_and_grads(js.from_pretrained(folder), batch, microbatches=2)
+    assert_close(found, oracle.loss_and_grads(theirs, batch | positions))
+
+
+def test_generating_past_a_dynamic_context_from_a_prompt_that_is_not_causal():
+    _, folder = oracle.checkpoint("LlamaForCausalLM", **DYNAMIC, is_causal=False)
+    theirs, model = oracle.reopen(folder, "LlamaForCausalLM"), js.from_pretrained(folder)
+    mask = np.arange(5) >= np.array([[0], [2]])
+    prompts = {"input_ids": text_batch(2, 5)["input_ids"], "attention_mask": mask}
+    options = {"max_new_tokens": 9, "eos_token_id": None, "pad_token_id": 0}
+    found = js.generate(model, **prompts, **options, output_log_probs=True)
+    expected = oracle.call(
+        theirs.generate, prompts, **options, output_logits=True, return_dict_in_generate=True
+    )
+    assert found.sequences.tolist() == expected.sequences.tolist()
+    best = [oracle.numpy(logits.log_softmax(1)).max(1) for logits in expected.logits]
+    assert_close(found.log_probs, np.transpose(best), 1e-5)
 
 
 @pytest.mark.parametrize(

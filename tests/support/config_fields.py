@@ -58,7 +58,7 @@ class Audit:
         refused: Each, added alone, makes loading raise a ValueError that names it.
         elsewhere: Globs for fields that other tests cover, each with where.
         outputs: The fields of the output that are compared.
-        gradients: Compares the loss and its gradients in their place, which compiles for longer.
+        gradients: Compares the loss and its gradients in their place, and an export's loss.
     """
 
     architecture: str
@@ -90,7 +90,12 @@ class Audit:
 
         ours = self._load(folder, self.fields)
         if self.gradients:
-            oracle.assert_same_gradients(loss_and_grads(ours, self.batch), expected)
+            rotates = hasattr(theirs.config, "rope_parameters")  # a key's bias then has a gradient
+            compare = assert_close if rotates else oracle.assert_same_gradients
+            compare(loss_and_grads(ours, self.batch), expected)
+            js.save_pretrained(ours, folder / "export")
+            reopened = oracle.reopen(folder / "export", self.architecture)
+            assert_close(self._results(reopened)[0], expected[0])
         else:
             found = jax.jit(lambda model: [model(**self.batch)[name] for name in self.outputs])
             assert_close(found(ours), expected)

@@ -16,6 +16,7 @@ from jaxshard.layers.base import LayerOptions, Normal
 from jaxshard.layers.positions import split_mask
 from jaxshard.models.base import ModelOptions, PretrainedModel
 from jaxshard.models.blip2.table import OTHER_PARTS, QFORMER
+from jaxshard.models.config_checks import refuse_is_causal
 from jaxshard.models.naming import label_weights
 from jaxshard.models.outputs import ByLayer, PooledOutput
 from jaxshard.models.samples import Sampler
@@ -102,6 +103,7 @@ class Blip2QFormerModel(PretrainedModel):
         config, rngs = self.config, options["rngs"]
         if (kind := getattr(config, "position_embedding_type", "absolute")) != "absolute":
             raise ValueError(f"position_embedding_type={kind!r} is not supported, only 'absolute'.")
+        refuse_is_causal(config, True)
         depth, every = config.num_hidden_layers, config.cross_attention_frequency
         check_count("cross_attention_frequency", every)
 

@@ -15,6 +15,7 @@ from jaxshard.layers import MLP, Attention, Conv, LayerNorm, LayerStack, Transfo
 from jaxshard.layers.base import LayerOptions, Normal
 from jaxshard.models.base import ModelOptions, SingleStack, switch
 from jaxshard.models.blip2.table import OTHER_PARTS, VISION
+from jaxshard.models.config_checks import refuse_is_causal
 from jaxshard.models.naming import label_weights
 from jaxshard.models.outputs import NOT_GATHERED, ByLayer, PooledOutput
 
@@ -68,6 +69,7 @@ class Blip2VisionModel(SingleStack):
     def __init__(self, config: Config, **options: Unpack[ModelOptions]) -> None:
         super().__init__(config, **options)
         config, rngs = self.config, options["rngs"]
+        refuse_is_causal(config, True)
         width, depth, shared = config.hidden_size, config.num_hidden_layers, self.options(rngs)
         sides = zip(pair(config.image_size), pair(config.patch_size), strict=True)
         self.grid = tuple(side // patch for side, patch in sides)

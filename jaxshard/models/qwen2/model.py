@@ -2,6 +2,7 @@
 
 from typing import Any, Unpack
 
+import jax.numpy as jnp
 from flax import nnx
 
 from jaxshard.annotations import Config
@@ -12,6 +13,7 @@ from jaxshard.models.decoder import Decoder
 from jaxshard.models.decoder_heads import CausalLM, SequenceClassifier, TokenClassifier
 from jaxshard.models.naming import label_weights
 from jaxshard.models.qwen2.table import BUFFERS, TABLE
+from jaxshard.models.text_inputs import TextInputs
 
 _NO_WINDOW = 2**30
 
@@ -66,8 +68,10 @@ class Qwen2Model(Decoder):
         return {}
 
     def per_layer(self) -> dict[str, list[int]]:
-        kinds = self.config.layer_types
-        windows = {"full_attention": _NO_WINDOW, "sliding_attention": self.config.sliding_window}
+        kinds, window = self.config.layer_types, self.config.sliding_window
+        if window is not None and not self.is_causal:
+            window += 1  # to both sides, transformers does not count the query itself
+        windows = {"full_attention": _NO_WINDOW, "sliding_attention": window}
         for kind in kinds:
             if windows.get(kind) is None:
                 raise ValueError(
@@ -76,11 +80,21 @@ class Qwen2Model(Decoder):
                 )
         return {"window": [windows[kind] for kind in kinds]} if "sliding_attention" in kinds else {}
 
+    def of_whole_batch(self, inputs: TextInputs) -> dict[str, Any]:
+        if self.config.rope_parameters.get("rope_type") != "dynamic":
+            return {}
+        return {"rotary_length": jnp.full(inputs.shape[0], inputs.position_ids.max() + 1)}
+
 
 def _rope_parameters(config: Config) -> dict[str, Any]:
     rope = dict(config.rope_parameters)
-    if rope.get("rope_type") == "yarn" and rope.get("factor") is None:
-        rope["factor"] = config.max_position_embeddings / rope["original_max_position_embeddings"]
+    kind, trained = rope.get("rope_type"), "original_max_position_embeddings"
+    if kind == "dynamic":  # transformers reads no other length for this type
+        rope[trained] = config.max_position_embeddings
+    elif hasattr(config, trained):  # beside rope_parameters, it overrides the one inside
+        rope[trained] = getattr(config, trained)
+    if kind == "yarn" and rope.get("factor") is None:
+        rope["factor"] = config.max_position_embeddings / rope[trained]
     return rope
 
 

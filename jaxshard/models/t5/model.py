@@ -12,6 +12,7 @@ from jaxshard.layers.contract import Sums
 from jaxshard.layers.decoding import empty_cache, run_cached
 from jaxshard.layers.outputs import Output
 from jaxshard.models.base import ModelOptions, Wanted
+from jaxshard.models.config_checks import refuse_is_causal
 from jaxshard.models.language_head import LanguageHead
 from jaxshard.models.naming import label_weights
 from jaxshard.models.outputs import BaseModelOutput, ByLayer, Layers
@@ -65,6 +66,7 @@ class T5ForConditionalGeneration(LanguageHead):
 
     def __init__(self, config: Config, **options: Unpack[ModelOptions]) -> None:
         super().__init__(config, **options)
+        refuse_is_causal(config, True, False, None)
         shared, init = self.options(options["rngs"]), Normal(config.initializer_factor)
         self.token_embedding = VocabParallelEmbedding(
             config.vocab_size,
