@@ -1,5 +1,8 @@
 """What the same mathematics is written differently for, by the device that runs it."""
 
+import math
+import os
+import sys
 from typing import Any, NamedTuple
 
 import jax
@@ -32,6 +35,13 @@ _CPU = Traits(
 
 def traits_of(platform: str) -> Traits:
     return _CPU if platform == "cpu" else Traits()
+
+
+def host_memory() -> float:
+    """The bytes that this machine's CPU devices share. Windows does not say."""
+    if sys.platform == "win32":
+        return math.inf
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def memory_of(device: Any) -> float:

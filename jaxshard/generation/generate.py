@@ -1,22 +1,26 @@
 """`generate`."""
 
 import itertools
-import secrets
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.experimental import multihost_utils
 
 from jaxshard.annotations import EmbedsLike, IdsLike, MaskLike
 from jaxshard.generation import loop
-from jaxshard.generation.options import Options
-from jaxshard.generation.prompts import bucket, left_padded
+from jaxshard.generation.bans import Bans
+from jaxshard.generation.options import Options, listed
+from jaxshard.generation.processors import Processors
+from jaxshard.generation.prompts import bucket, left_padded, row_bucket, with_rows
 from jaxshard.generation.requests import Request, language_model_of, request_for, take_inputs
 from jaxshard.generation.sampling import Filters
 from jaxshard.generation.searches import BeamSearch, Sampler
-from jaxshard.layers.decoding import cast_once
+from jaxshard.generation.seeds import key_data
+from jaxshard.generation.stop_strings import StopStrings
+from jaxshard.layers.decoding import cast_once, check_cache_fits
+from jaxshard.models.generation_config import new_config
+from jaxshard.models.text_inputs import TextInputs
 from jaxshard.padding import round_up
 from jaxshard.trees import eval_view
 
@@ -37,7 +41,10 @@ def generate(
     attention_mask: MaskLike | None = None,
     *,
     inputs_embeds: EmbedsLike | None = None,
-    seed: int | jax.Array | None = None,
+    generation_config: Any = None,
+    logits_processor: Callable[..., Any] | Sequence[Callable[..., Any]] | None = None,
+    tokenizer: Any = None,
+    seed: int | Sequence[int] | np.ndarray | jax.Array | None = None,
     output_log_probs: bool = False,
     streamer: Any = None,
     **options: Any,
@@ -50,33 +57,48 @@ def generate(
 
     Args:
         inputs_embeds: In place of ids. Only the new tokens are then returned.
-        seed: An integer or a key that makes sampling repeatable; by default a fresh one.
+        generation_config: A transformers `GenerationConfig`, over the model's own.
+        logits_processor: One or several JAX functions of `(input_ids, scores)` that return new
+            scores. `input_ids` has a fixed width: the newest token is last, and the padding in
+            front is the vocabulary's size.
+        tokenizer: For `stop_strings`.
+        seed: An integer or a key that makes sampling repeatable, or one for each prompt; by
+            default a fresh one.
         output_log_probs: Returns a `Generated`, with each new token's log-probability.
         streamer: Gets `put(ids)` with the prompt and with each step's tokens, then `end()`.
-        **options: Under transformers' names, over the checkpoint's generation_config.json:
+        **options: Under transformers' names, over both generation configs:
             `max_new_tokens`, `min_new_tokens`, `do_sample`, `temperature`, `top_k`, `top_p`,
-            `min_p`, `repetition_penalty`, `num_beams`, `length_penalty`, `early_stopping`,
-            `num_return_sequences`, `eos_token_id` (one or several) and `pad_token_id`.
+            `min_p`, `repetition_penalty`, `no_repeat_ngram_size`, `bad_words_ids`,
+            `suppress_tokens`, `begin_suppress_tokens`, `stop_strings`, `num_beams`,
+            `length_penalty`, `early_stopping`, `num_return_sequences`, `eos_token_id` (one or
+            several) and `pad_token_id`.
     """
     own_inputs, model = take_inputs(model, options), eval_view(model)
     language_model = language_model_of(model)
-    chosen = Options.of(model, options)
-    request = request_for(model, chosen, input_ids, attention_mask, inputs_embeds, **own_inputs)
-    prompts, prefix, _ = request
-    fewest, most = chosen.new_tokens(prefix.shape[1] or prompts.shape[1])
-    _check_positions(language_model, int(prompts.key_mask.sum(1).max()), most)
+    chosen = Options.of(model, options, generation_config)
     if streamer is not None and chosen.num_beams > 1:
         raise ValueError("Beam search knows no token until it ends, so it cannot stream.")
-    search = _search(chosen, Filters.of(chosen, fewest), most, seed)
-    if streamer is not None:
-        streamer.put(prefix)
+    request = request_for(model, chosen, input_ids, attention_mask, inputs_embeds, **own_inputs)
+    prompts, prefix, _ = request
+    _, most = lengths = chosen.new_tokens(prefix.shape[1] or prompts.shape[1])
+    _check_positions(language_model, int(prompts.key_mask.sum(1).max()), most)
+    count = len(prefix)
+    if not listed(logits_processor):  # which may hold something for each row
+        count = row_bucket(count, language_model.layout.size("batch"))
+    request = _bucketed(request, count)
+    check_cache_fits(
+        language_model.get_stack(),
+        count * chosen.rows_per_prompt,
+        bucket(request.prompts.shape[1] + bucket(most)),
+        f"Lower max_new_tokens={most}, or generate fewer rows or beams at a time.",
+    )
+    filters = _filters(
+        language_model, chosen, request.prompts, lengths, logits_processor, tokenizer
+    )
+    search = _search(chosen, filters, request, most, seed)
     progress = _run(language_model, search, request, most, streamer)
-    if progress.broken:
-        raise FloatingPointError(
-            f"The logits became NaN at new token {progress.step}. Check the weights, or compute in "
-            "bfloat16 or float32."
-        )
-    rows, scores = jax.device_get(search.result(progress.search))
+    _check_outcome(progress)
+    rows, scores = search.result(progress.search)
     length = rows.lengths.max()
     sequences = np.hstack([prefix.repeat(chosen.num_return_sequences, 0), rows.tokens[:, :length]])
     if output_log_probs or chosen.return_dict_in_generate:
@@ -96,30 +118,65 @@ def _check_positions(model: Any, longest: int, new_tokens: int) -> None:
         )
 
 
-def _search(options: Options, filters: Filters, new_tokens: int, seed: Any) -> Sampler | BeamSearch:
-    filler = np.int32(options.filler)
+def _check_outcome(progress: loop.Progress) -> None:
+    if progress.broken:
+        raise FloatingPointError(
+            f"The logits became NaN at new token {progress.step}. Check the weights, or compute in "
+            "bfloat16 or float32."
+        )
+    if progress.stuck:
+        raise ValueError(
+            f"A row had nothing to choose for new token {progress.step}: every token was banned, "
+            "or logits_processor returned NaN. Leave at least one token a finite score."
+        )
+
+
+def _bucketed(request: Request, rows: int) -> Request:
+    prompts, source = left_padded(request.prompts), request.source and left_padded(request.source)
+    return Request(with_rows(prompts, rows), request.prefix, with_rows(source, rows))
+
+
+def _filters(
+    model: Any,
+    options: Options,
+    prompts: TextInputs,
+    lengths: tuple[int, int],
+    processors: Any,
+    tokenizer: Any,
+) -> Filters:
+    (fewest, most), (count, width) = lengths, prompts.shape
+    size = model.get_output_embeddings().num_embeddings
+    rows, length = count * options.rows_per_prompt, width + bucket(most)
+    readers: dict[str, Any] = {
+        "bans": Bans.of(options, size),
+        "processors": Processors.of(processors, rows, length, size),
+        "stop_strings": StopStrings.of(listed(options.stop_strings), tokenizer, size),
+    }
+    if any(readers.values()):
+        ids = size if prompts.input_ids is None else np.minimum(prompts.input_ids, size)
+        readers["prompts"] = np.where(prompts.key_mask, ids, size).astype(np.int32)
+    return Filters.of(options, fewest)._replace(**readers)
+
+
+def _search(
+    options: Options, filters: Filters, request: Request, new_tokens: int, seed: Any
+) -> Sampler | BeamSearch:
+    filler, count = np.int32(options.filler), len(request.prefix)
     if options.num_beams > 1:
         return BeamSearch(
             filters,
             filler,
             options.num_beams,
             options.num_return_sequences,
-            options.length_penalty,
+            np.float32(options.length_penalty),
             options.early_stopping,
             np.int32(new_tokens),
+            np.int32(count),
         )
-    if not options.do_sample:
-        return Sampler(filters, filler, None, 1)
-    if seed is None:
-        seed = np.int32(secrets.randbits(31))
-        seed = int(multihost_utils.broadcast_one_to_all(seed) if jax.process_count() > 1 else seed)
-    is_number = np.ndim(seed) == 0 and not jax.dtypes.issubdtype(
-        jnp.result_type(seed), jax.dtypes.prng_key
-    )
-    key = jax.random.key(seed) if is_number else seed
-    return Sampler(
-        filters, filler, np.asarray(jax.random.key_data(key)), options.num_return_sequences
-    )
+    key = key_data(seed, count) if options.do_sample else None
+    if key is not None and key.ndim > 1:
+        key = with_rows(key, request.prompts.shape[0])
+    return Sampler(filters, filler, key, options.num_return_sequences, np.int32(count))
 
 
 def _capacities(width: int, new_tokens: int, multiple: int) -> list[int]:
@@ -133,25 +190,26 @@ def _capacities(width: int, new_tokens: int, multiple: int) -> list[int]:
 def _run(
     model: Any, search: Any, request: Request, new_tokens: int, streamer: Any
 ) -> loop.Progress:
-    prompts, source = left_padded(request.prompts), request.source and left_padded(request.source)
-    model, width = cast_once(model), prompts.shape[1]
+    (prompts, prefix, source), model = request, cast_once(model)
+    model.generation_config = new_config({})  # already read; other settings need no other program
+    width = prompts.shape[1]
     first, *later = _capacities(width, new_tokens, model.layout.size("layers"))
+    if streamer is not None:
+        streamer.put(prefix)
     progress = loop.prefill(model, search, prompts, source, first, bucket(new_tokens))
     # A cache is full once it has seen this many new tokens: the last is not fed back.
     larger = {size - width + 1: then for size, then in itertools.pairwise([first, *later])}
     stops = [*(count for count in larger if count < new_tokens), new_tokens]
-    decode, done = None, 1
+    decode, done = loop.decoder_for(model, search), 1
     for until in stops if streamer is None else range(1, new_tokens + 1):
-        going = search.unfinished(progress.search) if decode is None else True
-        if until > 1 and going:
+        if until > 1:
+            if not progress.going:
+                break
             if done in larger:
                 progress = progress._replace(cache=progress.cache.grown(larger[done], model.layout))
-            decode = decode or loop.decoder_for(model, search)
-            (progress, going), done = decode(progress, np.int32(until)), until
-        if streamer is not None and not progress.broken:
-            streamer.put(np.asarray(search.result(progress.search)[0].tokens)[:, until - 1])
-        if not going:
-            break
+            progress, done = decode(progress, np.int32(until)), until
+        if streamer is not None and not (progress.broken or progress.stuck):
+            streamer.put(search.result(progress.search)[0].tokens[:, until - 1])
     if streamer is not None:
         streamer.end()
     return progress

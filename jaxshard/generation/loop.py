@@ -1,6 +1,7 @@
 """The compiled parts of generation: the prompt in one pass, then one loop over tokens."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,9 +10,10 @@ from flax import nnx
 
 from jaxshard.layers.cache import KVCache
 from jaxshard.layers.decoding import empty_cache
+from jaxshard.layers.programs import compiled_for, jit_recent
 from jaxshard.models.base import changing_state
 from jaxshard.models.text_inputs import TextInputs
-from jaxshard.trees import hide_static, jit_arrays, show_static
+from jaxshard.trees import Static
 
 
 class Progress(NamedTuple):
@@ -19,7 +21,9 @@ class Progress(NamedTuple):
     tokens: jax.Array  # chosen, and not yet in the cache
     cache: KVCache
     step: jax.Array  # tokens chosen so far
-    broken: jax.Array  # whether any logit has been NaN
+    broken: jax.Array  # whether the model's last logits held a NaN
+    stuck: jax.Array  # whether the filters left a row no token to choose
+    going: jax.Array  # whether there is more to do
     state: nnx.State  # what the model's calls have changed in it
 
 
@@ -30,19 +34,21 @@ def _next_logits(model: Any, inputs: TextInputs) -> tuple[jax.Array, KVCache]:
     return model.layout.constrain(logits[:, 0], "batch"), cache
 
 
-def _choose(model: Any, search: Any, before: Progress, logits: jax.Array) -> Progress:
-    state, tokens, rows = search.advance(before.search, logits, before.step)
-    cache = before.cache
+def _choose(
+    model: Any, search: Any, state: Any, step: jax.Array, logits: jax.Array, cache: KVCache
+) -> Progress:
+    state, tokens, rows, stuck = search.advance(state, logits, step)
     if rows is not None:  # a prompt's beams all remember the same source, so that need not move
         cache = cache._replace(memory=None).select_rows(rows)._replace(memory=cache.memory)
-    broken = before.broken | jnp.isnan(logits).any()
-    after = Progress(state, tokens, cache, before.step + 1, broken, nnx.State({}))
+    broken = jnp.isnan(logits).any()
+    going = search.unfinished(state) & ~broken & ~stuck
+    after = Progress(state, tokens, cache, step + 1, broken, stuck, going, nnx.State({}))
     # All but the cache is small, and every process reads it.
     shared = jax.tree.map(model.layout.constrain, after._replace(cache=None))  # type: ignore[arg-type]
     return shared._replace(cache=cache.pinned(model.layout), state=changing_state(model))
 
 
-@jit_arrays
+@jit_recent
 def prefill(
     model: Any, search: Any, prompt: TextInputs, source: TextInputs | None, capacity: int, room: int
 ) -> Progress:
@@ -64,39 +70,28 @@ def prefill(
             cache.select_rows(rows),
         )
     state = search.start(len(logits), room, seen)
-    start = Progress(
-        state,
-        jnp.zeros(len(logits), jnp.int32),
-        cache,
-        jnp.int32(0),
-        jnp.array(False),
-        nnx.State({}),
-    )
-    return _choose(model, search, start, logits)
+    return _choose(model, search, state, jnp.int32(0), logits, cache)
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
-def _decode(
-    structure: Any, leaves: list[jax.Array], progress: Progress, until: jax.Array
-) -> tuple[Progress, jax.Array]:
-    _, search = show_static(jax.tree.unflatten(structure, leaves))
+def _decode(model: Any, search: Any, shapes: Any, progress: Progress, until: Any) -> Progress:
+    def step(now: Progress) -> Progress:
+        own = jax.tree.map(lambda leaf: leaf, model)  # variables change only in their own trace
+        nnx.update(own, now.state)
+        tokens = now.tokens[:, None]
+        inputs = TextInputs(tokens, key_mask=jnp.ones(tokens.shape, bool), cache=now.cache)
+        return _choose(own, search, now.search, now.step, *_next_logits(own, inputs))
 
-    def going(progress: Progress) -> jax.Array:
-        return search.unfinished(progress.search) & ~progress.broken
-
-    def step(progress: Progress) -> Progress:
-        model, _ = show_static(jax.tree.unflatten(structure, leaves))
-        nnx.update(model, progress.state)
-        tokens = progress.tokens[:, None]
-        inputs = TextInputs(tokens, key_mask=jnp.ones(tokens.shape, bool), cache=progress.cache)
-        logits, cache = _next_logits(model, inputs)
-        return _choose(model, search, progress._replace(cache=cache), logits)
-
-    progress = jax.lax.while_loop(lambda now: going(now) & (now.step < until), step, progress)
-    return progress, going(progress)
+    return jax.lax.while_loop(lambda now: now.going & (now.step < until), step, progress)
 
 
-def decoder_for(model: Any, search: Any) -> Any:
-    """`decode(progress, until)`, which returns the progress and whether any row is unfinished."""
-    leaves, structure = jax.tree.flatten(hide_static((model, search)))  # once, not at each token
-    return functools.partial(_decode, structure, leaves)
+def decoder_for(model: Any, search: Any) -> Callable[[Progress, Any], Progress]:
+    """`decode(progress, until)`, which uses up `progress`."""
+
+    @functools.cache  # so that a streamer does not flatten the model at each token
+    def program(shapes: tuple[tuple[int, ...], ...]) -> Callable[..., Progress]:
+        return compiled_for(_decode, model, search, Static(shapes))
+
+    def decode(progress: Progress, until: Any) -> Progress:
+        return program(tuple(leaf.shape for leaf in jax.tree.leaves(progress)))(progress, until)
+
+    return decode

@@ -1,23 +1,25 @@
-"""Generation options: transformers' names, over the checkpoint's defaults."""
+"""Generation options: transformers' names, over the model's `generation_config`."""
 
 import dataclasses
-import json
+import math
 import warnings
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from jaxshard.models.base import PretrainedModel
+from jaxshard.models.generation_config import plain, setting_names, settings_of
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
-# Options that change nothing here, whatever their value.
-_HARMLESS = (
-    "_from_model_config",
-    "transformers_version",
-    "bos_token_id",
-    "use_cache",
-    "cache_implementation",
+# Options that change no token here, whatever their value.
+_HARMLESS = frozenset(
+    """_from_model_config transformers_version bos_token_id use_cache cache_implementation
+    cache_config max_cache_len compile_config disable_compile continuous_batching_config low_memory
+    prefill_chunk_size remove_invalid_values diversity_penalty prompt_lookup_num_tokens
+    max_matching_ngram_size is_assistant num_assistant_tokens num_assistant_tokens_schedule
+    assistant_confidence_threshold assistant_lookbehind target_lookbehind""".split()  # noqa: SIM905
 )
+_EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states", "output_scores", "output_logits")
+_OTHER_SAMPLING = ("typical_p", "epsilon_cutoff", "eta_cutoff", "top_h")
 # Options that are missing here are off at None, False or 0, but these at 1.
 _OFF_AT_ONE = ("typical_p", "encoder_repetition_penalty", "num_beam_groups", "guidance_scale")
 _DEFAULT_NEW_TOKENS = 20
@@ -35,59 +37,67 @@ class Options:
     top_p: float | None = None
     min_p: float | None = None
     repetition_penalty: float = 1.0
+    no_repeat_ngram_size: int = 0
+    bad_words_ids: list[list[int]] | None = None
+    suppress_tokens: list[int] | None = None
+    begin_suppress_tokens: list[int] | None = None
+    stop_strings: str | list[str] | None = None
     num_beams: int = 1
     length_penalty: float = 1.0
     early_stopping: bool | str = False
     num_return_sequences: int = 1
-    eos_token_id: Any = None
+    eos_token_id: int | list[int] | None = None
     pad_token_id: int | None = None
     decoder_start_token_id: int | None = None
     return_dict_in_generate: bool = False
 
     @classmethod
-    def of(cls, model: PretrainedModel, given: dict[str, Any]) -> "Options":
-        """`given` over generation_config.json, over the config's tokens, over the defaults."""
-        config = getattr(model, "language_model", model).config
-        tokens = {name: getattr(config, name, None) for name in ("eos_token_id", "pad_token_id")}
-        stored = json.loads(model.origin.files.get("generation_config.json", "{}"))
-        merged = (
-            tokens | {name: value for name, value in stored.items() if value is not None} | given
-        )
+    def of(
+        cls, model: PretrainedModel, given: dict[str, Any], generation_config: Any = None
+    ) -> "Options":
+        """`given` over `generation_config`, over the model's, over the defaults."""
+        own = settings_of(model.generation_config)
+        passed = {} if generation_config is None else settings_of(generation_config)
+        given = {name: plain(value) for name, value in given.items()}
+        # As in transformers, a config may carry names of its own, but a call may not.
+        merged = {n: v for n, v in (own | passed).items() if n in setting_names()} | given
+        if given.get("max_length") is not None and "max_new_tokens" not in given:
+            merged["max_new_tokens"] = None
         known = {field.name: field.default for field in dataclasses.fields(cls)}
+        # None switches an option off, which for top_k is not its default.
+        chosen = {n: v for n, v in merged.items() if n in known and (v is not None or n == "top_k")}
+        options = cls(**chosen)
+        # A tiny model's config often keeps its family's end token, which it then never produces.
+        vocab_size = model.text_part().config.vocab_size
+        options._check(vocab_size, vocab_size if "eos_token_id" in given else 2**31)
         for name, value in merged.items():
-            ignorable = name in known or name in _HARMLESS
-            if ignorable or (_is_off(name, value) and (name in stored or _in_transformers(name))):
+            if name in known or options._can_ignore(name, value, name in given):
                 continue
             if name in given:
                 raise ValueError(f"generate does not support {name}. It has {', '.join(known)}.")
             raise ValueError(
-                f"The checkpoint's generation_config.json sets {name}={value!r}, which generate "
-                f"does not support. Pass {name}=None to go without it."
+                f"{'' if name in passed else 'model.'}generation_config sets {name}={value!r}, "
+                f"which generate does not support. Pass {name}=None to go without it."
             )
-        if given.get("max_length") is not None and "max_new_tokens" not in given:
-            merged["max_new_tokens"] = None
-        # None switches an option off, which for top_k is not its default.
-        chosen: Any = {
-            n: v for n, v in merged.items() if n in known and (v is not None or n == "top_k")
-        }
-        options = cls(**chosen)
         unused = [name for name in _SAMPLING if given.get(name) not in (None, 0, known[name])]
         if unused and not options.do_sample:
             warnings.warn(
                 f"{', '.join(unused)} has no effect without do_sample=True.", stacklevel=3
             )
-        # A tiny model's config often keeps its family's end token, which it then never produces.
-        options._check(config.vocab_size if "eos_token_id" in given else 2**31)
         return options
 
     @property
     def end_tokens(self) -> tuple[int, ...]:
-        return () if self.eos_token_id is None else tuple(np.ravel(self.eos_token_id).tolist())
+        return tuple(listed(self.eos_token_id))
 
     @property
     def filler(self) -> int:
         """What follows the end of a row."""
         return (*self.end_tokens, 0)[0] if self.pad_token_id is None else self.pad_token_id
+
+    @property
+    def rows_per_prompt(self) -> int:
+        return max(self.num_beams, self.num_return_sequences)
 
     def new_tokens(self, prompt_length: int) -> tuple[int, int]:
         """The fewest and the most."""
@@ -106,37 +116,69 @@ class Options:
         )
         return max(fewest, 0), most
 
-    def _check(self, vocab_size: int) -> None:
-        def whole(value: Any, least: int, limit: int = 2**31) -> bool:
-            return value is None or (
-                isinstance(value, int | np.integer) and least <= int(value) < limit
-            )
+    def _can_ignore(self, name: str, value: Any, in_call: bool) -> bool:
+        """Whether transformers would answer the same without an option that is missing here."""
+        if name in _HARMLESS:
+            return True
+        if name not in setting_names():
+            return False
+        if value is None or name.endswith("_token_id"):
+            return value is None
+        if value in ([], {}) or (isinstance(value, int | float) and value == (name in _OFF_AT_ONE)):
+            return True
+        if name in _EXTRA_OUTPUTS:
+            return not (self.return_dict_in_generate or in_call)
+        if name in _OTHER_SAMPLING:
+            return not (self.do_sample or in_call)
+        if name == "penalty_alpha":  # contrastive search, which replaces only greedy decoding
+            return self.do_sample or self.num_beams > 1
+        return name == "renormalize_logits" and self.num_beams == 1
 
-        rules = {
-            "max_new_tokens": (whole(self.max_new_tokens, 1), "a whole number from 1"),
-            "min_new_tokens": (whole(self.min_new_tokens, 0), "a whole number from 0"),
-            "num_beams": (whole(self.num_beams, 1), "a whole number from 1"),
-            "num_return_sequences": (whole(self.num_return_sequences, 1), "a whole number from 1"),
-            "top_k": (whole(self.top_k, 0), "a whole number, or 0 for no limit"),
-            "top_p": (0 <= (self.top_p or 0) <= 1, "from 0 to 1"),
-            "min_p": (0 <= (self.min_p or 0) <= 1, "from 0 to 1"),
+    def _check(self, vocab_size: int, end_limit: int) -> None:
+        def whole(least: int, limit: int = 2**31) -> Callable[[Any], bool]:
+            return lambda value: type(value) is int and least <= value < limit
+
+        def number(holds: Callable[[float], bool], matters: bool = True) -> Callable[[Any], bool]:
+            return lambda value: type(value) in (int, float) and (holds(value) or not matters)
+
+        def each(holds: Callable[[Any], bool]) -> Callable[[Any], bool]:
+            return lambda values: isinstance(values, list) and all(map(holds, values))
+
+        sampling, any_id, ids = self.do_sample, whole(-(2**31)), f"ids from 0 to {vocab_size - 1}"
+        flag = (lambda value: value in (True, False), "True or False")
+        count = (whole(1), "a whole number from 1, and below 2**31")
+        size = (whole(0), "a whole number from 0, and below 2**31")
+        share = (number(lambda value: 0 <= value <= 1, sampling), "a number from 0 to 1")
+        rules: dict[str, tuple[Callable[[Any], bool], str]] = {
+            **dict.fromkeys(("do_sample", "return_dict_in_generate"), flag),
+            **dict.fromkeys(("max_new_tokens", "num_beams", "num_return_sequences"), count),
+            **dict.fromkeys(("min_new_tokens", "no_repeat_ngram_size"), size),
+            **dict.fromkeys(("max_length", "min_length", "pad_token_id"), (any_id, "an integer")),
+            **dict.fromkeys(("top_p", "min_p"), share),
+            "top_k": (whole(0) if sampling else any_id, "a whole number, or 0 for no limit"),
             "temperature": (
-                self.temperature > 0 or not self.do_sample,
-                "above 0; do_sample=False is greedy",
+                number(lambda value: value > 0, sampling),
+                "a number above 0; do_sample=False is greedy",
             ),
-            "repetition_penalty": (self.repetition_penalty > 0, "above 0"),
-            "early_stopping": (
-                self.early_stopping in (True, False, "never"),
-                "True, False or 'never'",
+            "repetition_penalty": (number(lambda value: value > 0), "a number above 0"),
+            "length_penalty": (number(math.isfinite), "a number"),
+            "early_stopping": (lambda v: v in (True, False, "never"), "True, False or 'never'"),
+            "eos_token_id": (lambda v: each(whole(0, end_limit))(listed(v)), ids),
+            "decoder_start_token_id": (any_id, "one token id"),
+            "suppress_tokens": (each(any_id), "a list of token ids"),
+            "begin_suppress_tokens": (each(any_id), "a list of token ids"),
+            "bad_words_ids": (
+                each(lambda word: bool(word) and each(whole(0, vocab_size))(word)),
+                f"a list of words, each a list of {ids}",
             ),
-            "eos_token_id": (
-                all(whole(t, 0, vocab_size) for t in self.end_tokens),
-                f"ids from 0 to {vocab_size - 1}",
+            "stop_strings": (
+                lambda value: all(isinstance(text, str) and text for text in listed(value)),
+                "a string that is not empty, or a list of them",
             ),
         }
         for name, (holds, wanted) in rules.items():
-            if not holds:
-                raise ValueError(f"{name}={getattr(self, name)!r} must be {wanted}.")
+            if (value := getattr(self, name)) is not None and not holds(value):
+                raise ValueError(f"{name}={value!r:.80} must be {wanted}.")
         if self.do_sample and self.num_beams > 1:
             raise ValueError(
                 "Beam search does not sample here. Pass do_sample=False, or num_beams=1."
@@ -148,13 +190,6 @@ class Options:
             )
 
 
-def _is_off(name: str, value: Any) -> bool:
-    if value is None or name.endswith("_token_id"):
-        return value is None
-    return isinstance(value, int | float) and value == (name in _OFF_AT_ONE)
-
-
-def _in_transformers(name: str) -> bool:
-    from transformers import GenerationConfig  # slow to import
-
-    return hasattr(GenerationConfig(), name)
+def listed(value: Any) -> list[Any]:
+    """For an option that takes none, one or several."""
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]

@@ -14,13 +14,39 @@ from jaxshard.padding import round_up
 from jaxshard.trees import is_traced
 
 _SMALLEST_BUCKET, _LARGEST_STEP = 16, 512
+ANY = -1  # in front of a pattern that is shorter than its table; it matches anything
 
 
 def bucket(length: int) -> int:
     """The next power of two, and for long inputs the next multiple of 512."""
-    return min(
-        max(_SMALLEST_BUCKET, 1 << (length - 1).bit_length()), round_up(length, _LARGEST_STEP)
-    )
+    return min(max(_SMALLEST_BUCKET, power_of_two(length)), round_up(length, _LARGEST_STEP))
+
+
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+def row_bucket(rows: int, shards: int) -> int:
+    """The next of 1, 2, 4, 8, 12, 16, 24, 32, 48 and so on, for each shard if there are enough.
+
+    The steps are finer than a length's, because an added row costs as much as a real one.
+    """
+    if rows >= shards > 1:
+        return shards * row_bucket(-(-rows // shards), 1)
+    size = power_of_two(rows)
+    return size if size <= 8 else round_up(rows, size // 4)
+
+
+def with_rows(tree: Any, rows: int) -> Any:
+    """Repeats the last row of each array until there are `rows`."""
+    return jax.tree.map(lambda array: array[np.minimum(np.arange(rows), len(array) - 1)], tree)
+
+
+def right_aligned(patterns: list[list[int]]) -> np.ndarray:
+    """A table with a bucket's rows and columns."""
+    length = bucket(max(map(len, patterns)))
+    table = np.array([[ANY] * (length - len(each)) + each for each in patterns], np.int32)
+    return with_rows(table, power_of_two(len(table)))
 
 
 def on_host(value: Any) -> Any:

@@ -18,7 +18,7 @@ class Request(NamedTuple):
 
 
 def language_model_of(model: Any) -> Any:
-    inner = getattr(model, "language_model", model) if isinstance(model, PretrainedModel) else None
+    inner = model.text_part() if isinstance(model, PretrainedModel) else None
     if not isinstance(inner, LanguageHead):
         raise ValueError(f"{type(model).__name__} cannot generate. Load a language model's class.")
     return inner

@@ -1,13 +1,17 @@
 """Choosing tokens: one row at a time, or by beam search. Neither knows the model.
 
 A search has `start`, `advance`, `unfinished` and `result`. `advance` takes a step's logits and
-returns the new state, the tokens to feed next, and the cache rows that they continue.
+returns the new state, the tokens to feed next, the cache rows that they continue, and whether the
+filters left nothing to choose. `result` reads the state on the host.
+
+Only the first `prompts` prompts are real. The others fill a bucket, and count as ended.
 """
 
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxshard.generation.sampling import Filters
@@ -44,32 +48,45 @@ class Sampler(NamedTuple):
 
     filters: Filters
     filler: Any
-    key: Any
+    key: Any  # one, or one for each prompt
     width: int
+    prompts: Any = np.inf
 
     def start(self, rows: int, room: int, seen: Any) -> Any:
-        return Rows.empty((rows,), room, self.filler), jnp.zeros(rows, bool), seen
+        ended = jnp.arange(rows) // self.width >= self.prompts
+        return Rows.empty((rows,), room, self.filler), ended, seen
 
-    def advance(self, state: Any, logits: jax.Array, step: Any) -> tuple[Any, jax.Array, None]:
-        rows, ended, seen = state
-        scores = self.filters(logits, seen, step)
-        if self.key is None:
-            tokens = scores.argmax(1)
-        else:
-            tokens = jax.random.categorical(jax.random.fold_in(self.key, step), scores)
-        tokens = tokens.astype(jnp.int32)
+    def advance(self, state: Any, logits: jax.Array, step: Any) -> tuple[Any, jax.Array, None, Any]:
+        (rows, ended, seen), vocabulary = state, logits.shape[1]
+        scores = self.filters(
+            logits, seen, step, self.filters.history(rows.tokens, step, vocabulary)
+        )
+        tokens = self._draw(scores, step).astype(jnp.int32)
+        # A NaN wins an argmax, so the chosen score tells of that too.
+        possible = jnp.take_along_axis(scores, tokens[:, None], 1)[:, 0] > -jnp.inf
         picked = jnp.take_along_axis(logits, tokens[:, None], 1)[:, 0] - jax.nn.logsumexp(logits, 1)
         longer = rows.appended(
             step, jnp.where(ended, self.filler, tokens), jnp.where(ended, 0, picked)
         )
         rows = longer._replace(lengths=rows.lengths + ~ended)
-        return (rows, ended | self.filters.is_end(tokens), _mark(seen, tokens)), tokens, None
+        ends = self.filters.is_end(tokens) | self.filters.stops(rows.tokens, step + 1, vocabulary)
+        return (rows, ended | ends, _mark(seen, tokens)), tokens, None, ~(possible | ended).all()
+
+    def _draw(self, scores: jax.Array, step: Any) -> jax.Array:
+        def draw(key: jax.Array, scores: jax.Array) -> jax.Array:
+            return jax.random.categorical(jax.random.fold_in(key, step), scores)
+
+        if self.key is None:
+            return scores.argmax(1)
+        if self.key.ndim == 1:
+            return draw(self.key, scores)
+        return jax.vmap(draw)(self.key, scores.reshape(len(self.key), self.width, -1)).ravel()
 
     def unfinished(self, state: Any) -> jax.Array:
-        return _not_all(state[1])
+        return ~state[1].all()
 
     def result(self, state: Any) -> tuple[Rows, None]:
-        return state[0], None
+        return Rows(*(a[: self.prompts * self.width] for a in jax.device_get(state[0]))), None
 
 
 class _Beams(NamedTuple):
@@ -88,20 +105,25 @@ class BeamSearch(NamedTuple):
     filler: Any
     width: int
     returned: int
-    length_penalty: float
+    length_penalty: Any
     early_stopping: bool | str
     max_new_tokens: Any
+    prompts: Any
 
     def start(self, rows: int, room: int, seen: Any) -> _Beams:
         shape = (rows // self.width, self.width)
         blank, none = Rows.empty(shape, room, self.filler), jnp.full(shape, _NEVER, jnp.float32)
+        real = jnp.arange(shape[0]) < self.prompts
         # A prompt's beams are all alike at first, so only one of them may spread.
-        return _Beams(blank, none.at[:, 0].set(0), blank, none, jnp.ones(shape[0], bool), seen)
+        return _Beams(blank, none.at[:, 0].set(0), blank, none, real, seen)
 
-    def advance(self, state: _Beams, logits: jax.Array, step: Any) -> tuple[_Beams, Any, Any]:
+    def advance(self, state: _Beams, logits: jax.Array, step: Any) -> tuple[_Beams, Any, Any, Any]:
         prompts, vocabulary = len(state.open), logits.shape[1]
         log_probs = jax.nn.log_softmax(logits)
-        totals = self.filters(log_probs, state.seen, step) + state.running_scores.reshape(-1, 1)
+        history = self.filters.history(state.running.tokens, step, vocabulary)
+        totals = self.filters(log_probs, state.seen, step, history) + state.running_scores.reshape(
+            -1, 1
+        )
         # Enough candidates that `width` of them go on, however many end.
         count = min(self.width * max(2, 1 + len(self.filters.end_tokens)), self.width * vocabulary)
         scores, flat = lax.top_k(totals.reshape(prompts, -1), count)
@@ -109,8 +131,11 @@ class BeamSearch(NamedTuple):
         picked = jnp.take_along_axis(log_probs.reshape(prompts, -1), flat, 1)
         candidates = _pick(state.running, parents).appended(step, tokens, picked)
         ends = self.filters.is_end(tokens) | (step + 1 >= self.max_new_tokens)
+        ends |= self.filters.stops(candidates.tokens, step + 1, vocabulary)
+        stuck = (jnp.isnan(totals).reshape(prompts, -1).any(1) & state.open).any()
 
         may_end = ends & (jnp.arange(count) < self.width)[None] & state.open[:, None]
+        may_end &= scores > _NEVER / 2  # bans can leave fewer real candidates than beams
         final = jnp.where(may_end, scores / self._penalty(step + 1), _NEVER)
         ended_scores, best = lax.top_k(jnp.concatenate([state.ended_scores, final], 1), self.width)
         pooled = jax.tree.map(lambda *both: jnp.concatenate(both, 1), state.ended, candidates)
@@ -123,31 +148,34 @@ class BeamSearch(NamedTuple):
             running_scores[:, 0], ended_scores[:, -1], step + 1
         )
         state = _Beams(running, running_scores, _pick(pooled, best), ended_scores, is_open, seen)
-        return state, tokens.ravel(), cache_rows
+        return state, tokens.ravel(), cache_rows, stuck
 
     def _penalty(self, length: Any) -> jax.Array:
-        return jnp.float32(length) ** jnp.float32(self.length_penalty)
+        return jnp.float32(length) ** self.length_penalty
 
     def _may_improve(
         self, best_running: jax.Array, worst_ended: jax.Array, length: Any
     ) -> jax.Array:
         if self.early_stopping is True:
             return worst_ended <= _NEVER
-        if self.early_stopping == "never" and self.length_penalty > 0:
-            length = self.max_new_tokens
+        if self.early_stopping == "never":
+            length = jnp.where(self.length_penalty > 0, self.max_new_tokens, length)
         return best_running / self._penalty(length) > worst_ended
 
     def unfinished(self, state: _Beams) -> jax.Array:
         return state.open.any()
 
-    def result(self, state: _Beams) -> tuple[Rows, jax.Array]:
-        best = (state.ended, state.ended_scores)
-        return jax.tree.map(lambda array: lax.collapse(array[:, : self.returned], 0, 2), best)
-
-
-@jax.jit
-def _not_all(flags: jax.Array) -> jax.Array:
-    return ~flags.all()
+    def result(self, state: _Beams) -> tuple[Rows, np.ndarray]:
+        rows, scores = jax.tree.map(
+            lambda array: np.concatenate(array[: self.prompts, : self.returned]),
+            jax.device_get((state.ended, state.ended_scores)),
+        )
+        if not rows.lengths.all():
+            raise ValueError(
+                f"Prompt {rows.lengths.argmin() // self.returned} has fewer than {self.returned} "
+                "continuations that are allowed. Ban fewer tokens, or ask for fewer sequences."
+            )
+        return rows, scores
 
 
 def _pick(tree: Any, beams: jax.Array) -> Any:

@@ -3,14 +3,17 @@
 On a pipeline mesh the weights stay where they are stored, and all stages share each product.
 """
 
+import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 from jaxtyping import Array, Bool
 
 from jaxshard.annotations import Hidden
+from jaxshard.attention.backends import target_device
 from jaxshard.attention.masks import HIDDEN
 from jaxshard.layers import dropout
 from jaxshard.layers.attention import Attention
@@ -20,6 +23,7 @@ from jaxshard.layers.embedding import VocabParallelEmbedding
 from jaxshard.layers.linear import Linear, own_layers
 from jaxshard.layers.slots import Manner, run_slots
 from jaxshard.layers.stack import LayerStack
+from jaxshard.platforms import host_memory, memory_of
 from jaxshard.trees import jit_arrays
 
 
@@ -27,19 +31,39 @@ from jaxshard.trees import jit_arrays
 def empty_cache(stack: LayerStack, batch_size: int, capacity: int) -> KVCache:
     if min(batch_size, capacity) < 1:
         raise ValueError(f"A cache of {batch_size} rows and {capacity} tokens holds nothing.")
-
-    def entries(layer: nnx.Module) -> Array:
-        if not isinstance(attention := getattr(layer, "attention", None), Attention):
-            raise ValueError(
-                f"A cache serves layers that hold a js.layers.Attention as `attention`, and "
-                f"{type(layer).__name__} does not."
-            )
-        heads = attention.head_plan.padded_kv_heads * attention.head_plan.copies
-        return jnp.zeros((batch_size, heads, capacity, attention.head_dim), attention.dtype)
-
-    keys, values = (tuple(map(entries, stack)) for _ in "kv")
+    check_cache_fits(stack, batch_size, capacity, "Ask for fewer rows, or a smaller capacity.")
+    shapes = [_entries(layer, batch_size, capacity) for layer in stack]
+    keys, values = (tuple(jnp.zeros(*each) for each in shapes) for _ in "kv")
     order = jnp.full((batch_size, capacity), HIDDEN, jnp.int32)
     return KVCache(keys, values, order, jnp.zeros((), jnp.int32)).pinned(stack.layout)
+
+
+def _entries(layer: nnx.Module, rows: int, capacity: int) -> tuple[tuple[int, ...], Any]:
+    """The shape and type of a layer's keys, and of its values."""
+    if not isinstance(attention := getattr(layer, "attention", None), Attention):
+        raise ValueError(
+            f"A cache serves layers that hold a js.layers.Attention as `attention`, and "
+            f"{type(layer).__name__} does not."
+        )
+    heads = attention.head_plan.padded_kv_heads * attention.head_plan.copies
+    return (rows, heads, capacity, attention.head_dim), jnp.dtype(attention.dtype)
+
+
+def check_cache_fits(stack: LayerStack, rows: int, capacity: int, cure: str) -> None:
+    """Refuses a cache that is larger than the memory, even if split as well as the mesh allows."""
+    layout, device = stack.layout, target_device(stack.layout)
+    shapes = (_entries(layer, rows, capacity) for layer in stack)
+    needed = sum(2 * math.prod(shape) * dtype.itemsize for shape, dtype in shapes)
+    if device.platform == "cpu":
+        room = host_memory() * jax.process_count()
+    else:
+        shards = layout.count(layout.dividing("batch", rows)) * layout.size("heads")
+        room = memory_of(device) * shards * layout.size("layers")
+    if needed > room:
+        raise ValueError(
+            f"A cache for {rows} rows of {capacity:,} tokens takes {needed / 1e9:,.0f} GB, which "
+            f"does not fit in {room / 1e9:,.0f} GB of memory. {cure}"
+        )
 
 
 def cast_once(model: Any) -> Any:

@@ -19,6 +19,7 @@ from jaxshard.layers.outputs import with_sums
 from jaxshard.layers.precision import warn_if_differentiating_16_bits
 from jaxshard.layers.remat import Remat
 from jaxshard.layers.stack import LayerStack
+from jaxshard.models.generation_config import GenerationSettings, settings_among, settings_of
 from jaxshard.models.naming import WEIGHTS, WeightTable
 from jaxshard.models.outputs import NOT_GATHERED, ByLayer
 from jaxshard.models.samples import Sampler
@@ -37,9 +38,10 @@ class ModelOptions(LayerOptions):
 
 @dataclasses.dataclass(repr=False)
 class Origin(ShownBriefly):
-    """A model's config and its checkpoint's other files, in a form that jit can hash."""
+    """A model's configs and its checkpoint's other files, in a form that jit can hash."""
 
     config: Config
+    generation: GenerationSettings
     files: dict[str, bytes] = dataclasses.field(default_factory=dict)
     name: str | None = None  # the hub id or folder
     folder: Path | None = None  # where its files lay
@@ -89,14 +91,17 @@ class PretrainedModel(Layer):
                 f"but got {getattr(config, 'model_type', type(config).__name__)!r}. Choose a class "
                 "of that family, or leave out cls."
             )
-        self.origin = Origin(copy.deepcopy(config))
+        self.origin = Origin(copy.deepcopy(config), GenerationSettings.of(*self._parts_of(config)))
         self.attention, self.remat, self.vocab_multiple = attention, remat, vocab_multiple
         self.scan_layers = scan_layers
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, nnx.Module) and getattr(self, "scan_layers", False):
             value.set_attributes(scan_layers=True, raise_if_not_found=False)  # in any family
-        super().__setattr__(name, value)
+        if name == "generation_config":  # Flax would list the property among the attributes
+            object.__setattr__(self, name, value)
+        else:
+            super().__setattr__(name, value)
 
     @classmethod
     def table_for(cls, config: Config) -> WeightTable:
@@ -108,14 +113,50 @@ class PretrainedModel(Layer):
         """The transformers config."""
         return self.origin.config
 
+    @property
+    def generation_config(self) -> Any:
+        """The transformers `GenerationConfig` that `generate` reads and `save_pretrained` writes.
+
+        A token that is changed in `config` changes here too. Like `config`, it is shared with the
+        model's clones until one of them is assigned its own.
+        """
+        held, text = self.origin.generation, self.text_part()
+        config = held.config if text is self else text.generation_config
+        vars(config).update(held.take_changes(*self._parts_of(self.config)))
+        return config
+
+    @generation_config.setter
+    def generation_config(self, config: Any) -> None:
+        settings_of(config)  # refuses anything else
+        if (text := self.text_part()) is not self:
+            text.generation_config = config
+        seen = GenerationSettings.of(*self._parts_of(self.config)).seen
+        self._replace_origin(generation=GenerationSettings(config, seen))
+
+    def text_part(self) -> "PretrainedModel":
+        """The language model inside this one, or else itself."""
+        inner = getattr(self, "language_model", None)
+        return inner if isinstance(inner, PretrainedModel) else self
+
+    def _parts_of(self, config: Config) -> list[Config]:
+        """The configs that may name tokens, the outermost last."""
+        text = getattr(config, self.text_config_name, None)
+        return [text, config] if hasattr(text, "to_dict") else [config]
+
     def reconfigure(self, **fields: Any) -> None:
         """Sets config fields. Unlike assignment, this spares clones and reaches jitted code."""
-        old = self.origin
-        new = dataclasses.replace(old, config=copy.deepcopy(old.config))
+        config = copy.deepcopy(self.config)
         for name, value in fields.items():
-            if not hasattr(new.config, name):
-                raise ValueError(f"{type(new.config).__name__} has no field {name!r}.")
-            setattr(new.config, name, value)
+            if not hasattr(config, name):
+                raise ValueError(f"{type(config).__name__} has no field {name!r}.")
+            setattr(config, name, value)
+        self.generation_config = copy.deepcopy(self.generation_config)
+        self._replace_origin(config=config)
+        vars(self.generation_config).update(settings_among(fields))
+
+    def _replace_origin(self, **changes: Any) -> None:
+        old = self.origin
+        new = dataclasses.replace(old, **changes)
         for _, module in nnx.iter_modules(self):
             if isinstance(module, PretrainedModel) and module.origin is old:
                 module.origin = new

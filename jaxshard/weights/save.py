@@ -21,6 +21,7 @@ from jaxshard.training.lora import adapted
 from jaxshard.weights import staging
 from jaxshard.weights.configs import config_content, exported_tensors
 from jaxshard.weights.folders import MODEL, is_same, write_folder
+from jaxshard.weights.generation_settings import generation_files, has_new_settings, with_end_token
 from jaxshard.weights.matching import stored_dtype
 from jaxshard.weights.parameters import stored_tensors
 from jaxshard.weights.source import (
@@ -40,7 +41,8 @@ def save_pretrained(
     max_shard_size: int | str = "5GB",
     overwrite: bool = False,
 ) -> None:
-    """Writes a folder that transformers opens, with the source's tokenizer and other files.
+    """Writes a folder that transformers opens, with the model's `generation_config`, and the
+    source's tokenizer and other files.
 
     A model that is there already is replaced, but a tokenizer that was saved there stays. It takes
     `overwrite=True` to write over the model's source or into a folder of other
@@ -70,10 +72,13 @@ def save_pretrained(
     }
     tensors = exported_tensors(model.config, tensors)
     stored = stored_dtype(tensors, model.float32_parts)
-    config = config_content(model.config, architecture_of(model), stored)
+    config = with_end_token(config_content(model.config, architecture_of(model), stored), model)
 
     write = functools.partial(safetensors_format.write, max_bytes=max_bytes)
-    files = files_for(target, model.origin.files, config, overwrite, model.origin.folder)
+    settings = generation_files(model)
+    files = files_for(target, model.origin.files | settings, config, overwrite, model.origin.folder)
+    if has_new_settings(model):  # otherwise a file that was put in a fresh folder stays
+        files |= settings
     files |= {CONFIG: json_bytes(config)}
     write_folder(target, MODEL, files, tensors, write, overwrite, model.origin.folder)
 

@@ -10,6 +10,11 @@ from flax import nnx
 
 import jaxshard as js
 from benchmarks.ceiling import token_traffic
+from jaxshard.generation.processors import Processors
+from jaxshard.generation.prompts import row_bucket
+from jaxshard.generation.seeds import key_data
+from jaxshard.layers import programs
+from jaxshard.weights.load import abstract_model
 from tests.support import (
     DROPOUT,
     VOCAB,
@@ -99,15 +104,100 @@ def test_streaming_stops_when_every_row_has_ended():
     assert (stopped == generate(IDS, eos_token_id=ends, pad_token_id=0)).all()
 
 
-def test_defaults_come_from_the_checkpoint():
-    model = tiny(config={"n_positions": 80})
-    model.origin.files["generation_config.json"] = b'{"max_new_tokens": 3, "typical_p": 1.0}'
-    assert js.generate(model, IDS, eos_token_id=None).shape == (2, 9)
-    assert js.generate(model, IDS, eos_token_id=None, max_length=7).shape == (2, 7)
-    model.origin.files["generation_config.json"] = b'{"no_repeat_ngram_size": 3}'
-    with pytest.raises(ValueError, match="no_repeat_ngram_size=3.*no_repeat_ngram_size=None"):
-        generate(IDS, model=model)
-    assert generate(IDS, model=model, no_repeat_ngram_size=None).shape == (2, 14)
+def test_a_seed_for_each_prompt_draws_what_that_prompt_draws_alone():
+    ids, seeds = IDS[[0, 1, 0]], [5, 2**32 + 5, 10**30]
+    together = generate(ids, do_sample=True, seed=seeds)
+    for row, seed in enumerate(seeds):
+        assert (together[row] == generate(ids[[row] * 3], do_sample=True, seed=seed)[0]).all()
+    assert len({tuple(key) for key in key_data(seeds, 3)}) == 3
+    keys = jax.vmap(jax.random.key)(np.arange(3))
+    for same in (np.arange(3), keys, jax.random.key_data(keys)):
+        assert (key_data(same, 3) == key_data([0, 1, 2], 3)).all()
+    assert (key_data(jax.random.PRNGKey(-7), 2) == key_data(-7, 2)).all()
+
+
+def test_a_tiny_temperature_is_greedy_and_rows_and_top_k_share_programs():
+    def sampled(rows, **options):
+        return generate(IDS[rows], do_sample=True, seed=0, **options).tolist()
+
+    greedy = generate(IDS)[[0, 1, 0]].tolist()
+    assert sampled([0, 1, 0], temperature=1e-60) == greedy
+    with compilations() as compiled:
+        assert sampled([0, 1, 0], top_k=1) == greedy != sampled([0, 1, 0], top_k=33)
+        assert sampled([0, 1, 0, 1], top_k=33)[:3] == sampled([0, 1, 0], top_k=33)
+    assert not compiled
+
+
+def test_row_buckets_are_few_and_keep_a_batch_split():
+    assert sorted({row_bucket(rows, 1) for rows in range(1, 49)}) == [
+        1,
+        2,
+        4,
+        8,
+        12,
+        16,
+        24,
+        32,
+        48,
+    ]
+    assert [row_bucket(rows, 3) for rows in (1, 3, 6, 7)] == [1, 3, 6, 12]
+
+
+@pytest.mark.each_jax
+def test_programs_that_have_not_been_used_lately_are_freed():
+    run, client = programs.jit_recent(lambda array, _: array + 1), jax.devices()[0].client
+    counts = []
+    for start in (0, programs.KEPT):
+        for number in range(start, start + programs.KEPT):
+            run(IDS, number)
+        counts.append(len(client.live_executables()))
+    assert counts[1] <= counts[0]
+
+
+def test_a_processor_is_known_by_what_it_computes():
+    def counting(step):
+        return lambda ids, scores: jax.nn.one_hot(ids[:, -1] + step, VOCAB)
+
+    assert generate(IDS, logits_processor=counting(1))[:, -1].tolist() == [11, 15]
+    with compilations() as compiled:
+        generate(IDS, logits_processor=[counting(1)])
+    assert not compiled
+    steps = [1]
+
+    def changing(ids, scores):
+        return counting(steps[0])(ids, scores)
+
+    before = Processors.of(changing, 2, 16, VOCAB)
+    steps[0] = 2
+    assert Processors.of(changing, 2, 16, VOCAB) != before
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_banning_every_token_is_an_error(beams):
+    with pytest.raises(ValueError, match="[Bb]an"):
+        generate(IDS, suppress_tokens=range(VOCAB), num_beams=beams)
+
+
+@pytest.mark.parametrize(
+    ("processor", "message"),
+    [
+        (lambda ids, scores, length: scores, r"a function of \(input_ids, scores\)"),
+        (lambda ids, scores: scores if ids[0, -1] else -scores, "cannot branch"),
+        (lambda ids, scores: scores[0], r"\(2, 101\), and returned \(101,\)"),
+    ],
+)
+def test_a_bad_processor_is_refused(processor, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        generate(IDS, logits_processor=processor)
+
+
+def test_a_cache_that_cannot_fit_is_refused_at_once():
+    model = abstract_model(config_for("Qwen2ForCausalLM", head_dim=1024))
+    for length in ({"max_new_tokens": 10**9}, {"num_beams": 10**9}):
+        with pytest.raises(ValueError, match="GB, which does not fit.*max_new_tokens"):
+            generate(IDS, model=model, **length)
+    with pytest.raises(ValueError, match="does not fit.*smaller capacity"):
+        jax.eval_shape(lambda model: model.init_cache(2, 10**9), model)
 
 
 @pytest.mark.parametrize(
@@ -117,7 +207,13 @@ def test_defaults_come_from_the_checkpoint():
         ({"attention_mask": [[1] * 6, [0] * 6]}, "Prompt 1 is empty"),
         ({"max_new_tokens": 76}, "6 tokens and 76 new.*80 positions.*max_new_tokens=75"),
         ({"max_new_tokens": 0}, "from 1"),
-        ({"bad_words_ids": [[0]]}, "does not support bad_words_ids"),
+        ({"bad_words_ids": [3]}, "bad_words_ids=.* a list of words"),
+        ({"bad_words_ids": [[3, 101]]}, "from 0 to 100"),
+        ({"stop_strings": "."}, "Pass tokenizer="),
+        ({"do_sample": True, "seed": [1, 2, 3]}, "one for each prompt"),
+        ({"do_sample": True, "seed": np.uint32([1, 2])}, "one key, or a seed for each"),
+        ({"do_sample": True, "seed": 0.5}, "seed=0.5 must be an integer"),
+        ({"do_sample": True, "temperature": math.nan}, "above 0"),
         ({"forced_eos_token_id": 0}, "does not support forced_eos_token_id"),
         ({"temprature": 0}, "does not support temprature"),
         ({"do_sample": True, "temperature": 0}, "do_sample=False is greedy"),
@@ -127,7 +223,7 @@ def test_defaults_come_from_the_checkpoint():
     ],
 )
 def test_errors_come_before_anything_compiles(arguments, message):
-    shared()
+    shared(), key_data(0, 1)
     with compilations() as compiled, pytest.raises(ValueError, match=message):
         generate(**{"input_ids": IDS} | arguments)
     assert not compiled

@@ -1,14 +1,17 @@
 """Generated tokens beside transformers'."""
 
 import functools
+import itertools
 
 import numpy as np
 import pytest
+import tokenizers
 import transformers
 
 import jaxshard as js
 from jaxshard.generation.options import Options
 from jaxshard.generation.sampling import Filters
+from jaxshard.generation.stop_strings import StopStrings
 from jaxshard.trees import jit_arrays
 from tests.support import assert_close, mesh_of, oracle
 
@@ -25,6 +28,8 @@ SLIDING = {
     "num_hidden_layers": 3,
 }
 ENDS = {"eos_token_id": list(range(50, 62)), "pad_token_id": 1}
+_SPELT = ("".join(word) for size in (1, 2, 3) for word in itertools.product("abcdef", repeat=size))
+WORDS = dict(zip(_SPELT, range(101), strict=False))
 
 
 def theirs(model, batch, **options):
@@ -73,6 +78,52 @@ def test_options(options):
         assert_close(found.sequences_scores, oracle.numpy(expected.sequences_scores))
     else:
         assert (found.sequences[:, -1] == 1).any()  # a row ended early
+
+
+@pytest.mark.parametrize("beams", [1, 3])
+def test_bans_a_processor_and_stop_strings(beams):
+    import torch
+
+    reference, folder = oracle.checkpoint("GPT2LMHeadModel")
+    spelling = tokenizers.Tokenizer(tokenizers.models.BPE(WORDS, []))
+    spelling.decoder = tokenizers.decoders.Fuse()
+    options = {"max_new_tokens": 12, "num_beams": beams, "pad_token_id": 1}
+    options["tokenizer"] = transformers.PreTrainedTokenizerFast(tokenizer_object=spelling)
+    bias, expected = np.random.default_rng(0).normal(size=(1, 101)).astype("f"), None
+
+    def pushed(bias):
+        return [lambda ids, scores: scores + bias * (ids[:, -1:] % 2)]
+
+    # Each option goes against what came out without it.
+    for against in (
+        lambda new: {},
+        lambda new: {"no_repeat_ngram_size": 2},
+        lambda new: {"suppress_tokens": [new[0][3], 500]},
+        lambda new: {"begin_suppress_tokens": [new[1][0]]},
+        lambda new: {"bad_words_ids": [[int(_ids[2, -1]), *new[2][:2]], new[1][2:3], [2]]},
+        lambda new: {"stop_strings": ["ff", "".join(list(WORDS)[t] for t in new[0][2:5])[1:-1]]},
+    ):
+        before, options = expected, options | against(expected and [row[7:] for row in expected])
+        processor = pushed(torch.tensor(bias))
+        expected = theirs(reference, RAGGED, **options, logits_processor=processor).tolist()
+        assert expected != before
+    model = js.from_pretrained(folder, mesh=mesh_of("data=2" if beams > 1 else None))
+    assert (
+        js.generate(model, **RAGGED, **options, logits_processor=pushed(bias)).tolist() == expected
+    )
+
+
+@pytest.mark.parametrize("name", [GPT2, "google/flan-t5-small"])
+def test_stop_strings_end_where_transformers_ends_them(name):
+    import torch
+
+    tokenizer, strings = transformers.AutoTokenizer.from_pretrained(name), ["op h", "ß", "🙂"]
+    ids = tokenizer("They stop here, at the Straße 🙂 and stop. Shop hours")["input_ids"]
+    rows = np.lib.stride_tricks.sliding_window_view(np.array(ids, np.int32), 4).copy()
+    expected = transformers.StopStringCriteria(tokenizer, strings)(torch.tensor(rows), None)
+    stops = StopStrings.of(strings, tokenizer, len(tokenizer))
+    assert jit_arrays(StopStrings.__call__)(stops, rows).tolist() == expected.tolist()
+    assert 1 < expected.sum() < len(rows) / 2
 
 
 @pytest.mark.parametrize(
