@@ -32,16 +32,14 @@ def positions_from(length: int, key_mask: Any, segment_ids: Any) -> jax.Array:
 
     Padding on the right counts on, as it does in transformers.
     """
-    index = jnp.arange(length, dtype=jnp.int32)[None]
-    positions = index
+    positions = jnp.arange(length, dtype=jnp.int32)[None]
     if key_mask is not None:
-        seen = jnp.cumsum(key_mask, 1, dtype=jnp.int32)
-        leading = (seen == 0).sum(1, keepdims=True)
-        positions = jnp.where(key_mask, seen - 1, jnp.maximum(index - leading, 0))
+        kept = outside_gaps(key_mask)
+        positions = jnp.cumsum(kept, 1, dtype=jnp.int32) - kept
     if segment_ids is not None:
         starts = jnp.where(document_starts(segment_ids), positions, 0)
         positions -= jax.lax.cummax(starts, axis=1)
-    return jnp.maximum(positions, 0)
+    return positions
 
 
 def outside_gaps(key_mask: Any) -> jax.Array:

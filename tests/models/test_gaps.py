@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxshard as js
+from jaxshard.layers.positions import positions_from
 from jaxshard.models.next_token import at_labels, targets_from
 from tests.support import VOCAB, assert_close, mesh_of, oracle, tiny
 
@@ -18,7 +19,7 @@ ROW = st.lists(st.tuples(st.booleans(), st.integers(0, 2)), min_size=7, max_size
 
 @settings(max_examples=200)
 @given(ROW, st.booleans())
-def test_each_label_is_paired_with_the_token_that_predicts_it(row, packed):
+def test_each_label_follows_the_last_real_token_of_its_document(row, packed):
     mask, segments = np.array(row).T[:, None]
     mask, segments, labels = mask == 1, np.sort(segments)[:, ::-1], np.arange(7)[None]
     targets = np.array(targets_from(labels, mask, segments if packed else None))[0]
@@ -28,6 +29,9 @@ def test_each_label_is_paired_with_the_token_that_predicts_it(row, packed):
         if not packed or segments[0, before] == segments[0, label] != 0:
             expected[before] = label
     assert {t: label for t, label in enumerate(targets[1:]) if label != -100} == expected
+    positions = np.array(positions_from(7, mask, segments if packed else None))[0]
+    for t in real:
+        assert positions[t] == (mask & ((segments == segments[0, t]) | (not packed)))[0, :t].sum()
     returned = at_labels(np.maximum(targets, 0)[None], mask)[0]
     assert returned.tolist() == [t * (t in expected.values()) for t in range(7)]
 

@@ -33,8 +33,13 @@ def batch_for(architecture):
     return batch
 
 
-@pytest.mark.parametrize("mesh", ["data=2", "fsdp=2", "tensor=2", "data=2,fsdp=2,tensor=2"])
-@pytest.mark.parametrize("architecture", CLASSES)
+# The base models and Llama run no code that the other classes do not run on each axis alone.
+WITH_HEADS = [name for name in CLASSES if not name.endswith(("2Model", "LlamaForCausalLM"))]
+ON_MESHES = [(name, "data=2,fsdp=2,tensor=2") for name in CLASSES]
+ON_MESHES += [(name, f"{axis}=2") for name in WITH_HEADS for axis in ("data", "fsdp", "tensor")]
+
+
+@pytest.mark.parametrize(("architecture", "mesh"), ON_MESHES)
 def test_loss_and_every_gradient(architecture, mesh):
     theirs, folder = oracle.checkpoint(architecture, **CLASSES[architecture])
     model, batch = js.from_pretrained(folder, mesh=mesh_of(mesh)), batch_for(architecture)
