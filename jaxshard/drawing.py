@@ -7,6 +7,7 @@ import numpy as np
 from flax import nnx
 
 from jaxshard.parallel.schedule import Schedule
+from jaxshard.pictures import as_picture
 from jaxshard.text import printable
 from jaxshard.weights.parameters import stored_parameters
 
@@ -42,16 +43,18 @@ def masks(
     points: Any = None,
     labels: Any = None,
     box: Any = None,
+    value_range: Any = None,
     ax: Any = None,
 ) -> Any:
     """Masks over an image, each in its own colour, with the prompt that gave them.
 
     Args:
+        image, value_range: As for `SamPredictor`, so that it shows what the model saw.
         masks: One boolean `[height, width]` mask, several, or what `automatic_masks` returned.
         points: (x, y) pairs. Those whose entry in `labels` is 0 are drawn as background.
-        box: (left, top, right, bottom).
+        box: (left, top, right, bottom), or several.
     """
-    image = np.asarray(image)
+    image = np.asarray(as_picture(image, value_range))
     found = np.asarray([getattr(each, "mask", each) for each in masks])
     if found.size and (found.shape[-2:] != image.shape[:2] or found.dtype != bool):
         raise ValueError(
@@ -63,15 +66,15 @@ def masks(
     largest_first = sorted(found.reshape(-1, *image.shape[:2]), key=np.sum, reverse=True)
     for number, mask in enumerate(largest_first):
         overlay[mask] = palette(number % palette.N, alpha=0.6)
-    ax.imshow(image, cmap="gray")
+    ax.imshow(image)
     ax.imshow(overlay)
     if points is not None:
         x, y = np.reshape(points, (-1, 2)).T
         wanted = np.ones(len(x)) if labels is None else np.ravel(labels)
         ax.scatter(x, y, s=160, c=np.where(wanted, "lime", "red"), marker="*", edgecolors="black")
-    if box is not None:
-        size = (box[2] - box[0], box[3] - box[1])
-        ax.add_patch(_pyplot().Rectangle(box[:2], *size, fill=False, ec="lime", lw=2))
+    for left, top, right, bottom in np.reshape([] if box is None else box, (-1, 4)):
+        size = (right - left, bottom - top)
+        ax.add_patch(_pyplot().Rectangle((left, top), *size, fill=False, ec="lime", lw=2))
     ax.set_axis_off()
     return ax
 

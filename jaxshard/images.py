@@ -1,16 +1,13 @@
-"""Images: opening a photograph, checking a model's pixels, and resizing as PyTorch does."""
+"""Images: checking a model's pixels, and resizing as PyTorch does."""
 
-import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from PIL import Image, ImageOps
 
 from jaxshard.annotations import Config
 from jaxshard.arrays import as_array
-from jaxshard.paths import local_path
 
 _CUBIC = -0.75  # PyTorch's constant; jax.image.resize uses -0.5
 
@@ -43,24 +40,6 @@ def resize_grid(grid: Any, size: tuple[int, ...]) -> Any:
     down, across = (resize_matrix(*sides, "cubic") for sides in zip(grid.shape, size, strict=False))
     einsum = grid.__array_namespace__().einsum
     return einsum("jw,iwf->ijf", across, einsum("ih,hwf->iwf", down, grid))
-
-
-def as_picture(image: Any) -> Image.Image:
-    """An upright RGB picture from a path, a PIL image or a uint8 array."""
-    if isinstance(image, str | os.PathLike):
-        with Image.open(local_path(image)) as opened:
-            return as_picture(ImageOps.exif_transpose(opened))  # upright, as a viewer shows it
-    if isinstance(image, Image.Image):
-        if image.mode.startswith("I;16"):  # converting would clip it at 255
-            return as_picture((np.asarray(image) >> 8).astype(np.uint8))
-        return image.convert("RGB")
-    array = np.asarray(image)
-    if array.dtype != np.uint8 or array.ndim < 2 or array.shape[2:] not in ((), (1,), (3,), (4,)):
-        raise ValueError(
-            f"The image is {array.dtype} of shape {array.shape}. Give uint8 [height, width, 3], a "
-            "PIL image, or a path."
-        )
-    return Image.fromarray(array.squeeze(2) if array.shape[2:] == (1,) else array).convert("RGB")
 
 
 class ImageInputs(NamedTuple):

@@ -70,7 +70,7 @@ def convert(
     devices, overrides = start_devices(mesh, simulate), overrides_from(settings)
     from jaxshard.weights.convert import convert
 
-    reading = {"layout": layout, "overrides": overrides, "revision": revision}
+    reading: dict[str, Any] = {"layout": layout, "overrides": overrides, "revision": revision}
     reading |= {"ignore_tensors": ignore_tensors or ()}
     convert(source, target, dtype=dtype, overwrite=overwrite, **reading)
     _report(target, devices)
@@ -94,7 +94,7 @@ def export(
     devices, overrides = start_devices(mesh, simulate), overrides_from(settings)
     from jaxshard.weights.convert import export
 
-    reading = {"layout": layout, "overrides": overrides, "revision": revision}
+    reading: dict[str, Any] = {"layout": layout, "overrides": overrides, "revision": revision}
     reading |= {"ignore_tensors": ignore_tensors or ()}
     export(
         source, target, dtype=dtype, max_shard_size=max_shard_size, overwrite=overwrite, **reading

@@ -10,8 +10,8 @@ import transformers
 import jaxshard
 from jaxshard.generation.options import Options
 from jaxshard.generation.requests import language_model_of
-from jaxshard.images import as_picture
 from jaxshard.models.registry import MAIN_CLASSES
+from jaxshard.pictures import as_picture
 from jaxshard.text import printable
 from jaxshard.weights.source import Source
 

@@ -62,11 +62,11 @@ def match_tensors(
         check_tensor(name, tensor, shapes[own], cure)
         if own in found and not np.array_equal(found[own].read(), tensor.read()):
             copy, original = sorted((name, stored_as[own]), key=lambda n: bare(n) == bare(own))
-            untie = "If the head is not tied to the embedding, pass tie_word_embeddings=False. "
+            is_tie = bare(copy) != bare(original)
+            untie = "If they are not tied, pass tie_word_embeddings=False. " * is_tie
             raise ValueError(
                 f"The checkpoint's {copy!r} differs from its {original!r}, and the model holds "
-                f"them as one. {untie * ('lm_head' in copy)}To keep only {original!r}, pass "
-                f"{_ignoring([copy])}."
+                f"them as one. {untie}To keep only {original!r}, pass {_ignoring([copy])}."
             )
         found[own], stored_as[own] = tensor, name
     same_class = architecture_of(model) in (model.config.architectures or ()) and not relabelled

@@ -1,17 +1,19 @@
 """What surrounds SAM: ragged prompts, the predictor, automatic masks. None of it needs PyTorch."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
 import transformers
 from flax import nnx
-from PIL import Image
 from skimage import data
 
 import jaxshard as js
 from jaxshard.models import sam
 from jaxshard.models.sam.masks import bounding_box, stability, suppress_overlaps
 from tests.support import assert_close, compilations, config_for
+from tests.support.files import reconfigure
 from tests.support.vision import pixels
 
 PHOTOGRAPH = data.chelsea()[::10, ::10]  # 30 high, 46 wide
@@ -104,17 +106,37 @@ def test_a_click_compiles_nothing(model):
     assert (refined.logits != predictor.predict((5, 5), multimask_output=False).logits).any()
 
 
-def test_images_as_people_have_them(model, tmp_path):
-    turned, orientation = Image.fromarray(np.rot90(PHOTOGRAPH)), Image.Exif()
-    orientation[0x0112] = 6
-    turned.save(tmp_path / "from a phone.png", exif=orientation)
-    grey = PHOTOGRAPH[..., 0]
-    for image, same in (
-        (tmp_path / "from a phone.png", PHOTOGRAPH),
-        (Image.fromarray(PHOTOGRAPH).convert("RGBA"), PHOTOGRAPH),
-        (Image.fromarray(grey.astype("uint16") * 257), np.stack([grey] * 3, -1)),
-    ):
-        assert_close(*(js.SamPredictor(model, each).image_embeddings for each in (image, same)), 0)
+def test_several_boxes_give_what_each_gives_alone(model):
+    predictor, boxes = js.SamPredictor(model, PHOTOGRAPH), [(3, 3, 30, 20), (20, 9, 44, 28)]
+    predict = functools.partial(predictor.predict, multimask_output=False)
+    first = predict(box=np.array(boxes))
+    points, labels, masks = [[(5, 5), (9, 9)], []], [[1, 0], []], first.logits[:, 0]
+    second = predict(points, labels, boxes, mask=masks)
+    for n, box in enumerate(boxes):
+        refined = predict(points[n], labels[n], box, mask=masks[n])
+        for together, alone in ((first, predict(box=box)), (second, refined)):
+            np.testing.assert_equal([field[n] for field in together], list(alone))
+    assert first.masks.shape == (2, 1, 30, 46)
+    assert [field.shape for field in predict(box=[])] == [field[:0].shape for field in first]
+    with pytest.raises(ValueError, match="2 boxes, so points must have an entry for each"):
+        predict([(5, 5)], box=boxes)
+    with pytest.raises(ValueError, match="give each its own points"):
+        predict((5, 5), box=boxes)
+
+
+def test_the_predictor_prepares_images_as_told(model, monkeypatch):
+    settings = {"preprocessor_config.json": b'{"do_normalize": false, "do_resize": false}'}
+    monkeypatch.setattr(model.origin, "files", settings)
+    small, expected = PHOTOGRAPH[:12, :20], np.zeros((1, 3, 20, 20), "f")
+    expected[0, :, :12] = small.transpose(2, 0, 1) / 255
+    predictor = js.SamPredictor(model, small.astype("u2") * 16, value_range=(0, 4080))
+    assert_close(predictor.image_embeddings, model.get_image_embeddings(expected), 1e-6)
+
+
+def test_an_untied_config_with_one_fourier_matrix_shares_it(model, tmp_path):
+    js.save_pretrained(model, tmp_path)
+    reconfigure(tmp_path, tie_word_embeddings=False)
+    assert js.from_pretrained(tmp_path).config.tie_word_embeddings
 
 
 def test_automatic_masks_pass_every_filter(model):
@@ -171,7 +193,5 @@ def test_bad_shapes(model, arguments, message):
 def test_bad_clicks(model):
     with pytest.raises(ValueError, match="set_image"):
         js.SamPredictor(model).predict((1, 1))
-    with pytest.raises(ValueError, match=r"uint8 \[height, width, 3\]"):
-        js.SamPredictor(model, PHOTOGRAPH / 255)
     with pytest.raises(ValueError, match="46 wide and 30 high"):
         js.SamPredictor(model, PHOTOGRAPH).predict((20, 40))

@@ -44,6 +44,13 @@ def test_masks_colour_their_own_pixels():
         js.drawing.masks(image, mask.T)
 
 
+def test_masks_of_several_boxes_lie_on_the_picture_that_the_model_saw():
+    image, boxes = np.arange(24).reshape(4, 6) * 100, [(0, 0, 2, 2), (1, 1, 5, 3)]
+    ax = js.drawing.masks(image, np.ones((2, 1, 4, 6), bool), box=boxes, value_range=(0, 25500))
+    assert (ax.images[0].get_array()[..., 0] == image // 100).all()
+    assert [tuple(patch.get_bbox().extents) for patch in ax.patches] == boxes
+
+
 def test_without_matplotlib_it_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(ImportError, match="notebooks extra"):

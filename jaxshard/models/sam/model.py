@@ -1,5 +1,6 @@
 """The whole of SAM."""
 
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Unpack
 
 import jax
@@ -19,7 +20,7 @@ from jaxshard.models.sam.losses import prompt_loss
 from jaxshard.models.sam.mask_decoder import MaskDecoder
 from jaxshard.models.sam.prompt_encoder import PromptEncoder
 from jaxshard.models.sam.prompts import Prompts, checked_prompts
-from jaxshard.models.sam.table import FOURIER, WHOLE
+from jaxshard.models.sam.table import FOURIER, POINT_FOURIER, WHOLE
 from jaxshard.models.samples import Sampler
 from jaxshard.trees import inspected
 
@@ -75,10 +76,13 @@ class SamModel(SingleStack):
             raise ValueError(
                 f"SAM's prompts need a square image, but image_size is {height} by {width}."
             )
-        prompt_config = config.prompt_encoder_config  # it follows an overridden image size
-        prompt_config.image_size, prompt_config.image_embedding_size = height, grid[0]
+        prompts, patch = config.prompt_encoder_config, config.vision_config.patch_size
+        # Prompts follow an overridden image size, unless they measure the same grid in other units.
+        if prompts.patch_size == patch or prompts.image_embedding_size != grid[0]:
+            prompts.image_size, prompts.patch_size = height, pair(patch)[0]
+            prompts.image_embedding_size = grid[0]
         self.mask_size = (4 * grid[0], 4 * grid[1])
-        self.prompt_encoder = PromptEncoder(prompt_config, **shared)
+        self.prompt_encoder = PromptEncoder(prompts, self._is_tied(config), **shared)
         self.mask_decoder = MaskDecoder(config.mask_decoder_config, self.attention, **shared)
         label_weights(self, self.table)
 
@@ -195,7 +199,21 @@ class SamModel(SingleStack):
         )
 
     def tied_names(self) -> dict[str, str]:
-        return {"prompt_encoder.shared_embedding.positional_embedding": FOURIER}
+        return {POINT_FOURIER: FOURIER} if self._is_tied(self.config) else {}
+
+    @staticmethod
+    def _is_tied(config: Config) -> bool:
+        return bool(getattr(config, "tie_word_embeddings", True))
+
+    @classmethod
+    def settle_config(
+        cls,
+        config: Config,
+        fields: Mapping[str, Any],
+        read_tensors: Callable[[], Mapping[str, Any]],
+    ) -> None:
+        if not cls._is_tied(config) and not any(n.endswith(POINT_FOURIER) for n in read_tensors()):
+            config.tie_word_embeddings = True
 
     def sample_row(self, draw: Sampler) -> dict[str, np.ndarray]:
         side = self.config.vision_config.image_size

@@ -1,23 +1,21 @@
 """Segmenting one image interactively or automatically, in its own pixel coordinates."""
 
-import json
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image
 
-from jaxshard.images import as_picture
+from jaxshard.images import pair
 from jaxshard.models.sam.masks import bounding_box, stability, suppress_overlaps, upscale
 from jaxshard.models.sam.model import SamModel
+from jaxshard.models.sam.preprocessing import Preprocessing
 from jaxshard.models.sam.prompts import PADDING, pad_prompts
 from jaxshard.trees import eval_view
 
-_IMAGENET = {"image_mean": (0.485, 0.456, 0.406), "image_std": (0.229, 0.224, 0.225)}
 _POINT_BUCKET = 16  # points are padded to a multiple of this, so that a click compiles nothing
 
 
 class Prediction(NamedTuple):
-    """The masks for one prompt."""
+    """The masks for one prompt. For several boxes, each field has a leading axis of boxes."""
 
     masks: np.ndarray  # [masks, height, width], boolean
     scores: np.ndarray  # [masks], the predicted IoU
@@ -37,35 +35,33 @@ class Segment(NamedTuple):
 class SamPredictor:
     """Encodes an image once, then answers prompts. It uses the model's weights in eval mode.
 
-    An image is a path, a PIL image, or a `[height, width, channels]` uint8 array.
+    An image is a path, a PIL image, or a `[height, width]` or `[height, width, channels]` array.
+    `value_range` is as in `set_image`.
     """
 
-    def __init__(self, model: SamModel, image: Any = None) -> None:
+    def __init__(self, model: SamModel, image: Any = None, *, value_range: Any = None) -> None:
         if not isinstance(model, SamModel):
             raise TypeError(f"SamPredictor needs a SamModel, not a {type(model).__name__}.")
         self.model = eval_view(model)
-        self.side = model.prompt_encoder.image_size
+        self.side = pair(model.config.vision_config.image_size)[0]
+        channels = model.config.vision_config.num_channels
+        self._preprocess = Preprocessing.from_files(model.origin.files, self.side, channels)
         self.image_embeddings: Any = None
         if image is not None:
-            self.set_image(image)
+            self.set_image(image, value_range=value_range)
+        elif value_range is not None:
+            raise ValueError("value_range describes an image. Pass it with one, or to set_image.")
 
-    def set_image(self, image: Any) -> None:
-        picture = as_picture(image)
-        original = (picture.height, picture.width)
-        reshaped = tuple(max(1, int(n * self.side / max(original) + 0.5)) for n in original)
-        resized = picture.resize((reshaped[1], reshaped[0]), Image.Resampling.BILINEAR)
-        mean, std = self._normalisation()
-        pixels = np.zeros((self.side, self.side, 3), np.float32)
-        pixels[: reshaped[0], : reshaped[1]] = (np.asarray(resized) / 255 - mean) / std
-        self.image_embeddings = self.model.get_image_embeddings(pixels.transpose(2, 0, 1)[None])
+    def set_image(self, image: Any, *, value_range: Any = None) -> None:
+        """Encodes an image, prepared as the checkpoint's processor settings say.
+
+        Args:
+            value_range: The values that become black and white, like (0, 4095). By default the
+                least and the greatest, unless the image has 8 bits.
+        """
+        pixels, original, reshaped = self._preprocess(image, value_range)
+        self.image_embeddings = self.model.get_image_embeddings(pixels[None])
         self._original, self._reshaped = original, reshaped
-
-    def _normalisation(self) -> list[Any]:
-        files, settings = self.model.origin.files, dict(_IMAGENET)
-        for name in ("preprocessor_config.json", "processor_config.json"):
-            content = json.loads(files.get(name, "{}"))
-            settings |= content.get("image_processor", content)
-        return [settings[name] for name in _IMAGENET]
 
     def predict(
         self,
@@ -76,17 +72,43 @@ class SamPredictor:
         mask: Any = None,
         multimask_output: bool = True,
     ) -> Prediction:
-        """The masks for one prompt.
+        """The masks for one prompt, or for each of several boxes.
 
         Args:
             points: One (x, y) or a list of them, in the image's pixels.
             labels: For each point 1 (foreground, the default) or 0 (background).
-            box: (left, top, right, bottom).
+            box: (left, top, right, bottom), or a list of boxes. With a list, `points` and `labels`
+                have an entry for each box, and so may `mask`.
             mask: One of an earlier prediction's `logits`.
         """
         self._check_ready()
+        if not hasattr(box, "__len__") or (len(box) and np.ndim(box[0]) == 0):
+            return self._predict_one(points, labels, box, mask, multimask_output)
+        masks = [mask] * len(box) if mask is None or np.ndim(mask) == 2 else mask
+        prompts = (_for_each(box, points, "points"), _for_each(box, labels, "labels"), box)
+        found = [
+            self._predict_one(*prompt, multimask_output)
+            for prompt in zip(*prompts, _for_each(box, masks, "mask"), strict=True)
+        ]
+        if found:
+            return Prediction(*map(np.stack, zip(*found, strict=True)))
+        none = (
+            0,
+            self.model.config.mask_decoder_config.num_multimask_outputs if multimask_output else 1,
+        )
+        return Prediction(
+            np.zeros((*none, *self._original), bool),
+            np.zeros(none, np.float32),
+            np.zeros((*none, *self.model.mask_size), np.float32),
+        )
+
+    def _predict_one(
+        self, points: Any, labels: Any, box: Any, mask: Any, multimask_output: bool
+    ) -> Prediction:
         points = np.asarray([] if points is None else points, np.float32)
         points = points[None] if points.shape == (2,) else points
+        if not points.ndim:
+            raise ValueError("A point is (x, y). With several boxes, give each its own points.")
         if not len(points) and box is None and mask is None:
             raise ValueError(
                 "Give points, a box or a mask; or call automatic_masks for everything."
@@ -174,3 +196,11 @@ class SamPredictor:
 
     def _upscale(self, logits: np.ndarray) -> np.ndarray:
         return upscale(logits, self._original, self._reshaped, (self.side, self.side))
+
+
+def _for_each(boxes: Any, entries: Any, name: str) -> Any:
+    if entries is None:
+        return [None] * len(boxes)
+    if not hasattr(entries, "__len__") or len(entries) != len(boxes):
+        raise ValueError(f"There are {len(boxes)} boxes, so {name} must have an entry for each.")
+    return entries

@@ -18,13 +18,26 @@ _FIRST_CORNER = 2  # among the kinds of point, after background and foreground
 
 
 class PromptEncoder(Layer):
-    def __init__(self, config: Config, **options: Unpack[LayerOptions]) -> None:
+    """With `tied`, points and the image's positions share one Fourier matrix."""
+
+    def __init__(self, config: Config, tied: bool = True, **options: Unpack[LayerOptions]) -> None:
         super().__init__(**options)
+        if config.num_point_embeddings < _FIRST_CORNER + 2:
+            raise ValueError(
+                f"The config has num_point_embeddings = {config.num_point_embeddings}, but "
+                "background, foreground and a box's corners take 4. Correct it."
+            )
+
+        def fourier() -> Buffer:
+            matrix = self.parameter(Normal(1.0), (2, width // 2), (None, None), options["rngs"])
+            return Buffer(matrix[...], **matrix.get_metadata())
+
         width, channels = config.hidden_size, config.mask_input_channels
         self.image_size, self.side = config.image_size, config.image_embedding_size
         self.activation = config.hidden_act
-        fourier = self.parameter(Normal(1.0), (2, width // 2), (None, None), options["rngs"])
-        self.fourier = Buffer(fourier[...], **fourier.get_metadata())
+        self.fourier = fourier()
+        if not tied:
+            self.point_fourier = fourier()
         self.kinds = nnx.List(
             [Embedding(1, width, **options) for _ in range(config.num_point_embeddings)]
         )
@@ -35,9 +48,10 @@ class PromptEncoder(Layer):
         self.mask_quarter_norm = LayerNorm(channels, epsilon=config.layer_norm_eps, **options)
         self.mask_widen = Conv(channels, width, 1, **options)
 
-    def waves(self, places: Any) -> jax.Array:
+    def waves(self, places: Any, of_points: bool = False) -> jax.Array:
         """Fourier features of `[..., 2]` places, given as (x, y) from 0 to 1."""
-        matrix = self.read(self.fourier, jnp.float32)
+        own = of_points and hasattr(self, "point_fourier")
+        matrix = self.read(self.point_fourier if own else self.fourier, jnp.float32)
         angles = 2 * np.pi * jnp.matmul(2 * places - 1, matrix, precision="highest")
         return jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], -1).astype(self.dtype)
 
@@ -66,7 +80,8 @@ class PromptEncoder(Layer):
         learned = jnp.concatenate(
             [self.read(row.embedding) for row in (self.no_point, *self.kinds)]
         )
-        tokens = jnp.where((kinds >= 0)[..., None], self.waves((places + 0.5) / self.image_size), 0)
+        waves = self.waves((places + 0.5) / self.image_size, of_points=True)
+        tokens = jnp.where((kinds >= 0)[..., None], waves, 0)
         tokens += jax.nn.one_hot(kinds - NO_POINT, len(learned), dtype=self.dtype) @ learned
         if prompts.points is not None:  # under jit a label of no known kind cannot raise
             known = jnp.isin(prompts.labels, LABELS)

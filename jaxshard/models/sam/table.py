@@ -58,9 +58,11 @@ _MASK_DECODER = {
     **nested(_PERCEPTRON, "iou_prediction_head.", "score_head."),
 }
 FOURIER = "shared_image_embedding.positional_embedding"
+POINT_FOURIER = "prompt_encoder.shared_embedding.positional_embedding"  # the same, unless untied
 WHOLE = {
     **nested(VISION, "", "vision_encoder."),
     FOURIER: "prompt_encoder.fourier",
+    POINT_FOURIER: "prompt_encoder.point_fourier",
     **nested(_PROMPT_ENCODER, "prompt_encoder.", "prompt_encoder."),
     **nested(_MASK_DECODER, "mask_decoder.", "mask_decoder."),
 }

@@ -11,6 +11,7 @@ from jaxshard.annotations import Config
 from jaxshard.layers.base import Constant
 from jaxshard.layers.outputs import Output, loss_fields
 from jaxshard.models.base import ModelOptions, PretrainedModel
+from jaxshard.models.config_checks import refuse_is_causal
 from jaxshard.models.naming import label_weights
 from jaxshard.models.outputs import PooledOutput
 from jaxshard.models.samples import Sampler
@@ -56,6 +57,7 @@ class SiglipModel(PretrainedModel):
 
     def __init__(self, config: Config, **options: Unpack[ModelOptions]) -> None:
         super().__init__(config, **options)
+        refuse_is_causal(config, True)
         if not getattr(config.vision_config, "vision_use_head", True):
             raise ValueError(
                 "SiglipModel needs vision_use_head=True. Load cls=js.SiglipVisionModel."

@@ -10,6 +10,7 @@ from jaxshard.annotations import Config, Hidden
 from jaxshard.layers import Embedding, LayerNorm, LayerStack, Linear, VocabParallelEmbedding
 from jaxshard.layers.base import Normal
 from jaxshard.models.base import ModelOptions, SingleStack
+from jaxshard.models.config_checks import refuse_is_causal
 from jaxshard.models.naming import label_weights
 from jaxshard.models.outputs import NOT_GATHERED, ByLayer, PooledOutput
 from jaxshard.models.samples import Sampler
@@ -30,6 +31,7 @@ class SiglipTextModel(SingleStack):
     def __init__(self, config: Config, **options: Unpack[ModelOptions]) -> None:
         super().__init__(config, **options)
         config, rngs = self.config, options["rngs"]
+        refuse_is_causal(config, True)
         width, shared = config.hidden_size, self.options(rngs)
         init = Normal(width**-0.5)
 

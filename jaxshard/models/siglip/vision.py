@@ -11,6 +11,7 @@ from jaxshard.layers import LayerStack, Linear
 from jaxshard.layers.base import Normal
 from jaxshard.models.base import ModelOptions, SingleStack, switch
 from jaxshard.models.classification import classification_loss, sequence_labels
+from jaxshard.models.config_checks import refuse_is_causal
 from jaxshard.models.naming import label_weights
 from jaxshard.models.outputs import NOT_GATHERED, ByLayer, ClassifierOutput, PooledOutput
 from jaxshard.models.samples import Sampler
@@ -41,6 +42,7 @@ class SiglipVisionModel(SingleStack):
     def __init__(self, config: Config, **options: Unpack[ModelOptions]) -> None:
         super().__init__(config, **options)
         config = self.config
+        refuse_is_causal(config, True)
         self.transformer = VisionTransformer(
             image_size=config.image_size,
             patch_size=config.patch_size,
@@ -90,10 +92,12 @@ class SiglipForImageClassification(SingleStack):
     """A linear classifier on the mean of the patches."""
 
     model_type, table, positional = "siglip", CLASSIFIER, ("pixel_values", "labels")
+    base_class = SiglipVisionModel
     unused = (*BUFFERS, *LOGITS, "text_model.*")
 
     def __init__(self, config: Config, **options: Unpack[ModelOptions]) -> None:
         super().__init__(config, **options)
+        refuse_is_causal(config, True)
         width = config.vision_config.hidden_size
         self.vision_model = SiglipVisionModel(config, **options)
         init = Normal(width**-0.5 * config.initializer_factor)
