@@ -5,7 +5,7 @@ import zlib
 from typing import Any
 
 from jaxshard.errors import DamagedError
-from jaxshard.formats.json_files import json_bytes
+from jaxshard.formats.json_files import check_types, json_bytes
 
 NAME = "jaxshard.json"
 FORMAT_VERSION = 2  # of converted folders and of training checkpoints
@@ -21,10 +21,10 @@ def decoded(data: bytes, where: Any) -> dict[str, Any]:
     try:
         content = json.loads(data)
         version = content["format_version"]
-        is_newer = version > FORMAT_VERSION
     except (ValueError, KeyError, TypeError):
         raise damage from None
-    if is_newer:
+    _check_types(content, {"format_version": int}, where)
+    if version > FORMAT_VERSION:
         raise ValueError(
             f"{where} has format version {version}, and this jaxshard reads up to version "
             f"{FORMAT_VERSION}. Upgrade jaxshard."
@@ -32,7 +32,21 @@ def decoded(data: bytes, where: Any) -> dict[str, Any]:
     stored = content.pop("crc32", None)
     if stored != (None if version == 1 else _checksum(content)):
         raise damage
+    # Version 1 has no checksum to vouch for these.
+    _check_types(content, {"tensors": dict}, where)
+    tensors = content.get("tensors", {})
+    _check_types(tensors, dict.fromkeys(tensors, dict), where)
+    for name, entry in tensors.items():
+        _check_types(entry, {"shape": list[int], "dtype": str}, f"{where}, under {name!r},")
     return content
+
+
+def _check_types(content: dict[str, Any], types: dict[str, Any], where: Any) -> None:
+    """As damage, so that a run falls back to its step before."""
+    try:
+        check_types(content, types, f"The {NAME} of {where} is damaged: it")
+    except ValueError as error:
+        raise DamagedError(str(error).removesuffix(" Correct it.")) from None
 
 
 def _checksum(content: dict[str, Any]) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from jaxshard.formats import pytorch_format, safetensors_format
-from jaxshard.formats.json_files import read_json
+from jaxshard.formats.json_files import check_types, read_json
 from jaxshard.formats.tensors import Tensor
 from jaxshard.text import some
 
@@ -63,11 +63,13 @@ def files_of(path: Path) -> list[str]:
     """The names of the files that an index points to. Any other file stands for itself."""
     if path.suffix != ".json":
         return [path.name]
-    weight_map = read_json(path).get("weight_map")
-    if not isinstance(weight_map, dict) or not weight_map:
+    index = read_json(path)
+    check_types(index, {"weight_map": dict | None}, path)
+    if not (weight_map := index.get("weight_map")):
         raise ValueError(f"{path} has no weight_map. Fetch it again.")
+    check_types(weight_map, dict.fromkeys(weight_map, str), f"The weight_map of {path}")
     for name in weight_map.values():
-        if not isinstance(name, str) or not _is_inside(path, name):
+        if not _is_inside(path, name):
             raise ValueError(
                 f"{path} points outside its folder, to {name!r}. Put that file in the folder, and "
                 "its plain name in the index."

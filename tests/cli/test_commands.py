@@ -53,13 +53,28 @@ def test_generate_streams_and_chats(tmp_path, capsys):
         transformers.AutoTokenizer.from_pretrained(source),
         js.from_pretrained(source),
     )
+    rewrite(source, lambda t: t | {"v_head.bias": next(iter(t.values()))})
     for flags, prompt, shown_from in (([], "so it", 0), (["--chat"], "Qso itA", 7)):
+        flags += ["--ignore-tensors", "v_head.*"]
         with pytest.raises(SystemExit) as stopped:
             main(["generate", str(source), "--prompt", "so it", "--max-new-tokens", "9", *flags])
         ids = js.generate(model, **tokenizer([prompt], return_tensors="np"), max_new_tokens=9)
         expected = tokenizer.decode(ids[0, shown_from:], skip_special_tokens=True)
         assert len(expected) > len(prompt) - shown_from
         assert (stopped.value.code, capsys.readouterr().out) == (0, expected + "\n")
+
+
+@pytest.mark.parametrize("command", ["convert", "export"])
+def test_a_value_head_is_left_out_on_request(command, tmp_path, capsys):
+    js.save_pretrained(model := tiny(), source := tmp_path / "policy")
+    rewrite(source, lambda t: t | {"v_head.bias": t["transformer.ln_f.bias"]})
+    arguments = [command, str(source), str(tmp_path / "out")]
+    with pytest.raises(SystemExit, match="1"):
+        main(arguments)
+    assert "--ignore-tensors 'v_head.*'" in capsys.readouterr().err
+    with pytest.raises(SystemExit, match="0"):
+        main([*arguments, "--ignore-tensors", "v_head.*"])
+    assert_close(js.state_dict(js.from_pretrained(tmp_path / "out")), js.state_dict(model), 0)
 
 
 def test_help_needs_no_jax():

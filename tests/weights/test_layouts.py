@@ -2,6 +2,7 @@
 
 import argparse
 import enum
+import json
 import shutil
 import sys
 import types
@@ -76,6 +77,8 @@ def test_megatron_folders(tmp_path, monkeypatch):
     for options, message in (
         ({"version": 1.0}, "orders query_key_value"),
         ({"swiglu": 1}, "swiglu"),
+        ({"version": "3"}, "has checkpoint_version = '3'"),
+        ({"openai_gelu": "false"}, "has openai_gelu = 'false'"),
     ):
         with pytest.raises(ValueError, match=message):
             js.from_pretrained(as_megatron(tmp_path, monkeypatch, **options))
@@ -88,6 +91,8 @@ def test_what_the_files_cannot_say_is_asked_for(tmp_path, capsys):
         js.from_pretrained(FIXTURES / "colossalai")
     with pytest.raises(ValueError, match="--set num_attention_heads=N"):
         js.from_pretrained(FIXTURES / "timm.pth")
+    with pytest.raises(ValueError, match="has vocab_size = '17'"):
+        js.from_pretrained(FIXTURES / "colossalai", n_head=4, vocab_size="17")
     with pytest.raises(ValueError, match="takes 2 ranks, but there are 1"):
         js.from_pretrained(FIXTURES / "colossalai/rank_0.pt", n_head=4)
     shutil.copy(FIXTURES / "colossalai/rank_1.pt", tmp_path)
@@ -96,3 +101,18 @@ def test_what_the_files_cannot_say_is_asked_for(tmp_path, capsys):
     with pytest.raises(SystemExit, match="1"):
         main(["convert", str(FIXTURES / "timm.pth"), str(tmp_path / "out"), "--layout", "sam"])
     assert "The sam layout has a tensor called" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("source", "config", "key"),
+    [
+        ("timm.pth", {"architecture": "vit", "pretrained_cfg": "default"}, "pretrained_cfg"),
+        ("timm.pth", {"architecture": "vit", "pretrained_cfg": {"input_size": 8}}, "input_size"),
+        ("sam.pth", {"model_type": "sam", "vision_config": []}, "vision_config"),
+        ("sam.pth", {"model_type": "sam", "vision_config": {"patch_size": "4"}}, "patch_size"),
+    ],
+)
+def test_a_wrong_type_beside_foreign_weights_is_named(source, config, key, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match=f"has {key} = "):
+        js.from_pretrained(shutil.copy(FIXTURES / source, tmp_path), num_attention_heads=3)

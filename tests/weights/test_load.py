@@ -1,4 +1,5 @@
 import dataclasses
+import json
 import re
 
 import jax
@@ -141,6 +142,23 @@ def test_missing_things(folder):
         js.from_pretrained(folder)
     (folder / "model.safetensors.index.json").write_text('{"weight_map": {"a": "../elsewhere"}}')
     with pytest.raises(ValueError, match="outside its folder"):
+        js.from_pretrained(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "key"),
+    [
+        ("model.safetensors.index.json", {"weight_map": ["a.safetensors"]}, "weight_map"),
+        ("model.safetensors.index.json", {"weight_map": {"wte": 1}}, "wte"),
+        ("jaxshard.json", {"format_version": "1"}, "format_version"),
+        ("jaxshard.json", {"format_version": 1, "tensors": []}, "tensors"),
+        ("jaxshard.json", {"format_version": 1, "tensors": {"wte": {"shape": "8"}}}, "shape"),
+    ],
+)
+def test_a_wrong_type_in_a_list_of_tensors_is_named(folder, name, content, key):
+    (folder / "model.safetensors").unlink()
+    (folder / name).write_text(json.dumps(content))
+    with pytest.raises(ValueError, match=f"{name}.* has {key} = "):
         js.from_pretrained(folder)
 
 

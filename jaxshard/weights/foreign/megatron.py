@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxshard.formats import pytorch_format, weight_files
+from jaxshard.formats.json_files import check_types
 from jaxshard.formats.tensors import Tensor
 from jaxshard.weights.foreign.base import Foreign, Translated, count_numbered, derived, renamed
 
@@ -32,6 +33,12 @@ _VARIANTS = (
     *("apply_residual_connection_post_layernorm", "apply_layernorm_1p"),
     *("swiglu", "squared_relu", "group_query_attention", "use_rotary_position_embeddings"),
 )
+_SIZE_TYPES = dict.fromkeys(("n_head", "num_attention_heads", "vocab_size"), int | None)
+_ARGUMENT_TYPES = {
+    **dict.fromkeys((*_VARIANTS, "bias_gelu_fusion", "openai_gelu"), bool | int | None),
+    **dict.fromkeys(("layernorm_epsilon", "norm_epsilon"), float | None),
+    "num_attention_heads": int | None,
+}
 
 
 def rank_files(folder: Path) -> list[Path]:
@@ -64,6 +71,8 @@ def translate(found: Foreign) -> Translated:
     ranks = [{n: t for n, t in rank.items() if not n.endswith(_PASSED_OVER)} for rank in ranks]
     if any(rank.keys() != ranks[0].keys() for rank in ranks):
         raise ValueError("The ranks' files hold different tensors. Use those of one checkpoint.")
+    check_types(found.config_of("gpt2"), _SIZE_TYPES, "config.json")
+    check_types(found.overrides, _SIZE_TYPES, "The call")
     config = _training_settings(found.files) | found.config_of("gpt2")
     rows, width = ranks[0]["h.0.attn.c_attn.weight"].shape
     if rows * len(ranks) != 3 * width:
@@ -135,6 +144,7 @@ def _training_settings(files: list[Path]) -> dict[str, Any]:
     if not files or files[0].suffix not in pytorch_format.SUFFIXES:
         return {}
     content = pytorch_format.unpickle(files[0])
+    check_types(content, {"checkpoint_version": int | float}, files[0])
     # Megatron's oldest files have no version. Nor have ColossalAI's, which have no language_model.
     is_oldest = "iteration" in content and "language_model" in content.get("model", ())
     if (version := content.get("checkpoint_version", 0 if is_oldest else 3)) < 2:
@@ -143,7 +153,9 @@ def _training_settings(files: list[Path]) -> dict[str, Any]:
             "once with a newer Megatron."
         )
     args = content.get("args") or {}
-    args = args if isinstance(args, dict) else vars(args)
+    args = args if isinstance(args, dict) else getattr(args, "__dict__", args)
+    check_types({"args": args}, {"args": dict}, files[0])
+    check_types(args, _ARGUMENT_TYPES, files[0])
     if variant := [name for name in _VARIANTS if args.get(name)]:
         raise ValueError(f"This model was trained with {variant[0]}, so it is no GPT-2.")
     tanh = args.get("bias_gelu_fusion") or args.get("openai_gelu")

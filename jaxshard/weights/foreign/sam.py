@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxshard.formats.json_files import json_bytes
+from jaxshard.formats.json_files import check_types, json_bytes
 from jaxshard.formats.tensors import Tensor
 from jaxshard.models.sam.encoder import processor_sizes
 from jaxshard.weights.foreign.base import Foreign, Translated, count_numbered, renamed
@@ -33,6 +33,7 @@ _RULES = {
     rf"{_HEADS}\.layers\.2": r"\1.proj_out",
     rf"{_HEADS}\.layers\.1": r"\1.layers.0",
 }
+_DEFAULT_SIZES = {"image_size": 1024, "patch_size": 16}
 _PROCESSOR = {
     "image_processor_type": "SamImageProcessor",
     "processor_class": "SamProcessor",
@@ -42,7 +43,9 @@ _PROCESSOR = {
 def translate(found: Foreign) -> Translated:
     tensors = {renamed(name, _RULES): tensor for name, tensor in found.parts[0].items()}
     config = found.config_of("sam") or _config(tensors)
-    vision = {"image_size": 1024, "patch_size": 16} | config.get("vision_config", {})
+    check_types(config, {"vision_config": dict | None}, "config.json")
+    vision = _DEFAULT_SIZES | (config.get("vision_config") or {})
+    check_types(vision, dict.fromkeys(_DEFAULT_SIZES, int | list[int]), "config.json")
     processor = _PROCESSOR | processor_sizes(vision["image_size"], vision["patch_size"])
     return Translated(config, tensors, {"preprocessor_config.json": json_bytes(processor)})
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxshard.formats.json_files import check_types
 from jaxshard.formats.tensors import Tensor
 from jaxshard.weights.foreign.base import Foreign, Translated, count_numbered, derived, renamed
 
@@ -52,7 +53,10 @@ def _config(tensors: dict[str, Tensor], found: Foreign) -> dict[str, Any]:
             f"timm's files do not say how many heads a width of {width} has. Pass "
             "--set num_attention_heads=N (in Python, num_attention_heads=N)."
         )
-    trained_size = (found.config.get("pretrained_cfg") or {}).get("input_size", [0])[-1]
+    check_types(found.config, {"pretrained_cfg": dict | None}, "config.json")
+    training = found.config.get("pretrained_cfg") or {}
+    check_types(training, {"input_size": list[int] | None}, "config.json's pretrained_cfg")
+    trained_size = (training.get("input_size") or [0])[-1]
     tanh = {(width, patch), (width, patch, size)} & _TANH_GELU
     return {
         "model_type": "siglip_vision_model",
