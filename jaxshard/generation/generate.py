@@ -102,7 +102,7 @@ def generate(
     length = rows.lengths.max()
     sequences = np.hstack([prefix.repeat(chosen.num_return_sequences, 0), rows.tokens[:, :length]])
     if output_log_probs or chosen.return_dict_in_generate:
-        return Generated(sequences, rows.log_probs[:, :length], scores)
+        return Generated(sequences, np.asarray(rows.log_probs[:, :length]), scores)
     return sequences
 
 
