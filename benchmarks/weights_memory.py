@@ -32,6 +32,8 @@ _PEER = (
     "model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])\n"
     "with torch.no_grad(): model(torch.arange(8)[None])"
 )
+# What it takes to hold the weights in memory of one's own, as we do and as training must.
+_OWNING = "\nfor weight in model.parameters(): weight.data = weight.data.clone()"
 
 
 def write_checkpoint(folder: Path, config: Any) -> tuple[int, int]:
@@ -67,6 +69,7 @@ def main() -> None:
         }
         if importlib.util.find_spec("torch"):
             steps["load in transformers"] = (["-c", _PEER, exported], loading)
+            steps["the same, and a copy"] = (["-c", _PEER + _OWNING, exported], loading + size)
         for name, (arguments, limit) in steps.items():
             run = measured(arguments)
             print(

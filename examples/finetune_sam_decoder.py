@@ -56,11 +56,15 @@ def main() -> None:
         optimizer.update(model, grads)
         return loss
 
+    limit = js.peak_flops(model.mesh)
+    needed = limit and js.flops_per_step(model, batch | {"multimask_output": False}, wrt=wrt)
     for number in range(1, args.steps + 1):
         started = time.perf_counter()
         loss = float(step(model, optimizer, batch))
-        speed = len(batch["labels"]) / (time.perf_counter() - started)
-        print(f"step {number}: loss {loss:.4f} at {speed:.1f} images/s", flush=True)
+        rate = 1 / (time.perf_counter() - started)
+        speed = f"{rate * len(batch['labels']):.1f} images/s"
+        share = f", {rate * needed / limit:.0%} of the peak" if needed and limit else ""
+        print(f"step {number}: loss {loss:.4f} at {speed}{share}", flush=True)
     js.save_pretrained(model, args.out)
     print(f"wrote {args.out}")
 

@@ -5,6 +5,8 @@ import functools
 import json
 import os
 import tempfile
+import timeit
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -14,21 +16,18 @@ from benchmarks.contest import Result, contest, fresh_processes, named
 from benchmarks.cpu import rows
 
 _LIMIT = 1200  # seconds for a run
+_SIDE = 3072
 _OURS, _THEIRS = "benchmarks.cpu.ours", "benchmarks.cpu.theirs"
 
 
 def machine_limits() -> tuple[float, float]:
-    """The faster library's FLOP/s in a large product, and bytes a second in a thin one."""
-
-    def seconds(height: int, side: int) -> float:
-        both = {
-            name: functools.partial(named, name, "product", height, side)
-            for name in (_OURS, _THEIRS)
-        }
-        results = contest(both, fresh_processes(), rounds=7, limit=_LIMIT)
-        return min(result.seconds for result in results.values())
-
-    return 2 * 3072**3 / seconds(3072, 3072), 4 * 12288**2 / seconds(1, 12288)
+    """The faster library's FLOP/s in a large product, and the bytes a second of reading."""
+    both = {name: functools.partial(named, name, "product", _SIDE) for name in (_OURS, _THEIRS)}
+    results = contest(both, fresh_processes(), rounds=7, limit=_LIMIT)
+    parts = np.array_split(np.ones(2**28, np.int32), os.cpu_count() or 1)  # far beyond any cache
+    with ThreadPoolExecutor(len(parts)) as pool:
+        reading = min(timeit.repeat(lambda: list(pool.map(np.max, parts)), number=1, repeat=15))
+    return 2 * _SIDE**3 / min(result.seconds for result in results.values()), 2**30 / reading
 
 
 def race(row: rows.Row, rounds: int, with_compile: bool) -> dict[str, Result]:

@@ -14,8 +14,8 @@ from benchmarks.cpu import pair, rows
 Work = Callable[[], Any]
 
 
-def product(height: int, side: int) -> Work:
-    left, right = jax.device_put((rows.normal(height, side), np.ones((side, side), "f")))
+def product(side: int) -> Work:
+    left, right = jax.device_put((rows.normal(side, side), np.ones((side, side), "f")))
     multiply = jax.jit(lambda left, right: left @ right)  # as a layer holds its kernel
     return lambda: float(multiply(left, right)[0, 0])
 

@@ -22,8 +22,8 @@ def _load(cls: Any, source: str, compiled: bool, **settings: Any) -> Any:
     return model
 
 
-def product(height: int, side: int) -> Work:
-    left, right = torch.from_numpy(rows.normal(height, side)), torch.ones(side, side)
+def product(side: int) -> Work:
+    left, right = torch.from_numpy(rows.normal(side, side)), torch.ones(side, side)
     return lambda: float((left @ right.T)[0, 0])
 
 
