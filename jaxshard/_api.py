@@ -59,7 +59,8 @@ from jaxshard.training.gradients import value_and_grad
 from jaxshard.training.lora import add_lora, merge_lora, without_lora
 from jaxshard.training.packing import pack
 from jaxshard.training.vocabulary import resize_token_embeddings
-from jaxshard.weights.adapters import load_lora, save_lora
+from jaxshard.weights.adapter_saving import save_lora
+from jaxshard.weights.adapters import load_lora
 from jaxshard.weights.from_torch import from_torch
 from jaxshard.weights.load import from_config, from_pretrained
 from jaxshard.weights.parameters import state_dict

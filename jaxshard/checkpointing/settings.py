@@ -96,7 +96,7 @@ def _of_model(model: nnx.Module) -> Iterator[tuple[str, Any]]:
 
 
 def _of_config(config: Config, prefix: str) -> Iterator[tuple[str, Any]]:
-    for name, value in config.to_dict().items():
+    for name, value in ({"is_causal": True} | config.to_dict()).items():
         if name in config.sub_configs and value is not None:
             yield from _of_config(getattr(config, name), f"{prefix}{name}.")
         elif not _FREE_IN_CONFIG.search(name):

@@ -22,7 +22,6 @@ from jaxshard.training.lora_sites import CLASSIFIER_HEADS, by_pattern, sites_of,
 from jaxshard.training.lora_tokens import tokens_by_site
 from jaxshard.training.lora_whole import aliases
 from jaxshard.training.vocabulary import resize_token_embeddings
-from jaxshard.weights.adapter_saving import save_lora  # noqa: F401
 from jaxshard.weights.matching import check_tensor
 from jaxshard.weights.parameters import StoredParameter, stored_parameters, stored_tensors
 from jaxshard.weights.source import adapter_folder

@@ -38,6 +38,7 @@ def of_qwen(tmp_path_factory):
             "num_attention_heads num_key_value_heads",
         ),
         ({"rope_theta": 5e5}, "rope_theta"),
+        ({"is_causal": False}, "is_causal"),
         ({"alpha": 32}, "lora_alpha"),
         (
             {"max_position_embeddings": 128, "rope_scaling": YARN},
