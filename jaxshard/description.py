@@ -1,7 +1,7 @@
 """What a parameter knows about itself. Its gradient and its optimizer's state inherit it."""
 
 import dataclasses
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from flax import nnx
 
@@ -11,6 +11,14 @@ from jaxshard.trees import is_variable, named_variables
 A = TypeVar("A", bound=Any)  # an array of NumPy's or JAX's
 LogicalAxes = tuple[str | None, ...]
 TRAINED = "trained"  # in a step's copy of a model, marks the variables that it differentiates
+
+
+class Packing(NamedTuple):
+    """The weight that an array of quantised codes stands for."""
+
+    method: str
+    shape: tuple[int, ...]
+    dtype: str
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -32,12 +40,23 @@ class Description(ShownBriefly):
     resized: bool = False  # since it was loaded
     from_adapter: bool = False  # a PEFT folder replaced the base model's values
     all_names: frozenset[str] = frozenset()  # of the whole model, so that a filter can be checked
+    packing: Packing | None = None  # if it holds codes
 
     def __repr__(self) -> str:
         return f"{self.name or 'unnamed'}, shape {self.shape}, axes {self.axes}"
 
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        return self.shape[::-1] if self.transposed else self.shape
+
     def turned(self) -> "Description":
         return dataclasses.replace(self, shape=self.shape[::-1], axes=self.axes and self.axes[::-1])
+
+    def unpacked(self) -> "Description":
+        """That of the weight itself, where this is of its codes."""
+        if self.packing is None:
+            return self
+        return dataclasses.replace(self, shape=self.packing.shape, trimmed=False, packing=None)
 
     def by_part(self, array: A) -> A:
         """`[..., parts, features]`, whose last two axes, joined, are as in a checkpoint."""

@@ -10,7 +10,7 @@ from flax import nnx
 
 from jaxshard.description import without_numbers
 from jaxshard.text import printable
-from jaxshard.weights.parameters import StoredParameter, stored_parameters
+from jaxshard.weights.parameters import QuantisedParameter, StoredParameter, stored_parameters
 
 _HEADINGS = ("parameter", "shape", "dtype", "partition", "bytes per device")
 
@@ -18,7 +18,7 @@ _HEADINGS = ("parameter", "shape", "dtype", "partition", "bytes per device")
 class Row(NamedTuple):
     name: str
     shape: tuple[int, ...]  # of one array in memory, padded
-    dtype: str
+    dtype: str  # or the way that it is quantised
     partition: tuple[Any, ...]
     bytes_per_device: int  # of all the arrays
     arrays: int = 1  # layers that are alike share a row
@@ -89,7 +89,14 @@ def _row(parameter: StoredParameter) -> Row:
     array = parameter.variable.get_value()
     sharding = getattr(array, "sharding", None)
     spec = tuple(getattr(sharding, "spec", ()))
-    shard = array.shape if sharding is None else sharding.shard_shape(array.shape)
     partition = spec + (None,) * (array.ndim - len(spec))
-    size = math.prod(shard) * array.dtype.itemsize
-    return Row(parameter.name, array.shape, array.dtype.name, partition, size)
+    if isinstance(parameter, QuantisedParameter):
+        size, packing = _bytes(array) + _bytes(parameter.scales.get_value()), parameter.packing
+        return Row(parameter.name, packing.shape, packing.method, partition, size)
+    return Row(parameter.name, array.shape, array.dtype.name, partition, _bytes(array))
+
+
+def _bytes(array: Any) -> int:
+    sharding = getattr(array, "sharding", None)
+    shard = array.shape if sharding is None else sharding.shard_shape(array.shape)
+    return math.prod(shard) * array.dtype.itemsize

@@ -6,6 +6,7 @@ from jaxshard.checkpointing.migration import Migration
 from jaxshard.checkpointing.state import State
 from jaxshard.checkpointing.steps import StoredStep
 from jaxshard.formats.tensors import Tensor
+from jaxshard.layers.quantised import method_of
 from jaxshard.text import misfit, some
 
 
@@ -13,6 +14,7 @@ def fitted(state: State, step: StoredStep) -> dict[str, Tensor]:
     """The tensors for the state's entries. Only dropout's and originals may be left without."""
     ours = {entry.name: entry for entry in state.entries}
     tensors, what = _of_parts(state, step), step.name[0].upper() + step.name[1:]
+    _check_quantised_alike(state, step, what)
     bounds = {name: step.manifest["tensors"].get(name, {}).get("bound_to") for name in tensors}
     Migration(tensors, bounds).fit(ours, what)
     # A rate of zero has no random state, a constant learning rate no counter, and an earlier
@@ -40,6 +42,16 @@ def fitted(state: State, step: StoredStep) -> dict[str, Tensor]:
                 f"{entry.stored.stored_shape}. Build the model with the same config."
             )
     return tensors
+
+
+def _check_quantised_alike(state: State, step: StoredStep, what: str) -> None:
+    for prefix, model in state.models.items():
+        saved = step.manifest.get("settings", {}).get(prefix, {}).get("quantize")
+        if saved != (now := method_of(model)):
+            raise ValueError(
+                f"{what} was saved with quantize={saved!r}, but the {prefix} has {now!r}. Load it "
+                "as it was. To move adapters between the two, use js.save_lora and js.load_lora."
+            )
 
 
 def _of_parts(state: State, step: StoredStep) -> dict[str, Tensor]:

@@ -19,6 +19,7 @@ from jaxshard.description import name_of
 from jaxshard.formats.peft_format import module_of
 from jaxshard.layers.base import Layer
 from jaxshard.layers.lora import Adapter, TokenRows
+from jaxshard.layers.quantised import method_of
 from jaxshard.layers.rotary import Rotary
 from jaxshard.models.base import PretrainedModel
 from jaxshard.trees import dotted, named_variables
@@ -77,6 +78,7 @@ def _differences(before: Any, after: Any) -> Iterator[tuple[str, Any, Any]]:
 
 
 def _of_model(model: nnx.Module) -> Iterator[tuple[str, Any]]:
+    yield "quantize", method_of(model)
     modules = list(nnx.iter_modules(model))
     pretrained = [path for path, module in modules if isinstance(module, PretrainedModel)]
     for path, module in modules:

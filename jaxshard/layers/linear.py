@@ -10,10 +10,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jaxshard.description import describe, described, is_trained
+from jaxshard.description import Description, describe, described, is_trained
 from jaxshard.layers.base import Initializer, Layer, LayerOptions, Normal
 from jaxshard.layers.lora import active
-from jaxshard.layers.products import project, project_cast, standing_in
+from jaxshard.layers.products import not_before, project, project_cast, standing_in
+from jaxshard.layers.quantised import dequantise, unquantised
 from jaxshard.layers.remat import recomputed
 
 # Rearranges one axis of a weight for use; attention pads its heads with it.
@@ -43,6 +44,7 @@ class Linear(Layer):
     """
 
     narrow: nnx.Param | None = None  # the kernel in the compute type, inside some steps
+    scales: nnx.Param | None = None  # if the kernel holds quantised codes
 
     def __init__(
         self,
@@ -85,9 +87,22 @@ class Linear(Layer):
             )
         adapter = active(self.adapter)
         hashes = adapter and adapter.draw(x, arrange if self.in_axis else None)
-        # Else a gathered weight would be kept until the backward pass.
+        # Else a gathered or dequantised weight would be kept until the backward pass.
         project = functools.partial(type(self)._project, arrange=arrange)
-        return recomputed(project, surely=bool(self.layout.axes("embed")))(self, x, hashes)
+        surely = bool(self.layout.axes("embed")) or self.scales is not None
+        return recomputed(project, surely=surely)(self, x, hashes)
+
+    def plain_kernel(self) -> nnx.Param:
+        """The kernel or, if that is quantised, a new parameter with its values."""
+        if self.scales is None:
+            return self.kernel
+        return unquantised(self.kernel, self.scales, self.layout)
+
+    def unquantise(self) -> None:
+        """Holds the kernel in `param_dtype` from now on."""
+        if self.scales is not None:
+            self.kernel = self.plain_kernel()
+            del self.scales
 
     def _project(self, x: jax.Array, hashes: Any, arrange: Arrange | None) -> jax.Array:
         x, layout = x.astype(self.dtype), self.layout
@@ -103,20 +118,20 @@ class Linear(Layer):
         rows = x.swapaxes(0, 1) if turned else x
         if self.in_axis or self.out_axis:
             rows = placed(rows, "length", self.in_axis)
-        kernel = self._arranged(self.kernel, arrange)
+        rows, kernel = self._operands(rows, arrange)
         if self.narrow is None:
             y = project(rows, kernel, layout)
         elif is_trained((), self.kernel) and not layout.axes(
             "embed"
         ):  # or it travels, so is narrow
-            kernel = self._arranged(self.kernel, arrange, self.kernel.dtype)
-            y = project_cast(rows, kernel, self._arranged(self.narrow, arrange), layout)
+            wide = self._arranged(self.kernel, arrange, self.kernel.dtype)
+            y = project_cast(rows, wide, self._arranged(self.narrow, arrange), layout)
         else:
             y = project(rows, standing_in(kernel, self._arranged(self.narrow, arrange)), layout)
         y = placed(y, "sequence" if self.out_axis is None else "length", *fused, self.out_axis)
         x, y = (rows.swapaxes(0, 1), y.swapaxes(0, 1)) if turned else (rows, y)
         if active(self.adapter):
-            y = self._adapted(x, y, hashes, arrange)
+            y = self._adapted(x, y, kernel, hashes, arrange)
         if self.bias is not None:
             bias = self._arranged(self.bias, arrange if self.out_axis else None)
             y += jnp.broadcast_to(bias, y.shape)
@@ -124,7 +139,20 @@ class Linear(Layer):
             self.layout.constrain_features(y, "sequence", *fused, None) if self.gather_output else y
         )
 
-    def _adapted(self, x: jax.Array, y: jax.Array, hashes: Any, arrange: Arrange | None) -> Any:
+    def _operands(self, rows: jax.Array, arrange: Arrange | None) -> tuple[jax.Array, jax.Array]:
+        """The product's two sides. A quantised kernel travels as codes, and is expanded last."""
+        if self.scales is None:
+            return rows, self._arranged(self.kernel, arrange)
+        about, held = described(self.kernel), (self.kernel, self.scales)
+        rows, arrays = not_before(rows, [self.read(each, each.dtype) for each in held])
+        kernel = dequantise(*arrays, about.packing).astype(self.dtype)
+        if not about.over_stages:
+            kernel = self.layout.constrain(kernel, self.in_axis, self.out_axis)
+        return rows, self._laid_out(kernel, about, arrange)
+
+    def _adapted(
+        self, x: jax.Array, y: jax.Array, kernel: jax.Array, hashes: Any, arrange: Arrange | None
+    ) -> Any:
         adapter, x = self.adapter, self.adapter.dropped(x, hashes)
         for_inputs, for_outputs = (
             arrange if axis else None for axis in (self.in_axis, self.out_axis)
@@ -133,7 +161,6 @@ class Linear(Layer):
         update = jnp.tensordot(adapter.narrow(x, down), up, 1)
         if adapter.magnitude is None:
             return y + update
-        kernel = self._arranged(self.kernel, arrange)
         magnitude = self._arranged(adapter.magnitude, for_outputs, jnp.float32)
         gain = jnp.broadcast_to(adapter.gain(kernel, down, up, magnitude), y.shape)
         frozen = y if hashes is None else project(x, kernel, self.layout)
@@ -141,7 +168,9 @@ class Linear(Layer):
 
     def _arranged(self, parameter: Any, arrange: Arrange | None, dtype: Any = None) -> jax.Array:
         """A weight for use, with `arrange` applied to the axis that the tensor axis splits."""
-        value, about = self.read(parameter, dtype), described(parameter)
+        return self._laid_out(self.read(parameter, dtype), described(parameter), arrange)
+
+    def _laid_out(self, value: jax.Array, about: Description, arrange: Arrange | None) -> jax.Array:
         axes = [None if axis == "embed" else axis for axis in about.axes or ()]
         if about.parts is not None:
             value, axes = about.by_part(value), [*axes[:-1], None, axes[-1]]
@@ -209,7 +238,9 @@ class RowParallelLinear(Linear):
 def add_narrow_kernels(module: nnx.Module) -> None:
     """Casts the matrices of a step's copy of a module once, for many products to read."""
     for part in own_layers(module):
-        if isinstance(part, Linear) and part.narrow is None and part.kernel.dtype != part.dtype:
+        if not isinstance(part, Linear) or part.scales is not None:
+            continue
+        if part.narrow is None and part.kernel.dtype != part.dtype:
             value = jax.lax.stop_gradient(part.kernel.get_value()).astype(part.dtype)
             narrow = nnx.Param(value, description=described(part.kernel))
             part.narrow = nnx.data(part.layout.pin_variables(narrow))

@@ -49,6 +49,15 @@ def standing_in(weight: jax.Array, copy: jax.Array) -> jax.Array:
 standing_in.defjvps(lambda tangent, *_: tangent, None)
 
 
+def not_before(x: jax.Array, frozen: Any) -> tuple[jax.Array, Any]:
+    """Both as they are, but nothing can be made of the `frozen` arrays until `x` is there.
+
+    Else the compiler may expand every quantised weight at the start, or lift that out of a loop.
+    """
+    copy, frozen = lax.optimization_barrier(lax.stop_gradient((x, frozen)))
+    return standing_in(x, copy), frozen
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
 def project_cast(x: jax.Array, kernel: jax.Array, narrow: jax.Array, layout: Layout) -> jax.Array:
     """`project` that reads `narrow`, and makes the gradient of `kernel` in its own type.

@@ -145,7 +145,7 @@ def _with_the_same_adapters(layers: list[nnx.Module]) -> list[nnx.Module]:
     """Copies with adapters of zeros where other layers have one, so that they share slots."""
     layers = jax.tree.map(lambda array: array, layers)
     places = [
-        ((path, described(module.kernel).shape), module)
+        ((path, described(module.kernel).unpacked().shape), module)
         for layer in layers
         for path, module in nnx.iter_modules(layer)
         if isinstance(module, Linear)

@@ -15,7 +15,7 @@ DEFAULT_SHARE = 0.75  # what JAX takes unless it is told otherwise
 
 
 class Gpu(NamedTuple):
-    """An SXM card's nominal figures. Links are bytes a second for one GPU, in one direction."""
+    """A card's nominal figures. Links are bytes a second for one GPU, in one direction."""
 
     name: str
     capability: tuple[int, int]
@@ -67,6 +67,19 @@ GPUS = {
     "h100": _H100,
     "h200": _H100._replace(
         name="NVIDIA H200", memory=150_000_000_000, memory_bandwidth=4_800_000_000_000
+    ),
+    "rtx4090": Gpu(
+        name="NVIDIA GeForce RTX 4090",
+        capability=(8, 9),
+        cores=128,
+        clock_ghz=2.52,
+        shared_memory=101_376,
+        cache=75_497_472,
+        memory=25_000_000_000,
+        memory_bandwidth=1_008_000_000_000,
+        flops=165e12,
+        within_host=25e9,  # PCIe 4
+        between_hosts=12.5e9,
     ),
 }
 

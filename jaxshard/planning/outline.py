@@ -1,5 +1,6 @@
 """The few numbers about a model that the search's arithmetic needs."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -8,6 +9,7 @@ from flax import nnx
 
 from jaxshard.description import described
 from jaxshard.layers.attention import Attention
+from jaxshard.layers.quantised import Quantised, Scales
 from jaxshard.layers.stack import LayerStack
 from jaxshard.models.samples import sample_batch
 from jaxshard.overview import summary
@@ -31,6 +33,8 @@ class Outline(NamedTuple):
     stacks: tuple[Stack, ...]
     has_loss: bool
     has_length: bool  # false if the config fixes every input's size
+    quantised: int = 0  # of the parameters
+    quantised_bytes: int = 0
 
 
 def outline(workload: Workload) -> Outline:
@@ -44,19 +48,23 @@ def outline(workload: Workload) -> Outline:
     parameters = summary(model).parameters
     trained = min(parameters, _count(model, step.wrt))
     short, long = (jax.tree.map(np.shape, sample_batch(model, 1, length)) for length in (1, 2))
-    return Outline(parameters, trained, tuple(stacks), step.has_loss, short != long)
+    packed = sum(a.size * a.dtype.itemsize for a in jax.tree.leaves(nnx.state(model, Quantised)))
+    quantised = _count(model, Quantised), packed
+    return Outline(parameters, trained, tuple(stacks), step.has_loss, short != long, *quantised)
 
 
 def _stack(stack: LayerStack, tokens: int) -> Stack:
     attention = next(m for _, m in nnx.iter_modules(stack) if isinstance(m, Attention))
     width = next(
-        described(variable).shape[axes.index("embed")]
+        described(variable).unpacked().shape[axes.index("embed")]
         for _, variable in named_variables(stack)
-        if "embed" in (axes := described(variable).axes or ())
+        if "embed" in (axes := described(variable).axes or ()) and not isinstance(variable, Scales)
     )
     heads = attention.head_plan.heads, attention.head_plan.kv_heads
     return Stack(len(stack), _count(stack, nnx.Param), width, *heads, tokens)
 
 
 def _count(module: Any, kind: Any) -> int:
-    return sum(leaf.size for leaf in jax.tree.leaves(nnx.state(module, kind)))
+    """Codes count as the weights that they stand for."""
+    held = (v for _, v in named_variables(nnx.state(module, kind)) if not isinstance(v, Scales))
+    return sum(math.prod((described(v).packing or v).shape) for v in held)

@@ -33,6 +33,7 @@ def plan(
     length: int = 1024,
     mesh: Any = None,
     lora: int | bool | None = None,
+    quantize: str | None = None,
     remat: bool | str | None = None,
     microbatches: int | None = None,
     scan_layers: bool = False,
@@ -47,12 +48,13 @@ def plan(
 
     Args:
         source: A hub id, a folder, a config's JSON file, or a transformers config.
-        gpu: "a100", "h100" or "h200".
+        gpu: "a100", "h100", "h200" or "rtx4090".
         devices: By default 8, or the size of `mesh`. More than 8 are hosts of 8.
         batch: The rows in one step, over all devices.
         length: The tokens in a row. An image's size comes from the config.
         mesh: Plans only this one, given like "fsdp=4,tensor=2" or as a mapping.
         lora: Trains adapters of this rank, or 16 for True, on every linear layer.
+        quantize: As in `from_pretrained`. It needs `lora`.
         remat: As in `from_pretrained`. By default it is on where memory needs it.
         microbatches: By default the planner chooses for each mesh.
         scan_layers: As in `from_pretrained`. A deep model is then planned sooner.
@@ -74,6 +76,7 @@ def plan(
         batch=batch,
         length=length,
         lora=DEFAULT_RANK if lora is True else None if lora is False else lora,
+        quantize=quantize,
         remat=remat,
         microbatches=microbatches,
         scan_layers=scan_layers,
@@ -148,5 +151,5 @@ def _notes(found: list[Candidate], can_compile: bool) -> tuple[str, ...]:
     if not found[0].has_loss:
         notes.append("The model has no loss of its own, so a sum of squares stands in for yours.")
     if all(each.fits is False for each in found):
-        notes.append("None fits. Try more devices, fewer or shorter rows, remat or LoRA.")
+        notes.append("None fits. Try more devices, fewer or shorter rows, remat, LoRA or quantize.")
     return tuple(notes)

@@ -90,11 +90,14 @@ class Candidate:
         sizes = ", ".join(f"{axis}={size}" for axis, size in choice.mesh.items())
         lines.append(f"mesh = js.make_mesh({sizes})")
         options = f"mesh=mesh, param_dtype={work.param_dtype!r}, dtype='bfloat16'"
+        options += f", quantize={work.quantize!r}" * bool(work.quantize)
         options += f", remat={choice.remat!r}" * bool(choice.remat)
         options += ", sequence_parallel=True" * choice.sequence_parallel
         options += ", scan_layers=True" * work.scan_layers
         options += f", cls=js.{work.architecture}" * work.class_is_chosen
-        if self.source is None:
+        if self.source is None and work.quantize:  # from_config would hold it unquantised first
+            lines.append(f"model = js.from_pretrained(folder, {options})")
+        elif self.source is None:
             lines.append(f"model = js.from_config(config, rngs=nnx.Rngs(0), {options})")
         else:
             lines.append(f"model = js.from_pretrained({self.source!r}, {options})")
@@ -140,6 +143,7 @@ class Plan:
     def to_dict(self) -> dict[str, Any]:
         asked = ("architecture", "gpu", "devices", "batch", "length", "lora", "param_dtype")
         return {name: getattr(self.workload, name) for name in asked} | {
+            "quantize": self.workload.quantize,
             "scan_layers": self.workload.scan_layers,
             "parameters": self.parameters,
             "candidates": [candidate.to_dict() for candidate in self.candidates],
@@ -188,6 +192,7 @@ def _column(of: Candidate) -> dict[str, str]:
 def _title(plan: Plan) -> str:
     work = plan.workload
     lora = f", LoRA rank {work.lora}" if work.lora else ""
+    lora += f" on {work.quantize}" * bool(work.quantize)
     length = f", length {work.length}" if plan.has_length else ""
     return (
         f"{work.architecture}, {plan.parameters:,} parameters, on {work.devices} "

@@ -108,9 +108,10 @@ def _layers(stack: Stack, on: Choice) -> int:
 def _memory(workload: Workload, model: Outline, on: Choice) -> float:
     shards = on.fsdp * on.context * on.pipeline * on.tensor
     per_weight = jnp.dtype(workload.param_dtype).itemsize
-    total = (per_weight * model.parameters + 12 * model.trained) / shards  # gradients and Adam
+    plain, packed = model.parameters - model.quantised, model.quantised_bytes
+    total = (per_weight * plain + packed + 12 * model.trained) / shards  # gradients and Adam
     if on.microbatches > 1 or on.pipeline > 1:  # 16-bit copies, and the gradients' running totals
-        total += (2 * model.parameters + 4 * model.trained) / shards * on.fsdp**on.gather_once
+        total += (2 * plain + packed + 4 * model.trained) / shards * on.fsdp**on.gather_once
     outside = model.parameters - sum(stack.parameters for stack in model.stacks)
     total += 4 * max(outside, 0) / (on.pipeline * on.tensor)  # gathered tables, their gradients
     for stack in model.stacks:
@@ -122,7 +123,7 @@ def _memory(workload: Workload, model: Outline, on: Choice) -> float:
         kept = stream + 2 * stack.width / on.tensor if share is None else share * inside
         waiting = layers * (2 * on.pipeline - 1) * kept
         total += _tokens(workload, stack, on) * (waiting + inside + 6 * stream) + 6 * weights
-        if on.fsdp * on.context * on.pipeline * on.microbatches == 1 and not on.remat:
+        if on.fsdp * on.context * on.pipeline * on.microbatches == 1 and not (on.remat or packed):
             total += 2 * layers * weights  # bfloat16 copies, kept for the backward pass
     return total
 

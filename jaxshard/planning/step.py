@@ -34,6 +34,7 @@ class TrainStep:
             cls=workload.architecture,
             dtype="bfloat16",
             param_dtype=workload.param_dtype,
+            quantize=workload.quantize,
             remat=choice.remat,
             sequence_parallel=choice.sequence_parallel,
             pipeline_chunks=choice.pipeline_chunks,

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxshard.errors import check_count
+from jaxshard.layers.quantised import check_method
 from jaxshard.parallel.mesh import MESH_AXES, read_sizes
 from jaxshard.parallel.schedule import Schedule
 from jaxshard.planning.hardware import GPUS, HOST
@@ -30,6 +31,7 @@ class Workload:
     class_is_chosen: bool = False  # by the caller, and not by the config
     module: str = "jaxshard.models"  # registers the class when the worker's process imports it
     scan_layers: bool = False
+    quantize: str | None = None
 
     def __post_init__(self) -> None:
         if self.module == "__main__":
@@ -42,6 +44,12 @@ class Workload:
         for name in ("devices", "batch", "length", "lora", "microbatches"):
             if getattr(self, name) is not None or name not in ("lora", "microbatches"):
                 check_count(name, getattr(self, name))
+        check_method(self.quantize)
+        if self.quantize and not self.lora:
+            raise ValueError(
+                "Quantised weights cannot train. Add --lora (lora=True in Python), or leave out "
+                "quantize."
+            )
         if self.devices > _MOST_DEVICES or (self.devices > HOST and self.devices % HOST):
             raise ValueError(
                 f"devices={self.devices} is no number of whole hosts. Give up to {HOST}, or a "

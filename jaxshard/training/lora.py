@@ -26,6 +26,7 @@ from jaxshard.training.lora_sites import (
     sites_of,
     targeted,
     tied_ends,
+    unquantise,
 )
 from jaxshard.trees import eval_view, jit_arrays, named_variables
 
@@ -122,6 +123,7 @@ def attach(model: nnx.Module, recipe: Recipe, rngs: nnx.Rngs) -> None:
         other_rows = lora_tokens.parts_the_ends(model, recipe.tokens, embedding, head)
         if other_rows or (names & recipe.whole and not recipe.stays_tied):
             lora_whole.untie(model, head.owner)
+    unquantise(model, recipe.whole)
     others = lora_whole.aliases(model)
     held = (name_of(*each) for each in named_variables(nnx.state(model, WEIGHTS)))
     heads = {name for name in held if name.split(".")[0] in CLASSIFIER_HEADS}
@@ -144,7 +146,7 @@ def _new_adapter(site: Site, recipe: Recipe, rngs: nnx.Rngs) -> Adapter:
     if site.kernel.over_stages:
         adopt(adapter, adapter.layout)
     if recipe.dora:
-        adapter.magnitude.set_value(_lengths(site.weight, adapter, site.owner is not None))
+        adapter.magnitude.set_value(_lengths(site.plain_weight, adapter, site.owner is not None))
     return adapter
 
 
@@ -167,13 +169,17 @@ def without_lora(model: T) -> T:
 
 
 def merge_lora(model: nnx.Module) -> None:
-    """Adds each adapter into its weight and removes it, in place."""
+    """Adds each adapter into its weight and removes it, in place.
+
+    A quantised model becomes an ordinary one, with all its weights in `param_dtype`.
+    """
     sites = adapted(model)
     if not sites:
         raise ValueError("The model has no adapters to merge. Add some, or call js.load_lora.")
     for site in lora_tokens.with_tokens(model):
         lora_tokens.merge_tokens(site.layer)
     lora_whole.settle_whole(model)
+    unquantise(model)
     merge_sites(model, sites)
 
 

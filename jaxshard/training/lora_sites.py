@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from flax import nnx
@@ -46,6 +46,11 @@ class Site(NamedTuple):
         return self.layer.kernel if isinstance(self.layer, Linear) else self.layer.embedding
 
     @property
+    def plain_weight(self) -> nnx.Variable:
+        """For reading values, which a quantised weight does not hold."""
+        return self.layer.plain_kernel() if isinstance(self.layer, Linear) else self.weight
+
+    @property
     def is_called(self) -> bool:
         """False where an adapter has no effect in PEFT."""
         return not is_named(self.name, _PASSED_OVER)
@@ -77,7 +82,7 @@ def sites_of(model: nnx.Module) -> list[Site]:
 
 
 def _site(layer: Any, path: str, weight: nnx.Variable) -> Site:
-    about = described(weight)
+    about = described(weight).unpacked()
     name, pattern = (
         each.removesuffix(".weight").removesuffix(".kernel")
         for each in (name_of(path, weight), about.name or without_numbers(path))
@@ -87,6 +92,15 @@ def _site(layer: Any, path: str, weight: nnx.Variable) -> Site:
 
 def adapted(model: nnx.Module) -> list[Site]:
     return [site for site in sites_of(model) if site.adapter is not None]
+
+
+def unquantise(model: nnx.Module, names: Collection[str] | None = None) -> None:
+    """Makes ordinary parameters of the named tensors, or of all."""
+    for path, module in list(nnx.iter_modules(model)):
+        if isinstance(module, Linear) and (
+            names is None or name_of(dotted((*path, "kernel")), module.kernel) in names
+        ):
+            module.unquantise()
 
 
 def tied_ends(model: nnx.Module) -> list[tuple[Site, Site]]:

@@ -13,6 +13,7 @@ from jaxshard.formats import peft_format, safetensors_format
 from jaxshard.formats.json_files import json_bytes
 from jaxshard.formats.tensors import Tensor
 from jaxshard.layers.lora import Original
+from jaxshard.layers.quantised import Codes
 from jaxshard.models.base import PretrainedModel
 from jaxshard.models.naming import InputsFirst
 from jaxshard.models.registry import architecture_of
@@ -57,7 +58,7 @@ def _by_every_name(model: nnx.Module) -> dict[str, StoredParameter]:
 def _saved_modules(model: nnx.Module) -> list[str]:
     """The innermost modules that hold the weights which train whole, and no frozen one."""
     parameters = _by_every_name(model)
-    frozen = [name for name, p in parameters.items() if type(p.variable) is nnx.Param]
+    frozen = [name for name, p in parameters.items() if type(p.variable) in (nnx.Param, Codes)]
     whole = [name for name, p in parameters.items() if isinstance(p.variable, WholeParam)]
     owners = {name.rpartition(".")[0] for name in whole} - {""}
     owners -= {s.name for s in sites_of(model) if s.adapter or (s.looks_up and not s.is_called)}

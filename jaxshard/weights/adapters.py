@@ -18,7 +18,13 @@ from jaxshard.formats.tensors import Tensor
 from jaxshard.models.registry import classes_of
 from jaxshard.text import some
 from jaxshard.training import lora
-from jaxshard.training.lora_sites import CLASSIFIER_HEADS, by_pattern, sites_of, tied_ends
+from jaxshard.training.lora_sites import (
+    CLASSIFIER_HEADS,
+    by_pattern,
+    sites_of,
+    tied_ends,
+    unquantise,
+)
 from jaxshard.training.lora_tokens import tokens_by_site
 from jaxshard.training.lora_whole import aliases
 from jaxshard.training.vocabulary import resize_token_embeddings
@@ -70,6 +76,7 @@ def load_lora(
 
     # On a copy first, so that a folder that does not fit leaves the model as it was.
     for each in (nnx.clone(model), model):
+        unquantise(each, fit.frozen)
         _fill(each, fit.frozen, read_once, source)
         before = {parameter.name for parameter in stored_parameters(each)}
         lora.attach(each, fit.recipe, nnx.Rngs(0) if rngs is None else rngs)

@@ -13,7 +13,9 @@ from jax.typing import DTypeLike
 from jaxshard.annotations import Config
 from jaxshard.attention import backends
 from jaxshard.errors import printable_errors
+from jaxshard.formats.tensors import Tensor
 from jaxshard.layers.attention import Attention
+from jaxshard.layers.quantised import check_method
 from jaxshard.layers.remat import Remat
 from jaxshard.models.base import PretrainedModel
 from jaxshard.models.registry import check_supported, model_class
@@ -25,7 +27,8 @@ from jaxshard.weights.configs import build_config, settle, with_image_size
 from jaxshard.weights.generation_settings import restore_generation_settings
 from jaxshard.weights.hub import HUB_OPTIONS
 from jaxshard.weights.matching import match_tensors, stored_dtype
-from jaxshard.weights.parameters import load_all, stored_parameters
+from jaxshard.weights.parameters import load_all, state_dict, stored_parameters
+from jaxshard.weights.quantising import empty_stacks, load_quantised
 from jaxshard.weights.source import Source
 
 _LAYOUT_OPTIONS = ("rules", "sequence_parallel", "pipeline_chunks")
@@ -40,6 +43,7 @@ def from_pretrained(
     cls: Any = None,
     dtype: DTypeLike | None = None,
     param_dtype: DTypeLike | None = None,
+    quantize: str | None = None,
     attention: str = "auto",
     remat: Remat = False,
     scan_layers: bool = False,
@@ -59,6 +63,8 @@ def from_pretrained(
         cls: The model class; by default the one that the config names.
         dtype: The type to compute in; by default `param_dtype`.
         param_dtype: The type to hold the weights in; by default the stored one.
+        quantize: "int8" or "nf4" holds the linear weights of the layer stacks in 8 or 4 bits,
+            frozen. Train adapters on top.
         attention: A back end of `flash_attention`.
         remat: What the backward pass recomputes: True or "block", "selective", "attention",
             "mlp", or a `jax.checkpoint` policy.
@@ -72,6 +78,7 @@ def from_pretrained(
         **more: Hub options (`revision`, `token`, `cache_dir`, `subfolder`, `local_files_only`)
             and config overrides, such as `num_labels=3`.
     """
+    check_method(quantize)
     layout = Layout.of(
         mesh, rules=rules, sequence_parallel=sequence_parallel, pipeline_chunks=pipeline_chunks
     )
@@ -105,9 +112,14 @@ def from_pretrained(
         options["param_dtype"] = stored
         model = _abstract(build)
     _check_attention(model)
-    parameters = stored_parameters(model)
+    quantised = load_quantised(model, quantize, tensors) if quantize else ()
+    parameters = [p for p in stored_parameters(model) if p.name not in quantised]
     types = {p.name: p.variable.get_value().dtype for p in parameters}
-    tensors = {name: tensor.astype(types[name], name) for name, tensor in tensors.items()}
+    tensors = {
+        name: tensor.astype(types[name], name)
+        for name, tensor in tensors.items()
+        if name not in quantised
+    }
     supplied = {*tensors, *(adapter_tensors(found.adapter) if found.adapter else ())}
     if new := [p.name for p in parameters if p.name not in supplied]:
         warnings.warn(
@@ -134,17 +146,25 @@ def from_config(
     """A model from a transformers config, initialised straight into its shards, in eval mode.
 
     It takes the options and config overrides of `from_pretrained`. The weights depend on `rngs`
-    and not on the mesh.
+    and not on the mesh. With `quantize`, they are all initialised first, at their full size.
     """
+    check_method(quantize := more.pop("quantize", None))
     model = _builder(config, mesh, cls, more)(rngs)
     _check_attention(model)
+    if quantize:
+        held = state_dict(model).items()
+        tensors = {name: Tensor(each.shape, each.dtype, each.__getitem__) for name, each in held}
+        load_quantised(model, quantize, tensors)
     model.eval()
     return model
 
 
 def abstract_model(config: Config, *, mesh: MeshLike = None, cls: Any = None, **more: Any) -> Any:
     """`from_config` with shapes and shardings for weights, to compile for absent devices."""
+    check_method(quantize := more.pop("quantize", None))
     model = _abstract(_builder(config, mesh, cls, more))
+    if quantize:
+        empty_stacks(model, quantize)
     model.eval()
     return model
 

@@ -6,16 +6,18 @@ In memory a parameter may be padded, transposed, and have its fused projections 
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxshard.description import described, name_of
+from jaxshard.description import Packing, described, name_of
 from jaxshard.formats.progress import progress
 from jaxshard.formats.tensors import Region, Tensor, copy_into
+from jaxshard.layers.quantised import Codes, Scales, dequantise
 from jaxshard.models.naming import WEIGHTS
 from jaxshard.trees import is_traced, named_variables
 
@@ -31,7 +33,7 @@ class StoredParameter:
             name_of(path, variable),
             described(variable),
         )
-        self.stored_shape = self.about.shape[::-1] if self.about.transposed else self.about.shape
+        self.stored_shape = self.about.stored_shape
 
     def load(self, tensor: Tensor, sharding: jax.sharding.Sharding | None) -> jax.Array:
         """Reads this process's shards, each distinct one once, and nothing else."""
@@ -87,6 +89,28 @@ class StoredParameter:
         )
 
 
+class QuantisedParameter(StoredParameter):
+    """A weight's codes and scales, seen as the tensor that they stand for. It is only read."""
+
+    def __init__(self, path: str, codes: nnx.Variable, scales: nnx.Variable | None) -> None:
+        super().__init__(path, codes)
+        if scales is None:
+            raise ValueError(
+                f"{self.name!r} is quantised, and this state lacks its scales. Pass the model."
+            )
+        self.scales, self.packing = scales, cast(Packing, self.about.packing)
+        self.about = self.about.unpacked()
+        self.stored_shape = self.about.stored_shape
+
+    def tensor(self) -> Tensor:
+        arrays = self.variable.get_value(), self.scales.get_value()
+
+        def read_region(region: Region) -> np.ndarray:
+            return self.about.as_stored(_fetch(dequantise(*arrays, self.packing)))[region]
+
+        return Tensor(self.stored_shape, jnp.dtype(self.packing.dtype), read_region)
+
+
 def load_all(parameters: Sequence[StoredParameter], tensors: Mapping[str, Tensor]) -> None:
     """Fills parameters that hold only shapes, a few at a time."""
     device = jax.default_device.value  # which no other thread inherits
@@ -130,8 +154,19 @@ def _replicate(mesh: Any) -> Callable[..., jax.Array]:
 
 def stored_parameters(tree: Any) -> list[StoredParameter]:
     """The parameters of a model, or the entries of its gradients."""
-    variables = named_variables(tree)
-    return [StoredParameter(path, v) for path, v in variables if isinstance(v, WEIGHTS)]
+    variables = dict(named_variables(tree))
+
+    def stored(path: str, variable: nnx.Variable) -> StoredParameter:
+        if not isinstance(variable, Codes):
+            return StoredParameter(path, variable)
+        beside = ".".join([*path.split(".")[:-1], "scales"])
+        return QuantisedParameter(path, variable, variables.get(beside))
+
+    return [
+        stored(path, variable)
+        for path, variable in variables.items()
+        if isinstance(variable, WEIGHTS) and not isinstance(variable, Scales)
+    ]
 
 
 def stored_tensors(tree: Any) -> dict[str, Tensor]:
@@ -146,6 +181,7 @@ def stored_tensors(tree: Any) -> dict[str, Tensor]:
 def state_dict(model: nnx.Module | nnx.State) -> dict[str, np.ndarray]:
     """NumPy copies of a model's weights, or its gradients, under Hugging Face's names and shapes.
 
-    A tied head appears once, as the embedding. With several processes, all must call this.
+    A tied head appears once, as the embedding, and a quantised weight as the values that it stands
+    for. With several processes, all must call this.
     """
     return {name: tensor.read() for name, tensor in stored_tensors(model).items()}

@@ -14,6 +14,7 @@ from jaxshard.formats import safetensors_format
 from jaxshard.formats.json_files import json_bytes, read_json
 from jaxshard.formats.tensors import cast
 from jaxshard.layers.precision import float_type
+from jaxshard.layers.quantised import method_of
 from jaxshard.models.base import PretrainedModel
 from jaxshard.models.registry import architecture_of
 from jaxshard.paths import local_path
@@ -59,6 +60,11 @@ def save_pretrained(
         raise ValueError(
             "The model has LoRA adapters, which a transformers folder cannot hold. Call "
             "js.merge_lora(model) first, or save them alone with js.save_lora."
+        )
+    if method := method_of(model):
+        raise ValueError(
+            f"The model is quantised ({method}), so the folder would be a coarser copy of its "
+            "source at full size. Load it without quantize to save it, or use js.Checkpoints."
         )
     if len(jax.tree.leaves(model)) > len(jax.tree.leaves(nnx.state(model))):
         raise ValueError(

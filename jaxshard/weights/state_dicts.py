@@ -9,8 +9,8 @@ from flax import nnx
 
 from jaxshard.formats.pytorch_format import from_state_dict
 from jaxshard.formats.tensors import Tensor, unwrapped
-from jaxshard.text import misfit
-from jaxshard.weights.parameters import stored_parameters, stored_tensors
+from jaxshard.text import misfit, some
+from jaxshard.weights.parameters import QuantisedParameter, stored_parameters, stored_tensors
 
 
 class Unmatched(NamedTuple):
@@ -39,6 +39,12 @@ def load_state_dict(model: nnx.Module, arrays: Mapping[str, Any], strict: bool =
         raise ValueError(
             f"The arrays do not fit {type(model).__name__}: {problems}. Use the names "
             "of js.state_dict(model), or pass strict=False."
+        )
+    quantised = (p.name for p in stored_parameters(model) if isinstance(p, QuantisedParameter))
+    if frozen := [name for name in quantised if name in given]:
+        raise ValueError(
+            f"The model holds {some(frozen, 2)} quantised, and those cannot be set. Leave them out "
+            "and pass strict=False, or load the model without quantize."
         )
     new = {name: _checked(name, given[name], held[name]) for name in held if name in given}
     for parameter in stored_parameters(model):

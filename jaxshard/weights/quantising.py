@@ -1,0 +1,102 @@
+"""Quantising a model's weights on the host, a strip at a time, as its shards are read."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from flax import nnx
+
+from jaxshard.description import Description, described
+from jaxshard.formats.tensors import Region, Tensor
+from jaxshard.layers.linear import Linear
+from jaxshard.layers.quantised import codes_of, empty_quantised, scales_of, spans
+from jaxshard.layers.stack import LayerStack
+from jaxshard.models.naming import recatalogue
+from jaxshard.trees import dotted
+from jaxshard.weights.parameters import StoredParameter, load_all
+
+_STRIP = 2**17  # weights at a time, which then stay in the processor's cache
+
+
+def empty_stacks(model: nnx.Module, method: str) -> list[tuple[StoredParameter, StoredParameter]]:
+    """Puts the shapes of codes and scales in place of each linear weight in a layer stack."""
+    modules, pairs = list(nnx.iter_modules(model)), []
+    stacks = [path for path, module in modules if isinstance(module, LayerStack)]
+    for path, layer in modules:
+        if isinstance(layer, Linear) and any(path[: len(stack)] == stack for stack in stacks):
+            codes, scales = empty_quantised(layer.kernel, method, layer.layout)
+            layer.kernel, layer.scales = codes, nnx.data(scales)
+            place = dotted(path)
+            pairs += [
+                (
+                    StoredParameter(f"{place}.kernel", codes),
+                    StoredParameter(f"{place}.scales", scales),
+                )
+            ]
+    if not pairs:
+        raise ValueError(
+            f"{type(model).__name__} has no linear layer in a LayerStack, so nothing would be "
+            "quantised. Leave out quantize."
+        )
+    recatalogue(model)
+    return pairs
+
+
+def load_quantised(model: nnx.Module, method: str, tensors: Mapping[str, Tensor]) -> set[str]:
+    """Fills the stacks' linear weights from unquantised tensors, and returns the names of those."""
+    pairs, packed = empty_stacks(model, method), {}
+    for codes, scales in pairs:
+        if codes.name not in tensors:
+            raise ValueError(
+                f"The checkpoint has no {codes.name!r} to quantise. Leave out quantize."
+            )
+        about, source = described(codes.variable), _finite(tensors[codes.name], codes.name)
+        for part, span, encode in zip(
+            (codes, scales), spans(about.packing), (codes_of, scales_of), strict=True
+        ):
+            packed[part.name] = _encoded(source, about, part, span, encode)
+    load_all([part for pair in pairs for part in pair], packed)
+    return {codes.name for codes, _ in pairs}
+
+
+def _finite(tensor: Tensor, name: str) -> Tensor:
+    def read_region(region: Region) -> np.ndarray:
+        values = np.asarray(tensor.read_region(region), np.float32)
+        if not np.isfinite(values).all():
+            raise ValueError(
+                f"{name!r} holds NaN or infinity, which has no code. Use a sound checkpoint."
+            )
+        return values
+
+    return Tensor(tensor.shape, np.dtype(np.float32), read_region)
+
+
+def _encoded(
+    source: Tensor, about: Description, part: StoredParameter, span: int, encode: Callable[..., Any]
+) -> Tensor:
+    """The codes or the scales, each entry for `span` inputs, as if a file held them.
+
+    Whole blocks are read wherever a region ends, so no value depends on the mesh.
+    """
+    packing: Any = about.packing
+    block, inputs, dtype = spans(packing)[1], packing.shape[-2], part.variable.dtype
+
+    def turned(each: Any) -> Any:
+        """Between a file's order of axes and the one in memory."""
+        return each[::-1] if about.transposed else each
+
+    def read_region(region: Region) -> np.ndarray:
+        *leading, rows, columns = turned(region)
+        start = rows.start * span // block * block
+        stop = min(-(-rows.stop * span // block) * block, inputs)
+        wanted = slice(rows.start - start // span, rows.stop - start // span)
+        step, strips = max(_STRIP // (stop - start), 1), []
+        for first in range(columns.start, columns.stop, step):
+            outputs = slice(first, min(first + step, columns.stop))
+            values = source.read_region(turned((*leading, slice(start, stop), outputs)))
+            by_output = (values.T if about.transposed else values).swapaxes(-1, -2)
+            strips.append(encode(np.ascontiguousarray(by_output), packing)[..., wanted])
+        whole = np.concatenate(strips, -2).swapaxes(-1, -2)
+        return whole.T if about.transposed else whole
+
+    return Tensor(part.stored_shape, dtype, read_region)
