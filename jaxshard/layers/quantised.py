@@ -99,24 +99,16 @@ def dequantise(codes: jax.Array, scales: jax.Array, packing: Packing) -> jax.Arr
     if packing.method == "int8":
         return (codes[true] * scales * (1 / _INT8_LARGEST)).astype(packing.dtype)
     shifts = jnp.array([4, 0], jnp.uint8).reshape(*[1] * (codes.ndim - 1), 2, 1)
-    halves = jax.lax.collapse(codes[..., None, :] >> shifts, -3, -1)[true]
-    return (_level(halves, _NF4_LEVELS) * scales).astype(packing.dtype)
-
-
-def _level(codes: jax.Array, levels: np.ndarray) -> jax.Array:
-    """`levels[codes]` of the low bits, by halving: unlike a gather, that is elementwise."""
-    if not (half := len(levels) // 2):
-        return levels[0]
-    return jnp.where(codes & half, _level(codes, levels[half:]), _level(codes, levels[:half]))
+    halves = jax.lax.collapse(codes[..., None, :] >> shifts & 15, -3, -1)[true]
+    levels = jnp.asarray(_NF4_LEVELS).at[halves].get(mode="promise_in_bounds")
+    return (levels * scales).astype(packing.dtype)
 
 
 def empty_quantised(weight: nnx.Variable, method: str, layout: Layout) -> tuple[Codes, Scales]:
     """Shapes and shardings for a weight's two arrays, which loading fills."""
     about = described(weight)
-    packing, (*leading, inputs, outputs) = (
-        Packing(method, about.shape, weight.dtype.name),
-        about.shape,
-    )
+    packing = Packing(method, about.shape, weight.dtype.name)
+    *leading, inputs, outputs = about.shape
     code_shape, scale_shape = ((*leading, -(-inputs // n), outputs) for n in spans(packing))
     axes = list(about.axes or ())
     if axes[-2] != "embed" and scale_shape[-2] % layout.size(axes[-2]):
