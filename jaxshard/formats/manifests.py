@@ -5,7 +5,8 @@ import zlib
 from typing import Any
 
 from jaxshard.errors import DamagedError
-from jaxshard.formats.json_files import check_types, json_bytes
+from jaxshard.fields import check_types
+from jaxshard.formats.json_files import json_bytes
 
 NAME = "jaxshard.json"
 FORMAT_VERSION = 2  # of converted folders and of training checkpoints

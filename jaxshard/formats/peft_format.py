@@ -7,8 +7,9 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from jaxshard.fields import check_types
 from jaxshard.formats import weight_files
-from jaxshard.formats.json_files import check_types, read_json
+from jaxshard.formats.json_files import read_json
 from jaxshard.formats.tensors import Tensor
 from jaxshard.text import some
 

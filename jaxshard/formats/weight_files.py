@@ -4,8 +4,9 @@ import fnmatch
 from collections.abc import Iterable
 from pathlib import Path
 
+from jaxshard.fields import check_types
 from jaxshard.formats import pytorch_format, safetensors_format
-from jaxshard.formats.json_files import check_types, read_json
+from jaxshard.formats.json_files import read_json
 from jaxshard.formats.tensors import Tensor
 from jaxshard.text import some
 

@@ -11,7 +11,8 @@ from huggingface_hub.errors import StrictDataclassError
 
 from jaxshard.annotations import Config
 from jaxshard.errors import UnknownOptionError
-from jaxshard.formats.json_files import check_types, json_bytes
+from jaxshard.fields import check_types
+from jaxshard.formats.json_files import json_bytes
 from jaxshard.models.base import PretrainedModel
 from jaxshard.models.registry import families_in
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from PIL import Image
 
-from jaxshard.formats.json_files import check_types
+from jaxshard.fields import check_types
 from jaxshard.pictures import as_picture
 
 _Size = int | list[int] | dict[str, int | None]

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxshard.fields import check_types
 from jaxshard.formats import pytorch_format, weight_files
-from jaxshard.formats.json_files import check_types
 from jaxshard.formats.tensors import Tensor
 from jaxshard.weights.foreign.base import Foreign, Translated, count_numbered, derived, renamed
 

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from jaxshard.formats.json_files import check_types, json_bytes
+from jaxshard.fields import check_types
+from jaxshard.formats.json_files import json_bytes
 from jaxshard.formats.tensors import Tensor
 from jaxshard.models.sam.encoder import processor_sizes
 from jaxshard.weights.foreign.base import Foreign, Translated, count_numbered, renamed
