@@ -25,6 +25,7 @@ from jaxshard.weights.configs import (
     with_dtype,
 )
 from jaxshard.weights.folders import MODEL, check_target, write_folder
+from jaxshard.weights.generation_settings import with_generation_settings
 from jaxshard.weights.load import abstract_model, from_pretrained
 from jaxshard.weights.matching import match_tensors, without_ignored
 from jaxshard.weights.parameters import stored_tensors
@@ -74,7 +75,8 @@ def _rewrite(
             "pass --overwrite."
         )
     content, tensors = (_merged if found.adapter else _checked)(found, overrides, ignore_tensors)
-    files = files_for(target, found.files, content, overwrite, found.folder)
+    files = with_generation_settings(found.files, found.config, overrides)
+    files = files_for(target, files, content, overwrite, found.folder)
     files |= {CONFIG: json_bytes(with_dtype(content, dtype))}
     write_folder(target, MODEL, files, cast(tensors, dtype), write, overwrite)
 

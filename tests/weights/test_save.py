@@ -144,3 +144,8 @@ def test_a_newer_or_damaged_conversion_is_refused(saved, tmp_path):
     (tmp_path / "jaxshard.json").write_text('{"format_version": 3}')
     with pytest.raises(ValueError, match="format version 3.*Upgrade"):
         js.from_pretrained(tmp_path)
+
+
+def test_a_conversion_s_new_end_token_reaches_generation(saved, tmp_path):
+    export(saved[0], tmp_path, overrides={"eos_token_id": 7})
+    assert js.from_pretrained(tmp_path).generation_config.eos_token_id == 7

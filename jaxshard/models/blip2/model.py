@@ -11,6 +11,7 @@ from jaxshard.layers import ColumnParallelLinear, VocabParallelEmbedding
 from jaxshard.layers.base import Normal
 from jaxshard.layers.outputs import Output
 from jaxshard.layers.positions import positions_from
+from jaxshard.layers.programs import jit_recent
 from jaxshard.models import opt, qwen2, t5
 from jaxshard.models.base import ModelOptions
 from jaxshard.models.blip2 import table
@@ -27,7 +28,6 @@ from jaxshard.models.naming import label_weights, nested
 from jaxshard.models.outputs import BaseModelOutput, Layers, PooledOutput
 from jaxshard.models.samples import Sampler
 from jaxshard.models.text_inputs import TextInputs, checked_tokens, per_token
-from jaxshard.trees import jit_arrays
 
 _LANGUAGE_MODELS: dict[str, Any] = {
     "opt": opt.OPTForCausalLM,
@@ -231,7 +231,7 @@ class Blip2Model(QueriedImages):
         )
 
 
-@jit_arrays
+@jit_recent
 def _embedded(model: Blip2Model, images: VisionInputs, tokens: TextInputs, is_query: Any) -> Any:
     return model.embed_prompt(tokens, is_query, model.look(images)[1]).inputs_embeds
 
