@@ -99,22 +99,12 @@ def _fitted(model: nnx.Module, source: Path) -> _Fit:
     config, contents = peft_format.read_config(source), peft_format.read_tensors(source)
     peft_format.warn_of_unknown_keys(config, source)
     whole, frozen = _whole_and_frozen(model, config, contents)
-    stays_tied = True
-    for embedding, head in tied_ends(model):
-        ends = [contents.weights.get(f"{site.name}.weight") for site in (embedding, head)]
-        ends[0] = whole.get(f"{embedding.name}.weight", ends[0])
-        if (
-            config.get("ensure_weight_tying")
-            and f"{embedding.name}.weight" in whole
-            and _same(*ends)
-        ):
-            frozen.pop(f"{head.name}.weight", None)
-        else:
-            stays_tied = _is_our_first_form(config) and not config.get("modules_to_save")
-        if (
-            config.get("ensure_weight_tying")
-            and f"{embedding.name}.lora_embedding_A" in contents.adapters
-        ):
+    stays_tied = _is_our_first_form(config)
+    for embedding, head in tied_ends(model) if config.get("ensure_weight_tying") else ():
+        own, copy = (f"{site.name}.weight" for site in (embedding, head))
+        if stays_tied := _same(whole.get(own), contents.weights.get(copy)):
+            frozen.pop(copy, None)
+        if f"{embedding.name}.lora_embedding_A" in contents.adapters:
             warnings.warn(
                 f"{source} ties the adapters of {embedding.name} and {head.name}. They give "
                 "PEFT's outputs here, but further training moves them apart.",
@@ -135,8 +125,9 @@ def _fitted(model: nnx.Module, source: Path) -> _Fit:
 
 
 def _is_our_first_form(config: dict[str, Any]) -> bool:
-    """`save_lora` once left this key out, and did not list the modules that trained whole."""
-    return "init_lora_weights" not in config
+    """`save_lora` once left this key out, and listed no saved module but a classifier's head."""
+    listed = set(config.get("modules_to_save") or ())
+    return "init_lora_weights" not in config and listed <= set(CLASSIFIER_HEADS)
 
 
 def _whole_and_frozen(
@@ -149,11 +140,7 @@ def _whole_and_frozen(
     for name, tensor in contents.weights.items():
         site = tables.get(name)
         is_saved = any(f".{module}." in f".{name}" for module in saved)
-        if (
-            site is None
-            or (_is_our_first_form(config) and not saved)
-            or (is_saved and site.is_called)
-        ):
+        if site is None or _is_our_first_form(config) or (is_saved and site.is_called):
             whole[name] = tensor
         elif not is_saved:
             frozen[name] = tensor
