@@ -16,6 +16,7 @@ from jaxshard.cli.options import (
     Mesh,
     MeshToShow,
     Overwrite,
+    Quantize,
     Revision,
     Settings,
     Simulate,
@@ -156,6 +157,7 @@ def generate(
     dtype: Annotated[
         str | None, typer.Option(help="By default the stored type; float32 on a CPU.")
     ] = None,
+    quantize: Quantize = None,
     ignore_tensors: IgnoreTensors = None,
     mesh: Mesh = None,
     simulate: Simulate = None,
@@ -184,6 +186,7 @@ def generate(
         ignore_tensors or (),
         max_new_tokens=max_new_tokens,
         seed=seed,
+        quantize=quantize,
         **given,
     )
 
@@ -193,7 +196,7 @@ def plan(
     source: Annotated[
         str, typer.Argument(metavar="SRC", help="A hub id, a model's folder or its config file.")
     ],
-    gpu: Annotated[str, typer.Option(help="a100, h100 or h200.")] = "h100",
+    gpu: Annotated[str, typer.Option(help="a100, h100, h200 or rtx4090.")] = "h100",
     devices: Annotated[int | None, typer.Option(help="By default 8, or the mesh's size.")] = None,
     batch: Annotated[int, typer.Option(help="Rows in a step, over all devices.")] = 8,
     length: Annotated[int, typer.Option(help="Tokens in a row.")] = 1024,
@@ -201,6 +204,7 @@ def plan(
     lora: Annotated[
         int | None, typer.Option(metavar="[RANK]", help="Train adapters, by default of rank 16.")
     ] = None,
+    quantize: Quantize = None,
     remat: Annotated[
         bool | None, typer.Option(help="Recompute each block. By default where memory needs it.")
     ] = None,
@@ -221,7 +225,9 @@ def plan(
         "microbatches": microbatches,
         "scan_layers": scan_layers,
     }
-    print_plan(source, as_json, **work, **layout, param_dtype=param_dtype, top=top)
+    print_plan(
+        source, as_json, **work, **layout, param_dtype=param_dtype, quantize=quantize, top=top
+    )
 
 
 @app.command()

@@ -30,6 +30,9 @@ IgnoreTensors = Annotated[
     list[str] | None,
     typer.Option(metavar="GLOB", help="Leave out stored tensors, like 'v_head.*'. Repeatable."),
 ]
+Quantize = Annotated[
+    str | None, typer.Option(help="int8 or nf4: hold the layers' linear weights so, frozen.")
+]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")]
 Mesh = Annotated[str | None, typer.Option(help="Like data=2,tensor=2.")]
 MeshToShow = Annotated[

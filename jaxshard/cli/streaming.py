@@ -30,6 +30,7 @@ def print_continuation(
     dtype: Any,
     ignore_tensors: Sequence[str],
     seed: int | None,
+    quantize: str | None = None,
     **options: Any,
 ) -> None:
     found = Source.find(source)
@@ -50,7 +51,7 @@ def print_continuation(
     if dtype is None and jax.default_backend() == "cpu":
         dtype = "float32"  # a CPU has no 16-bit arithmetic
     model = jaxshard.from_pretrained(
-        found, mesh=mesh, param_dtype=dtype, ignore_tensors=ignore_tensors
+        found, mesh=mesh, param_dtype=dtype, quantize=quantize, ignore_tensors=ignore_tensors
     )
     printer = _Printer(tokenizer, skip_prompt=chat or not prompt, skip_special_tokens=True)
     language_model_of(model)

@@ -1,12 +1,12 @@
 """Quantising a model's weights on the host, a strip at a time, as its shards are read."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from flax import nnx
 
-from jaxshard.description import Description, described
+from jaxshard.description import Packing
 from jaxshard.formats.tensors import Region, Tensor
 from jaxshard.layers.linear import Linear
 from jaxshard.layers.quantised import codes_of, empty_quantised, scales_of, spans
@@ -26,13 +26,8 @@ def empty_stacks(model: nnx.Module, method: str) -> list[tuple[StoredParameter, 
         if isinstance(layer, Linear) and any(path[: len(stack)] == stack for stack in stacks):
             codes, scales = empty_quantised(layer.kernel, method, layer.layout)
             layer.kernel, layer.scales = codes, nnx.data(scales)
-            place = dotted(path)
-            pairs += [
-                (
-                    StoredParameter(f"{place}.kernel", codes),
-                    StoredParameter(f"{place}.scales", scales),
-                )
-            ]
+            of_codes = StoredParameter(dotted((*path, "kernel")), codes)
+            pairs.append((of_codes, StoredParameter(dotted((*path, "scales")), scales)))
     if not pairs:
         raise ValueError(
             f"{type(model).__name__} has no linear layer in a LayerStack, so nothing would be "
@@ -50,11 +45,13 @@ def load_quantised(model: nnx.Module, method: str, tensors: Mapping[str, Tensor]
             raise ValueError(
                 f"The checkpoint has no {codes.name!r} to quantise. Leave out quantize."
             )
-        about, source = described(codes.variable), _finite(tensors[codes.name], codes.name)
-        for part, span, encode in zip(
-            (codes, scales), spans(about.packing), (codes_of, scales_of), strict=True
-        ):
-            packed[part.name] = _encoded(source, about, part, span, encode)
+        source, packing = (
+            _finite(tensors[codes.name], codes.name),
+            cast(Packing, codes.about.packing),
+        )
+        per_code, per_scale = spans(packing)
+        packed[codes.name] = _encoded(source, packing, codes, per_code, codes_of)
+        packed[scales.name] = _encoded(source, packing, scales, per_scale, scales_of)
     load_all([part for pair in pairs for part in pair], packed)
     return {codes.name for codes, _ in pairs}
 
@@ -72,13 +69,13 @@ def _finite(tensor: Tensor, name: str) -> Tensor:
 
 
 def _encoded(
-    source: Tensor, about: Description, part: StoredParameter, span: int, encode: Callable[..., Any]
+    source: Tensor, packing: Packing, part: StoredParameter, span: int, encode: Callable[..., Any]
 ) -> Tensor:
     """The codes or the scales, each entry for `span` inputs, as if a file held them.
 
     Whole blocks are read wherever a region ends, so no value depends on the mesh.
     """
-    packing: Any = about.packing
+    about = part.about
     block, inputs, dtype = spans(packing)[1], packing.shape[-2], part.variable.dtype
 
     def turned(each: Any) -> Any:

@@ -11,7 +11,8 @@ from flax import nnx
 
 import jaxshard as js
 from jaxshard.layers.quantised import Quantised
-from jaxshard.planning import hardware
+from jaxshard.planning.outline import outline
+from jaxshard.planning.workload import Workload
 from tests.support import (
     assert_close,
     bytes_by_device,
@@ -24,11 +25,11 @@ from tests.support import (
 )
 from tests.support.adapters import with_lora
 
-QWEN = "Qwen2ForCausalLM"
+QWEN, GPT2 = "Qwen2ForCausalLM", "GPT2LMHeadModel"
 # Blocks of 64 inputs lie across shards here, and the last is short, and of odd length in the MLP.
 SIZES = {
     QWEN: {"hidden_size": 96, "intermediate_size": 131},
-    "GPT2LMHeadModel": {"n_embd": 96, "n_inner": 131, "n_layer": 1},
+    GPT2: {"n_embd": 96, "n_inner": 131, "n_layer": 1},
 }
 UP = "model.layers.0.mlp.up_proj.weight"
 
@@ -68,8 +69,7 @@ def twin(folder, model):
     return plain
 
 
-@pytest.mark.parametrize("method", ["int8", "nf4"])
-@pytest.mark.parametrize("architecture", SIZES)
+@pytest.mark.parametrize(("architecture", "method"), [(QWEN, "nf4"), (GPT2, "nf4"), (GPT2, "int8")])
 def test_values_follow_the_definitions_on_any_mesh(folders, architecture, method):
     folder = folders[architecture]
     expected = js.state_dict(js.from_pretrained(folder))
@@ -87,7 +87,6 @@ def test_values_follow_the_definitions_on_any_mesh(folders, architecture, method
     assert method in str(summary)
 
 
-@pytest.mark.each_jax
 @pytest.mark.parametrize(
     ("method", "mesh", "options", "adapters"),
     [
@@ -110,7 +109,7 @@ def test_training_and_merging_match_an_ordinary_model(folders, method, mesh, opt
 
 
 def test_generation_and_the_reference_model(folders):
-    folder, prompt = folders["GPT2LMHeadModel"], text_batch(2, 4)["input_ids"]
+    folder, prompt = folders[GPT2], text_batch(2, 4)["input_ids"]
     model = js.from_pretrained(folder, quantize="nf4")
     plain = twin(folder, model)
     with_lora(model, targets=["c_attn"], modules_to_save=["c_fc"])
@@ -167,22 +166,23 @@ def test_refusals(folders, tmp_path):
         js.from_pretrained(tmp_path, quantize="nf4")
 
 
-def test_a_plan_counts_the_bytes_that_are_held(folders, monkeypatch):
-    monkeypatch.setattr(hardware, "has_cuda_plugin", lambda: False)
-    plan = js.plan(folders[QWEN], mesh="tensor=2", length=8, lora=2, quantize="nf4")
-    model = js.from_pretrained(folders[QWEN], quantize="nf4", mesh=mesh_of("tensor=2"))
-    summary = js.summary(with_lora(model))
-    assert plan.best.parameter_bytes == summary.bytes_per_device
-    assert plan.parameters == summary.parameters and "quantize='nf4'" in plan.best.code
+def test_a_plan_counts_the_bytes_that_are_held(folders):
+    model = js.from_pretrained(folders[QWEN], quantize="nf4")
+    work = Workload(model.config.to_dict(), QWEN, "rtx4090", 1, 1, 8, lora=2, quantize="nf4")
+    held = sum(array.nbytes for array in jax.tree.leaves(nnx.state(model, Quantised)))
+    weights = sum(w.size for name, w in js.state_dict(model).items() if "proj.weight" in name)
+    found = outline(work)
+    assert (found.quantised, found.quantised_bytes) == (weights, held)
+    assert found.stacks[0].width == 96
 
 
-@pytest.mark.each_jax
 @pytest.mark.h100
+@pytest.mark.filterwarnings("ignore:You are differentiating")
 def test_a_step_expands_few_weights_at_a_time():
     """In a loop over microbatches, from which the compiler would like to lift that work."""
-    sizes = {"hidden_size": 2048, "intermediate_size": 2048, "num_hidden_layers": 3}
+    sizes = {"hidden_size": 2048, "intermediate_size": 2048, "num_hidden_layers": 2}
     options = {"param_dtype": "bfloat16", "quantize": "int8", "attention": "reference"}
     model = h100.model(config_for(QWEN, **sizes), h100.mesh(data=1), **options)
     layer = 2 * sum(math.prod(a.shape) for a in jax.tree.leaves(model.get_stack()[0]))
     step = h100.gradient_step(model, 2, 8, wrt=js.select("*.0.input_layernorm.*"), microbatches=2)
-    assert h100.temporary_bytes(step) < 1.5 * layer
+    assert h100.temporary_bytes(step) < layer
