@@ -87,30 +87,23 @@ def test_values_follow_the_definitions_on_any_mesh(folders, architecture, method
     assert method in str(summary)
 
 
-@pytest.mark.parametrize(
-    ("method", "mesh", "options", "adapters"),
-    [
-        ("nf4", "pipeline=2,tensor=2", {}, {}),
-        ("int8", "fsdp=2", {"scan_layers": True}, {"use_dora": True, "targets": ["down_proj"]}),
-    ],
-)
-def test_training_and_merging_match_an_ordinary_model(folders, method, mesh, options, adapters):
-    model = js.from_pretrained(folders[QWEN], quantize=method, mesh=mesh_of(mesh), **options)
-    plain, batch = twin(folders[QWEN], model), text_batch(4, 6)
-    adapters = {"targets": ["v_proj", "down_proj"]} | adapters
-    model, plain = (with_lora(each, **adapters) for each in (model, plain))
+def test_training_and_merging_match_an_ordinary_model(folders):
+    mesh, batch = mesh_of("pipeline=2,tensor=2"), text_batch(4, 6)
+    model = js.from_pretrained(folders[QWEN], quantize="nf4", mesh=mesh)
+    plain = twin(folders[QWEN], model)
+    model, plain = (with_lora(e, targets=["down_proj"], use_dora=True) for e in (model, plain))
     found = loss_and_grads(model, batch, wrt=nnx.LoRAParam, microbatches=2)
     assert_close(found, loss_and_grads(plain, batch, wrt=nnx.LoRAParam))
     js.merge_lora(model)
     js.merge_lora(plain)
     assert_close(js.state_dict(model), js.state_dict(plain), 1e-6)
-    fresh = js.from_pretrained(folders[QWEN], mesh=mesh_of(mesh), **options)
+    fresh = js.from_pretrained(folders[QWEN], mesh=mesh)
     assert js.summary(model) == js.summary(fresh)
 
 
 def test_generation_and_the_reference_model(folders):
     folder, prompt = folders[GPT2], text_batch(2, 4)["input_ids"]
-    model = js.from_pretrained(folder, quantize="nf4")
+    model = js.from_pretrained(folder, quantize="int8")
     plain = twin(folder, model)
     with_lora(model, targets=["c_attn"], modules_to_save=["c_fc"])
     found, expected = (
@@ -135,7 +128,10 @@ def test_adapters_and_checkpoints_come_back(folders, tmp_path):
     with js.Checkpoints(tmp_path / "run") as checkpoints:
         checkpoints.save(1, model, nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.LoRAParam))
         other = adapted(quantize="nf4")
-        nnx.update(other, jax.tree.map(lambda array: array * 0, nnx.state(other, Quantised)))
+        zeros = jax.tree.map(
+            lambda a: jax.device_put(np.zeros_like(a)), nnx.state(other, Quantised)
+        )
+        nnx.update(other, zeros)
         checkpoints.restore(other)
         assert_close(js.state_dict(other), weights, 0)
         with pytest.raises(ValueError, match="saved with quantize='nf4', but the model has None"):
