@@ -1,12 +1,17 @@
 """Packing documents into rows of one length."""
 
 import bisect
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal, get_args
 
 import numpy as np
 
 from jaxshard.arrays import as_array
 from jaxshard.layers.embedding import IGNORED
+
+TooLong = Literal["split", "truncate", "drop", "raise"]
+_Document = tuple[np.ndarray, np.ndarray]  # ids and labels
 
 
 def pack(
@@ -16,25 +21,34 @@ def pack(
     labels: Iterable[Sequence[int]] | None = None,
     pad_token_id: int = 0,
     rows_multiple: int = 1,
+    too_long: TooLong | None = None,
 ) -> dict[str, np.ndarray]:
     """Tokenised documents as `input_ids`, `segment_ids` and `labels`, each `[rows, length]`.
 
-    The longest go first, each into the fullest row that has room. One longer than a row is cut
-    into several documents, so no token is lost.
+    The longest go first, each into the fullest row that has room.
 
     Args:
         labels: For each document, where they are not its tokens; -100 masks a prompt.
         rows_multiple: Adds rows of padding until their number is a multiple of this.
+        too_long: For a document longer than a row. "split" cuts it into several, so no token is
+            lost; "truncate" keeps its start; "drop" leaves it out; "raise" refuses it. The default
+            splits, and warns if there are `labels`, as that parts an answer from its prompt.
     """
     if length < 2 or rows_multiple < 1:
         raise ValueError(
             f"length={length} must be at least 2, and rows_multiple={rows_multiple} 1."
         )
+    if too_long not in (None, *get_args(TooLong)):
+        raise ValueError(f"too_long={too_long!r} must be one of {get_args(TooLong)}.")
+    if isinstance(documents, Mapping):
+        raise ValueError(
+            "documents is a mapping. Pass its ['input_ids'], and any ['labels'] as labels=."
+        )
     documents = list(documents)
     targets = documents if labels is None else list(labels)
     if len(targets) != len(documents):
         raise ValueError(f"There are {len(documents)} documents, but labels for {len(targets)}.")
-    pieces = []
+    checked = []
     for number, pair in enumerate(zip(documents, targets, strict=True)):
         ids, wanted = (as_array(part, f"Document {number}") for part in pair)
         if ids.ndim != 1 or ids.shape != wanted.shape or (ids.size and ids.dtype.kind not in "iu"):
@@ -42,12 +56,11 @@ def pack(
                 f"Document {number} is {ids.dtype} of shape {ids.shape}, with labels "
                 f"{wanted.shape}. Give a list of token ids for each document, and as many labels."
             )
-        pieces += [
-            (ids[i : i + length], wanted[i : i + length]) for i in range(0, len(ids), length)
-        ]
+        checked.append((ids, wanted))
+    pieces = _fitted(checked, length, too_long or ("split" if labels is None else None))
     if not pieces:
         raise ValueError("There are no tokens to pack.")
-    rows: list[list[tuple[np.ndarray, np.ndarray]]] = []
+    rows: list[list[_Document]] = []
     by_room: list[tuple[int, int]] = []  # (free tokens, row), in order
     for piece in sorted(pieces, key=lambda piece: -len(piece[0])):
         place = bisect.bisect_left(by_room, (len(piece[0]), 0))
@@ -69,3 +82,42 @@ def pack(
             packed["labels"][row, start] = IGNORED  # nothing predicts a document's first token
             start += len(ids)
     return packed
+
+
+def _fitted(documents: list[_Document], length: int, too_long: TooLong | None) -> list[_Document]:
+    """Pieces that fit a row. With no choice made, it splits and warns."""
+    long = [number for number, (ids, _) in enumerate(documents) if len(ids) > length]
+    if long and too_long in (None, "raise"):
+        longest = max(long, key=lambda number: len(documents[number][0]))
+        found = (
+            f"{len(long)} of {len(documents)} documents are longer than length={length}; document "
+            f"{longest} has {len(documents[longest][0])} tokens."
+        )
+        cure = "Raise length, or pass too_long='truncate', 'drop' or 'split'."
+        if too_long == "raise":
+            raise ValueError(f"{found} {cure}")
+        warnings.warn(
+            f"{found} They are cut, so their later parts train without their prompt. {cure}",
+            stacklevel=3,
+        )
+    if too_long in ("truncate", "drop"):
+        lost = set(long)
+        if too_long == "truncate":
+            lost = {number for number in long if (documents[number][1][1:length] == IGNORED).all()}
+        kept = [pair for number, pair in enumerate(documents) if number not in lost]
+        if lost and not any(len(ids) for ids, _ in kept):
+            raise ValueError(
+                f"too_long={too_long!r} leaves nothing to train on. Raise length={length}."
+            )
+        if lost and too_long == "truncate":
+            warnings.warn(
+                f"{len(lost)} of {len(documents)} documents, such as document {min(lost)}, have no "
+                f"label in their first {length} tokens, and are left out. Raise length.",
+                stacklevel=3,
+            )
+        documents = [(ids[:length], wanted[:length]) for ids, wanted in kept]
+    return [
+        (ids[i : i + length], wanted[i : i + length])
+        for ids, wanted in documents
+        for i in range(0, len(ids), length)
+    ]

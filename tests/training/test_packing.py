@@ -32,6 +32,44 @@ def test_labels_of_ones_own_and_bad_documents():
         js.pack(["a text"], 4)
 
 
+LONG = {"documents": [[1, 2, 3, 4, 5, 6], [7, 8, 9, 10]], "length": 4}
+ANSWERS = [[-100, -100, -100, 4, 5, 6], [-100, -100, 9, 10]]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("too_long", "ids", "labels"),
+    [
+        ("split", [1, 2, 3, 4, 7, 8, 9, 10, 5, 6], [4, 9, 10, 6]),
+        ("truncate", [1, 2, 3, 4, 7, 8, 9, 10], [4, 9, 10]),
+        ("drop", [7, 8, 9, 10], [9, 10]),
+    ],
+)
+def test_a_choice_for_long_documents_is_followed_in_silence(too_long, ids, labels):
+    packed = js.pack(**LONG, labels=ANSWERS, too_long=too_long)
+    assert packed["input_ids"][packed["segment_ids"] > 0].tolist() == ids
+    assert packed["labels"][packed["labels"] != -100].tolist() == labels
+
+
+@pytest.mark.filterwarnings("error")
+def test_what_long_documents_lose_is_told():
+    plain = js.pack(**LONG)
+    js.pack(LONG["documents"], 6, labels=ANSWERS)
+    with pytest.warns(UserWarning, match="1 of 2 documents .* without their prompt") as caught:
+        assert (js.pack(**LONG, labels=ANSWERS)["input_ids"] == plain["input_ids"]).all()
+    assert caught[0].filename == __file__
+    with pytest.warns(UserWarning, match="document 0, have no label in their first 3"):
+        packed = js.pack(LONG["documents"], 3, labels=ANSWERS, too_long="truncate")
+    assert packed["input_ids"].tolist() == [[7, 8, 9]]
+    for length, too_long, message in [
+        (4, "raise", "document 0 has 6 tokens"),
+        (3, "drop", "leaves nothing to train on"),
+        (9, "cut", "too_long='cut' must be one of"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            js.pack(LONG["documents"], length, too_long=too_long)
+
+
 @functools.cache
 def apart(architecture):
     ids = np.stack([np.pad(document, (0, 13 - len(document))) for document in DOCUMENTS])
