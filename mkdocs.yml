@@ -11,6 +11,7 @@ nav:
   - checkpoints.md
   - lora.md
   - generation.md
+  - chat.md
   - weights.md
   - attention.md
   - planning.md

@@ -53,6 +53,8 @@ from jaxshard.parallel.mesh import make_mesh, parse_mesh
 from jaxshard.parallel.options import compiler_options
 from jaxshard.parallel.placement import place, shard_batch, shardings
 from jaxshard.planning.planner import plan
+from jaxshard.training.chats import tokenize_chats
+from jaxshard.training.copies import copy_model
 from jaxshard.training.filters import decay_mask, select
 from jaxshard.training.flops import flops_per_step, peak_flops
 from jaxshard.training.gradients import value_and_grad
@@ -109,6 +111,7 @@ __all__ = [
     "VisionTransformer",
     "add_lora",
     "compiler_options",
+    "copy_model",
     "decay_mask",
     "drawing",
     "flash_attention",
@@ -137,6 +140,7 @@ __all__ = [
     "shardings",
     "state_dict",
     "summary",
+    "tokenize_chats",
     "value_and_grad",
     "without_lora",
 ]
