@@ -1,5 +1,6 @@
 """`generate`."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from jaxshard.generation.options import Options, listed
 from jaxshard.generation.processors import Processors
 from jaxshard.generation.prompts import bucket, left_padded, row_bucket, with_rows
 from jaxshard.generation.requests import Request, language_model_of, request_for, take_inputs
+from jaxshard.generation.rollouts import check_rollout, rollout_of
 from jaxshard.generation.sampling import Filters
 from jaxshard.generation.searches import BeamSearch, Sampler
 from jaxshard.generation.seeds import key_data
@@ -46,6 +48,7 @@ def generate(
     tokenizer: Any = None,
     seed: int | Sequence[int] | np.ndarray | jax.Array | None = None,
     output_log_probs: bool = False,
+    rollout_length: int | None = None,
     streamer: Any = None,
     **options: Any,
 ) -> Any:
@@ -65,6 +68,7 @@ def generate(
         seed: An integer or a key that makes sampling repeatable, or one for each prompt; by
             default a fresh one.
         output_log_probs: Returns a `Generated`, with each new token's log-probability.
+        rollout_length: Returns a `Rollout` of this width, which a train step takes.
         streamer: Gets `put(ids)` with the prompt and with each step's tokens, then `end()`.
         **options: Under transformers' names, over both generation configs:
             `max_new_tokens`, `min_new_tokens`, `do_sample`, `temperature`, `top_k`, `top_p`,
@@ -79,13 +83,19 @@ def generate(
     if streamer is not None and chosen.num_beams > 1:
         raise ValueError("Beam search knows no token until it ends, so it cannot stream.")
     request = request_for(model, chosen, input_ids, attention_mask, inputs_embeds, **own_inputs)
-    prompts, prefix, _ = request
+    prompts, prefix = request.prompts, request.prefix
     _, most = lengths = chosen.new_tokens(prefix.shape[1] or prompts.shape[1])
     _check_positions(language_model, int(prompts.key_mask.sum(1).max()), most)
+    if rollout_length is not None:
+        check_rollout(request, rollout_length, most, language_model.decoder.max_positions)
+        if request.source is None and (reserved := model.placeholders()[:1]):
+            # Scoring would take one in a completion for a part of the image.
+            banned = [*listed(chosen.suppress_tokens), *reserved]
+            chosen = dataclasses.replace(chosen, suppress_tokens=banned)
     count = len(prefix)
     if not listed(logits_processor):  # which may hold something for each row
         count = row_bucket(count, language_model.layout.size("batch"))
-    request = _bucketed(request, count)
+    given, request = request, _bucketed(request, count)
     check_cache_fits(
         language_model.get_stack(),
         count * chosen.rows_per_prompt,
@@ -99,6 +109,9 @@ def generate(
     progress = _run(language_model, search, request, most, streamer)
     _check_outcome(progress)
     rows, scores = search.result(progress.search)
+    if rollout_length is not None:
+        size = language_model.get_output_embeddings().num_embeddings
+        return rollout_of(given, rows, chosen, rollout_length, size, own_inputs)
     length = rows.lengths.max()
     sequences = np.hstack([prefix.repeat(chosen.num_return_sequences, 0), rows.tokens[:, :length]])
     if output_log_probs or chosen.return_dict_in_generate:
@@ -133,7 +146,7 @@ def _check_outcome(progress: loop.Progress) -> None:
 
 def _bucketed(request: Request, rows: int) -> Request:
     prompts, source = left_padded(request.prompts), request.source and left_padded(request.source)
-    return Request(with_rows(prompts, rows), request.prefix, with_rows(source, rows))
+    return request._replace(prompts=with_rows(prompts, rows), source=with_rows(source, rows))
 
 
 def _filters(
@@ -190,7 +203,7 @@ def _capacities(width: int, new_tokens: int, multiple: int) -> list[int]:
 def _run(
     model: Any, search: Any, request: Request, new_tokens: int, streamer: Any
 ) -> loop.Progress:
-    (prompts, prefix, source), model = request, cast_once(model)
+    (prompts, prefix, source, _), model = request, cast_once(model)
     model.generation_config = new_config({})  # already read; other settings need no other program
     width = prompts.shape[1]
     first, *later = _capacities(width, new_tokens, model.layout.size("layers"))

@@ -14,7 +14,8 @@ from jaxshard.models.text_inputs import TextInputs
 class Request(NamedTuple):
     prompts: TextInputs  # what the decoder continues
     prefix: np.ndarray  # what each row of the result starts with
-    source: TextInputs | None = None  # what an encoder reads
+    source: TextInputs | None  # what an encoder reads
+    given_ids: Any  # the prompts as a call of the model takes them; None if they came embedded
 
 
 def language_model_of(model: Any) -> Any:
@@ -45,10 +46,11 @@ def request_for(
     else:
         prompts = checked_prompts(model.config, options, ids, mask, embeds)
         prefix = np.zeros((prompts.shape[0], 0), np.int32) if ids is None else prompts.input_ids
+    given_ids = prefix if embeds is None else None
     if not language_model.reads_source:
-        return Request(prompts, prefix)
+        return Request(prompts, prefix, None, given_ids)
     starts = _decoder_starts(language_model, options, begun, prompts.shape[0])
-    return Request(starts, starts.input_ids, prompts)
+    return Request(starts, starts.input_ids, prompts, given_ids)
 
 
 def _decoder_starts(model: Any, options: Options, begun: Any, rows: int) -> TextInputs:

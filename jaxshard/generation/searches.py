@@ -25,17 +25,20 @@ class Rows(NamedTuple):
     tokens: jax.Array  # [..., room]
     log_probs: jax.Array  # [..., room]
     lengths: jax.Array
+    ended: Any  # by an end token or a stop string
+    sampling_log_probs: Any = None  # [..., room], under the distribution that was drawn from
 
     @classmethod
     def empty(cls, shape: tuple[int, ...], room: int, filler: Any) -> "Rows":
         tokens = jnp.full((*shape, room), filler, jnp.int32)
-        return cls(tokens, jnp.zeros(tokens.shape, jnp.float32), jnp.zeros(shape, jnp.int32))
+        log_probs, lengths = jnp.zeros(tokens.shape, jnp.float32), jnp.zeros(shape, jnp.int32)
+        return cls(tokens, log_probs, lengths, jnp.zeros(shape, bool))
 
     def appended(self, step: Any, tokens: jax.Array, log_probs: jax.Array) -> "Rows":
-        return Rows(
-            self.tokens.at[..., step].set(tokens),
-            self.log_probs.at[..., step].set(log_probs),
-            self.lengths + 1,
+        return self._replace(
+            tokens=self.tokens.at[..., step].set(tokens),
+            log_probs=self.log_probs.at[..., step].set(log_probs),
+            lengths=self.lengths + 1,
         )
 
 
@@ -54,23 +57,31 @@ class Sampler(NamedTuple):
 
     def start(self, rows: int, room: int, seen: Any) -> Any:
         ended = jnp.arange(rows) // self.width >= self.prompts
-        return Rows.empty((rows,), room, self.filler), ended, seen
+        blank = Rows.empty((rows,), room, self.filler)
+        drawn = None if self.key is None else jnp.zeros_like(blank.log_probs)
+        return blank._replace(ended=ended, sampling_log_probs=drawn), seen
 
     def advance(self, state: Any, logits: jax.Array, step: Any) -> tuple[Any, jax.Array, None, Any]:
-        (rows, ended, seen), vocabulary = state, logits.shape[1]
+        (rows, seen), vocabulary = state, logits.shape[1]
+        ended = rows.ended
         scores = self.filters(
             logits, seen, step, self.filters.history(rows.tokens, step, vocabulary)
         )
         tokens = self._draw(scores, step).astype(jnp.int32)
         # A NaN wins an argmax, so the chosen score tells of that too.
         possible = jnp.take_along_axis(scores, tokens[:, None], 1)[:, 0] > -jnp.inf
-        picked = jnp.take_along_axis(logits, tokens[:, None], 1)[:, 0] - jax.nn.logsumexp(logits, 1)
-        longer = rows.appended(
-            step, jnp.where(ended, self.filler, tokens), jnp.where(ended, 0, picked)
-        )
+
+        def log_prob(of: jax.Array) -> jax.Array:
+            picked = jnp.take_along_axis(of, tokens[:, None], 1)[:, 0] - jax.nn.logsumexp(of, 1)
+            return jnp.where(ended, 0, picked)
+
+        longer = rows.appended(step, jnp.where(ended, self.filler, tokens), log_prob(logits))
         rows = longer._replace(lengths=rows.lengths + ~ended)
+        if (drawn := rows.sampling_log_probs) is not None:
+            rows = rows._replace(sampling_log_probs=drawn.at[:, step].set(log_prob(scores)))
         ends = self.filters.is_end(tokens) | self.filters.stops(rows.tokens, step + 1, vocabulary)
-        return (rows, ended | ends, _mark(seen, tokens)), tokens, None, ~(possible | ended).all()
+        rows = rows._replace(ended=ended | ends)
+        return (rows, _mark(seen, tokens)), tokens, None, ~(possible | ended).all()
 
     def _draw(self, scores: jax.Array, step: Any) -> jax.Array:
         def draw(key: jax.Array, scores: jax.Array) -> jax.Array:
@@ -83,10 +94,11 @@ class Sampler(NamedTuple):
         return jax.vmap(draw)(self.key, scores.reshape(len(self.key), self.width, -1)).ravel()
 
     def unfinished(self, state: Any) -> jax.Array:
-        return ~state[1].all()
+        return ~state[0].ended.all()
 
     def result(self, state: Any) -> tuple[Rows, None]:
-        return Rows(*(a[: self.prompts * self.width] for a in jax.device_get(state[0]))), None
+        real = self.prompts * self.width
+        return jax.tree.map(lambda array: array[:real], jax.device_get(state[0])), None
 
 
 class _Beams(NamedTuple):
@@ -130,8 +142,9 @@ class BeamSearch(NamedTuple):
         parents, tokens = jnp.divmod(flat, vocabulary)
         picked = jnp.take_along_axis(log_probs.reshape(prompts, -1), flat, 1)
         candidates = _pick(state.running, parents).appended(step, tokens, picked)
-        ends = self.filters.is_end(tokens) | (step + 1 >= self.max_new_tokens)
+        ends = self.filters.is_end(tokens)
         ends |= self.filters.stops(candidates.tokens, step + 1, vocabulary)
+        candidates, ends = candidates._replace(ended=ends), ends | (step + 1 >= self.max_new_tokens)
         stuck = (jnp.isnan(totals).reshape(prompts, -1).any(1) & state.open).any()
 
         may_end = ends & (jnp.arange(count) < self.width)[None] & state.open[:, None]

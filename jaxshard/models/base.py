@@ -138,6 +138,10 @@ class PretrainedModel(Layer):
         inner = getattr(self, "language_model", None)
         return inner if isinstance(inner, PretrainedModel) else self
 
+    def placeholders(self) -> list[int]:
+        """The ids that stand in a prompt for something else, such as an image."""
+        return []
+
     def _parts_of(self, config: Config) -> list[Config]:
         """The configs that may name tokens, the outermost last."""
         text = getattr(config, self.text_config_name, None)

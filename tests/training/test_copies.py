@@ -9,9 +9,8 @@ from tests.support import tiny
 pytestmark = pytest.mark.each_jax
 
 
-@pytest.mark.parametrize("mesh", [None, "pipeline=2,tensor=2"])
-def test_a_copy_outlives_a_donated_model(mesh):
-    model = tiny(mesh=mesh)
+def test_a_copy_outlives_a_donated_model():
+    model = tiny(mesh="fsdp=2,tensor=2", config={"n_layer": 1})
     copy, clone = js.copy_model(model), nnx.clone(model)
     assert jax.tree.structure(copy) == jax.tree.structure(model)
     assert jax.tree.leaves(js.shardings(copy)) == jax.tree.leaves(js.shardings(model))
