@@ -6,6 +6,16 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxshard.trees import is_module
+
+
+class BatchEntry:
+    """Something of ours that a batch may hold beside arrays."""
+
+    def in_batch(self) -> Any:
+        """A pytree in which each array has the batch's rows, but for those of modules."""
+        return self
+
 
 def as_array(value: Any, name: str) -> Any:
     """A JAX array as it is; anything else as NumPy, narrowed to the types that JAX computes in."""
@@ -35,7 +45,7 @@ def as_array(value: Any, name: str) -> Any:
 
 
 def as_arrays(batch: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """`as_array` over a batch, which may nest. Python scalars and None stay as they are."""
+    """`as_array` over a batch, which may nest. Python scalars, None and modules are kept."""
     if not isinstance(batch, Mapping):
         raise TypeError(
             f"The batch is a {type(batch).__name__}. Pass a mapping from argument names to "
@@ -45,9 +55,11 @@ def as_arrays(batch: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     def convert(value: Any, name: str) -> Any:
         if isinstance(value, Mapping):
             return as_arrays(value, f"{name}.")
+        if isinstance(value, BatchEntry):
+            return value.in_batch()
         if isinstance(value, tuple) and all(hasattr(item, "shape") for item in value):
             return jax.tree.map(lambda item: as_array(item, name), value)
-        if value is None or isinstance(value, bool | int | float):
+        if value is None or is_module(value) or isinstance(value, bool | int | float):
             return value
         return as_array(value, name)
 

@@ -36,6 +36,10 @@ def is_variable(value: Any) -> bool:
     return isinstance(value, nnx.Variable)
 
 
+def is_module(value: Any) -> bool:
+    return isinstance(value, nnx.Module)
+
+
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class _Hidden:

@@ -5,9 +5,7 @@ The log-probabilities may be weighed in any way, so theirs take the logits again
 A step computes only the one that it uses.
 """
 
-import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,19 +14,18 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxshard.attention.tiles import Softmax, absorb
+from jaxshard.layers.chunks import FEWEST_CHUNKS, Chunk, Factors, Plan, zero_gradients
 from jaxshard.layers.embedding import IGNORED, VocabParallelEmbedding, checked_ids
-from jaxshard.layers.outputs import Output, loss_fields
+from jaxshard.layers.outputs import loss_fields
+from jaxshard.layers.predictions import Predictions, ScoredOutput
 from jaxshard.padding import pad_axis, round_up
-from jaxshard.parallel.layout import Layout, MeshAxes, partition, psum
+from jaxshard.parallel.layout import psum
 from jaxshard.trees import jit_arrays
 
-_CHUNK_LOGITS = 2**22  # a chunk's logits on one device, by default
-_NARROWEST_CHUNK = 1024  # below this the matrix products are inefficient
-_FEWEST_CHUNKS = 4
 _MOST_LOGIT_BYTES = 2**30  # in a chunk of tokens
 
 
-class TokenLoss(Output):
+class TokenLoss(ScoredOutput):
     """`token_log_probs[b, t]` is the log-probability of `labels[b, t]`, or 0 without a target."""
 
     loss: jax.Array
@@ -67,7 +64,13 @@ def cross_entropy(
         )
     if chunk_size is not None and chunk_size < 1:
         raise ValueError(f"chunk_size={chunk_size}: give a positive number of vocabulary rows.")
-    return _cross_entropy(head.head_inputs(hidden), head, labels, shift, chunk_size)
+    hidden = head.head_inputs(hidden)
+    output = _cross_entropy(hidden, head, labels, shift, chunk_size)
+    head = jax.tree.map(lambda array: array, head)  # over the same arrays, which updates spare
+    output.predictions = Predictions(
+        output.token_log_probs, hidden, labels, head, head.layout, bool(shift)
+    )
+    return output
 
 
 @jit_arrays
@@ -79,10 +82,10 @@ def _cross_entropy(
     padded = round_up(length, layout.size("length"))
     targets = pad_axis(labels[:, int(shift) :], 1, padded, constant_values=IGNORED)
     hidden = pad_axis(hidden, 1, padded)
-    plan = _Plan(layout, layout.dividing("batch", len(labels)), head.num_embeddings, chunk_size)
+    plan = Plan(layout, layout.dividing("batch", len(labels)), head.num_embeddings, chunk_size)
     table, counted = head.head_table(), targets != IGNORED
     log_probs = _log_probs(plan, hidden, table, targets)
-    log_probs = jnp.where(counted, log_probs * _weights(plan, targets), 0)
+    log_probs = jnp.where(counted, log_probs * plan.weights(targets), 0)
     aligned = jnp.pad(log_probs, ((0, 0), (int(shift), 0)))[:, :length]
     total = -log_probs.sum()
     if chunk_size is None:
@@ -90,59 +93,13 @@ def _cross_entropy(
     return TokenLoss(token_log_probs=aligned, **loss_fields(total, counted.sum()))
 
 
-@dataclasses.dataclass(frozen=True)
-class _Plan:
-    layout: Layout
-    batch_axes: MeshAxes
-    vocab_size: int
-    chunk_size: int | None
-
-    @property
-    def specs(self) -> tuple[Any, Any]:
-        """Of arrays that go by token, and of the table."""
-        tokens = partition(self.batch_axes, self.layout.axes("length"))
-        return tokens, partition(self.layout.axes("vocab"))
-
-    @property
-    def partial_table(self) -> Any:
-        """The spec of a table's gradient, with a first axis for each shard of the tokens."""
-        return partition(self.batch_axes + self.layout.axes("length"), self.layout.axes("vocab"))
-
-    def over_chunks(
-        self, hidden: jax.Array, table: jax.Array, visit: Callable[..., Any], carry: Any
-    ) -> Any:
-        """Calls `visit(carry, start, rows, logits, ids)` for each chunk of a table's shard."""
-        size, axes = len(table), self.layout.axes("vocab")
-        wanted = self.chunk_size or max(_NARROWEST_CHUNK, _CHUNK_LOGITS // len(hidden))
-        chunks = -(-size // wanted) if self.chunk_size else max(-(-size // wanted), _FEWEST_CHUNKS)
-        width = min(size, round_up(-(-size // chunks), 1 if self.chunk_size else 8))
-        first_id = lax.axis_index(axes) * size if axes else 0
-
-        def step(chunk: Any, carry: Any) -> Any:
-            start = jnp.minimum(chunk * width, size - width)  # the last may overlap the one before
-            rows = lax.dynamic_slice_in_dim(table, start, width)
-            local = start + jnp.arange(width)[None]
-            real = (local >= chunk * width) & (first_id + local < self.vocab_size)
-            logits = jnp.einsum("te,ve->tv", hidden, rows, preferred_element_type=jnp.float32)
-            ids = jnp.where(real, first_id + local, -1)
-            return visit(carry, start, rows, jnp.where(real, logits, -jnp.inf), ids)
-
-        return lax.fori_loop(0, -(-size // width), step, carry)
-
-
-def _weights(plan: _Plan, targets: Array) -> Array:
-    """0 for no target, and NaN for a bad one: multiplied in, it reaches the gradients as well."""
-    valid = (targets >= 0) & (targets < plan.vocab_size)
-    return jnp.where(targets == IGNORED, 0, jnp.where(valid, 1, jnp.nan)).astype(jnp.float32)
-
-
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _log_probs(plan: _Plan, hidden: jax.Array, table: jax.Array, targets: jax.Array) -> jax.Array:
+def _log_probs(plan: Plan, hidden: jax.Array, table: jax.Array, targets: jax.Array) -> jax.Array:
     return _forward(plan, hidden, table, targets)[0]
 
 
 def _forward(
-    plan: _Plan, hidden: jax.Array, table: jax.Array, targets: jax.Array
+    plan: Plan, hidden: jax.Array, table: jax.Array, targets: jax.Array
 ) -> tuple[jax.Array, Any]:
     axes = plan.layout.axes("vocab")
 
@@ -151,14 +108,13 @@ def _forward(
     ) -> tuple[jax.Array, jax.Array]:
         wanted = targets.reshape(-1, 1)
 
-        def visit(
-            carry: Any, start: Any, rows: jax.Array, logits: jax.Array, ids: jax.Array
-        ) -> Any:
-            picked = jnp.where((ids == wanted) & (ids >= 0), logits, 0).sum(-1, keepdims=True)
-            return absorb(carry[0], logits)[0], carry[1] + picked
+        def visit(carry: Any, chunk: Chunk) -> Any:
+            picked = jnp.where(chunk.is_target(wanted), chunk.logits, 0).sum(-1, keepdims=True)
+            return absorb(carry[0], chunk.logits)[0], carry[1] + picked
 
         start = (Softmax.empty(wanted.shape), jnp.zeros(wanted.shape, jnp.float32))
-        softmax, picked = plan.over_chunks(hidden.reshape(len(wanted), -1), table, visit, start)
+        head = Factors(hidden.reshape(len(wanted), -1), table)
+        softmax, picked = plan.over_chunks([head], visit, start)
         top = lax.pmax(softmax.top, axes) if axes else softmax.top
         total, picked = psum(jnp.stack([softmax.total * jnp.exp(softmax.top - top), picked]), axes)
         log_probs, normaliser = picked - top - jnp.log(total), top + jnp.log(total)
@@ -170,29 +126,19 @@ def _forward(
     return log_probs, (hidden, table, targets, normaliser)
 
 
-def _backward(plan: _Plan, saved: Any, cotangent: jax.Array) -> Any:
+def _backward(plan: Plan, saved: Any, cotangent: jax.Array) -> Any:
     def on_shard(
         hidden: jax.Array, table: jax.Array, *by_token: Any
     ) -> tuple[jax.Array, jax.Array]:
         wanted, normaliser, cotangent = (array.reshape(-1, 1) for array in by_token)
         flat = hidden.reshape(len(wanted), -1)
 
-        def visit(
-            carry: Any, start: Any, rows: jax.Array, logits: jax.Array, ids: jax.Array
-        ) -> Any:
-            d_flat, d_table = carry
-            # The cotangent is applied outside the products: in float16 it would underflow.
-            error = (((ids == wanted) & (ids >= 0)) - jnp.exp(logits - normaliser)).astype(
-                flat.dtype
-            )
-            d_flat += jnp.einsum("tv,ve->te", error, rows, preferred_element_type=jnp.float32)
-            d_rows = jnp.einsum("tv,te->ve", error, weighted, preferred_element_type=jnp.float32)
-            d_rows += lax.dynamic_slice_in_dim(d_table, start, len(rows))
-            return d_flat, lax.dynamic_update_slice_in_dim(d_table, d_rows, start, 0)
+        def visit(sums: Factors, chunk: Chunk) -> Factors:
+            error = chunk.is_target(wanted) - jnp.exp(chunk.logits - normaliser)
+            return chunk.pulled_back(sums, error, weighted)
 
-        weighted = (flat * cotangent).astype(flat.dtype)
-        zeros = tuple(jnp.zeros(array.shape, jnp.float32) for array in (flat, table))
-        d_flat, d_table = plan.over_chunks(flat, table, visit, zeros)
+        head, weighted = Factors(flat, table), (flat * cotangent).astype(flat.dtype)
+        d_flat, d_table = plan.over_chunks([head], visit, zero_gradients(head))
         d_hidden = psum(d_flat * cotangent, plan.layout.axes("vocab")).reshape(hidden.shape)
         return d_hidden.astype(hidden.dtype), d_table.astype(table.dtype)[None]
 
@@ -206,13 +152,13 @@ _log_probs.defvjp(_forward, _backward)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _total(plan: _Plan, hidden: Array, table: Array, targets: Array, value: Array) -> Array:
+def _total(plan: Plan, hidden: Array, table: Array, targets: Array, value: Array) -> Array:
     """The loss's sum, which is `value` unless it is differentiated."""
     return value
 
 
 def _total_and_gradients(
-    plan: _Plan, hidden: jax.Array, table: jax.Array, targets: jax.Array, _: Any
+    plan: Plan, hidden: jax.Array, table: jax.Array, targets: jax.Array, _: Any
 ) -> Any:
     axes = plan.layout.axes("vocab")
 
@@ -220,7 +166,7 @@ def _total_and_gradients(
         first_id, tokens = lax.axis_index(axes) * len(table) if axes else 0, targets.size
         columns, features = jnp.arange(len(table))[None], table.shape[1]
         rows, own = hidden.reshape(tokens, -1), targets.reshape(-1, 1) - first_id
-        weight, is_mine = _weights(plan, targets).reshape(-1, 1), (own >= 0) & (own < len(table))
+        weight, is_mine = plan.weights(targets).reshape(-1, 1), (own >= 0) & (own < len(table))
         # The target is handled apart, in float32, so that the logits need be read only twice.
         place = jnp.where(is_mine, own, 0)[:, 0]
         target_rows = jnp.where(is_mine, table[place], 0).astype(jnp.float32)
@@ -245,7 +191,7 @@ def _total_and_gradients(
             losses = jnp.where(weight == 0, 0, weight * (top - picked + jnp.log(mass)))
             return d_table, (losses, d_rows[:, :features], share, rivals * share)
 
-        count = min(tokens, _FEWEST_CHUNKS)
+        count = min(tokens, FEWEST_CHUNKS)
         while count < tokens and tokens * table[:, 0].nbytes > count * _MOST_LOGIT_BYTES:
             count *= 2
         padded = round_up(tokens, count)
@@ -279,7 +225,7 @@ def _centred(rows: Array, table: Array, picked: Array) -> tuple[Array, Array, Ar
     return left, jnp.pad(table, ((0, 0), (0, 8)), constant_values=1), picked - centre
 
 
-def _scaled(plan: _Plan, saved: Any, cotangent: Array) -> Any:
+def _scaled(plan: Plan, saved: Any, cotangent: Array) -> Any:
     *gradients, like = saved
     d_hidden, d_table = ((cotangent * each).astype(like.dtype) for each in gradients)
     return d_hidden, lax.reduce_sum(d_table, (0,)), None, None

@@ -23,11 +23,13 @@ class Output:
 
     def __init_subclass__(cls) -> None:
         dataclasses.dataclass(kw_only=True, eq=False)(cls)
-        jax.tree_util.register_dataclass(cls, data_fields=cls._names(), meta_fields=[])
+        jax.tree_util.register_dataclass(cls, cls._names(), [], cls._names(dropped=True))
 
     @classmethod
-    def _names(cls) -> list[str]:
-        return [field.name for field in dataclasses.fields(cls)]  # type: ignore[arg-type]
+    def _names(cls, dropped: bool = False) -> list[str]:
+        """A field marked "dropped" is neither a key nor a leaf, and jit resets it."""
+        fields = dataclasses.fields(cls)  # type: ignore[arg-type]
+        return [field.name for field in fields if field.metadata.get("dropped", False) == dropped]
 
     def __getattribute__(self, name: str) -> Any:
         value = super().__getattribute__(name)

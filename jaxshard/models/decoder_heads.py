@@ -86,7 +86,8 @@ class CausalLM(LanguageHead, DecoderWithHead):
         targets = None if inputs.labels is None else inputs.targets()
         fields = self.scored(hidden, shown, targets, shift=True)
         if targets is not None and inputs.key_mask is not None:
-            fields["token_log_probs"] = at_labels(fields["token_log_probs"], inputs.key_mask)
+            moved = fields["predictions"].rearranged(lambda each: at_labels(each, inputs.key_mask))
+            fields |= {"predictions": moved, "token_log_probs": moved.token_log_probs}
         return CausalLMOutput(**fields)
 
 

@@ -12,9 +12,10 @@ from jaxshard.description import describe, described
 from jaxshard.layers.base import Initializer, LayerOptions
 from jaxshard.layers.embedding import VocabParallelEmbedding
 from jaxshard.layers.loss import cross_entropy
+from jaxshard.layers.predictions import check_not_donated
 from jaxshard.models.base import PretrainedModel
 from jaxshard.models.samples import Sampler
-from jaxshard.trees import is_traced, named_variables
+from jaxshard.trees import named_variables
 
 
 class LanguageHead(PretrainedModel):
@@ -72,13 +73,9 @@ class LanguageHead(PretrainedModel):
             return {"logits": head.attend(shown)}
         # A copy, so that logits read after an update are still this call's.
         logits = functools.partial(_late_logits, jax.tree.map(lambda array: array, head), shown)
-        return {"logits": logits, **dict(cross_entropy(hidden, head, targets, shift=shift).items())}
+        return {"logits": logits, **vars(cross_entropy(hidden, head, targets, shift=shift))}
 
 
 def _late_logits(head: VocabParallelEmbedding, hidden: Hidden) -> jax.Array:
-    if any(not is_traced(array) and array.is_deleted() for array in jax.tree.leaves(head)):
-        raise ValueError(
-            "These logits were left until they were read, and a step has since donated the "
-            "weights. Read them before the step, or call the model without labels."
-        )
+    check_not_donated(head, "logits")
     return head.attend(hidden)

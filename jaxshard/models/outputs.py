@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxshard.layers.outputs import Output
+from jaxshard.layers.predictions import ScoredOutput
 
 Layers = tuple[jax.Array, ...] | None
 
@@ -52,7 +53,7 @@ class ClassifierOutput(Output):
     sums: Any = None
 
 
-class CausalLMOutput(Output):
+class CausalLMOutput(ScoredOutput):
     """With labels, `logits` are computed only if they are read."""
 
     loss: Any = None

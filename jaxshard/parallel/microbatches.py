@@ -6,14 +6,14 @@ import jax
 from jaxtyping import Array, ArrayLike, Shaped
 
 from jaxshard.parallel.layout import Layout
-from jaxshard.trees import hide_static, show_static
+from jaxshard.trees import hide_static, is_module, show_static
 
 
 class Microbatches:
     """A pytree whose arrays of `rows` rows are reshaped to `[count, rows / count, ...]`.
 
     A microbatch is a run of adjacent rows or, with `strided`, every `count`-th row, so that no row
-    leaves the devices that hold it.
+    leaves the devices that hold it. A module's arrays are never cut.
     """
 
     def __init__(
@@ -21,7 +21,11 @@ class Microbatches:
     ) -> None:
         self.count, self.size, self.strided, self.layout = count, rows // count, strided, layout
         whole = hide_static(tree)
-        self.is_split = jax.tree.map(lambda array: array.shape[:1] == (rows,), whole)
+
+        def is_split(node: Any) -> Any:
+            return jax.tree.map(lambda a: not is_module(node) and a.shape[:1] == (rows,), node)
+
+        self.is_split = jax.tree.map(is_split, whole, is_leaf=is_module)
         self.arrays = jax.tree.map(lambda a, cut: self.split(a) if cut else a, whole, self.is_split)
 
     def split(

@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxshard.arrays import as_arrays
 from jaxshard.parallel.layout import Layout, MeshLike, Rules, with_auto_axes
-from jaxshard.trees import is_traced
+from jaxshard.trees import is_module, is_traced
 
 T = TypeVar("T")
 
@@ -46,7 +46,7 @@ def shard_batch(
     arrays = as_arrays(batch)
     if processes > 1:
         _check_same_shapes(arrays)
-    return jax.tree.map(put, arrays)
+    return jax.tree.map(put, arrays, is_leaf=is_module)
 
 
 def place(tree: T, mesh: MeshLike) -> T:

@@ -18,7 +18,8 @@ from jaxshard.parallel.layout import Layout, MeshAxes
 from jaxshard.parallel.microbatches import Microbatches
 from jaxshard.parallel.schedule import Schedule
 from jaxshard.platforms import memory_of
-from jaxshard.training.in_turn import Feed, InTurn
+from jaxshard.training.in_turn import Feed, InTurn, output_of
+from jaxshard.training.metrics import combined
 from jaxshard.training.objective import Objective
 from jaxshard.training.one_f_one_b import OneFOneB
 from jaxshard.training.replicas import Replicas
@@ -55,14 +56,16 @@ def value_and_grad(
     """The mean loss of `model(**batch)` and its gradients, for `nnx.Optimizer.update`.
 
     Args:
-        batch: The model's arguments. `batch["extra"]` reaches `loss_fn` and not the model.
+        batch: The model's arguments. `batch["extra"]` reaches `loss_fn` and not the model. It may
+            hold a frozen model, or a language model's output for the same rows.
         microbatches: Cuts the batch into runs of adjacent rows. The loss is divided once, by the
             whole batch's count.
         rows_together: Raises rather than cut through a group of this many adjacent rows.
         schedule: "gpipe", "1f1b" or "interleaved". It matters only on a pipeline mesh.
         loss_fn: `loss_fn(output, microbatch)` returns `(sum, count)`.
         has_aux: `loss_fn` returns `(sum, count, metrics)`, and the result is
-            `((loss, summed metrics), grads)`.
+            `((loss, metrics), grads)`. Metrics are summed over the microbatches, but one with a
+            value for each row comes back for the whole batch, in its order.
         wrt: An NNX filter, such as `js.select(...)`, for the variables to differentiate.
         rngs: The dropout key for this call. The model's own random state stays as it is.
         gather_once: With FSDP and several microbatches, gathers the weights and reduces the
@@ -111,10 +114,19 @@ def _step(static: Static, params: nnx.State, rest: nnx.State, inputs: Any, batch
         return runner.parts(nnx.merge(graphdef, marked, rest, copy=True))
 
     parts = [Replicas(part, layout, replica_axes) for part in split(params)]
-    inputs, batch = (Microbatches(each, rows, runner.count, layout) for each in (inputs, batch))
-    feed = Feed(inputs, batch, objective)
+    cut = [Microbatches(each, rows, runner.count, layout) for each in (inputs, batch)]
+    feed = Feed(cut[0], cut[1], objective)
 
     totals, grads, changed = runner.run(nnx.merge(graphdef, params, rest, copy=True), parts, feed)
+
+    def of_whole_batch() -> Any:
+        model, (own_inputs, own_batch) = (
+            nnx.merge(graphdef, params, rest, copy=True),
+            jax.tree.map(lambda leaf: leaf, (inputs, batch)),
+        )
+        return objective(output_of(model, own_inputs, runner.prepared), own_batch).metrics
+
+    metrics = combined(totals.metrics, of_whole_batch, feed.batch.size)
 
     # The gradients go back the way that the parameters came.
     stored, pull_back = jax.vjp(lambda p: [nnx.state(x, is_trained) for x in split(p)], params)
@@ -123,7 +135,7 @@ def _step(static: Static, params: nnx.State, rest: nnx.State, inputs: Any, batch
         lambda g, like: mean_of(g, totals.counted).astype(like.dtype), sums, stored
     )
     grads, changed = layout.pin_variables((*pull_back(means), changed))
-    return mean_of(totals.loss, totals.counted), totals.metrics, grads, changed
+    return mean_of(totals.loss, totals.counted), metrics, grads, changed
 
 
 _compiled_step = jit_arrays(_step)

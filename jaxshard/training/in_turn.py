@@ -32,6 +32,10 @@ class Summed(NamedTuple):
     changed: nnx.State  # of the model's other variables
 
 
+def output_of(model: Any, inputs: Any, prepared: bool) -> Any:
+    return model.run(inputs) if prepared else model(**inputs)
+
+
 @dataclasses.dataclass(frozen=True)
 class InTurn:
     """Calls the whole model on each microbatch, under plain autodiff."""
@@ -60,7 +64,7 @@ class InTurn:
             def call(model: Any, inputs: Any) -> Any:
                 if state:  # each microbatch hands it on to the next
                     nnx.update(model, state)
-                output = model.run(inputs) if self.prepared else model(**inputs)
+                output = output_of(model, inputs, self.prepared)
                 rest = nnx.state(model, nnx.Not(is_trained))
                 ran, _, after = rest.split(dropout.DropoutState, _UNCHANGING, ...)
                 return (
@@ -82,9 +86,10 @@ class InTurn:
 
         if self.count == 1:
             (grads, state), (totals, stepped) = step((replicas.zero_grads(), state), 0)
+            metrics = jax.tree.map(lambda each: each[None], totals.metrics)
         else:
             start, numbers = (replicas.zero_grads(), state), jnp.arange(self.count)
             (grads, state), (totals, stepped) = jax.lax.scan(step, start, numbers)
-            totals = jax.tree.map(lambda each: each.sum(0), totals)
+            totals, metrics = jax.tree.map(lambda each: each.sum(0), totals), totals.metrics
             stepped = jax.tree.map(lambda each: each[-1], stepped)
-        return Summed(totals, [grads], nnx.merge_state(stepped, state))
+        return Summed(totals._replace(metrics=metrics), [grads], nnx.merge_state(stepped, state))

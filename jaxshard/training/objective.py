@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 
 class Totals(NamedTuple):
-    """What adds up over microbatches."""
+    """What adds up over microbatches. A runner stacks their metrics instead."""
 
     loss: jax.Array
     counted: jax.Array

@@ -30,6 +30,7 @@ Travelling = tuple[Hidden, Sums]
 @dataclasses.dataclass(frozen=True)
 class OneFOneB:
     schedule: Schedule
+    prepared = True  # as for `InTurn`
 
     @property
     def count(self) -> int:
@@ -57,7 +58,12 @@ class OneFOneB:
                 type(model).head, params, number * inputs.size, hidden, inputs[number]
             )
             sums = jax.tree.map(lambda each: each.sum(0), sums)
-            return feed.objective(with_sums(output, sums), feed.batch[number])
+            totals = feed.objective(with_sums(output, sums), feed.batch[number])
+
+            def in_its_place(metric: jax.Array) -> jax.Array:  # so that adding up stacks them
+                return jnp.zeros((self.count, *metric.shape), metric.dtype).at[number].set(metric)
+
+            return totals._replace(metrics=jax.tree.map(in_its_place, totals.metrics))
 
         totals, grads, state = run_forward_backward(
             self.schedule,

@@ -16,6 +16,7 @@ from flax import nnx
 from jaxshard.description import is_trained
 from jaxshard.layers import dropout
 from jaxshard.layers.outputs import Output
+from jaxshard.layers.predictions import ScoredOutput
 from jaxshard.parallel.layout import Layout, MeshAxes
 from jaxshard.trees import hide_static, is_variable, show_static
 
@@ -89,9 +90,20 @@ class Replicas:
                 return node.joined(lambda fields: jax.tree.map(join, fields, is_leaf=_is_output))
             return jax.lax.collapse(node, axis, axis + 2)
 
-        mapped = jax.vmap(run, (0, 0, axis), axis, spmd_axis_name=self.axes)
-        result = mapped(params, first_rows, jax.tree.map(split, trees))
-        return jax.tree.map(join, result, is_leaf=_is_output)
+        def with_predictions(*arguments: Any) -> Any:
+            result = run(*arguments)
+            return result, [output.predictions for output in _scored(result)]  # vmap drops them
+
+        mapped = jax.vmap(with_predictions, (0, 0, axis), axis, spmd_axis_name=self.axes)
+        result, predictions = mapped(params, first_rows, jax.tree.map(split, trees))
+        result = jax.tree.map(join, result, is_leaf=_is_output)
+        for output, each in zip(_scored(result), predictions, strict=True):
+            output.predictions = each and each.joined(join, self.layout, self.axes)
+        return result
+
+
+def _scored(tree: Any) -> list[ScoredOutput]:
+    return [x for x in jax.tree.leaves(tree, is_leaf=_is_output) if isinstance(x, ScoredOutput)]
 
 
 def _is_output(node: Any) -> bool:

@@ -6,7 +6,7 @@ import jax
 
 from jaxshard.errors import check_count
 from jaxshard.parallel.layout import Layout
-from jaxshard.trees import is_array
+from jaxshard.trees import is_array, is_module
 
 
 def check_rows(batch: dict[str, Any], microbatches: int, together: int, layout: Layout) -> int:
@@ -14,7 +14,7 @@ def check_rows(batch: dict[str, Any], microbatches: int, together: int, layout: 
     check_count("microbatches", microbatches)
     arrays = {
         jax.tree_util.keystr(path, simple=True, separator="."): leaf
-        for path, leaf in jax.tree.leaves_with_path(batch)
+        for path, leaf in jax.tree.leaves_with_path(batch, is_leaf=is_module)
         if is_array(leaf) and leaf.ndim
     }
     inputs = [len(array) for name, array in arrays.items() if name.partition(".")[0] != "extra"]

@@ -26,7 +26,12 @@ def pair_loss(output, part):
     return (
         (weights * jnp.tanh((first - second) / 20)).sum(),
         len(first),
-        {"won": (first > second).sum()},
+        {
+            "won": (first > second).sum(),
+            "sides": jnp.stack([first.sum(), second.sum()]),  # as long as a microbatch, yet summed
+            "by_row": output.token_log_probs.sum(1),
+            "by_pair": jnp.stack([first, second]),
+        },
     )
 
 
@@ -44,6 +49,17 @@ def test_a_loss_over_pairs_with_extras_and_metrics(mesh):
         tiny(mesh=mesh), batch, microbatches=4, loss_fn=pair_loss, has_aux=True
     )
     assert_close((found, js.state_dict(grads)), (expected, js.state_dict(expected_grads)))
+
+
+def test_a_loss_fn_for_one_size_of_microbatch_warns_that_it_is_all_summed():
+    def loss_fn(output, _):
+        return output.loss_sum, 1, output.token_log_probs.reshape(4, 11).sum(1)
+
+    def step(model):
+        return js.value_and_grad(model, text_batch(), microbatches=2, loss_fn=loss_fn, has_aux=True)
+
+    with pytest.warns(UserWarning, match="takes only 4 rows"):
+        assert nnx.eval_shape(step, tiny())[0][1].shape == (4,)
 
 
 @pytest.mark.each_jax

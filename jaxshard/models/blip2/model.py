@@ -11,6 +11,7 @@ from jaxshard.layers import ColumnParallelLinear, VocabParallelEmbedding
 from jaxshard.layers.base import Normal
 from jaxshard.layers.outputs import Output
 from jaxshard.layers.positions import positions_from
+from jaxshard.layers.predictions import ScoredOutput
 from jaxshard.models import opt, qwen2, t5
 from jaxshard.models.base import ModelOptions
 from jaxshard.models.blip2 import table
@@ -38,10 +39,10 @@ _LANGUAGE_MODELS: dict[str, Any] = {
 _INSIDE = "language_model."
 _PROMPT_ARGUMENTS = ("input_ids", "attention_mask", "image_placeholders")
 _DECODER_ARGUMENTS = ("decoder_input_ids", "decoder_attention_mask")
-_LOSS_FIELDS = ("loss", "loss_sum", "loss_count", "token_log_probs")
+_LOSS_FIELDS = ("loss", "loss_sum", "loss_count", "token_log_probs", "predictions")
 
 
-class Blip2Output(Output):
+class Blip2Output(ScoredOutput):
     """With labels, `logits` are computed only if they are read."""
 
     loss: Any = None
@@ -220,8 +221,9 @@ class Blip2Model(QueriedImages):
         output = self.language_model.execute(text)
         loss = {name: vars(output)[name] for name in _LOSS_FIELDS}
         vars(output).update(dict.fromkeys(_LOSS_FIELDS))
-        if inputs.labelled is not None:
-            loss["token_log_probs"] = loss["token_log_probs"][:, -inputs.labelled :]
+        if (labelled := inputs.labelled) is not None:
+            last = loss["predictions"].rearranged(lambda values: values[:, -labelled:])
+            loss |= {"predictions": last, "token_log_probs": last.token_log_probs}
         return Blip2Output(
             logits=vars(output)["logits"],
             vision_outputs=vision,

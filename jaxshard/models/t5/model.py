@@ -10,7 +10,7 @@ from jaxshard.layers import KVCache, LayerStack, VocabParallelEmbedding
 from jaxshard.layers.base import Normal
 from jaxshard.layers.contract import Sums
 from jaxshard.layers.decoding import empty_cache, run_cached
-from jaxshard.layers.outputs import Output
+from jaxshard.layers.predictions import ScoredOutput
 from jaxshard.models.base import ModelOptions, Wanted
 from jaxshard.models.config_checks import refuse_is_causal
 from jaxshard.models.language_head import LanguageHead
@@ -28,7 +28,7 @@ from jaxshard.models.t5.tower import T5Tower
 from jaxshard.models.text_inputs import TextInputs
 
 
-class Seq2SeqOutput(Output):
+class Seq2SeqOutput(ScoredOutput):
     """With labels, `logits` are computed only if they are read."""
 
     loss: Any = None
