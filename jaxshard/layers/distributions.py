@@ -172,15 +172,13 @@ def _gradients(
             return list(map(Chunk.pulled_back, chunks, sums, real, weighted))
 
         sums = _over_scaled_chunks(plan, heads, scale, visit, list(map(zero_gradients, heads)))
-        d_scaled = [psum(each.hidden * size, axes) for each in sums]
-        d_scale = sum(
-            (d * h.hidden).sum(1, keepdims=True) for d, h in zip(d_scaled, heads, strict=True)
-        )
-        d_hiddens = [
-            (d * scale).astype(h.hidden.dtype) for d, h in zip(d_scaled, heads, strict=True)
-        ]
-        d_tables = [d.table.astype(h.table.dtype)[None] for d, h in zip(sums, heads, strict=True)]
-        return (d_hiddens, d_scale), d_tables
+        d_hiddens, d_scales, d_tables = [], [], []
+        for (hidden, table), summed in zip(heads, sums, strict=True):
+            d_scaled = psum(summed.hidden * size, axes)  # of the hidden states times the scale
+            d_hiddens.append((d_scaled * scale).astype(hidden.dtype))
+            d_scales.append((d_scaled * hidden).sum(1, keepdims=True))
+            d_tables.append(summed.table.astype(table.dtype)[None])
+        return (d_hiddens, sum(d_scales)), d_tables
 
     def of_head(head: Factors, d_hidden: Array, d_table: Array) -> Factors:
         by_replica = d_table.reshape(len(head.table), -1, *head.table.shape[1:])

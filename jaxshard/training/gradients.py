@@ -120,11 +120,9 @@ def _step(static: Static, params: nnx.State, rest: nnx.State, inputs: Any, batch
     totals, grads, changed = runner.run(nnx.merge(graphdef, params, rest, copy=True), parts, feed)
 
     def of_whole_batch() -> Any:
-        model, (own_inputs, own_batch) = (
-            nnx.merge(graphdef, params, rest, copy=True),
-            jax.tree.map(lambda leaf: leaf, (inputs, batch)),
-        )
-        return objective(output_of(model, own_inputs, runner.prepared), own_batch).metrics
+        model = nnx.merge(graphdef, params, rest, copy=True)
+        own_batch = jax.tree.map(lambda leaf: leaf, batch)  # a call may change a module in it
+        return objective(output_of(model, inputs, runner.prepared), own_batch).metrics
 
     metrics = combined(totals.metrics, of_whole_batch, feed.batch.size)
 
