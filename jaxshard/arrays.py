@@ -5,8 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
-
-from jaxshard.trees import is_module
+from flax import nnx
 
 
 class BatchEntry:
@@ -59,7 +58,7 @@ def as_arrays(batch: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
             return value.in_batch()
         if isinstance(value, tuple) and all(hasattr(item, "shape") for item in value):
             return jax.tree.map(lambda item: as_array(item, name), value)
-        if value is None or is_module(value) or isinstance(value, bool | int | float):
+        if value is None or isinstance(value, bool | int | float | nnx.Module):
             return value
         return as_array(value, name)
 

@@ -149,7 +149,7 @@ def test_blip2_and_t5_align_with_their_labels_and_with_each_other():
 
     @jax.jit
     def both(blip2, t5):
-        output, teacher = blip2(**inputs, labels=labels), t5(labels[:, 1:], labels=labels)
+        output, teacher = blip2(**inputs, labels=labels), t5(inputs["input_ids"], labels=labels)
         logits = jnp.roll(output.logits, 1, 1)
         found = [*figures(output, teacher), *teacher.token_stats(HEAT)]
         swapped = from_logits(teacher.logits, logits, labels)
