@@ -12,6 +12,7 @@ nav:
   - lora.md
   - generation.md
   - chat.md
+  - losses.md
   - weights.md
   - attention.md
   - planning.md

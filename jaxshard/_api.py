@@ -7,6 +7,7 @@ from jaxshard.attention import FactoredBias, flash_attention
 from jaxshard.checkpointing.checkpoints import Checkpoints
 from jaxshard.generation.generate import generate
 from jaxshard.layers import GPTBlock, KVCache, Qwen2DecoderLayer
+from jaxshard.layers.predictions import token_kl
 from jaxshard.models.blip2 import (
     Blip2ForConditionalGeneration,
     Blip2ForImageTextRetrieval,
@@ -140,6 +141,7 @@ __all__ = [
     "shardings",
     "state_dict",
     "summary",
+    "token_kl",
     "tokenize_chats",
     "value_and_grad",
     "without_lora",

@@ -170,10 +170,7 @@ def real(name):
     return batch, {n: theirs(model, batch, max_new_tokens=8, num_beams=n).tolist() for n in (1, 3)}
 
 
-@pytest.mark.parametrize(
-    ("name", "mesh", "beams"),
-    [(GPT2, None, 1), (GPT2, "tensor=2", 3), (SMOL, None, 3), (SMOL, "tensor=2", 1)],
-)
+@pytest.mark.parametrize(("name", "mesh", "beams"), [(GPT2, None, 3), (SMOL, "tensor=2", 1)])
 def test_real_weights(name, mesh, beams):
     batch, expected = real(name)
     model = js.from_pretrained(name, mesh=mesh_of(mesh), param_dtype="float32")

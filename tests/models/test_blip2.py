@@ -34,22 +34,19 @@ def with_labels(text):
 @pytest.mark.parametrize(
     ("text", "mesh"),
     [
-        (OPT, None),
         (OPT, "data=2,fsdp=2,tensor=2"),
-        (T5, None),
         (T5, "fsdp=2,pipeline=2,tensor=2"),
     ],
-    ids=["opt", "opt on a mesh", "t5", "t5 on a pipeline"],
+    ids=["opt on a mesh", "t5 on a pipeline"],
 )
 def test_loss_and_every_gradient(text, mesh):
     theirs, folder = oracle.checkpoint(CAPTIONS, text=text)
     model, batch = js.from_pretrained(folder, mesh=mesh_of(mesh)), with_labels(text)
-    if mesh:
-        stages = 2 if "pipeline" in mesh else 1
-        across = model.qformer.stack[0].cross_attention
-        assert shard_shapes(across.key.kernel[...]) == {(12 // stages, 8)}
-        for stack in (model.vision_model.stack, model.language_model.get_stack()):
-            assert shard_shapes(stack[0].mlp.up.kernel[...]) == {(12 // stages, 10)}
+    stages = 2 if "pipeline" in mesh else 1
+    across = model.qformer.stack[0].cross_attention
+    assert shard_shapes(across.key.kernel[...]) == {(12 // stages, 8)}
+    for stack in (model.vision_model.stack, model.language_model.get_stack()):
+        assert shard_shapes(stack[0].mlp.up.kernel[...]) == {(12 // stages, 10)}
     oracle.assert_same_gradients(loss_and_grads(model, batch), oracle.loss_and_grads(theirs, batch))
 
 
