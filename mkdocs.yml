@@ -10,6 +10,7 @@ nav:
   - training.md
   - checkpoints.md
   - lora.md
+  - quantised.md
   - generation.md
   - chat.md
   - losses.md

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxshard.description import TRAINED, Description, Packing, describe, described
+from jaxshard.description import Description, Packing, describe, described
 from jaxshard.parallel.layout import Layout
 from jaxshard.trees import jit_arrays, named_variables
 
@@ -32,14 +32,6 @@ _NF4_LEVELS = np.array(
 
 class Quantised(nnx.Param):
     """A weight's codes or scales. They count as parameters, so that training all is an error."""
-
-    def set_metadata(self, *args: Any, **kwargs: Any) -> None:
-        if args[:1] == (TRAINED,):  # how a step marks what it differentiates
-            raise ValueError(
-                "wrt includes quantised weights, which cannot train. Call js.add_lora and pass "
-                "wrt=nnx.LoRAParam, or load the model without quantize."
-            )
-        super().set_metadata(*args, **kwargs)
 
 
 class Codes(Quantised):

@@ -13,6 +13,7 @@ from jaxshard.description import TRAINED, is_trained
 from jaxshard.layers import dropout
 from jaxshard.layers.outputs import mean_of
 from jaxshard.layers.precision import warn_16_bits
+from jaxshard.layers.quantised import Quantised
 from jaxshard.models.base import PretrainedModel, SingleStack, changing_state
 from jaxshard.parallel.layout import Layout, MeshAxes
 from jaxshard.parallel.microbatches import Microbatches
@@ -183,6 +184,11 @@ def _layout_of(model: nnx.Module) -> Layout:
 def _check_trainable(params: nnx.State, rest: nnx.State, wrt: Any) -> None:
     if not (arrays := jax.tree.leaves(params)):
         raise ValueError(f"wrt={wrt!r} matches no variable. js.state_dict(model) lists the names.")
+    if params.filter(Quantised):
+        raise ValueError(
+            "wrt includes quantised weights, which cannot train. Call js.add_lora and pass "
+            "wrt=nnx.LoRAParam, or load the model without quantize."
+        )
     adapters, others = params.split(nnx.LoRAParam, ...)
     if others and (adapters or rest.filter(nnx.LoRAParam)):
         warnings.warn(
