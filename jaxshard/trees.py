@@ -9,6 +9,8 @@ import jax
 import numpy as np
 from flax import nnx
 
+from jaxshard.capturing import is_captured
+
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -71,7 +73,7 @@ def show_static(tree: T) -> T:
 def jit_arrays(function: F) -> F:
     """`jax.jit` that traces the array arguments and treats all others as static.
 
-    Modules arrive as copies, so what the function changes in them is lost.
+    Modules arrive as copies, so what the function changes in them is lost, but under `nnx.capture`.
     """
 
     def run(arguments: Any) -> Any:
@@ -83,6 +85,8 @@ def jit_arrays(function: F) -> F:
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
+        if is_captured(*args):
+            return function(*args, **kwargs)
         return compiled(hide_static((args, kwargs)))
 
     return call  # type: ignore[return-value]

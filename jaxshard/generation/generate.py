@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxshard.annotations import EmbedsLike, IdsLike, MaskLike
+from jaxshard.capturing import check_not_captured
 from jaxshard.generation import loop
 from jaxshard.generation.bans import Bans
 from jaxshard.generation.options import Options, listed
@@ -77,6 +78,7 @@ def generate(
             `length_penalty`, `early_stopping`, `num_return_sequences`, `eos_token_id` (one or
             several) and `pad_token_id`.
     """
+    check_not_captured(model, "js.generate", "Capture a call on the tokens that it returns.")
     own_inputs, model = take_inputs(model, options), eval_view(model)
     language_model = language_model_of(model)
     chosen = Options.of(model, options, generation_config)

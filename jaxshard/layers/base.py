@@ -2,13 +2,14 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NotRequired, TypedDict
+from typing import Any, ClassVar, NotRequired, TypedDict
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
+from jaxshard.capturing import SowsActivations
 from jaxshard.description import Description, described, inherit_names
 from jaxshard.layers.precision import float_type
 from jaxshard.parallel.layout import Layout, LogicalAxes, MeshLike
@@ -45,8 +46,10 @@ class Constant:
         return jnp.full(shape, self.value, dtype)
 
 
-class Layer(nnx.Module):
+class Layer(SowsActivations):
     """The base of the layers. Subclass it for a layer with parameters of its own."""
+
+    _shows_its_call: ClassVar[bool] = True
 
     def __init__(
         self,
@@ -59,6 +62,13 @@ class Layer(nnx.Module):
         self.layout = Layout.of(mesh)
         self.param_dtype = float_type("float32" if param_dtype is None else param_dtype)
         self.dtype = self.param_dtype if dtype is None else float_type(dtype)
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # `nnx.capture` records only the methods that a class defines itself.
+        calls = [vars(base)["__call__"] for base in cls.__mro__ if "__call__" in vars(base)]
+        if calls and cls._shows_its_call and cls.__module__.startswith("jaxshard."):
+            cls.__call__ = calls[0]  # type: ignore[method-assign]
 
     def __setattr__(self, name: str, value: Any) -> None:
         parts = nnx.Module | nnx.Variable

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxshard.capturing import check_not_captured
 from jaxshard.description import Description
 from jaxshard.layers.remat import recomputed
 from jaxshard.parallel.layout import Layout, MeshLike
@@ -138,6 +139,7 @@ def with_steps_of(tree: T, other: T) -> T:
 
 def reseeded(module: T, rngs: Any) -> T:
     """A copy whose masks follow from `rngs`, a key or an `nnx.Rngs`, whatever its state was."""
+    check_not_captured(module, "A call with rngs", "Leave rngs out.")
     seed = seed_from(rngs.dropout() if isinstance(rngs, nnx.Rngs) else rngs)
     copy = nnx.clone(module)
     for path, variable in named_variables(copy):

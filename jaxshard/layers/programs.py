@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 
+from jaxshard.capturing import is_captured
 from jaxshard.trees import F, hide_static, show_static
 
 KEPT = 32  # programs, the most recently used
@@ -31,6 +32,8 @@ def jit_recent(function: F) -> F:
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
+        if is_captured(*arguments):
+            return function(*arguments)
         return compiled_for(function, *arguments)()
 
     return call  # type: ignore[return-value]

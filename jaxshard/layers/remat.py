@@ -5,6 +5,8 @@ from typing import Any
 
 import jax
 
+from jaxshard.capturing import is_captured
+
 Policy = Callable[..., bool]
 Remat = bool | str | Policy | None
 
@@ -50,4 +52,5 @@ def recomputed(function: Callable[..., Any], surely: bool = False) -> Callable[.
 
     The compiler may keep a result all the same, unless `surely` puts a barrier in its way.
     """
-    return jax.checkpoint(function, prevent_cse=surely)
+    checkpointed = jax.checkpoint(function, prevent_cse=surely)
+    return lambda *args: (function if is_captured(*args) else checkpointed)(*args)

@@ -17,6 +17,7 @@ from flax import nnx
 from jaxtyping import Array, Bool
 
 from jaxshard.annotations import Hidden
+from jaxshard.capturing import is_captured
 from jaxshard.description import TRAINED, describe, described, is_trained
 from jaxshard.layers import dropout
 from jaxshard.layers.contract import LayerResult, Sums, own_state
@@ -75,10 +76,18 @@ def run_slots(
         return hidden, total, gathered
     apply, shared = _applier(manner.layout, manner.policy), hide_static(arguments)
     for slot in itertools.chain(*runs):
-        result, state = apply(slot, hidden, shared)
+        if is_captured(slot.layer):
+            result, state = _called(slot.layer, slot, hidden, arguments), nnx.State({})
+        else:
+            result, state = apply(slot, hidden, shared)
         gathered.append(Gathered(hidden if manner.keeps_inputs else None, result.extra, state))
         hidden, total = result.hidden, total.plus(result.sums)
     return hidden, total, gathered
+
+
+def _called(layer: Any, slot: Slot, hidden: Hidden, arguments: Arguments) -> LayerResult:
+    result = LayerResult.of(layer(hidden, *arguments[0], **arguments[1], **slot.arguments))
+    return result._replace(hidden=result.hidden.astype(hidden.dtype))
 
 
 @functools.lru_cache(maxsize=64)
@@ -86,11 +95,9 @@ def _applier(layout: Layout, policy: Policy | None) -> Any:
     """One jitted function for all layers, so that those which are alike are traced once."""
 
     def block(slot: Slot, hidden: Hidden, arguments: Arguments) -> tuple[LayerResult, nnx.State]:
-        args, kwargs = show_static(arguments)
         with jax.named_scope("block"):
             layer = dropout.forked(layout.pin_variables(slot.layer))
-            output, extra, sums = LayerResult.of(layer(hidden, *args, **kwargs, **slot.arguments))
-        output = output.astype(hidden.dtype)
+            output, extra, sums = _called(layer, slot, hidden, show_static(arguments))
         if (filled := slot.filled) is not None:
             output = jnp.where(filled, output, hidden)
             sums = jax.tree.map(lambda each: jnp.where(filled, each, 0), sums)

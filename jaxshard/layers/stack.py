@@ -9,6 +9,7 @@ import numpy as np
 from flax import nnx
 
 from jaxshard.annotations import Hidden
+from jaxshard.capturing import SowsActivations, is_captured
 from jaxshard.description import describe, described, inherit_names
 from jaxshard.layers import dropout, slots
 from jaxshard.layers.contract import Sums
@@ -31,7 +32,7 @@ class StackOutput(NamedTuple):
     extras: tuple[Any, ...] | None  # the second result of layers that return a pair
 
 
-class LayerStack(nnx.Module):
+class LayerStack(SowsActivations):
     """`num_layers` layers, each with arrays of its own. `stack[k]` is layer k, and can be replaced.
 
     Args:
@@ -129,10 +130,12 @@ class LayerStack(nnx.Module):
     ) -> tuple[StackOutput, Sums]:
         """`run`, also returning the total of the `Sums` that the layers return."""
         hidden = self.layout.constrain(jnp.asarray(hidden), "batch", "sequence")
-        manner = Manner(self.layout, policy_of(self.remat), self.scan_layers, keep_layer_inputs)
-        if self.layout.axes("layers") or (self.microbatches or 1) > 1:
+        in_place = is_captured(self)
+        scanned = self.scan_layers and not in_place
+        manner = Manner(self.layout, policy_of(self.remat), scanned, keep_layer_inputs)
+        if (self.layout.axes("layers") or (self.microbatches or 1) > 1) and not in_place:
             hidden, sums, gathered = self._pipelined(hidden, (args, kwargs), keep_layer_inputs)
-        elif self.scan_layers:
+        elif scanned:
             hidden, sums, gathered = self._scanned(hidden, (args, kwargs), manner)
         elif self.strands > 1:
             hidden, sums, gathered = self._in_strands(hidden, (args, kwargs), manner)

@@ -11,6 +11,7 @@ import numpy as np
 from flax import nnx
 
 from jaxshard.annotations import Config, Hidden
+from jaxshard.capturing import is_captured
 from jaxshard.images import pair
 from jaxshard.layers import dropout
 from jaxshard.layers.base import Layer, LayerOptions
@@ -56,6 +57,7 @@ class Origin(ShownBriefly):
 class PretrainedModel(Layer):
     """A model that has a transformers config and a weight table."""
 
+    _shows_its_call = False  # the caller has that result
     model_type: ClassVar[str]
     table: ClassVar[WeightTable]
     base_prefix: ClassVar[str] = ""  # what some checkpoints put before the base model's names
@@ -206,7 +208,7 @@ class PretrainedModel(Layer):
 
     def execute(self, inputs: Any) -> Any:
         """`run`, compiled even if the caller is not."""
-        if self.runs_in_parts(inputs):
+        if self.runs_in_parts(inputs) or is_captured(self):
             return self.run(inputs)
         output, state = _compiled_run(self, inputs)
         _hand_over(state, self)

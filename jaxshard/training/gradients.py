@@ -9,6 +9,7 @@ from flax import nnx
 
 from jaxshard.arrays import as_arrays
 from jaxshard.attention.backends import target_device
+from jaxshard.capturing import check_not_captured
 from jaxshard.description import TRAINED, is_trained
 from jaxshard.layers import dropout
 from jaxshard.layers.outputs import mean_of
@@ -73,6 +74,7 @@ def value_and_grad(
             gradients once a step, and holds both whole meanwhile. By default it does so if they
             take no more than a quarter of a device's memory.
     """
+    check_not_captured(model, "js.value_and_grad", "Use nnx.grad around the captured call.")
     if has_aux and loss_fn is None:
         raise ValueError("has_aux=True needs a loss_fn that returns (sum, count, metrics).")
     batch, layout = as_arrays(batch), _layout_of(model)
