@@ -12,8 +12,7 @@ nav:
   - lora.md
   - quantised.md
   - generation.md
-  - chat.md
-  - losses.md
+  - post-training.md
   - weights.md
   - attention.md
   - planning.md

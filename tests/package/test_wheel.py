@@ -28,10 +28,12 @@ def test_the_help_imports_nothing_heavy(shell):
 
 
 @pytest.mark.parametrize("name", sorted(path.name for path in ROOT.glob("notebooks/*.ipynb")))
-def test_a_notebook_runs_on_real_weights(name, tmp_path, monkeypatch):
+def test_a_notebook_runs(name, tmp_path, monkeypatch, request):
     import nbclient
     import nbformat
 
+    if "grpo" in name and not os.environ.get("RENEW_NOTEBOOKS"):
+        request.getfixturevalue("shell")  # a tiny model: the real one takes minutes
     for variable in list(os.environ):  # the tests' own settings, which a user does not have
         if variable.startswith(("JAX_", "XLA_", "PJRT_", "OMP_", "PYTHONPATH")):
             monkeypatch.delenv(variable)

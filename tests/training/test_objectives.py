@@ -1,0 +1,68 @@
+"""The examples' objectives beside PyTorch's autograd, on TRL's formulas."""
+
+import runpy
+
+import numpy as np
+import pytest
+
+import jaxshard as js
+from tests.support import ROOT, assert_close, oracle, text_batch
+
+pytestmark = pytest.mark.oracle
+
+BATCH = text_batch(4, 7)
+BATCH["labels"][:, 0] = -100
+RANDOM = np.random.default_rng(0)
+
+
+def example(name):
+    return runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
+
+
+def log_probs_of(output):
+    import torch
+
+    labels = torch.tensor(BATCH["labels"][:, 1:])
+    picked = output.logits[:, :-1].log_softmax(-1).gather(2, labels.clamp(min=0)[..., None])
+    return picked[..., 0] * (labels != -100)
+
+
+def compare(extra, their_loss, **options):
+    theirs, folder = oracle.checkpoint("Qwen2ForCausalLM")
+    batch, model = BATCH | {"extra": extra}, js.from_pretrained(folder)
+    loss, grads = js.value_and_grad(model, batch, microbatches=2, **options)
+    expected = oracle.loss_and_grads(theirs, BATCH, lambda out: their_loss(log_probs_of(out)))
+    assert_close((float(loss), js.state_dict(grads)), expected)
+
+
+def test_dpo():
+    import torch
+
+    reference, dpo = RANDOM.normal(-20, 3, 4).astype("f"), example("dpo")
+
+    def their_loss(log_probs):
+        ratios = log_probs.sum(1) - torch.tensor(reference)
+        return -torch.nn.functional.logsigmoid(0.1 * (ratios[::2] - ratios[1::2])).mean()
+
+    compare(reference, their_loss, loss_fn=lambda *a: dpo["dpo_loss"](*a)[:2], rows_together=2)
+
+
+def test_grpo():
+    import torch
+
+    grpo, rewards = example("grpo"), torch.tensor([[1.0, 0.0, 0.5, 0.0]])
+    now = oracle.numpy(log_probs_of(oracle.call(oracle.checkpoint("Qwen2ForCausalLM")[0], BATCH)))
+    # Far enough from the policy for the clipping to act.
+    sampled, reference = (now + RANDOM.normal(0, 0.3, (2, *now.shape))).astype("f")
+    mask = torch.tensor(BATCH["labels"][:, 1:] != -100)
+
+    def their_loss(log_probs):
+        advantages = ((rewards - rewards.mean()) / (rewards.std() + 1e-4)).T
+        ratio, gap = (log_probs - torch.tensor(sampled)).exp(), torch.tensor(reference) - log_probs
+        assert ((ratio - 1).abs() > 0.2)[mask].any()
+        clipped = -torch.min(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages)
+        return (clipped + 0.01 * (gap.exp() - gap - 1))[mask].mean()
+
+    aligned = (np.pad(each, ((0, 0), (1, 0))) for each in (sampled, reference))
+    extra = (*aligned, grpo["advantages_of"](rewards.numpy()))
+    compare(extra, their_loss, loss_fn=grpo["grpo_loss"])
