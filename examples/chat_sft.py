@@ -16,7 +16,7 @@ from transformers import AutoTokenizer
 
 import jaxshard as js
 
-WIDTH = 128
+WIDTH = 136
 
 
 def conversation(random: np.random.Generator) -> list[dict[str, str]]:
