@@ -57,7 +57,7 @@ def grpo_loss(output: Any, batch: dict) -> tuple[jax.Array, jax.Array]:
     sampled, reference, advantages = batch["extra"]
     ratio, gap = jnp.exp(output.token_log_probs - sampled), reference - output.token_log_probs
     gain = jnp.minimum(ratio * advantages, ratio.clip(1 - CLIP, 1 + CLIP) * advantages)
-    losses = KL_WEIGHT * (jnp.exp(gap) - gap - 1) - gain
+    losses = KL_WEIGHT * ratio * (jnp.exp(gap) - gap - 1) - gain
     return jnp.where(batch["labels"] != -100, losses, 0).sum(), output.loss_count
 
 

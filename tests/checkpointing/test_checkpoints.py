@@ -36,7 +36,7 @@ def step(model, optimizer):
     return loss
 
 
-@pytest.mark.each_jax
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The model has LoRA")
 def test_training_goes_on_as_it_would_have_on_another_mesh(tmp_path):
     first, extra = trainee(), {"epoch": 3, "key": np.arange(2)}

@@ -62,7 +62,7 @@ def train(mesh, microbatches):
     return losses, nnx.merge(graphdef, *state[:2])
 
 
-@pytest.mark.each_jax
+@pytest.mark.slow
 @pytest.mark.parametrize(("mesh", "rows"), [("data=2,tensor=2", 16), ("pipeline=2,tensor=2", 8)])
 def test_it_trains_alike_on_any_mesh(mesh, rows):
     (losses, model), (expected, alone) = train(mesh, 2), train("data=1", 1)

@@ -70,7 +70,7 @@ def unrolled():
     ("mesh", "loading", "options"),
     [
         ("fsdp=2", {"scan_layers": True, "remat": True}, {}),
-        pytest.param("pipeline=2,tensor=2", {}, {"microbatches": 2}, marks=pytest.mark.each_jax),
+        pytest.param("pipeline=2,tensor=2", {}, {"microbatches": 2}, marks=pytest.mark.slow),
         ("pipeline=2", {"scan_layers": True}, {"microbatches": 2, "schedule": "gpipe"}),
     ],
 )

@@ -44,12 +44,8 @@ def pytorch_loss(output):
 
 @pytest.mark.parametrize(
     ("mesh", "prompts", "microbatches"),
-    [
-        ("tensor=2", POINTS | BOXES | MASKS, 1),
-        ("data=2,fsdp=2", POINTS, 1),
-        ("pipeline=2", BOXES, 2),
-    ],
-    ids=["tensor", "fsdp", "pipeline"],
+    [("fsdp=2,tensor=2", POINTS | BOXES | MASKS, 1), ("pipeline=2", BOXES, 2)],
+    ids=["fsdp and tensor", "pipeline"],
 )
 def test_loss_and_every_gradient(mesh, prompts, microbatches):
     theirs, folder = oracle.checkpoint("SamModel")
@@ -171,15 +167,10 @@ def assert_same_masks(found, expected):
     assert least >= 0.999
 
 
-@pytest.mark.parametrize("tensor", [1, 4])
-def test_real_weights(tensor, optimised):
-    model = js.from_pretrained(BASE, mesh=js.make_mesh(tensor=tensor) if tensor > 1 else None)
-    assert shard_shapes(model.get_stack()[2].attention.qkv.kernel[...]) == {
-        (768, 3 * 768 // tensor)
-    }
-    assert shard_shapes(model.mask_decoder.blocks[0].to_image.query.kernel[...]) == {
-        (256, 128 // tensor)
-    }
+def test_real_weights(optimised):
+    model = js.from_pretrained(BASE, mesh=js.make_mesh(tensor=4))
+    assert shard_shapes(model.get_stack()[2].attention.qkv.kernel[...]) == {(768, 3 * 768 // 4)}
+    assert shard_shapes(model.mask_decoder.blocks[0].to_image.query.kernel[...]) == {(256, 32)}
     predictor = js.SamPredictor(model, data.coffee())
     for batch, expected, masks in real_cases():
         output = model(

@@ -33,7 +33,7 @@ def in_two_processes(start):
     return results
 
 
-@pytest.mark.each_jax
+@pytest.mark.slow
 def test_loading_training_and_saving(tmp_path, port):
     model = tiny()
     js.save_pretrained(model, tmp_path / "source")

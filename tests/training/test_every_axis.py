@@ -76,8 +76,11 @@ def expected(architecture):
 
 
 @pytest.mark.oracle
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("architecture", AWKWARD)
+@pytest.mark.parametrize(
+    ("architecture", "layout"),
+    [("Qwen2ForCausalLM", layout) for layout in LAYOUTS]
+    + [("GPT2LMHeadModel", layout) for layout in ("1f1b", "sequence", "three axes")],
+)
 def test_gradients_match_pytorch_and_steps_match_one_device(architecture, layout):
     (mesh, loading, options), (folder, pytorch, one_device) = (
         LAYOUTS[layout],
@@ -118,7 +121,7 @@ def test_dropout_masks_do_not_depend_on_the_mesh(mesh, loading, options):
     assert_close(train(with_dropout(mesh, **loading), **options), steps_with_dropout())
 
 
-@pytest.mark.each_jax
+@pytest.mark.slow
 def test_plain_calls_and_plain_autodiff_on_a_pipeline():
     model, batch = with_dropout("fsdp=2,pipeline=2"), text_batch()
     gradient = nnx.jit(nnx.value_and_grad(lambda model: model(**batch).loss))

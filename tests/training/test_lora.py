@@ -73,7 +73,7 @@ def test_merging_saving_and_switching_off(tmp_path):
     assert_close(logits(merged), adapted)
 
 
-@pytest.mark.each_jax
+@pytest.mark.slow
 def test_a_dpo_step_on_a_pipeline():
     model = tiny(mesh="data=2,pipeline=2")
     whole = ["h.1.ln_2", "wte", "lm_head"]

@@ -61,7 +61,7 @@ def test_grpo():
         ratio, gap = (log_probs - torch.tensor(sampled)).exp(), torch.tensor(reference) - log_probs
         assert ((ratio - 1).abs() > 0.2)[mask].any()
         clipped = -torch.min(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages)
-        return (clipped + 0.01 * (gap.exp() - gap - 1))[mask].mean()
+        return (clipped + 0.01 * ratio * (gap.exp() - gap - 1))[mask].mean()
 
     aligned = (np.pad(each, ((0, 0), (1, 0))) for each in (sampled, reference))
     extra = (*aligned, grpo["advantages_of"](rewards.numpy()))
