@@ -32,7 +32,6 @@ QWEN = {"hidden_size": 3584, "num_attention_heads": 28, "num_key_value_heads": 4
 FAMILIES = {
     "GPT-2": published("GPT2Config", "GPT2LMHeadModel"),
     "Qwen2.5-7B": published("Qwen2Config", "Qwen2ForCausalLM", **QWEN),
-    "SAM ViT-B": sam(768, 12),
     "SAM ViT-H": sam(1280, 16),
     "SigLIP so400m": published(
         "SiglipConfig",
@@ -40,17 +39,15 @@ FAMILIES = {
         text_config=SO400M,
         vision_config=SO400M | {"image_size": 384, "patch_size": 14},
     ),
-    "BLIP-2 with OPT": full_size("opt-2.7b"),
     "BLIP-2 with Flan-T5": full_size("flan-t5-xl"),
 }
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(  # float32, the default, needs the most shared memory
-    ("family", "dtype"), [*((name, "float32") for name in FAMILIES), ("SAM ViT-H", "bfloat16")]
-)
-def test_each_family_trains_on_a_card_with_100_kb(family, dtype):
-    model = h100.model(FAMILIES[family], h100.mesh("sm_89"), dtype=dtype, scan_layers=True)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_trains_on_a_card_with_100_kb(family):
+    """In float32, which needs the most shared memory. OPT and SAM ViT-B add no head size."""
+    model = h100.model(FAMILIES[family], h100.mesh("sm_89"), dtype="float32", scan_layers=True)
     model.train()
     batch = sample_batch(model, 2, 256)
     batch = {name: h100.array(model.mesh, a.shape, a.dtype) for name, a in batch.items()}

@@ -41,8 +41,8 @@ def test_python(page, shell):
 def test_commands(page, shell):
     for command in commands(page):
         post_training = page == "post-training.md"  # a random model has nothing to prefer
-        shorter = " --top 1" * command.startswith("jaxshard plan") + " --steps 2" * post_training
-        printed = shell(command + shorter)
+        shorter = " --top 1 --scan-layers" * command.startswith("jaxshard plan")
+        printed = shell(command + shorter + " --steps 2" * post_training)
         if command.startswith("jaxshard plan"):
             assert re.search(r"^fits +yes", printed, re.M)
         if post_training:

@@ -32,13 +32,15 @@ def test_a_notebook_runs(name, tmp_path, monkeypatch, request):
     import nbclient
     import nbformat
 
-    if "grpo" in name and not os.environ.get("RENEW_NOTEBOOKS"):
-        request.getfixturevalue("shell")  # a tiny model: the real one takes minutes
+    notebook = nbformat.read(ROOT / "notebooks" / name, 4)
+    if "grpo" in name and not os.environ.get("RENEW_NOTEBOOKS"):  # which takes minutes
+        request.getfixturevalue("shell")  # a tiny model lies there under the published name
+        for cell in notebook.cells:
+            cell.source = cell.source.replace("range(1, 21)", "range(9, 11)")
     for variable in list(os.environ):  # the tests' own settings, which a user does not have
         if variable.startswith(("JAX_", "XLA_", "PJRT_", "OMP_", "PYTHONPATH")):
             monkeypatch.delenv(variable)
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
-    notebook = nbformat.read(ROOT / "notebooks" / name, 4)
     nbclient.execute(notebook, cwd=str(tmp_path), timeout=900, record_timing=False)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     assert any(

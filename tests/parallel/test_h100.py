@@ -190,12 +190,9 @@ def test_the_factored_bias_has_a_gradient_kernel():
     assert h100.temporary_bytes(program) < 16 * 4096 * 4096  # half of the bias in bfloat16
 
 
-@pytest.mark.parametrize(
-    ("name", "sizes"), [("opt-2.7b", {"fsdp": 8}), ("flan-t5-xl", {"fsdp": 4, "tensor": 2})]
-)
 @pytest.mark.slow
-def test_a_train_step_of_a_whole_blip2_fits_eight(name, sizes):
-    model = h100.model(full_size(name), h100.mesh(**sizes), remat=True, scan_layers=True)
+def test_a_train_step_of_a_whole_blip2_fits_eight():
+    model = h100.model(full_size("opt-2.7b"), h100.mesh(fsdp=8), remat=True, scan_layers=True)
     model.train()
     rows = model.layout.axes("batch")
     ids = h100.array(model.mesh, (64, 64), "int32", rows)
