@@ -42,9 +42,7 @@ def by_hand():
     [
         ("data=2", {"remat": True}, {"microbatches": 2}),
         ("pipeline=2", {}, {"microbatches": 2, "schedule": "gpipe"}),
-        pytest.param(
-            "data=2,pipeline=2,tensor=2", {}, {"microbatches": 4}, marks=pytest.mark.slow
-        ),
+        pytest.param("data=2,pipeline=2,tensor=2", {}, {"microbatches": 4}, marks=pytest.mark.slow),
         ("pipeline=2", {"pipeline_chunks": 2}, {"microbatches": 4, "schedule": "interleaved"}),
     ],
 )
