@@ -71,8 +71,10 @@ def main() -> None:
 
     @nnx.jit(donate_argnums=(0, 1))
     def step(model: Any, optimizer: nnx.Optimizer, batch: dict) -> jax.Array:
-        options = {"loss_fn": dpo_loss, "has_aux": True, "rows_together": 2, "wrt": nnx.LoRAParam}
-        (loss, _), grads = js.value_and_grad(model, with_reference(model, batch), **options)
+        batch = with_reference(model, batch)
+        (loss, _), grads = js.value_and_grad(
+            model, batch, loss_fn=dpo_loss, has_aux=True, rows_together=2, wrt=nnx.LoRAParam
+        )
         optimizer.update(model, grads)
         return loss
 

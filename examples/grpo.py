@@ -21,7 +21,7 @@ import jaxshard as js
 WIDTH, NEW_TOKENS, GROUP = 48, 12, 4
 CLIP, KL_WEIGHT = 0.2, 0.01
 # The policy itself, with none of the checkpoint's filters.
-SAMPLING = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0}
+SAMPLING: Any = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0}
 
 
 def question(random: np.random.Generator) -> tuple[list[dict[str, str]], int]:
@@ -40,8 +40,8 @@ def roll_out(model: Any, tokenizer: Any, questions: list, seed: int) -> tuple[An
     chats, answers = zip(*questions, strict=True)
     form = {"add_generation_prompt": True, "padding": True, "return_tensors": "np"}
     prompts = tokenizer.apply_chat_template(list(chats), return_dict=True, **form)
-    sizes = {"max_new_tokens": NEW_TOKENS, "num_return_sequences": GROUP, "rollout_length": WIDTH}
-    rollout = js.generate(model, **prompts, **SAMPLING, **sizes, seed=seed)
+    sizes: Any = {"max_new_tokens": NEW_TOKENS, "num_return_sequences": GROUP}
+    rollout = js.generate(model, **prompts, **SAMPLING, **sizes, rollout_length=WIDTH, seed=seed)
     texts = [tokenizer.decode(row[row != -100]) for row in rollout.labels]
     rewards = map(reward, texts, rollout.ended, np.repeat(answers, GROUP))
     return rollout, np.reshape(list(rewards), (-1, GROUP))

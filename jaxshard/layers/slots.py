@@ -76,6 +76,7 @@ def run_slots(
         return hidden, total, gathered
     apply, shared = _applier(manner.layout, manner.policy), hide_static(arguments)
     for slot in itertools.chain(*runs):
+        state: nnx.State
         if is_captured(slot.layer):
             result, state = _called(slot.layer, slot, hidden, arguments), nnx.State({})
         else:
