@@ -48,3 +48,21 @@ def optimised():
     jax.config.update("jax_disable_most_optimizations", False)
     yield
     jax.config.update("jax_disable_most_optimizations", True)
+
+
+@pytest.fixture
+def races(monkeypatch):
+    """Collects, for each Mosaic kernel that is interpreted, whether it raced."""
+    from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, race_detection_state
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    states, kind = [], race_detection_state.GPURaceDetectionState
+    start = kind.__init__
+    monkeypatch.setattr(
+        kind, "__init__", lambda self, *a, **k: states.append(self) or start(self, *a, **k)
+    )
+    with plgpu.force_gpu_interpret_mode(
+        plgpu.InterpretGPUParams(detect_races=True, on_race="warn")
+    ):
+        yield lambda: [state.races_found for state in states]
+    gpu_callbacks.reset_gpu_interpret_mode_state()

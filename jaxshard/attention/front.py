@@ -9,9 +9,9 @@ from jaxtyping import Array, ArrayLike, Float
 
 from jaxshard.arrays import as_array
 from jaxshard.attention import backends, reference, routes
-from jaxshard.attention.card import Card
 from jaxshard.attention.factored import FactoredBias
 from jaxshard.attention.masks import Masks, Settings, make_masks
+from jaxshard.kernels.card import Card
 from jaxshard.parallel.layout import Layout, MeshLike
 from jaxshard.parallel.mesh import KNOWN_AXES
 from jaxshard.rng import check_rate, coordinate_hashes, seed_from

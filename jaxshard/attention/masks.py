@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxshard.attention.card import Card
+from jaxshard.kernels.card import Card
 from jaxshard.padding import pad_axis
 from jaxshard.platforms import Traits, traits_of
 from jaxshard.rng import keeps

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from jaxshard.attention.card import Card
 from jaxshard.attention.masks import Masks, apply_dropout
+from jaxshard.kernels.arithmetic import divide
+from jaxshard.kernels.card import Card
 from jaxshard.padding import pad_axis
 
 # A row's running maximum starts here. Being finite, it makes a row that sees no key sum to zero.
@@ -163,11 +163,6 @@ class BiasTiles(NamedTuple):
 
     def summed(self, result: jax.Array) -> jax.Array:
         return result.sum([axis for axis in (2, 3) if self.shape[axis] == 1], keepdims=True)
-
-
-def divide(number: Any, by: int) -> tuple[Any, Any]:
-    """`divmod` for a kernel, whose numbers are never negative."""
-    return lax.div(number, jnp.int32(by)), lax.rem(number, jnp.int32(by))
 
 
 def unpad(tree: Any, like: Any) -> Any:

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxshard.attention import reference, routes
-from jaxshard.attention.card import Card
 from jaxshard.attention.factored import FactoredBias
 from jaxshard.attention.masks import Masks, Settings, make_masks
+from jaxshard.kernels.card import Card
+from jaxshard.kernels.vetting import largest_error
 from jaxshard.parallel.layout import Layout
 from jaxshard.rng import coordinate_hashes
 
-TOLERANCE = 0.02  # several times bf16's rounding, far below any real fault
 _ROWS, _LENGTH = 2, 200  # several tiles, the last one ragged
 
 
@@ -114,6 +114,4 @@ def error(name: str, device: Any, kind: Kind) -> float:
     with jax.default_matmul_precision("highest"):
         wide = jax.tree.map(lambda array: array.astype("float32"), arrays)
         expected = jax.device_get(results(exact, *wide))
-    pairs = zip(found, expected, strict=True)
-    norm = np.linalg.norm  # a gradient may be zero, as with a single key
-    return float(np.max([norm(a - b) / np.maximum(norm(b), 1) for a, b in pairs]))
+    return largest_error(found, expected)

@@ -16,14 +16,12 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pl_triton
 
-from jaxshard.attention.card import Card
 from jaxshard.attention.factored import selectors
 from jaxshard.attention.masks import Masks, Settings, apply_dropout, apply_masks, pad_masks
 from jaxshard.attention.tiles import (
     BiasTiles,
     Softmax,
     absorb,
-    divide,
     group_parts,
     in_parts,
     live_range,
@@ -33,6 +31,8 @@ from jaxshard.attention.tiles import (
     tile_gradient,
     unpad,
 )
+from jaxshard.kernels.arithmetic import divide, dot
+from jaxshard.kernels.card import Card
 from jaxshard.padding import pad_axis, round_up
 
 _SMALLEST_SIDE = 16  # of a tensor-core product
@@ -148,7 +148,7 @@ class _Kernel:
         if refs.factors is None:
             return masks
         rows, columns = (
-            _dot(ref[row, head, self.queries(query_tile), :], picks.T)
+            dot(ref[row, head, self.queries(query_tile), :], picks.T)
             for ref, picks in zip(refs.factors, self.selectors(refs.factors, key_tile), strict=True)
         )
         return masks._replace(
@@ -160,7 +160,7 @@ class _Kernel:
         return jax.tree.map(lambda one_hot, ref: one_hot.astype(ref.dtype), picks, factors)
 
     def scores(self, q: jax.Array, k: jax.Array, masks: Masks) -> jax.Array:
-        return apply_masks(_dot(q, k.T) * self.settings.scale, masks)
+        return apply_masks(dot(q, k.T) * self.settings.scale, masks)
 
     def gradient(self, inputs: Any, row: Any, head: Any, query_tile: Any, key_tile: Any) -> Any:
         """A tile's weights and score gradient, and the q, k and d_out that they multiply."""
@@ -172,7 +172,7 @@ class _Kernel:
         softmax, delta = self.load(statistics, row, head, query_tile, key_tile)
         weights, d_scores = tile_gradient(
             self.scores(q, k, masks),
-            _dot(d_out, v.T),
+            dot(d_out, v.T),
             softmax,
             delta,
             masks,
@@ -195,13 +195,6 @@ class _Kernel:
         )(*inputs)
 
 
-def _dot(left: jax.Array, right: jax.Array) -> jax.Array:
-    # Triton has nothing more exact for 16-bit inputs, whatever precision the caller has set.
-    precision = None if right.dtype == jnp.float32 else lax.Precision.DEFAULT
-    left = left.astype(right.dtype)
-    return jnp.dot(left, right, precision=precision, preferred_element_type=jnp.float32)
-
-
 def _place(tiles: int) -> tuple[Any, Any, Any]:
     """Row, head and tile of this program. Only the first grid axis may exceed 65,535."""
     row, tile = divide(pl.program_id(0), tiles)
@@ -220,7 +213,7 @@ def _forward(kernel: _Kernel, inputs: Any, ranges: Any, out_ref: Any, softmax_re
         masks = kernel.load_masks(term_refs, row, head, tile, key_tile)
         softmax, weights, decay = absorb(softmax, kernel.scores(q, k, masks), on_gpu=True)
         weights = apply_dropout(weights, masks, kernel.settings.dropout_rate)
-        return out * decay + _dot(weights, v), softmax
+        return out * decay + dot(weights, v), softmax
 
     start = (jnp.zeros(q.shape, jnp.float32), Softmax.empty((kernel.height, 1)))
     out, softmax = lax.fori_loop(ranges[0][row, tile], ranges[1][row, tile], step, start)
@@ -238,7 +231,7 @@ def _query_gradient(
     def step(key_tile: Any, grads: Any) -> Any:
         _, d_scores, _, k, _ = kernel.gradient(inputs, row, head, tile, key_tile)
         picks = factor_refs and kernel.selectors(factor_refs, key_tile)
-        return jax.tree.map(lambda grad, right: grad + _dot(d_scores, right), grads, (k, picks))
+        return jax.tree.map(lambda grad, right: grad + dot(d_scores, right), grads, (k, picks))
 
     def zeros(ref: Any) -> jax.Array:
         return jnp.zeros((kernel.height, ref.shape[3]), jnp.float32)
@@ -258,7 +251,7 @@ def _key_gradient(kernel: _Kernel, inputs: Any, ranges: Any, dk_ref: Any, dv_ref
         def step(query_tile: Any, grads: Any) -> Any:
             weights, d_scores, q, _, d_out = kernel.gradient(inputs, row, head, query_tile, tile)
             weights, d_scores = weights.astype(q.dtype), d_scores.astype(q.dtype)
-            return grads[0] + _dot(d_scores.T, q), grads[1] + _dot(weights.T, d_out)
+            return grads[0] + dot(d_scores.T, q), grads[1] + dot(weights.T, d_out)
 
         return lax.fori_loop(ranges[0][row, tile], ranges[1][row, tile], step, grads)
 

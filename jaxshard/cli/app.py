@@ -236,7 +236,7 @@ def doctor(
         float, typer.Option(min=1, metavar="SECONDS", help="For each check, compiling included.")
     ] = 120,
 ) -> None:
-    """Show versions, devices and set-up mistakes, and check each attention kernel."""
+    """Show versions, devices and set-up mistakes, and check each kernel."""
     from jaxshard.cli.doctor import print_checkup
 
     if faults := print_checkup(time_limit):

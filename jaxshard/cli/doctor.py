@@ -27,15 +27,18 @@ def print_checkup(seconds: float) -> int:
     mistakes = installation.mistakes(installed, driver, backend)
     _section("Set-up", mistakes or ["no mistakes seen"])
     failed = _print_checks(candidates, seconds)
-    _section("What attention='auto' takes", _choices(candidates, failed, backend))
+    _section("What attention='auto' and the experts take", _choices(candidates, failed, backend))
     return len(mistakes) + len(failed)
 
 
 def _print_checks(candidates: _Candidates, seconds: float) -> set[tuple[str, str]]:
-    _section("Attention beside the reference, forward and backward", ())
+    _section("Back ends beside the reference, forward and backward", ())
     failed = set()
-    for name in next(iter(candidates.values())):
-        labels = [label for label, back_ends in candidates.items() if back_ends[name][0]]
+    labels_of: dict[str, list[str]] = {}
+    for label, back_ends in candidates.items():
+        for name, (can_run, _) in back_ends.items():
+            labels_of.setdefault(name, []).extend([label] * can_run)
+    for name, labels in labels_of.items():
         for label, outcome in examiner.check(name, labels, seconds):
             _line(f"{name:<11}{label:<24}{'ok' if outcome.passed else 'FAILED'}: {outcome.detail}")
             if not outcome.passed:
@@ -45,13 +48,16 @@ def _print_checks(candidates: _Candidates, seconds: float) -> set[tuple[str, str
 
 def _choices(candidates: _Candidates, failed: set[tuple[str, str]], backend: str) -> Iterable[str]:
     if backend != "gpu":
-        yield f"blockwise, as the kernels need an NVIDIA GPU and JAX runs on a {backend.upper()}"
+        yield (
+            "blockwise and the loop, as the kernels need an NVIDIA GPU and JAX runs on a "
+            f"{backend.upper()}"
+        )
         return
     for label, back_ends in candidates.items():
         passed_over: list[str] = []
         for name, (_, objection) in back_ends.items():
             reason = objection or ("it failed its check" if (name, label) in failed else None)
-            if reason is None or name == "blockwise":
+            if reason is None or name == list(back_ends)[-1]:
                 yield f"{label}: {name}"
                 yield from passed_over
                 break

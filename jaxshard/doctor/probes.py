@@ -6,8 +6,11 @@ from typing import Any
 import jax
 
 from jaxshard.attention import backends, trial
-from jaxshard.attention.card import Card
 from jaxshard.attention.trial import Kind
+from jaxshard.grouped import backends as grouped_backends
+from jaxshard.grouped import trial as grouped_trial
+from jaxshard.kernels.card import Card
+from jaxshard.kernels.vetting import TOLERANCE
 
 CALLS = {
     "causal": Kind("bfloat16", 128, causal=True, grouped=True),
@@ -16,6 +19,12 @@ CALLS = {
     "with a dense bias": Kind("bfloat16", 64, key_mask=True, bias="bfloat16"),
     "with SAM's bias": Kind("bfloat16", 80, grid=(64, 64)),
     "in float32": Kind("float32", 64, causal=True),
+}
+PRODUCTS = {
+    "experts, training": grouped_trial.Kind("bfloat16", 128),
+    "experts, a small batch": grouped_trial.Kind("float16", 64),
+    "experts, decoding": grouped_trial.Kind("bfloat16", 16),
+    "experts, in float32": grouped_trial.Kind("float32", 64),
 }
 
 
@@ -44,10 +53,22 @@ def candidates() -> dict[str, dict[str, tuple[bool, str | None]]]:
             name: (not backends.obstacle(name, call), backends.objection(name, call))
             for name in (backends.GPU_ORDER if device.platform == "gpu" else ())
         } | {"blockwise": (True, None)}
+    for label, (dtype, *_) in PRODUCTS.items():
+        found[label] = {
+            name: (
+                not grouped_backends.obstacle(name, device, dtype),
+                grouped_backends.objection(name, device, dtype),
+            )
+            for name in (grouped_backends.GPU_ORDER if device.platform == "gpu" else ())
+        } | {"loop": (True, None)}
     return found
 
 
 def check(name: str, label: str) -> tuple[bool, float]:
     """Whether a back end's output and gradients match the reference's, and by how much."""
-    error = trial.error(name, jax.local_devices()[0], CALLS[label])
-    return error < trial.TOLERANCE, error
+    device = jax.local_devices()[0]
+    if label in PRODUCTS:
+        error = grouped_trial.error(name, device, PRODUCTS[label])
+    else:
+        error = trial.error(name, device, CALLS[label])
+    return error < TOLERANCE, error

@@ -4,12 +4,42 @@ from __future__ import annotations
 
 from typing import Any
 
+import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxshard.grouped import loop
+from jaxshard.grouped import loop, routes, trial
 from jaxshard.grouped.tiles import Backend
+from jaxshard.kernels import needs, vetting
+
+GPU_ORDER = ("hopper", "triton", "mma")  # the fastest first
 
 
 def choose(device: Any, dtype: DTypeLike, rows_per_group: int) -> tuple[Backend, int]:
     """The back end for `device`, and the rows in a tile, where a group has so many on average."""
+    if vetting.is_gpu(device):
+        kind = trial.Kind(jnp.dtype(dtype).name, routes.wanted_rows(rows_per_group))
+        name, causes = vetting.first_sound(
+            GPU_ORDER,
+            lambda name: objection(name, device, dtype),
+            device,
+            vetting.Trial("grouped product", trial.error, kind),
+        )
+        if name is not None:
+            return routes.route(name, device, kind.rows)
+        vetting.warn_once(
+            f"Experts on this {device.device_kind} run as an XLA loop over tiles, many times "
+            f"slower than a kernel ({causes}). {needs.cure(device, dtype)}"
+        )
     return loop, min(64, max(1, rows_per_group))
+
+
+def obstacle(name: str, device: Any, dtype: DTypeLike) -> str | None:
+    """Why a GPU back end cannot run, if it cannot. A CPU interprets it."""
+    interpret = device.platform == "cpu"
+    found = needs.input_obstacle(name, device, dtype, interpret)
+    return found or needs.jax_obstacle(name, routes.MODULES[name], interpret)
+
+
+def objection(name: str, device: Any, dtype: DTypeLike) -> str | None:
+    """Why `choose` passes over a GPU back end without trying it, if it does."""
+    return obstacle(name, device, dtype) or vetting.unproven(name)

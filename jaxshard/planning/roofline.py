@@ -73,6 +73,9 @@ def _flops(instruction: Instruction, scope: Computation, causal: bool) -> float:
         # Mosaic's operands have the heads side by side, and count as self-attention.
         keys = inputs[1].dims[-3] if kernel[1] == "flash" else inputs[0].dims[-2]
         work = 2 * _ATTENTION_PRODUCTS[kernel[2]] * inputs[0].size * keys / (1 + causal)
+    elif re.search(r"(triton|hopper|mma)_grouped_(product|gradient)", text):
+        # Every tile of the buffer counts, used or not.
+        work = 2 * inputs[0].size * instruction.results[0].dims[-1]
     else:
         return 0
     return 2 * work if inputs[0].dtype == "f32" else work

@@ -12,6 +12,7 @@ import jax
 
 import jaxshard as js
 from tests.support import h100
+from tests.support.grouped import compiled_products
 
 # Queries, keys, heads, key heads, head size, and what the model's attention uses.
 SHAPES = {
@@ -25,6 +26,8 @@ SHAPES = {
     "Qwen2.5-0.5B": (2048, 2048, 14, 2, 64, "causal mask"),
 }
 WIDEST = {"head size 256": (2048, 2048, 8, 8, 256, "causal mask")}
+# The grouped product's: a tile's rows, inputs and outputs.
+EXPERTS = {"experts": (128, 2048, 768), "split experts": (64, 2048, 176)}
 
 
 def compile_gradient(implementation, card, queries, keys, heads, kv_heads, size, features):
@@ -61,7 +64,10 @@ def compile_gradient(implementation, card, queries, keys, heads, kv_heads, size,
 if __name__ == "__main__":
     os.dup2(1, 2)  # one back end logs to each
     implementation, card, *names = sys.argv[1:]
-    for name in names or SHAPES:
+    for name in names or SHAPES | EXPERTS:
         print(f"\nCASE {name}", flush=True)
-        compile_gradient(implementation, card, *(SHAPES | WIDEST)[name])
+        if name in EXPERTS:
+            compiled_products(implementation, card, *EXPERTS[name])
+        else:
+            compile_gradient(implementation, card, *(SHAPES | WIDEST)[name])
         ctypes.CDLL(None).fflush(None)

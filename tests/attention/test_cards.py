@@ -8,8 +8,8 @@ import transformers
 from flax import nnx
 
 import jaxshard as js
-from jaxshard.attention.card import Card
 from jaxshard.attention.tiles import group_parts
+from jaxshard.kernels.card import Card
 from jaxshard.models.samples import sample_batch
 from tests.support import h100
 from tests.support.blip2 import full_size

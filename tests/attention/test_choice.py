@@ -2,7 +2,6 @@
 
 import itertools
 import sys
-import types
 import warnings
 
 import jax
@@ -11,10 +10,12 @@ import pytest
 
 import jaxshard as js
 from jaxshard.attention import backends, blockwise, routes, trial
-from jaxshard.attention.card import Card
 from jaxshard.attention.front import checked_masks
 from jaxshard.attention.masks import Settings
+from jaxshard.kernels import vetting
+from jaxshard.kernels.card import Card
 from tests.support import assert_close, tiny
+from tests.support.machines import Gpu
 
 pytestmark = [pytest.mark.each_jax, pytest.mark.filterwarnings("error::UserWarning")]
 
@@ -25,16 +26,8 @@ HAS_MOSAIC = jax.__version_info__ >= (0, 12, 1)
 
 @pytest.fixture(autouse=True)
 def first_use():
-    for remembered in (backends._failure, backends._warn_once):
+    for remembered in (vetting._failure, vetting.warn_once):
         remembered.cache_clear()
-
-
-class Gpu:
-    platform, device_kind, core_count = "gpu", "NVIDIA GPU", 100
-
-    def __init__(self, capability="9.0", runtime="pjrt"):
-        self.compute_capability = capability
-        self.client = types.SimpleNamespace(runtime_type=runtime)
 
 
 @pytest.fixture
@@ -101,7 +94,7 @@ def test_falling_to_blockwise_on_a_gpu_warns_once(device, call, message, errors)
 
 @pytest.mark.skipif(not HAS_MOSAIC, reason="needs JAX 0.12.1")
 def test_the_order_as_each_fails_its_check(errors, monkeypatch):
-    monkeypatch.setattr(backends, "HOPPER_HAS_PASSED", True)
+    monkeypatch.setattr(vetting, "HOPPER_HAS_PASSED", True)
     assert (chosen(Gpu()), chosen(Gpu("10.0"))) == ("hopper", "cudnn")
     order = ["hopper", "cudnn", "triton", "mma", "blockwise"]
     for faulty, following in itertools.pairwise(order):
@@ -120,7 +113,7 @@ def test_without_triton_the_nearest_back_end_runs(errors, no_triton):
     assert chosen(Gpu(), "triton") == nearest
     if HAS_MOSAIC:
         assert chosen(Gpu(), key_mask=IDS) == "cudnn or mma"
-    backends._warn_once.cache_clear()
+    vetting.warn_once.cache_clear()
     with pytest.warns(UserWarning, match="runs as 'blockwise'"):
         assert_close(js.flash_attention(Q, Q, Q, implementation="triton", interpret=True), Q)
 
@@ -139,7 +132,7 @@ def test_a_sound_kernel_passes_its_check_once_from_inside_a_trace(dtype, name, c
     for _ in range(2):
         program = str(jax.make_jaxpr(jax.grad(jax.checkpoint(attend)))(Q.astype(dtype)))
         assert ("pallas_call" in program, "while" in program) == (name == "triton",) * 2
-    assert backends._failure.cache_info().misses == 1
+    assert vetting._failure.cache_info().misses == 1
 
 
 class WrongGradient:

@@ -6,10 +6,10 @@ import pytest
 
 import jaxshard as js
 from jaxshard.attention import routes, trial
-from jaxshard.attention.card import Card
 from jaxshard.attention.masks import Masks, Settings, make_masks
 from jaxshard.attention.ring import Ring
 from jaxshard.attention.tiles import unmasked_range, unmasked_tiles
+from jaxshard.kernels.card import Card
 from tests.support import assert_close, h100
 from tests.support.attention import (
     ALL,
@@ -24,24 +24,6 @@ pytestmark = [
     pytest.mark.each_jax,
     pytest.mark.skipif(jax.__version_info__ < (0, 12, 1), reason="needs JAX 0.12.1"),
 ]
-
-
-@pytest.fixture
-def races(monkeypatch):
-    """Collects, for each kernel that runs, whether it raced."""
-    from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, race_detection_state
-    from jax.experimental.pallas import mosaic_gpu as plgpu
-
-    states, kind = [], race_detection_state.GPURaceDetectionState
-    start = kind.__init__
-    monkeypatch.setattr(
-        kind, "__init__", lambda self, *a, **k: states.append(self) or start(self, *a, **k)
-    )
-    with plgpu.force_gpu_interpret_mode(
-        plgpu.InterpretGPUParams(detect_races=True, on_race="warn")
-    ):
-        yield lambda: [state.races_found for state in states]
-    gpu_callbacks.reset_gpu_interpret_mode_state()
 
 
 CASES = {

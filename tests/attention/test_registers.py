@@ -5,17 +5,18 @@ import re
 import jax
 import pytest
 
-from tests.attention.compile_kernels import SHAPES
+from tests.attention.compile_kernels import EXPERTS, SHAPES
 from tests.support import run_python
 
 pytestmark = [pytest.mark.h100, pytest.mark.slow]
 
+OURS = "(?:flash|triton|hopper|mma)"
 TIGHTEST = ["Qwen2.5-7B", "SAM ViT-H, global"]
 CASES = [
-    ("triton", "sm_90", list(SHAPES)),
-    ("hopper", "sm_90", list(SHAPES)),
-    ("mma", "sm_80", list(SHAPES)),
-    ("mma", "sm_86", TIGHTEST),
+    ("triton", "sm_90", list(SHAPES | EXPERTS)),
+    ("hopper", "sm_90", list(SHAPES | EXPERTS)),
+    ("mma", "sm_80", list(SHAPES | EXPERTS)),
+    ("mma", "sm_86", [*TIGHTEST, "split experts"]),
     ("mma", "sm_89", ["T5", "ViT-g"]),
     ("mma", "sm_90", TIGHTEST),
     ("mma", "sm_100", TIGHTEST),
@@ -33,10 +34,8 @@ def spills(implementation, card, names):
         JAX_COMPILATION_CACHE_DIR=None,
         JAX_DISABLE_MOST_OPTIMIZATIONS=None,
     ).stdout
-    assert set(re.findall(r"entry function '(?:flash|hopper|mma)_\w+' for '(sm_\d+)", log)) == {
-        card
-    }
-    pattern = r"Function properties for (?:flash|hopper|mma)_(\w+)\n.*?(\d+) bytes spill stores"
+    assert set(re.findall(rf"entry function '{OURS}_\w+' for '(sm_\d+)", log)) == {card}
+    pattern = rf"Function properties for {OURS}_(\w+)\n.*?(\d+) bytes spill stores"
     cases = dict(part.split("\n", 1) for part in log.split("\nCASE ")[1:])
     return {name: re.findall(pattern, text) for name, text in cases.items()}
 
@@ -48,4 +47,8 @@ def test_no_kernel_spills(implementation, card, names):
     found = spills(implementation, card, names)
     assert list(found) == names
     for name, kernels in found.items():
-        assert len(dict(kernels)) >= 3 and {size for _, size in kernels} == {"0"}, (name, kernels)
+        fewest = 2 if name in EXPERTS else 3
+        assert len(dict(kernels)) >= fewest and {size for _, size in kernels} == {"0"}, (
+            name,
+            kernels,
+        )

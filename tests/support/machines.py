@@ -1,6 +1,7 @@
 """Machines that are made up."""
 
 import os
+import types
 
 
 def fake_gpu(folder, driver, capability):
@@ -12,3 +13,11 @@ def fake_gpu(folder, driver, capability):
     )
     script.chmod(0o755)
     return f"{folder}{os.pathsep}{os.environ['PATH']}"
+
+
+class Gpu:
+    platform, device_kind, core_count = "gpu", "NVIDIA GPU", 100
+
+    def __init__(self, capability="9.0", runtime="pjrt"):
+        self.compute_capability = capability
+        self.client = types.SimpleNamespace(runtime_type=runtime)

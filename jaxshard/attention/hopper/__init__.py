@@ -8,9 +8,9 @@ import functools
 from typing import Any
 
 from jaxshard.attention.hopper.outputs import forward
-from jaxshard.attention.hopper.warpgroups import ROWS, Warpgroups
 from jaxshard.attention.masks import Masks, Settings
 from jaxshard.attention.mosaic import gradients
+from jaxshard.kernels.warpgroups import ROWS, Warpgroups
 
 __all__ = ["backward", "forward", "obstacle"]
 

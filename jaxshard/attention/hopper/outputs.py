@@ -7,12 +7,13 @@ import jax
 from jax import lax
 from jax.experimental import pallas as pl
 
-from jaxshard.attention.hopper.warpgroups import BLOCK, ROWS, Feed, Turns, Warpgroups, multiply
 from jaxshard.attention.masks import Masks, Settings
 from jaxshard.attention.mosaic import outputs
-from jaxshard.attention.mosaic.engine import transposed_pairs
 from jaxshard.attention.mosaic.tiling import Tile, Tiling, along_rows, prepared, read_ranges
-from jaxshard.attention.tiles import Softmax, divide
+from jaxshard.attention.tiles import Softmax
+from jaxshard.kernels.arithmetic import divide
+from jaxshard.kernels.engine import transposed_pairs
+from jaxshard.kernels.warpgroups import BLOCK, ROWS, Feed, Turns, Warpgroups, multiply
 
 
 def _forward(tiling: Tiling, place: Any, inputs: Any, results: Any, scratch: Any) -> Any:

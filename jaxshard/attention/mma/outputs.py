@@ -8,9 +8,10 @@ import jax
 from jaxshard.attention.masks import Masks, Settings
 from jaxshard.attention.mma.shapes import forward_shape
 from jaxshard.attention.mosaic import outputs
-from jaxshard.attention.mosaic.engine import Launch, Loop, Sweep, Tiles, transposed_pairs
 from jaxshard.attention.mosaic.tiling import Tile, Tiling, along_rows, prepared, read_ranges
-from jaxshard.attention.tiles import Softmax, divide
+from jaxshard.attention.tiles import Softmax
+from jaxshard.kernels.arithmetic import divide
+from jaxshard.kernels.engine import Launch, Loop, Sweep, Tiles, transposed_pairs
 
 
 def _forward(tiling: Tiling, place: Any, inputs: Any, results: Any) -> Sweep:

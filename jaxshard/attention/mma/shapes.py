@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from jaxshard.attention.masks import Masks, Settings
-from jaxshard.attention.mma.warps import Warps
 from jaxshard.attention.mosaic.gradients import Shape, Shapes
 from jaxshard.attention.mosaic.tiling import DEPTH_STEP
+from jaxshard.kernels.warps import Warps
 from jaxshard.padding import round_up
 
 _LOWEST = 64  # of a tile

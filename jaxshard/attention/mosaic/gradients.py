@@ -12,15 +12,6 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxshard.attention.factored import FactoredBias
 from jaxshard.attention.masks import Masks, Settings
-from jaxshard.attention.mosaic.engine import (
-    Engine,
-    Launch,
-    Loop,
-    Sweep,
-    Tiles,
-    store,
-    transposed_pairs,
-)
 from jaxshard.attention.mosaic.tiling import (
     LOG2E,
     Heads,
@@ -35,12 +26,21 @@ from jaxshard.attention.tiles import (
     LOWEST,
     BiasTiles,
     Softmax,
-    divide,
     group_parts,
     in_parts,
     pad_statistics,
     sum_parts,
     unpad,
+)
+from jaxshard.kernels.arithmetic import divide
+from jaxshard.kernels.engine import (
+    Engine,
+    Launch,
+    Loop,
+    Sweep,
+    Tiles,
+    store,
+    transposed_pairs,
 )
 
 

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxshard.attention.mosaic.engine import store
 from jaxshard.attention.mosaic.tiling import LOG2E, Heads, Side, Tile, Tiling, along_rows, relative
 from jaxshard.attention.tiles import LOWEST, Softmax, unpad
+from jaxshard.kernels.engine import store
 
 
 def no_keys(tiling: Tiling) -> Softmax:

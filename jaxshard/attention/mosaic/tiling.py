@@ -12,8 +12,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxshard.attention.factored import FactoredBias, selectors
 from jaxshard.attention.masks import Masks, Settings, apply_dropout, apply_masks, pad_masks
-from jaxshard.attention.mosaic.engine import Engine, Tiles, zeros
 from jaxshard.attention.tiles import live_range, live_tiles, unmasked_range, unmasked_tiles
+from jaxshard.kernels.engine import Engine, Tiles, zeros
 from jaxshard.padding import pad_axis, round_up
 
 LOG2E = math.log2(math.e)

@@ -10,8 +10,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxshard.attention.mosaic.engine import Launch, Sum, Tiles, buffer, call, is_operand, store
-from jaxshard.attention.tiles import divide
+from jaxshard.kernels.arithmetic import divide
+from jaxshard.kernels.engine import Launch, Sum, Tiles, buffer, call, is_operand, store
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Warps:
         def body(place: Any, inputs: Any, results: Any, scratch: Any) -> None:
             sweep, (held, passing) = launch.kernel(place, inputs, results), scratch
             held.fill(0, sweep.held)
-            passing.fill(0, sweep.passing(jnp.int32(0)))
+            pl.when(sweep.steps > 0)(lambda: passing.fill(0, sweep.passing(jnp.int32(0))))
 
             def loop(on_tiles: Any, carry: Any) -> Any:
                 def step(number: Any, carry: Any) -> Any:
@@ -80,7 +80,8 @@ class Warps:
 
                 return lax.fori_loop(0, sweep.steps, step, carry)
 
-            sweep.compute(0, held.receive(0, sweep.held), loop)
+            spare = [None] * (launch.spare is not None)  # results leave from the registers
+            sweep.compute(0, [*held.receive(0, sweep.held), *spare], loop)
 
         scratch = (
             _Slots.of(1, launch.held, self.has_tma),

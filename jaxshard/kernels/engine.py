@@ -1,5 +1,6 @@
 """The contract between a kernel, which says what to compute, and the engine that runs it."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -17,7 +18,7 @@ class Sweep(NamedTuple):
     """One block's work. It holds some tiles in shared memory while others pass through."""
 
     held: Tiles
-    steps: Any  # at least one
+    steps: Any
     passing: Callable[[Any], Tiles]  # at a step
     compute: Callable[[Any, Tiles, Loop], None]  # given a consumer's number and the held tiles
 
@@ -32,6 +33,7 @@ class Launch(NamedTuple):
     results: Any
     held: Tiles
     passing: Tiles
+    spare: Any = None  # a tile for each consumer's `write_out`, which it gets after the held ones
 
 
 class Engine(Protocol):
@@ -48,7 +50,7 @@ class Engine(Protocol):
         """A float32 result, as the left side of another product."""
 
     def write_out(self, *parts: tuple[jax.Array, Any, Any]) -> None:
-        """Writes each `(value, spare, target)`. `spare` is a held tile that it may pass through."""
+        """Writes each `(value, spare, target)`. `spare` is a tile that it may pass through."""
 
 
 def zeros(height: int, width: int) -> jax.Array:
@@ -66,13 +68,26 @@ def is_operand(tile: Any) -> bool:
     return tile is not None and tile.dtype.itemsize == 2
 
 
+@dataclasses.dataclass(frozen=True)
+class Operand:
+    """A tile whose swizzle is given, because `wgmma` wants the same on both sides."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    swizzle: int
+
+
+def widest_swizzle(shape: tuple[int, ...]) -> int:
+    """A tile is cut into pieces of 8 rows by so many bytes, which four warps share evenly."""
+    rows, row_bytes = shape[0], 2 * shape[1]
+    return next(n for n in (128, 64, 32) if row_bytes % n == rows * row_bytes % (32 * n) == 0)
+
+
 def buffer(slots: int, tile: Any) -> Any:
     """Shared memory for several tiles of one shape."""
     if not is_operand(tile):
         return plgpu.SMEM((slots, *tile.shape), tile.dtype)
-    rows, row_bytes = tile.shape[0], 2 * tile.shape[1]
-    # The tile is cut into pieces of 8 rows by `swizzle` bytes, which four warps share evenly.
-    swizzle = next(n for n in (128, 64, 32) if row_bytes % n == rows * row_bytes % (32 * n) == 0)
+    swizzle = tile.swizzle if isinstance(tile, Operand) else widest_swizzle(tile.shape)
     transforms = (plgpu.TilingTransform((8, swizzle // 2)), plgpu.SwizzleTransform(swizzle))
     return plgpu.SMEM((slots, *tile.shape), tile.dtype, transforms=transforms)
 

@@ -1,4 +1,4 @@
-"""A block's three warpgroups: how they are launched, and how tiles pass between them."""
+"""A block's warpgroups: how they are launched, and how tiles pass between them."""
 
 import contextlib
 import dataclasses
@@ -11,7 +11,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxshard.attention.mosaic.engine import Launch, Sum, buffer, call, is_operand, store
+from jaxshard.kernels.engine import Launch, Sum, buffer, call, is_operand, store
 
 ROWS, CONSUMERS = 64, 2  # a consumer's rows of scores are one wgmma's
 BLOCK = ROWS * CONSUMERS
@@ -19,18 +19,18 @@ _REGISTERS = {"consumer": 240, "producer": 24}  # a thread; together a multiproc
 
 
 class Feed(NamedTuple):
-    """Slots in shared memory that the producer fills in turn, and both consumers read."""
+    """Slots in shared memory that the producer fills in turn, and every consumer reads."""
 
     buffers: tuple[Any, ...]  # each [slots, ...]; None for an array that this call lacks
     filled: Any
     freed: Any
 
     @classmethod
-    def of(cls, slots: int, *tiles: Any) -> "Feed":
+    def of(cls, slots: int, *tiles: Any, readers: int = CONSUMERS) -> "Feed":
         """The scratch memory for tiles of these shapes and types."""
         buffers = jax.tree.map(lambda tile: buffer(slots, tile), tiles)
         filled = plgpu.Barrier(num_arrivals=len(jax.tree.leaves(tiles)), num_barriers=slots)
-        return cls(buffers, filled, plgpu.Barrier(num_arrivals=CONSUMERS, num_barriers=slots))
+        return cls(buffers, filled, plgpu.Barrier(num_arrivals=readers, num_barriers=slots))
 
     @property
     def slots(self) -> int:
@@ -105,7 +105,8 @@ class Warpgroups:
     """The engine: a producer that fetches tiles with TMA, and consumers that run `wgmma`."""
 
     interpret: bool
-    consumers = CONSUMERS
+    consumers: int = CONSUMERS
+    slots: int = 2  # for the passing tiles
 
     def multiply(self, *sums: Sum) -> list[jax.Array]:
         return multiply(*sums)
@@ -127,7 +128,7 @@ class Warpgroups:
 
     def run(self, launch: Launch) -> Any:
         def roles(place: Any, inputs: Any, results: Any, scratch: Any) -> Any:
-            sweep, (held, feed) = launch.kernel(place, inputs, results), scratch
+            sweep, (held, feed, spares) = launch.kernel(place, inputs, results), scratch
 
             def produce() -> None:
                 if held is not None:
@@ -146,11 +147,17 @@ class Warpgroups:
                 return lax.fori_loop(0, sweep.steps, step, carry)
 
             def consume(consumer: Any) -> None:
-                sweep.compute(consumer, () if held is None else held.receive(0), loop)
+                own = [] if held is None else held.receive(0)
+                spare = [] if spares is None else [spares.at[consumer]]
+                sweep.compute(consumer, own + spare, loop)
 
             return produce, consume
 
-        scratch = Feed.of(1, *launch.held) if launch.held else None, Feed.of(2, *launch.passing)
+        scratch = (
+            Feed.of(1, *launch.held, readers=self.consumers) if launch.held else None,
+            Feed.of(self.slots, *launch.passing, readers=self.consumers),
+            None if launch.spare is None else buffer(self.consumers, launch.spare),
+        )
         return self.launch(roles, launch.name, launch.grid, launch.inputs, launch.results, scratch)
 
     def launch(
@@ -161,17 +168,19 @@ class Warpgroups:
         def body(*references: Any) -> None:
             group = lax.axis_index("group")
 
-            @pl.when(group < CONSUMERS)
+            @pl.when(group < self.consumers)
             def _consume() -> None:
-                plgpu.set_max_registers(_REGISTERS["consumer"], action="increase")
+                if self.consumers == CONSUMERS:  # a smaller block has registers enough
+                    plgpu.set_max_registers(_REGISTERS["consumer"], action="increase")
                 roles(*references)[1](group)
 
-            @pl.when(group == CONSUMERS)
+            @pl.when(group == self.consumers)
             def _produce() -> None:
-                plgpu.set_max_registers(_REGISTERS["producer"], action="decrease")
+                if self.consumers == CONSUMERS:
+                    plgpu.set_max_registers(_REGISTERS["producer"], action="decrease")
                 roles(*references)[0]()
 
-        threads: Any = {"num_threads": CONSUMERS + 1, "thread_name": "group"}
+        threads: Any = {"num_threads": self.consumers + 1, "thread_name": "group"}
         return call(
             body, f"hopper_{name}", grid, inputs, results, scratch, self.interpret, **threads
         )

@@ -1,0 +1,23 @@
+"""A grouped back end's three kernels."""
+
+import functools
+
+import jax
+
+from jaxshard.grouped import routes
+from jaxshard.grouped.tiles import Tiles
+from jaxshard.grouped.trial import products
+from tests.support import h100
+
+
+def compiled_products(name, card, rows, inputs, outputs, dtype="bfloat16", tiles=40):
+    device = h100.mesh(card).devices.flat[0]
+    backend, height = routes.route(name, device, rows)
+    array = functools.partial(h100.array, jax.sharding.Mesh([device], "data"))
+    return h100.compiled(
+        functools.partial(products, backend),
+        array((tiles * height, inputs), dtype),
+        array((tiles * height, outputs), dtype),
+        array((16, inputs, outputs), dtype),
+        Tiles(array((tiles,), "int32"), array((), "int32")),
+    )
