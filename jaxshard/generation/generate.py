@@ -57,7 +57,8 @@ def generate(
 
     Rows may be padded on either side. A row that ends early is filled with the padding token.
     T5 returns its decoder's start token in place of the prompt, and takes `decoder_input_ids`.
-    BLIP-2 also takes `pixel_values`, and then needs no prompt.
+    BLIP-2 also takes `pixel_values`, and then needs no prompt. InstructBLIP takes
+    `qformer_input_ids` and `qformer_attention_mask` as well.
 
     Args:
         inputs_embeds: In place of ids. Only the new tokens are then returned.
@@ -147,7 +148,8 @@ def _check_outcome(progress: loop.Progress) -> None:
 
 
 def _bucketed(request: Request, rows: int) -> Request:
-    prompts, source = left_padded(request.prompts), request.source and left_padded(request.source)
+    prompts = left_padded(request.prompts)
+    source = request.source and left_padded(request.source, request.kept)
     return request._replace(prompts=with_rows(prompts, rows), source=with_rows(source, rows))
 
 
@@ -205,7 +207,7 @@ def _capacities(width: int, new_tokens: int, multiple: int) -> list[int]:
 def _run(
     model: Any, search: Any, request: Request, new_tokens: int, streamer: Any
 ) -> loop.Progress:
-    (prompts, prefix, source, _), model = request, cast_once(model)
+    (prompts, prefix, source, *_), model = request, cast_once(model)
     model.generation_config = new_config({})  # already read; other settings need no other program
     width = prompts.shape[1]
     first, *later = _capacities(width, new_tokens, model.layout.size("layers"))

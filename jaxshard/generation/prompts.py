@@ -80,16 +80,22 @@ def checked_prompts(
     return prompts._replace(key_mask=real)
 
 
-def left_padded(prompts: TextInputs) -> TextInputs:
-    """Each row's real tokens at the end of a bucket."""
-    lengths = prompts.key_mask.sum(1, keepdims=True)
+def with_gaps(real: np.ndarray) -> np.ndarray:
+    """True from each row's first real token to its last."""
+    return (real.cumsum(1) > 0) & (real[:, ::-1].cumsum(1)[:, ::-1] > 0)
+
+
+def left_padded(prompts: TextInputs, kept: np.ndarray | None = None) -> TextInputs:
+    """Each row's real tokens, or those that are `kept`, at the end of a bucket."""
+    kept = prompts.key_mask if kept is None else kept
+    lengths = kept.sum(1, keepdims=True)
     size = bucket(int(lengths.max()))
-    real = np.arange(size) >= size - lengths
+    filled = np.arange(size) >= size - lengths
 
     def moved(array: np.ndarray) -> np.ndarray:
-        result = np.zeros((*real.shape, *array.shape[2:]), array.dtype)
-        result[real] = array[prompts.key_mask]
+        result = np.zeros((*filled.shape, *array.shape[2:]), array.dtype)
+        result[filled] = array[kept]
         return result
 
     ids, embeds = jax.tree.map(moved, (prompts.input_ids, prompts.inputs_embeds))
-    return TextInputs(ids, embeds, key_mask=real)
+    return TextInputs(ids, embeds, key_mask=moved(prompts.key_mask))

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxshard.generation.options import Options
-from jaxshard.generation.prompts import checked_prompts, on_host
+from jaxshard.generation.prompts import checked_prompts, on_host, with_gaps
 from jaxshard.models.base import PretrainedModel
 from jaxshard.models.language_head import LanguageHead
 from jaxshard.models.text_inputs import TextInputs
@@ -16,6 +16,7 @@ class Request(NamedTuple):
     prefix: np.ndarray  # what each row of the result starts with
     source: TextInputs | None  # what an encoder reads
     given_ids: Any  # the prompts as a call of the model takes them; None if they came embedded
+    kept: np.ndarray  # the places of the source, or else of the prompts, that count as positions
 
 
 def language_model_of(model: Any) -> Any:
@@ -48,9 +49,11 @@ def request_for(
         prefix = np.zeros((prompts.shape[0], 0), np.int32) if ids is None else prompts.input_ids
     given_ids = prefix if embeds is None else None
     if not language_model.reads_source:
-        return Request(prompts, prefix, None, given_ids)
+        return Request(prompts, prefix, None, given_ids, prompts.key_mask)
     starts = _decoder_starts(language_model, options, begun, prompts.shape[0])
-    return Request(starts, starts.input_ids, prompts, given_ids)
+    # As in a call: an encoder counts a gap as distance, but not one between an image and its text.
+    kept = with_gaps(prompts.key_mask) if language_model is model else prompts.key_mask
+    return Request(starts, starts.input_ids, prompts, given_ids, kept)
 
 
 def _decoder_starts(model: Any, options: Options, begun: Any, rows: int) -> TextInputs:

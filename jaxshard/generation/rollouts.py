@@ -42,7 +42,7 @@ def check_rollout(request: Request, length: Any, new_tokens: int, positions: int
         raise ValueError(f"rollout_length={length!r:.80} must be a whole number.")
     if request.given_ids is None:
         raise ValueError("A rollout holds its prompts' ids. Pass input_ids, and no inputs_embeds.")
-    longest = int(_prompt_mask(request).sum(1).max())
+    longest = int(_as_given(request.kept, request).sum(1).max())
     needed = longest + new_tokens
     if request.source is not None:
         needed = max(longest, request.prefix.shape[1] - 1 + new_tokens)
@@ -77,10 +77,12 @@ def rollout_of(
         return placed(values[np.arange(values.shape[1]) < counts], completion, filler)
 
     padding = options.filler if 0 <= options.filler < vocab_size else 0  # the model must read it
-    places, counts, real = np.arange(length), rows.lengths[:, None], repeated(_prompt_mask(request))
-    starts = real.sum(1, keepdims=True)
-    mask = places < starts
-    ids = placed(repeated(request.given_ids)[real].astype(np.int32), mask, padding)
+    places, counts = np.arange(length), rows.lengths[:, None]
+    kept = repeated(_as_given(request.kept, request))
+    real = repeated(_as_given((request.source or request.prompts).key_mask, request))
+    starts = kept.sum(1, keepdims=True)
+    ids = placed(repeated(request.given_ids)[kept].astype(np.int32), places < starts, padding)
+    mask = placed(real[kept], places < starts, False)
     other = {
         name: value if np.isscalar(value) else repeated(as_array(on_host(value), name))
         for name, value in inputs.items()
@@ -106,6 +108,6 @@ def rollout_of(
     )
 
 
-def _prompt_mask(request: Request) -> np.ndarray:
-    """Of the ids as they were given: a model may have put room for an image in front of them."""
-    return (request.source or request.prompts).key_mask[:, -request.given_ids.shape[1] :]
+def _as_given(mask: np.ndarray, request: Request) -> np.ndarray:
+    """For the ids as they were given: a model may have put room for an image in front of them."""
+    return mask[:, -request.given_ids.shape[1] :]

@@ -73,6 +73,21 @@ def test_beams_on_a_pipeline_after_a_given_start():
 
 
 @pytest.mark.oracle
+def test_a_gap_in_the_source_counts_as_distance_in_a_call_and_in_generate():
+    theirs, folder = oracle.checkpoint(T5)
+    mask = np.array([[1, 1, 0, 0, 0, 0, 1, 1, 1], [0, 1, 0, 0, 1, 1, 0, 1, 0]])
+    source = {"input_ids": text_batch(2, 9)["input_ids"], "attention_mask": mask}
+    model = js.from_pretrained(folder)
+    rollout = js.generate(model, **source, max_new_tokens=4, eos_token_id=None, rollout_length=9)
+    answered = source | {"labels": rollout.labels[:, :4].astype(int)}
+    log_probs = oracle.numpy(oracle.call(theirs, answered).logits.log_softmax(-1))
+    assert log_probs.argmax(-1).tolist() == answered["labels"].tolist()
+    score = jax.jit(lambda model, batch: model(**batch).token_log_probs[:, :4])
+    found = [rollout.log_probs[:, :4], score(model, answered), score(model, rollout.batch)]
+    assert_close(found, [log_probs.max(-1)] * 3)
+
+
+@pytest.mark.oracle
 def test_flan_t5_small_translates(tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMALL)
     texts = [
