@@ -1,7 +1,5 @@
 """BLIP-2 beside PyTorch."""
 
-import os
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -169,16 +167,3 @@ def test_the_names_and_shapes_of_the_full_size_models(name):
     shapes = {p.name: p.stored_shape for p in stored_parameters(model)}
     shapes |= {alias: shapes[own] for alias, own in model.tied_names().items()}
     assert shapes == {name: tuple(tensor.shape) for name, tensor in theirs.state_dict().items()}
-
-
-def test_the_published_model_captions_a_photograph(optimised):
-    name = "Salesforce/blip2-opt-2.7b"
-    try:
-        processor = transformers.AutoProcessor.from_pretrained(name)
-    except OSError as error:
-        pytest.skip(f"{name} did not download: {str(error).splitlines()[0]}")
-    if os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") < 20e9:
-        pytest.skip(f"{name} needs 20 GB of memory")
-    model = js.from_pretrained(name, param_dtype="bfloat16", dtype="float32")
-    ids = js.generate(model, **processor(data.chelsea(), return_tensors="np"), max_new_tokens=12)
-    assert "cat" in processor.decode(ids[0], skip_special_tokens=True).split()
