@@ -1,4 +1,4 @@
-"""Fine-tunes BLIP-2's Q-Former on captions, with the image encoder and language model frozen.
+"""Fine-tunes the Q-Former of BLIP-2 or InstructBLIP on captions, with the other towers frozen.
 
     python examples/finetune_qformer.py --model Salesforce/blip2-opt-2.7b --mesh fsdp=-1
 
@@ -25,14 +25,17 @@ def examples() -> tuple[list[Image.Image], list[str]]:
 
 
 def as_batch(model: Any, processor: Any, images: list, captions: list[str]) -> dict[str, Any]:
+    asked = processor(images, ["a photo of"] * len(images), return_tensors="np")
     if model.config.text_config.is_encoder_decoder:  # T5 reads a prompt, and answers
-        batch = processor(images, ["a photo of"] * len(images), return_tensors="np")
+        batch = asked
         target = processor.tokenizer(captions, padding=True, return_tensors="np")
     else:
         batch = target = processor(images, captions, padding=True, return_tensors="np")
     ids = target["input_ids"]
     is_text = (target["attention_mask"] == 1) & (ids != model.config.image_token_index)
-    return {**batch, "labels": np.where(is_text, ids, -100)}
+    # InstructBLIP's Q-Former reads a text too, which must not give the caption away.
+    instruction = {name: value for name, value in asked.items() if name.startswith("qformer_")}
+    return {**batch, **instruction, "labels": np.where(is_text, ids, -100)}
 
 
 def main() -> None:

@@ -21,6 +21,7 @@ from jaxshard.models.gpt import (
     GPT2LMHeadModel,
     GPT2Model,
 )
+from jaxshard.models.instructblip import InstructBlipForConditionalGeneration
 from jaxshard.models.opt import OPTForCausalLM, OPTModel
 from jaxshard.models.qwen2 import (
     LlamaForCausalLM,
@@ -83,6 +84,7 @@ __all__ = [
     "GPT2LMHeadModel",
     "GPT2Model",
     "GPTBlock",
+    "InstructBlipForConditionalGeneration",
     "KVCache",
     "Layout",
     "LlamaForCausalLM",

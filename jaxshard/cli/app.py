@@ -138,7 +138,7 @@ def generate(
     prompt: Annotated[
         str, typer.Option(help="The text to continue, or with --chat to answer.")
     ] = "",
-    image: Annotated[Path | None, typer.Option(help="A picture for BLIP-2 to describe.")] = None,
+    image: Annotated[Path | None, typer.Option(help="A picture for the model to look at.")] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Apply the model's chat template.")] = False,
     max_new_tokens: Annotated[int, typer.Option(help="The most tokens to add.")] = 64,
     temperature: Annotated[float | None, typer.Option(help="Sample; 0 is greedy.")] = None,

@@ -36,16 +36,15 @@ def print_continuation(
     found = Source.find(source)
     if not any(name.startswith(("tokenizer", "vocab", "spiece")) for name in found.files):
         raise FileNotFoundError(f"{source} has no tokenizer. Save one into the folder first.")
-    if (image is None) == (
-        "pixel_values" in MAIN_CLASSES[found.config["model_type"]].generation_inputs
-    ):
+    taken = MAIN_CLASSES[found.config["model_type"]].generation_inputs
+    if (image is None) == ("pixel_values" in taken):
         cure = "needs --image" if image is None else "reads no pictures, so it takes no --image"
         raise ValueError(f"{source} {cure}.")
     own = found.adapter and any(found.adapter.glob("tokenizer*"))
     tokenizer = transformers.AutoTokenizer.from_pretrained(
         found.adapter if own else found.folder, trust_remote_code=False
     )
-    inputs = {} if image is None else _pixels(found.folder, image)
+    inputs = {} if image is None else _beside_the_prompt(found.folder, image, prompt, taken)
     if image is None or prompt:
         inputs["input_ids"] = [_tokens(tokenizer, prompt, chat, source)]
     if dtype is None and jax.default_backend() == "cpu":
@@ -74,7 +73,11 @@ def _tokens(tokenizer: Any, prompt: str, chat: bool, source: str) -> list[int]:
     return tokenizer.apply_chat_template(turn, add_generation_prompt=True)["input_ids"]
 
 
-def _pixels(folder: Path | None, image: Path) -> dict[str, Any]:
+def _beside_the_prompt(
+    folder: Path | None, image: Path, prompt: str, taken: Sequence[str]
+) -> dict[str, Any]:
     picture = as_picture(image)
     processor = transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
-    return dict(processor(images=picture, return_tensors="np"))
+    # Apart, because an older processor does not know how many placeholders to join them with.
+    made = {**processor(text=[prompt]), **processor(images=picture, return_tensors="np")}
+    return {name: value for name, value in made.items() if name in taken}

@@ -16,7 +16,8 @@ from jaxshard.trees import dotted
 CLASSIFIER_HEADS = ("score", "classifier")
 # transformers reads the weights of these modules and never calls them.
 _PASSED_OVER = ("in_proj_weight", "head.attention.out_proj", "shared")
-_POSITION_TABLES = ("wpe", "position_embedding", "position_embeddings")
+# Beside the vocabulary, the tables in which transformers looks ids up.
+_LOOKED_UP = ("wpe", "position_embedding", "position_embeddings", "embeddings.word_embeddings")
 
 
 class Site(NamedTuple):
@@ -71,7 +72,8 @@ def sites_of(model: nnx.Module) -> list[Site]:
             sites.append(_site(module, dotted((*path, "kernel")), module.kernel))
         elif isinstance(module, Embedding) and described(module.embedding).name:
             site = _site(module, dotted((*path, "embedding")), module.embedding)
-            if site.is_vocabulary != is_named(site.name, ["lm_head", *_POSITION_TABLES]):
+            is_input = site.is_vocabulary and not is_named(site.name, ["lm_head"])
+            if is_input or is_named(site.name, _LOOKED_UP):
                 sites.append(site._replace(padded=module.embedding.shape))
         elif isinstance(module, LanguageHead):
             head, name = module.get_output_embeddings(), module.head_name

@@ -135,7 +135,8 @@ def check_target(folder: Path, kind: Kind, overwrite: bool, source: Path | None 
     if _weights_in(folder, MODEL) or _weights_in(folder, ADAPTER):
         return
     # A tokenizer that was saved first is part of the model.
-    if others := [n for n in names if not any(fnmatch.fnmatch(n, p) for p in COMPANIONS)]:
+    entries = {pattern.partition("/")[0] for pattern in COMPANIONS}
+    if others := [n for n in names if not any(fnmatch.fnmatch(n, p) for p in entries)]:
         raise FileExistsError(f"{folder} holds no {kind.name}, but {some(sorted(others))}. {cure}")
 
 

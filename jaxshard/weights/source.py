@@ -5,7 +5,7 @@ import fnmatch
 import functools
 import glob
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from jaxshard.paths import local_path
 from jaxshard.weights import foreign, hub, staging
 
 CONFIG, ADAPTER_CONFIG, ADAPTER_WEIGHTS = "config.json", peft_format.CONFIG, peft_format.WEIGHTS
-TOKENIZER_FILES = (
+_TOKENIZER = (
     "added_tokens.json",
     "chat_template.*",
     "additional_chat_templates/*.jinja",
@@ -30,6 +30,8 @@ TOKENIZER_FILES = (
     "vocab.json",
     "vocab.txt",
 )
+_TOKENIZERS = (_TOKENIZER, tuple(f"qformer_tokenizer/{name}" for name in _TOKENIZER))
+TOKENIZER_FILES = tuple(name for names in _TOKENIZERS for name in names)
 # The files that follow a model when it is saved.
 COMPANIONS = (*TOKENIZER_FILES, "generation_config.json", "*processor_config.json")
 # Whether each is there says what to load.
@@ -211,8 +213,8 @@ def read_files(folder: Path, patterns: tuple[str, ...]) -> dict[str, bytes]:
 def with_other_files(files: dict[str, bytes], others: dict[str, bytes]) -> dict[str, bytes]:
     """`files | others`, except that two tokenizers' files never mix."""
 
-    def of_tokenizer(name: str) -> bool:
-        return any(fnmatch.fnmatch(name, pattern) for pattern in TOKENIZER_FILES)
+    def among(names: Iterable[str], patterns: tuple[str, ...]) -> set[str]:
+        return {name for pattern in patterns for name in fnmatch.filter(names, pattern)}
 
-    replaced = any(map(of_tokenizer, others))
-    return {n: c for n, c in files.items() if not (replaced and of_tokenizer(n))} | others
+    replaced = {name for own in _TOKENIZERS if among(others, own) for name in among(files, own)}
+    return {name: content for name, content in files.items() if name not in replaced} | others

@@ -47,7 +47,7 @@ def verify(
         found, mesh=mesh, param_dtype="float32", dtype=dtype, ignore_tensors=ignore_tensors
     )
     batch = sample_batch(model, 1, _LENGTH)
-    if "labels" in batch and not getattr(model.config, "is_encoder_decoder", False):
+    if "labels" in batch and not getattr(model.text_part().config, "is_encoder_decoder", False):
         del batch["labels"]
     with jax.default_matmul_precision("highest"):
         ours = dict(_arrays(model(**batch, output_hidden_states=True), ""))

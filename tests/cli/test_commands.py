@@ -10,6 +10,7 @@ from safetensors.numpy import load_file
 import jaxshard as js
 from jaxshard.cli import main
 from tests.support import assert_close, oracle, run_python, tiny
+from tests.support.blip2 import INSTRUCTED
 from tests.support.files import rewrite
 from tests.support.text import language_model_folder
 
@@ -92,6 +93,11 @@ def test_help_needs_no_jax():
         ("SiglipModel", {}, "text model layer 1"),
         ("Blip2ForConditionalGeneration", {"image_token_index": None}, "qformer layer 3"),
         ("Blip2ForImageTextRetrieval", {}, "vision model layer 1"),
+        (
+            INSTRUCTED,
+            {"text": ("T5ForConditionalGeneration", {"num_layers": 1})},
+            "qformer layer 1",
+        ),
         ("T5ForConditionalGeneration", {}, "decoder layer 1"),
     ],
 )

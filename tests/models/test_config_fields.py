@@ -1,4 +1,6 @@
-"""Every config field that transformers reads for the text families and BLIP-2."""
+"""Every config field that transformers reads for the text families, BLIP-2 and InstructBLIP."""
+
+import dataclasses
 
 import numpy as np
 import pytest
@@ -181,6 +183,20 @@ FAMILIES = {
         ),
     ],
 }
+FAMILIES["instructblip"] = [
+    dataclasses.replace(
+        retrieval := FAMILIES["blip-2"][0],
+        architecture=blip2.INSTRUCTED,
+        batch=blip2.prompts()
+        | {"qformer_input_ids": blip2.instructed()["qformer_input_ids"][:, :3]},
+        given=inside("text_config", OPT | {"model_type": "opt", "dropout": 0.0}),
+        honoured=inside("vision_config", VISION)
+        | inside("qformer_config", QFORMER)
+        | {"num_query_tokens": QUERIES, "image_token_index": IMAGE},
+        elsewhere=retrieval.elsewhere | {"qformer_config.pad_token_id": "test_instructblip.py"},
+        outputs=("logits",),
+    )
+]
 # Compared in test_blip2.py. Here it shows that the language model brings no further field.
 CAPTIONS = Audit(
     architecture=blip2.CAPTIONS,

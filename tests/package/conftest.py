@@ -16,7 +16,7 @@ from PIL import Image
 import jaxshard as js
 from jaxshard.weights.source import Source
 from tests.support import ROOT, config_for
-from tests.support.blip2 import CAPTIONS
+from tests.support.blip2 import CAPTIONS, INSTRUCTED
 
 _LAYERS = {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 2}
 _TOWER = _LAYERS | {"intermediate_size": 32}
@@ -58,6 +58,11 @@ def _write_models(home):
     config = config_for(CAPTIONS, text=text, image_token_index=tokenizer.vocab["<image>"])
     _save_tiny(config, home / "Salesforce/blip2-opt-2.7b")
     processor.save_pretrained(home / "Salesforce/blip2-opt-2.7b")
+    sizes, token = {"vocab_size": len(tokenizer)}, config.image_token_index
+    text = ("T5ForConditionalGeneration", sizes)
+    config = config_for(INSTRUCTED, text=text, qformer=sizes, image_token_index=token)
+    _save_tiny(config, folder := home / "Salesforce/instructblip-flan-t5-xl")
+    transformers.InstructBlipProcessor(images, tokenizer, tokenizer, 3).save_pretrained(folder)
 
 
 @pytest.fixture(scope="session")

@@ -39,7 +39,7 @@ DROPOUT = {"attn_pdrop": 0.2, "resid_pdrop": 0.2, "embd_pdrop": 0.2}
 def config_for(architecture, **overrides):
     if architecture.startswith(("Sam", "Siglip")):
         return vision_config(architecture, **overrides)
-    if architecture.startswith("Blip2"):
+    if architecture.startswith(("Blip2", "InstructBlip")):
         text, options = overrides.pop("text", ("OPTForCausalLM", {}))
         return blip2_config(architecture, config_for(text, **options), **overrides)
     common = {"vocab_size": VOCAB, "bos_token_id": 1, "eos_token_id": 2}

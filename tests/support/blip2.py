@@ -6,6 +6,7 @@ import transformers
 from tests.support.vision import IMAGE, QUERIES, pixels
 
 CAPTIONS, RETRIEVAL = "Blip2ForConditionalGeneration", "Blip2ForImageTextRetrieval"
+INSTRUCTED = "InstructBlipForConditionalGeneration"
 LENGTHS = (6, 2, 4, 5)
 
 _OPT = {"model_type": "opt", "hidden_size": 2560, "num_attention_heads": 32, "ffn_dim": 10240}
@@ -39,3 +40,11 @@ def prompts(side="right", placeholders=QUERIES):
         "input_ids": np.pad(texts * mask, front, constant_values=IMAGE),
         "attention_mask": np.pad(mask, front, constant_values=True).astype(int),
     }
+
+
+def instructed():
+    """`prompts`, and instructions of other lengths. One holds the Q-Former's padding token."""
+    ids = np.random.default_rng(1).integers(1, 60, (4, 5))
+    ids[0, 2] = 0
+    mask = np.arange(5) < np.array([[5], [3], [1], [4]])
+    return prompts() | {"qformer_input_ids": ids * mask, "qformer_attention_mask": mask.astype(int)}

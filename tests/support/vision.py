@@ -39,14 +39,16 @@ def blip2_config(architecture, text_config, vision=None, qformer=None, **more):
     own = _LAYERS | {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 4}
     own |= {"intermediate_size": 20, "vocab_size": 60, "max_position_embeddings": 12}
     own |= {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
-    own["use_qformer_text_input"] = "Retrieval" in architecture
-    return transformers.Blip2Config(
+    kind = transformers.InstructBlipConfig
+    if architecture.startswith("Blip2"):
+        own["use_qformer_text_input"] = "Retrieval" in architecture
+        kind, more = transformers.Blip2Config, more | {"image_text_hidden_size": 10}
+    return kind(
         vision_config=_SIGLIP_VISION | {"image_size": 8} | (vision or {}),
         qformer_config=own | (qformer or {}),
         text_config=text_config,
         architectures=[architecture],
         **{"num_query_tokens": QUERIES, "image_token_index": IMAGE} | more,
-        image_text_hidden_size=10,
     )
 
 

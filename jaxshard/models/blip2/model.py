@@ -1,6 +1,6 @@
 """BLIP-2 with a language model, which reads the Q-Former's queries as part of its prompt."""
 
-from typing import Any, NamedTuple, Unpack
+from typing import Any, ClassVar, NamedTuple, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -23,8 +23,7 @@ from jaxshard.models.blip2.prompts import (
     whole_labels,
     with_queries,
 )
-from jaxshard.models.blip2.queried import IMAGE_ARGUMENTS, QueriedImages
-from jaxshard.models.blip2.vision import VisionInputs
+from jaxshard.models.blip2.queried import IMAGE_ARGUMENTS, Pictured, QueriedImages
 from jaxshard.models.naming import label_weights, nested
 from jaxshard.models.outputs import BaseModelOutput, Layers, PooledOutput
 from jaxshard.models.samples import Sampler
@@ -67,7 +66,7 @@ class ImageFeatures(Output):
 
 
 class _Inputs(NamedTuple):
-    images: VisionInputs
+    images: Pictured
     is_query: Any
     text: Any  # what the language model prepared
     labelled: int | None  # how many of a decoder's last positions were given labels
@@ -88,15 +87,15 @@ class Blip2Model(QueriedImages):
 
     unused = tuple(pattern for model in _LANGUAGE_MODELS.values() for pattern in model.unused)
     float32_parts = (*table.FLOAT32_PARTS, *t5.T5ForConditionalGeneration.float32_parts)
-    generation_inputs = IMAGE_ARGUMENTS
+    generation_inputs: ClassVar[tuple[str, ...]] = IMAGE_ARGUMENTS
 
     def __init__(self, config: Config, **options: Unpack[ModelOptions]) -> None:
         super().__init__(config, **options)
         text = config.text_config
         if (kind := type(text).model_type) not in _LANGUAGE_MODELS:
             raise ValueError(
-                f"BLIP-2 with a {kind!r} language model is not supported. Use a text_config of "
-                f"one of these types: {', '.join(_LANGUAGE_MODELS)}."
+                f"{type(self).__name__} with a {kind!r} language model is not supported. Use a "
+                f"text_config of one of these types: {', '.join(_LANGUAGE_MODELS)}."
             )
         self.language_model = _LANGUAGE_MODELS[kind](text, **options)
         self.language_model.name_prefix = _INSIDE
@@ -108,7 +107,7 @@ class Blip2Model(QueriedImages):
             kernel_init=Normal(config.initializer_range),
             **self.options(options["rngs"]),
         )
-        own = table.QUERIED | {"language_projection": "language_projection"}
+        own = table.queried(self.qformer.table) | {"language_projection": "language_projection"}
         label_weights(self, own | nested(self.language_model.table_for(text), _INSIDE, _INSIDE))
 
     def get_input_embeddings(self) -> VocabParallelEmbedding:
@@ -129,13 +128,13 @@ class Blip2Model(QueriedImages):
         model = self.language_model
         return (model.encode if self.is_encoder_decoder else model.decoder)(*args, **arguments)
 
-    def prompt_for(self, images: VisionInputs, arguments: dict[str, Any]) -> Prompt:
+    def prompt_for(self, images: Pictured, arguments: dict[str, Any]) -> Prompt:
         """Takes the prompt's arguments out, and gives the queries their places."""
         given = (arguments.pop(name, None) for name in _PROMPT_ARGUMENTS)
         prompt = checked_prompt(self.config, self.get_input_embeddings().num_embeddings, *given)
-        if len(prompt.ids) != len(images.images):
+        if len(prompt.ids) != images.rows:
             raise ValueError(
-                f"Got {len(images.images)} images and {len(prompt.ids)} prompts. Give each prompt "
+                f"Got {images.rows} images and {len(prompt.ids)} prompts. Give each prompt "
                 "its own image, repeating one if need be."
             )
         return prompt.with_room_in_front(self.config.num_query_tokens)
@@ -163,7 +162,7 @@ class Blip2Model(QueriedImages):
                 shown = labelled = labels.shape[1]
             arguments["logits_to_keep"] = _kept(arguments.get("logits_to_keep"), shown)
         text = self.language_model.prepare(
-            attention_mask=prompt.mask, **images.wanted._asdict(), **arguments
+            attention_mask=prompt.mask, **images.vision.wanted._asdict(), **arguments
         )
         return _Inputs(images, prompt.is_query, text, labelled)
 
@@ -183,7 +182,7 @@ class Blip2Model(QueriedImages):
 
     def embed_prompt(self, tokens: TextInputs, is_query: Any, qformer: PooledOutput) -> TextInputs:
         """The language model's input, with the queries in it."""
-        queries = self.language_projection(qformer.last_hidden_state)
+        queries = self.language_projection(self.queries_in(qformer))
         embeddings = with_queries(tokens.embedded(self.get_input_embeddings()), is_query, queries)
         return tokens._replace(inputs_embeds=embeddings)
 
@@ -193,7 +192,7 @@ class Blip2Model(QueriedImages):
         if ids is None:
             first = getattr(text, "bos_token_id", None)
             row = [*self.placeholders(), np.ravel(text.eos_token_id)[0] if first is None else first]
-            ids = np.tile(row, (len(images.images), 1))
+            ids = np.tile(row, (images.rows, 1))
         prompt = self.prompt_for(images, {"input_ids": ids, "attention_mask": mask})
         tokens = TextInputs(prompt.ids, key_mask=prompt.mask)
         embeddings = _embedded(self, images, tokens, prompt.is_query)
@@ -234,14 +233,14 @@ class Blip2Model(QueriedImages):
 
 
 @jit_recent
-def _embedded(model: Blip2Model, images: VisionInputs, tokens: TextInputs, is_query: Any) -> Any:
+def _embedded(model: Blip2Model, images: Pictured, tokens: TextInputs, is_query: Any) -> Any:
     return model.embed_prompt(tokens, is_query, model.look(images)[1]).inputs_embeds
 
 
 def _kept(logits_to_keep: Any, shown: int) -> int:
     if not isinstance(count := 0 if logits_to_keep is None else logits_to_keep, int) or count < 0:
         raise ValueError(
-            "For BLIP-2, logits_to_keep is the number of last positions, or 0 for all."
+            "With images, logits_to_keep is the number of last positions, or 0 for all."
         )
     return min(count or shown, shown)
 
@@ -255,5 +254,5 @@ class Blip2ForConditionalGeneration(Blip2Model):
             self.prepare_images({"pixel_values": pixel_values, **arguments}, ())
         )
         fields = dict(vision.items())
-        fields["pooler_output"] = self.language_projection(qformer.last_hidden_state)
+        fields["pooler_output"] = self.language_projection(self.queries_in(qformer))
         return ImageFeatures(**fields, vision_outputs=vision, qformer_outputs=qformer)

@@ -31,13 +31,24 @@ class QFormerInputs(NamedTuple):
     mask: Any = None
     image: Any = None
     image_mask: Any = None
+    instruction: Any = None  # ids to follow the queries, for a Q-Former that embeds them itself
+
+    def followed_by(self, words: jax.Array, mask: Any) -> "QFormerInputs":
+        """The queries, then an embedded text."""
+        mask = jnp.pad(mask, ((0, 0), (self.queries, 0)), constant_values=True)
+        return self._replace(tokens=jnp.concatenate([self.tokens, words], 1), mask=mask)
 
 
 class Blip2QFormerLayer(TransformerBlock):
     """All tokens attend to each other. Then queries and text go separate ways."""
 
     def __init__(
-        self, config: Config, sees_image: bool, attention: str, **options: Unpack[LayerOptions]
+        self,
+        config: Config,
+        sees_image: bool,
+        reads_text: bool,
+        attention: str,
+        **options: Unpack[LayerOptions],
     ) -> None:
         width, rngs = config.hidden_size, options["rngs"]
         shared: dict[str, Any] = {"kernel_init": Normal(config.initializer_range), **options}
@@ -66,7 +77,7 @@ class Blip2QFormerLayer(TransformerBlock):
         if sees_image:
             across = attend(key_features=config.encoder_hidden_size)
             self.add_branch("cross_attention", across, norm(), rngs)
-        if config.use_qformer_text_input:
+        if reads_text:
             self.add_branch("text_mlp", mlp(), norm(), rngs)
 
     def __call__(  # type: ignore[override]
@@ -97,6 +108,7 @@ class Blip2QFormerModel(PretrainedModel):
     model_type, sub_config, table = "blip_2_qformer", "qformer_config", QFORMER
     base_prefix, unused = "qformer", (*OTHER_PARTS, "vision_model.*")
     positional = ("query_embeds", "query_length", "attention_mask")
+    always_reads_text = False  # otherwise the config says
 
     def __init__(self, config: Config, **options: Unpack[ModelOptions]) -> None:
         super().__init__(config, **options)
@@ -106,10 +118,11 @@ class Blip2QFormerModel(PretrainedModel):
         refuse_is_causal(config, True)
         depth, every = config.num_hidden_layers, config.cross_attention_frequency
         check_count("cross_attention_frequency", every)
+        self.reads_text = self.always_reads_text or config.use_qformer_text_input
 
         def layer(number: int, rngs: nnx.Rngs) -> Blip2QFormerLayer:
-            sees_image = number % every == 0
-            return Blip2QFormerLayer(config, sees_image, self.attention, **self.wide_options(rngs))
+            sees_image, wide = number % every == 0, self.wide_options(rngs)
+            return Blip2QFormerLayer(config, sees_image, self.reads_text, self.attention, **wide)
 
         group = [functools.partial(layer, n) for n in range(depth if depth % every else every)]
         wide = self.wide_options(rngs)
@@ -139,7 +152,7 @@ class Blip2QFormerModel(PretrainedModel):
         queries = length if query_length is None else query_length
         if is_traced(queries) or queries not in range(length + 1):
             raise ValueError(f"query_length must be a Python integer from 0 to {length}.")
-        if queries < length and not config.use_qformer_text_input:
+        if queries < length and not self.reads_text:
             raise ValueError(
                 "This Q-Former has no layers for text (use_qformer_text_input=False), so every "
                 "token must be a query. Leave out query_length."

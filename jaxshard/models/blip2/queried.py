@@ -1,6 +1,6 @@
 """What the whole BLIP-2 models share: an image encoder, read by a Q-Former's learned queries."""
 
-from typing import Any, Unpack
+from typing import Any, ClassVar, NamedTuple, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -17,37 +17,56 @@ from jaxshard.models.samples import Sampler
 IMAGE_ARGUMENTS = ("pixel_values", "interpolate_pos_encoding")
 
 
+class Pictured(NamedTuple):
+    """What the queries read."""
+
+    vision: VisionInputs
+    instruction: Any = None
+
+    @property
+    def rows(self) -> int:
+        return len(self.vision.images)
+
+
 class QueriedImages(PretrainedModel):
-    model_type, positional = "blip-2", ("pixel_values", "input_ids", "attention_mask")
+    model_type = "blip-2"
+    positional: ClassVar[tuple[str, ...]] = ("pixel_values", "input_ids", "attention_mask")
+    vision_class, qformer_class = Blip2VisionModel, Blip2QFormerModel
 
     def __init__(self, config: Config, **options: Unpack[ModelOptions]) -> None:
         super().__init__(config, **options)
-        self.vision_model = Blip2VisionModel(config, **options)
-        self.qformer = Blip2QFormerModel(config, **options)
+        self.vision_model = self.vision_class(config, **options)
+        self.qformer = self.qformer_class(config, **options)
         shape = (1, config.num_query_tokens, config.qformer_config.hidden_size)
         self.query_tokens = self.qformer.norm.parameter(  # in the Q-Former's type
             Normal(config.initializer_range), shape, (None,) * 3, options["rngs"]
         )
 
-    def prepare_images(self, arguments: dict[str, Any], known: tuple[str, ...]) -> VisionInputs:
+    def prepare_images(self, arguments: dict[str, Any], known: tuple[str, ...]) -> Pictured:
         """Takes the image's arguments out, and leaves those that are `known`."""
         wanted = self.wanted_outputs(arguments, IMAGE_ARGUMENTS + known)
         own = {name: arguments.pop(name, None) for name in IMAGE_ARGUMENTS}
-        return self.vision_model.prepare(**own, **wanted._asdict())
+        return Pictured(self.vision_model.prepare(**own, **wanted._asdict()))
 
     def queries_for(self, image: jax.Array, wanted: Any) -> QFormerInputs:
         queries = self.qformer.norm.read(self.query_tokens)
         tokens = jnp.broadcast_to(queries, (len(image), *queries.shape[1:]))
         return QFormerInputs(tokens, tokens.shape[1], wanted, image=image)
 
-    def look(self, images: VisionInputs) -> tuple[PooledOutput, PooledOutput]:
+    def look(self, images: Pictured) -> tuple[PooledOutput, PooledOutput]:
         """The outputs of the image encoder and of the Q-Former."""
-        vision = self.vision_model.execute(images)
-        return vision, self.qformer.execute(self.queries_for(vision[0], images.wanted))
+        vision = self.vision_model.execute(images.vision)
+        asking = self.queries_for(vision[0], images.vision.wanted)
+        return vision, self.qformer.execute(asking._replace(instruction=images.instruction))
+
+    def queries_in(self, qformer: PooledOutput) -> jax.Array:
+        """The Q-Former's output without any text."""
+        return qformer.last_hidden_state[:, : self.config.num_query_tokens]
 
     def get_qformer_features(self, pixel_values: PixelsLike, **arguments: Any) -> jax.Array:
         """`[batch, queries, hidden]`: what the queries read from each image."""
-        return self.look(self.prepare_images({"pixel_values": pixel_values, **arguments}, ()))[1][0]
+        images = self.prepare_images({"pixel_values": pixel_values, **arguments}, ())
+        return self.queries_in(self.look(images)[1])
 
     def sample_row(self, draw: Sampler) -> dict[str, np.ndarray]:
         text = draw.tokens(getattr(self.config, self.text_config_name))

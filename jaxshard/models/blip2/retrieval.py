@@ -75,7 +75,7 @@ class Blip2ForImageTextRetrieval(QueriedImages):
         label_weights(self, self.table)
 
     def prepare(self, **arguments: Any) -> _Inputs:
-        images = self.prepare_images(arguments, _ARGUMENTS)
+        images = self.prepare_images(arguments, _ARGUMENTS).vision
         *given, matching = map(arguments.get, _ARGUMENTS)
         prompt = checked_prompt(self.config, self.token_embedding.num_embeddings, *given)
         matching = switch(matching, _ARGUMENTS[-1])
@@ -102,9 +102,7 @@ class Blip2ForImageTextRetrieval(QueriedImages):
         words += self.position_embedding(jnp.where(beyond, 0, positions))
         qformer = dropout.forked(self.qformer)
         if inputs.matching:
-            mask = jnp.pad(inputs.mask, ((0, 0), (asking.queries, 0)), constant_values=True)
-            tokens = jnp.concatenate([asking.tokens, words], 1)
-            text = qformer.run(asking._replace(tokens=tokens, mask=mask))
+            text = qformer.run(asking.followed_by(words, inputs.mask))
             text_embeds, image_embeds = text.last_hidden_state, vision.last_hidden_state
             logits = self.matching_head(text_embeds[:, : asking.queries]).mean(1)
         else:

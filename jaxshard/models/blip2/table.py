@@ -1,6 +1,6 @@
 """BLIP-2's weight tables. A language model brings its own."""
 
-from jaxshard.models.naming import nested
+from jaxshard.models.naming import WeightTable, nested
 
 _VISION_LAYER = {
     "layer_norm1": "attention_norm",
@@ -38,13 +38,19 @@ _QFORMER_LAYER = {
     **_mlp("_query", "mlp"),
     **_mlp("", "text_mlp"),
 }
-QFORMER = {"layernorm": "norm", **nested(_QFORMER_LAYER, "encoder.layer.{}.", "stack.layers.{}.")}
-QUERIED = {
-    **nested(VISION, "vision_model.", "vision_model."),
-    "query_tokens": "query_tokens",
-    **nested(QFORMER, "qformer.", "qformer."),
-}
-RETRIEVAL = QUERIED | {
+QFORMER_STACK = nested(_QFORMER_LAYER, "encoder.layer.{}.", "stack.layers.{}.")
+QFORMER = {"layernorm": "norm", **QFORMER_STACK}
+
+
+def queried(qformer: WeightTable) -> dict[str, str]:
+    return {
+        **nested(VISION, "vision_model.", "vision_model."),
+        "query_tokens": "query_tokens",
+        **nested(qformer, "qformer.", "qformer."),
+    }
+
+
+RETRIEVAL = queried(QFORMER) | {
     "embeddings.word_embeddings": "token_embedding",
     "embeddings.position_embeddings": "position_embedding",
     "vision_projection": "vision_projection",

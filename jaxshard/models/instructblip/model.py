@@ -1,0 +1,103 @@
+"""InstructBLIP: BLIP-2 whose queries read the instruction while they look at the image."""
+
+from typing import Any, Unpack
+
+import numpy as np
+
+from jaxshard.annotations import Config
+from jaxshard.attention.front import as_keep_mask
+from jaxshard.layers import Embedding
+from jaxshard.layers.base import Normal
+from jaxshard.layers.embedding import checked_ids
+from jaxshard.layers.positions import positions_from
+from jaxshard.models.base import ModelOptions
+from jaxshard.models.blip2 import Blip2ForConditionalGeneration, Blip2QFormerModel, Blip2VisionModel
+from jaxshard.models.blip2.qformer import QFormerInputs
+from jaxshard.models.blip2.queried import IMAGE_ARGUMENTS, Pictured
+from jaxshard.models.blip2.table import BUFFERS
+from jaxshard.models.instructblip.table import QFORMER
+from jaxshard.models.naming import label_weights
+from jaxshard.models.outputs import PooledOutput
+from jaxshard.models.samples import Sampler
+from jaxshard.models.text_inputs import TextInputs, per_token
+
+_IDS, _MASK = "qformer_input_ids", "qformer_attention_mask"
+
+
+class InstructBlipVisionModel(Blip2VisionModel):
+    model_type = "instructblip_vision_model"
+
+
+class InstructBlipQFormerModel(Blip2QFormerModel):
+    """A Q-Former with a vocabulary of its own, which is not the language model's."""
+
+    model_type, table, always_reads_text = "instructblip_qformer", QFORMER, True
+
+    def __init__(self, config: Config, **options: Unpack[ModelOptions]) -> None:
+        super().__init__(config, **options)
+        config, wide = self.config, self.wide_options(options["rngs"])
+        self.token_embedding, self.position_embedding = (
+            Embedding(
+                rows, config.hidden_size, embedding_init=Normal(config.initializer_range), **wide
+            )
+            for rows in (config.vocab_size, config.max_position_embeddings)
+        )
+        if config.pad_token_id is not None:
+            self.token_embedding.padding_idx = config.pad_token_id % config.vocab_size
+        label_weights(self, self.table)
+
+    def checked_instruction(self, ids: Any, mask: Any, rows: int) -> TextInputs:
+        if ids is None:
+            raise ValueError(
+                f"InstructBLIP's Q-Former reads the instruction too, so pass {_IDS}. The processor "
+                "returns them when it is given a text."
+            )
+        ids = checked_ids(ids, self.token_embedding.num_embeddings, _IDS, "the Q-Former's table")
+        limit = self.position_embedding.num_embeddings
+        if ids.ndim != 2 or len(ids) != rows or not 0 < ids.shape[1] <= limit:
+            raise ValueError(
+                f"{_IDS} has shape {ids.shape}, but must be [{rows}, 1 to {limit}]: an instruction "
+                "for each image, truncated to the Q-Former's positions."
+            )
+        mask = np.ones(ids.shape, bool) if mask is None else per_token(mask, _MASK, ids.shape)
+        return TextInputs(ids, key_mask=as_keep_mask(mask, _MASK))
+
+    def run(self, inputs: QFormerInputs) -> PooledOutput:
+        if (text := inputs.instruction) is not None:
+            positions = positions_from(text.shape[1], text.key_mask, None)
+            words = self.token_embedding(text.input_ids) + self.position_embedding(positions)
+            inputs = inputs.followed_by(words, text.key_mask)
+        return super().run(inputs)
+
+
+class InstructBlipForConditionalGeneration(Blip2ForConditionalGeneration):
+    """Images and instructions through Flan-T5 or Llama. A call takes BLIP-2's arguments too.
+
+    Args of a call:
+        qformer_input_ids, qformer_attention_mask: The instruction, from the Q-Former's tokenizer.
+            In training it must not hold the answer.
+    """
+
+    model_type = "instructblip"
+    vision_class, qformer_class = InstructBlipVisionModel, InstructBlipQFormerModel
+    positional = ("pixel_values", _IDS, _MASK, "input_ids", "attention_mask")
+    unused = (*Blip2ForConditionalGeneration.unused, *BUFFERS)
+    generation_inputs = (*IMAGE_ARGUMENTS, _IDS, _MASK)
+    qformer: InstructBlipQFormerModel
+
+    def prepare_images(self, arguments: dict[str, Any], known: tuple[str, ...]) -> Pictured:
+        ids, mask = arguments.pop(_IDS, None), arguments.pop(_MASK, None)
+        pictured = super().prepare_images(arguments, known)
+        instruction = self.qformer.checked_instruction(ids, mask, pictured.rows)
+        return pictured._replace(instruction=instruction)
+
+    def sample_row(self, draw: Sampler) -> dict[str, np.ndarray]:
+        ids = draw.tokens(self.config.qformer_config, self._instruction_length(draw.length))
+        return super().sample_row(draw) | {_IDS: ids}
+
+    def tokens_in(self, part: str, length: int) -> int:
+        instruction = self._instruction_length(length) if part == "qformer" else 0
+        return super().tokens_in(part, length) + instruction
+
+    def _instruction_length(self, length: int) -> int:
+        return min(length, self.config.qformer_config.max_position_embeddings)
