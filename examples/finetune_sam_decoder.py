@@ -1,6 +1,7 @@
-"""Fine-tunes SAM's mask decoder on box prompts, with the image encoder frozen.
+"""Fine-tunes the mask decoder of SAM or SAM 2 on box prompts, with the image encoder frozen.
 
     python examples/finetune_sam_decoder.py --steps 20
+    python examples/finetune_sam_decoder.py --steps 20 --model facebook/sam2.1-hiera-tiny
 
 The images are drawn here, and the task is one that SAM gets wrong at first: given a box round a
 disc, to mark only its left half. Put your own images, boxes and masks in `example`.
@@ -14,9 +15,9 @@ import jax
 import numpy as np
 import optax
 from flax import nnx
-from transformers import AutoProcessor
 
 import jaxshard as js
+from jaxshard.models.sam import prepare_inputs
 
 
 def example(random: np.random.Generator, side: int = 256) -> tuple[np.ndarray, list, np.ndarray]:
@@ -37,10 +38,10 @@ def main() -> None:
     parser.add_argument("--out", default="out/sam", help="the folder to write")
     args = parser.parse_args()
     model = js.from_pretrained(args.model, param_dtype="float32")
-    processor, random = AutoProcessor.from_pretrained(args.model), np.random.default_rng(0)
+    random = np.random.default_rng(0)
 
     def encoded(image: np.ndarray, box: list, mask: np.ndarray) -> dict[str, Any]:
-        inputs = processor(image, segmentation_maps=mask, input_boxes=[[box]], return_tensors="np")
+        inputs = prepare_inputs(model, image, boxes=[box], true_masks=[mask])
         # The encoder is frozen, so each image goes through it once.
         embeddings = model.get_image_embeddings(inputs["pixel_values"])
         return {"image_embeddings": embeddings} | {k: inputs[k] for k in ("input_boxes", "labels")}
@@ -49,6 +50,7 @@ def main() -> None:
     batch = jax.tree.map(lambda *arrays: np.concatenate(arrays), *rows)
     wrt = js.select("mask_decoder.*")
     optimizer = nnx.Optimizer(model, optax.adamw(1e-4), wrt=wrt)
+    model.train()  # in eval mode, SAM 2 swaps an unstable mask for another
 
     @nnx.jit(donate_argnums=(0, 1))
     def step(model: Any, optimizer: nnx.Optimizer, batch: dict) -> jax.Array:

@@ -41,6 +41,7 @@ from jaxshard.models.qwen3 import (
 )
 from jaxshard.models.registry import register
 from jaxshard.models.sam import SamModel, SamPredictor, SamVisionModel
+from jaxshard.models.sam2 import Sam2Model, Sam2VisionModel
 from jaxshard.models.siglip import (
     SiglipForImageClassification,
     SiglipModel,
@@ -102,6 +103,8 @@ __all__ = [
     "Qwen3ForSequenceClassification",
     "Qwen3ForTokenClassification",
     "Qwen3Model",
+    "Sam2Model",
+    "Sam2VisionModel",
     "SamModel",
     "SamPredictor",
     "SamVisionModel",

@@ -56,10 +56,18 @@ def as_arrays(batch: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
             return as_arrays(value, f"{name}.")
         if isinstance(value, BatchEntry):
             return value.in_batch()
-        if isinstance(value, tuple) and all(hasattr(item, "shape") for item in value):
+        if _is_pyramid(value) or (
+            isinstance(value, tuple) and all(hasattr(item, "shape") for item in value)
+        ):
             return jax.tree.map(lambda item: as_array(item, name), value)
         if value is None or isinstance(value, bool | int | float | nnx.Module):
             return value
         return as_array(value, name)
 
     return {key: convert(value, f"{prefix}{key}") for key, value in batch.items()}
+
+
+def _is_pyramid(value: Any) -> bool:
+    """A list of batches of feature maps at several sizes, and so no list of rows."""
+    shapes = {getattr(item, "shape", ()) for item in value} if isinstance(value, list) else set()
+    return len(shapes) > 1 and all(len(shape) == 4 for shape in shapes)

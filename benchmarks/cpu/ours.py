@@ -58,6 +58,12 @@ def encode(source: str, batch: int, side: int) -> Work:
     return lambda: np.asarray(model(pixels).last_hidden_state)
 
 
+def encode_pyramid() -> Work:
+    model = js.from_pretrained(rows.SAM2, cls=js.Sam2VisionModel)
+    pixels = rows.normal(1, 3, 1024, 1024)
+    return lambda: np.asarray(jax.block_until_ready(model(pixels)).fpn_hidden_states[-1])
+
+
 def attend(length: int) -> Work:
     inputs = jax.device_put(list(rows.normal(3, 1, length, 8, 64)))
 

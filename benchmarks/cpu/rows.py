@@ -6,6 +6,7 @@ import numpy as np
 
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 SAM, SIGLIP = "facebook/sam-vit-base", "google/siglip-base-patch16-224"
+SAM2 = "facebook/sam2.1-hiera-tiny"
 PROMPT, NEW_TOKENS = 16, 64
 QWEN = {  # Qwen2.5-0.5B's widths
     "hidden_size": 896,
@@ -52,6 +53,12 @@ _BASE = 12 * 12 * 768**2  # the matrices of GPT-2, ViT-B and SigLIP base
 _GPT2, _SMOL, _QWEN = _BASE + 50257 * 768, 134.5e6, 6 * 14.91e6 + 32_000 * 896
 _TRAIN = 3 * _forward(1024, _GPT2, 256, 768, 12)
 _STEPS = 4 * NEW_TOKENS  # bytes for each weight
+_HIERA = (  # by stage; three blocks of the third attend to all 4,096 tokens
+    _forward(256**2, 12 * 96**2 + 96 * (147 + 256), 64, 96, 1)
+    + _forward(128**2, 2 * 12 * 192**2 + 5 * 192**2 + 192 * 256, 40, 192, 2)
+    + _forward(64**2, 7 * 12 * 384**2 + 5 * 384**2 + 384 * 256, 1842, 384, 7)
+    + _forward(32**2, 2 * 12 * 768**2 + 5 * 768**2 + 768 * 256, 122, 768, 2)
+)
 ROWS = {
     "train": Row("GPT-2 train step, 2 x 512", "train", (NO_DROPOUT,), _TRAIN),
     "dropout": Row("The same with dropout", "train", ({},), _TRAIN),
@@ -60,6 +67,7 @@ ROWS = {
     "smol-1": Row("SmolLM2 decoding, batch 1", "decode", (SMOL, 1), traffic=_STEPS * _SMOL),
     "smol-8": Row("SmolLM2 decoding, batch 8", "decode", (SMOL, 8), traffic=_STEPS * _SMOL),
     "sam": Row("SAM ViT-B encoder", "encode", (SAM, 1, 1024), _forward(4096, _BASE, 1496, 768, 12)),
+    "sam2": Row("SAM 2.1 tiny encoder", "encode_pyramid", (), _HIERA),
     "siglip": Row(
         "SigLIP base, 8 images",
         "encode",

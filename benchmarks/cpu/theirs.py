@@ -71,6 +71,13 @@ def encode(source: str, batch: int, side: int, compiled: bool) -> Work:
     return torch.no_grad()(lambda: call(pixels).last_hidden_state.numpy())
 
 
+def encode_pyramid(compiled: bool) -> Work:
+    model = _load(transformers.Sam2Model, rows.SAM2, False).vision_encoder
+    call = torch.compile(model) if compiled else model
+    pixels = torch.from_numpy(rows.normal(1, 3, 1024, 1024))
+    return torch.no_grad()(lambda: call(pixels).fpn_hidden_states[-1].numpy())
+
+
 def attend(length: int, compiled: bool) -> Work:
     if compiled:
         raise UnavailableError("it is one fused kernel already")

@@ -10,6 +10,7 @@ from flax import nnx
 
 from jaxshard.images import pair
 from jaxshard.layers.base import Layer, LayerOptions, Normal
+from jaxshard.padding import pad_axis
 
 
 class _Convolution(Layer):
@@ -26,7 +27,11 @@ class _Convolution(Layer):
 
 
 class Conv(_Convolution):
-    """With `patches`, it strides by the kernel and crops the rest; else it keeps the size."""
+    """With `patches`, it strides by the kernel and crops the rest; by default it keeps the size.
+
+    Args:
+        stride, padding: As in PyTorch, in place of `patches`.
+    """
 
     def __init__(
         self,
@@ -35,35 +40,50 @@ class Conv(_Convolution):
         kernel_size: int | Sequence[int],
         *,
         patches: bool = False,
+        stride: int | Sequence[int] = 1,
+        padding: int | Sequence[int] | None = None,
         use_bias: bool = True,
         **options: Unpack[LayerOptions],
     ) -> None:
         super().__init__(**options)
         self.kernel_size = pair(kernel_size)
-        self.patches = patches or self.kernel_size == (1, 1)
+        if patches and (stride != 1 or padding is not None):
+            raise ValueError("patches=True sets the stride and the padding. Leave those out.")
+        self.stride = self.kernel_size if patches else pair(stride)
+        if patches or padding is not None:
+            self.padding = tuple((side, side) for side in pair(padding or 0))
+        else:
+            self.padding = tuple(((side - 1) // 2, side // 2) for side in self.kernel_size)
         shape = (out_channels, in_channels, *self.kernel_size)
         self._build(shape, math.prod(shape[1:]), out_channels, use_bias, options["rngs"])
 
+    def output_size(self, size: Sequence[int]) -> tuple[int, ...]:
+        """The rows and columns that an input's height and width give."""
+        axes = zip(size, self.padding, self.kernel_size, self.stride, strict=True)
+        return tuple((n + sum(padding) - kernel) // step + 1 for n, padding, kernel, step in axes)
+
     def __call__(self, x: jax.Array) -> jax.Array:
+        # One matrix product, which maps and shards like any other. The image is cut into blocks
+        # of one stride, and the kernel, padded to whole blocks, meets shifted copies of those.
         x, weight = self.layout.constrain(x.astype(self.dtype), "batch"), self.read(self.weight)
-        high, wide = self.kernel_size
-        if self.patches:
-            rows, columns = x.shape[1] // high, x.shape[2] // wide
-            cut = x[:, : rows * high, : columns * wide].reshape(
-                len(x), rows, high, columns, wide, -1
-            )
-            return self._finish(jnp.einsum("bhiwjc,ocij->bhwo", cut, weight))
-        # One matrix product over shifted copies, which maps and shards like any other.
-        padded = jnp.pad(
-            x, ((0, 0), ((high - 1) // 2, high // 2), ((wide - 1) // 2, wide // 2), (0, 0))
+        (rows, columns), (high, wide) = self.output_size(x.shape[1:3]), self.stride
+        down, across = (
+            -(-k // step) for k, step in zip(self.kernel_size, self.stride, strict=True)
         )
+        x = jnp.pad(x, ((0, 0), *self.padding, (0, 0)))
+        height, width = (rows + down - 1) * high, (columns + across - 1) * wide
+        x = pad_axis(pad_axis(x[:, :height, :width], 1, height), 2, width)
+        blocks = x.reshape(len(x), height // high, high, width // wide, wide, -1)
+        if down == across == 1 and self.kernel_size == self.stride:
+            return self._finish(jnp.einsum("bhiwjc,ocij->bhwo", blocks, weight))
+        blocks = jax.lax.collapse(blocks.swapaxes(2, 3), 3)
         shifts = [
-            padded[:, i : i + x.shape[1], j : j + x.shape[2]]
-            for i in range(high)
-            for j in range(wide)
+            blocks[:, i : i + rows, j : j + columns] for i in range(down) for j in range(across)
         ]
-        taps = weight.reshape(*weight.shape[:2], -1)
-        return self._finish(jnp.einsum("bhwtc,oct->bhwo", jnp.stack(shifts, 3), taps))
+        weight = pad_axis(pad_axis(weight, 2, down * high), 3, across * wide)
+        taps = weight.reshape(*weight.shape[:2], down, high, across, wide)
+        taps = taps.transpose(2, 4, 3, 5, 1, 0).reshape(len(shifts), -1, len(weight))
+        return self._finish(jnp.einsum("bhwtc,tco->bhwo", jnp.stack(shifts, 3), taps))
 
 
 class ConvTranspose(_Convolution):

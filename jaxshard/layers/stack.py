@@ -75,7 +75,8 @@ class LayerStack(SowsActivations):
         self.microbatches: int | None = None  # None: one, or on a pipeline a good number
         self.strands = 1  # a step sets more, if it knows that rows are independent
         streams = {name: stream() for name, stream in rngs.items()}
-        compiled = [_compiled(builder, self.layout) for builder in builders]
+        distinct = {id(builder): _compiled(builder, self.layout) for builder in builders}
+        compiled = [distinct[id(builder)] for builder in builders]
         self.layers = nnx.List(compiled[k % self.period](streams, k) for k in range(num_layers))
 
     @property

@@ -1,6 +1,6 @@
 """The model families, and what a new one is built from."""
 
-from jaxshard.models import blip2, gpt, instructblip, opt, qwen2, qwen3, sam, siglip, t5  # noqa: F401
+from jaxshard.models import blip2, gpt, instructblip, opt, qwen2, qwen3, sam, sam2, siglip, t5  # noqa: F401
 from jaxshard.models.base import PretrainedModel, SingleStack
 from jaxshard.models.decoder import Decoder
 from jaxshard.models.decoder_heads import CausalLM, SequenceClassifier, TokenClassifier

@@ -46,6 +46,8 @@ class Origin(ShownBriefly):
     files: dict[str, bytes] = dataclasses.field(default_factory=dict)
     name: str | None = None  # the hub id or folder
     folder: Path | None = None  # where its files lay
+    # Tensors that the model only carries: the shape, the type and the bytes of each.
+    carried: dict[str, tuple[tuple[int, ...], Any, bytes]] = dataclasses.field(default_factory=dict)
 
     def __hash__(self) -> int:
         return hash(self.config.model_type)
@@ -59,10 +61,12 @@ class PretrainedModel(Layer):
 
     _shows_its_call = False  # the caller has that result
     model_type: ClassVar[str]
+    other_types: ClassVar[tuple[str, ...]] = ()  # of larger models' configs, which it also takes
     table: ClassVar[WeightTable]
     base_prefix: ClassVar[str] = ""  # what some checkpoints put before the base model's names
     file_prefix: ClassVar[str] = ""  # what saving puts before all names
     unused: ClassVar[tuple[str, ...]] = ()  # globs for stored buffers and other models' parts
+    carried: ClassVar[tuple[str, ...]] = ()  # globs for unread tensors that saving writes again
     sub_config: ClassVar[str | None] = None  # where a composite config keeps this model's
     positional: ClassVar[tuple[str, ...]]  # the arguments of a call that need no name
     float32_parts: ClassVar[tuple[str, ...]] = ()  # globs for what stays float32 under float16
@@ -87,7 +91,7 @@ class PretrainedModel(Layer):
         super().__init__(**options)
         config = getattr(config, self.sub_config or "", config)
         # By its class: older files give a sub-config an empty model_type.
-        if getattr(type(config), "model_type", None) != self.model_type:
+        if getattr(type(config), "model_type", None) not in (self.model_type, *self.other_types):
             raise ValueError(
                 f"{type(self).__name__} needs a transformers config of type {self.model_type!r}, "
                 f"but got {getattr(config, 'model_type', type(config).__name__)!r}. Choose a class "
@@ -247,6 +251,12 @@ class PretrainedModel(Layer):
     def resized(self, name: str, stored: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
         """A position table fitted to an overridden image size; None for any other tensor."""
         return None
+
+    @classmethod
+    def fields_for_image_size(cls, config: Config, size: Any) -> dict[str, Any]:
+        """The config overrides that the option `image_size` stands for."""
+        fields = {"image_size": size}
+        return {"vision_config": fields} if "vision_config" in config.sub_configs else fields
 
     def resize_processor(self, settings: dict[str, Any]) -> None:
         """Fits an image processor's settings to an overridden image size, in place."""

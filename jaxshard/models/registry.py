@@ -42,8 +42,8 @@ def register(
     add_axes(axes or {}, [mesh_axes] if isinstance(mesh_axes, str) else mesh_axes)
     for cls in classes:
         CLASSES.update(dict.fromkeys((cls.__name__, *vars(cls).get("former_names", ())), cls))
-        main = MAIN_CLASSES.get(cls.model_type, cls)
-        MAIN_CLASSES[cls.model_type] = CLASSES[main.__name__]
+        for model_type in (cls.model_type, *cls.other_types):
+            MAIN_CLASSES[model_type] = CLASSES[MAIN_CLASSES.get(model_type, cls).__name__]
 
 
 def check_supported(model_type: Any, architectures: Any) -> None:
@@ -71,7 +71,8 @@ def model_class(config: Config, cls: Any = None) -> ModelClass:
 
 
 def classes_of(model_type: str) -> list[ModelClass]:
-    return [cls for cls in dict.fromkeys(CLASSES.values()) if cls.model_type == model_type]
+    classes = dict.fromkeys(CLASSES.values())
+    return [cls for cls in classes if model_type in (cls.model_type, *cls.other_types)]
 
 
 def families_in(config: Config) -> Iterator[tuple[str | None, Any, ModelClass]]:

@@ -14,7 +14,7 @@ from jaxshard.errors import UnknownOptionError
 from jaxshard.fields import check_types
 from jaxshard.formats.json_files import json_bytes
 from jaxshard.models.base import PretrainedModel
-from jaxshard.models.registry import families_in
+from jaxshard.models.registry import MAIN_CLASSES, families_in
 
 _ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_parameters")
 _NUMBER = int | float
@@ -100,10 +100,9 @@ def _construct(content: Mapping[str, Any]) -> Any:
 
 
 def _overridden(content: Mapping[str, Any], config: Config, overrides: Mapping[str, Any]) -> dict:
-    if "image_size" in overrides and "vision_config" in config.sub_configs:
-        overrides = dict(overrides)
-        size = {"image_size": overrides.pop("image_size")}
-        overrides["vision_config"] = size | overrides.get("vision_config", {})
+    if "image_size" in overrides and (family := MAIN_CLASSES.get(type(config).model_type)):
+        others = {key: value for key, value in overrides.items() if key != "image_size"}
+        overrides = _merged(family.fields_for_image_size(config, overrides["image_size"]), others)
     rotary = hasattr(config, "rope_parameters")
     known = {*config.to_dict(), *config.attribute_map, *_OPTIONAL_KEYS, "num_labels"}
     known |= {"output_attentions", *(_ROPE_KEYS if rotary else ())}
@@ -133,6 +132,12 @@ def _overridden(content: Mapping[str, Any], config: Config, overrides: Mapping[s
             "rope_parameters": rope
         }
     return merged
+
+
+def _merged(fields: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
+    """`fields | later`, part by part."""
+    parts = [key for key in later if all(isinstance(f.get(key), Mapping) for f in (fields, later))]
+    return {**fields, **later} | {key: _merged(fields[key], later[key]) for key in parts}
 
 
 def config_content(config: Config, architecture: str, dtype: Any) -> dict[str, Any]:
@@ -191,8 +196,10 @@ def with_dtype(content: dict[str, Any], dtype: Any) -> dict[str, Any]:
 def with_image_size(files: Mapping[str, bytes], model: PretrainedModel) -> dict[str, bytes]:
     """A checkpoint's other files, with the image processor set to the model's image size."""
     files = dict(files)
-    for name in files.keys() & {"preprocessor_config.json", "processor_config.json"}:
+    for name in [name for name in files if name.endswith("processor_config.json")]:
         content = json.loads(files[name])
-        model.resize_processor(content.get("image_processor", content))
+        for settings in (content, content.get("image_processor"), content.get("video_processor")):
+            if isinstance(settings, dict):
+                model.resize_processor(settings)
         files[name] = json_bytes(content)
     return files

@@ -15,6 +15,7 @@ from jaxshard.layers.precision import float_type
 from jaxshard.models.registry import architecture_of
 from jaxshard.paths import local_path
 from jaxshard.training.lora import merge_lora
+from jaxshard.weights.carried import tensors_to_save
 from jaxshard.weights.configs import (
     build_config,
     config_content,
@@ -28,7 +29,6 @@ from jaxshard.weights.folders import MODEL, check_target, write_folder
 from jaxshard.weights.generation_settings import with_generation_settings
 from jaxshard.weights.load import abstract_model, from_pretrained
 from jaxshard.weights.matching import match_tensors, without_ignored
-from jaxshard.weights.parameters import stored_tensors
 from jaxshard.weights.save import files_for
 from jaxshard.weights.source import CONFIG, Source
 
@@ -104,6 +104,5 @@ def _merged(
     """An adapter is added into its base model, which takes the whole model in memory."""
     model = from_pretrained(found, ignore_tensors=ignore, **overrides)
     merge_lora(model)
-    tensors = {model.file_prefix + name: t for name, t in stored_tensors(model).items()}
     content = config_content(model.config, architecture_of(model), model.param_dtype)
-    return content, exported_tensors(model.config, tensors)
+    return content, exported_tensors(model.config, tensors_to_save(model))

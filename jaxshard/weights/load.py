@@ -23,10 +23,11 @@ from jaxshard.parallel.layout import Layout, MeshLike, Rules
 from jaxshard.text import some
 from jaxshard.trees import named_variables
 from jaxshard.weights.adapters import adapter_tensors, fit_vocabulary, for_adapter, load_lora
+from jaxshard.weights.carried import carry
 from jaxshard.weights.configs import build_config, settle, with_image_size
 from jaxshard.weights.generation_settings import restore_generation_settings
 from jaxshard.weights.hub import HUB_OPTIONS
-from jaxshard.weights.matching import match_tensors, stored_dtype
+from jaxshard.weights.matching import match_tensors, stored_dtype, without_ignored
 from jaxshard.weights.parameters import load_all, state_dict, stored_parameters
 from jaxshard.weights.quantising import empty_stacks, load_quantised
 from jaxshard.weights.source import Source
@@ -129,6 +130,8 @@ def from_pretrained(
     _initialise_rest(model, build, nnx.Rngs(0) if rngs is None else rngs)
     model.origin.files, model.origin.name = dict(found.files), found.name
     model.origin.folder = found.folder and found.folder.absolute()
+    if model.carried:
+        carry(model, without_ignored(found.tensors, ignore_tensors))
     if resized:
         model.origin.files = with_image_size(found.files, model)
     restore_generation_settings(model, found.config, more)

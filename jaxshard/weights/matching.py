@@ -44,12 +44,13 @@ def match_tensors(
     shapes = {p.name: p.stored_shape for p in stored_parameters(model)}
     ours = {bare(name): name for name in shapes} | model.tied_names()
     other_heads = tuple(head for head in _OTHER_HEADS if not fnmatch.filter(ours, head))
+    passed_over = model.unused + model.carried + other_heads
     found: dict[str, Tensor] = {}
     stored_as: dict[str, str] = {}
     unknown, vocabulary = [], getattr(model.config, "vocab_size", None)
     for name, tensor in kept.items():
         if (own := ours.get(bare(name))) is None:
-            if not any(fnmatch.fnmatchcase(bare(name), p) for p in model.unused + other_heads):
+            if not any(fnmatch.fnmatchcase(bare(name), glob) for glob in passed_over):
                 unknown.append(name)
             continue
         if relabelled and tensor.shape != shapes[own] and own.startswith(("score.", "classifier.")):

@@ -20,11 +20,11 @@ from jaxshard.models.registry import architecture_of
 from jaxshard.paths import local_path
 from jaxshard.training.lora import adapted
 from jaxshard.weights import staging
+from jaxshard.weights.carried import tensors_to_save
 from jaxshard.weights.configs import config_content, exported_tensors
 from jaxshard.weights.folders import MODEL, is_same, write_folder
 from jaxshard.weights.generation_settings import generation_files, has_new_settings, with_end_token
 from jaxshard.weights.matching import stored_dtype
-from jaxshard.weights.parameters import stored_tensors
 from jaxshard.weights.source import (
     COMPANIONS,
     CONFIG,
@@ -73,10 +73,7 @@ def save_pretrained(
         )
     target, max_bytes = local_path(folder), safetensors_format.shard_bytes(max_shard_size)
     dtype = None if dtype is None else float_type(dtype)
-    tensors = {
-        model.file_prefix + name: t for name, t in cast(stored_tensors(model), dtype).items()
-    }
-    tensors = exported_tensors(model.config, tensors)
+    tensors = exported_tensors(model.config, cast(tensors_to_save(model), dtype))
     stored = stored_dtype(tensors, model.float32_parts)
     config = with_end_token(config_content(model.config, architecture_of(model), stored), model)
 

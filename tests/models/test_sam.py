@@ -13,6 +13,7 @@ import jaxshard as js
 from jaxshard.models.sam import post_process_masks
 from jaxshard.models.sam.grid_attention import offset_vectors
 from tests.support import assert_close, loss_and_grads, mesh_of, oracle, shard_shapes
+from tests.support.sam import assert_same_masks, pytorch_loss
 from tests.support.vision import pixels
 
 pytestmark = pytest.mark.oracle
@@ -28,20 +29,6 @@ MASKS = {"input_masks": _random.normal(size=(4, 1, 20, 20))}
 TRUE_MASKS = _random.integers(0, 2, (4, 2, 20, 20))
 
 
-def pytorch_loss(output):
-    """The paper's: focal and dice at 20 to 1 on the best mask, and the scores' squared error."""
-    import torch
-
-    logits, true = output.pred_masks.flatten(3), torch.tensor(TRUE_MASKS).flatten(2)[:, :, None]
-    p = logits.sigmoid()
-    right = torch.where(true == 1, p, 1 - p)
-    log_right = torch.nn.functional.logsigmoid(logits * (2 * true - 1))
-    focal = -(torch.where(true == 1, 0.25, 0.75) * (1 - right) ** 2 * log_right).mean(-1)
-    dice = 1 - (2 * (p * true).sum(-1) + 1) / (p.sum(-1) + true.sum(-1) + 1)
-    iou = ((logits > 0) & (true == 1)).sum(-1) / ((logits > 0) | (true == 1)).sum(-1)
-    return (20 * focal + dice).min(-1).values.mean() + (output.iou_scores - iou).square().mean()
-
-
 @pytest.mark.parametrize(
     ("mesh", "prompts", "microbatches"),
     [("fsdp=2,tensor=2", POINTS | BOXES | MASKS, 1), ("pipeline=2", BOXES, 2)],
@@ -53,7 +40,7 @@ def test_loss_and_every_gradient(mesh, prompts, microbatches):
         js.from_pretrained(folder, mesh=mesh_of(mesh)),
         {"pixel_values": pixels(4, 20), **prompts},
     )
-    loss, grads = oracle.loss_and_grads(theirs, batch, pytorch_loss)
+    loss, grads = oracle.loss_and_grads(theirs, batch, functools.partial(pytorch_loss, TRUE_MASKS))
     del grads["shared_image_embedding.positional_embedding"]  # not trained here
     found = loss_and_grads(model, batch | {"labels": TRUE_MASKS}, microbatches=microbatches)
     oracle.assert_same_gradients(found, (loss, grads))
@@ -158,13 +145,6 @@ def real_cases():
         expected = (oracle.numpy(output.pred_masks), oracle.numpy(output.iou_scores))
         cases.append((processor(data.coffee(), **prompts, return_tensors="np"), expected, masks))
     return cases
-
-
-def assert_same_masks(found, expected):
-    assert found.shape == expected.shape
-    least = ((found & expected).sum((-1, -2)) / (found | expected).sum((-1, -2))).min()
-    print(f"least IoU {least:.5f}")
-    assert least >= 0.999
 
 
 def test_real_weights(optimised):

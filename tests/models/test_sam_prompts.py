@@ -70,6 +70,9 @@ def test_the_processor_output_with_labels_trains_all_but_the_fourier_matrix(mode
     assert len(jax.tree.leaves(grads)) == len(jax.tree.leaves(nnx.state(model, nnx.Param)))
     assert "fourier" not in grads["prompt_encoder"]
     assert "shared_image_embedding.positional_embedding" in js.state_dict(model)
+    ours = sam.prepare_inputs(model, PHOTOGRAPH, points=[[(9, 9)]], true_masks=[true])
+    for name, theirs in {**batch, "labels": batch["labels"] > 0}.items():
+        np.testing.assert_allclose(ours[name].ravel(), theirs.ravel(), atol=1e-5, err_msg=name)
     masks = sam.post_process_masks(
         model(**batch).pred_masks, batch["original_sizes"], batch["reshaped_input_sizes"]
     )

@@ -1,5 +1,7 @@
 """What the compiler makes of the library for H100s. Nothing here runs."""
 
+import re
+
 import jax
 import pytest
 import transformers
@@ -176,6 +178,17 @@ def test_sam_huge_never_builds_its_attention_matrix():
     flash, reference = memory("auto"), memory("reference")
     report(flash=flash, reference=reference)
     assert flash <= reference / 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("card", ["sm_89", "sm_90"])
+def test_sam_2_never_builds_its_attention_matrix(card):
+    hiera = {"blocks_per_stage": [1, 1, 2, 1], "global_attention_blocks": [3]}
+    model = h100.model(transformers.Sam2VisionConfig(backbone_config=hiera), h100.mesh(card))
+    pixels = h100.array(model.mesh, (1, 3, 1024, 1024), "float32")
+    text = h100.compiled(lambda m, x: m(x).fpn_hidden_states, model, pixels).as_text()
+    assert len(re.findall(r"custom-call\(.*flash_forward", text)) == 5
+    assert "4096,4096]" not in text
 
 
 def test_the_factored_bias_has_a_gradient_kernel():

@@ -15,6 +15,7 @@ such as "vision_config.hidden_act". For each family:
 import copy
 import dataclasses
 import fnmatch
+import functools
 import json
 import sys
 from collections.abc import Mapping, Sequence
@@ -110,8 +111,8 @@ class Audit:
     def fields_read(self):
         """What the config classes declare, and whatever else a step of training looks up."""
         config, seen = self._config(self.fields), set()
-        parts = {f"{name}.": getattr(config, name) for name in config.sub_configs} | {"": config}
-        prefixes = {type(part): prefix for prefix, part in parts.items()}
+        prefixes = dict(_prefixes(config, ""))
+        parts = {name for prefix in prefixes.values() for name in prefix.split(".")}
         look_up = transformers.PreTrainedConfig.__getattribute__
 
         def spy(part, name):
@@ -125,15 +126,15 @@ class Audit:
         return {
             prefixes[kind] + kind.attribute_map.get(name, name)
             for kind, name in declared | {pair for pair in seen if _is_field(*pair)}
-            if name not in config.sub_configs
+            if name not in parts
         }
 
     def _content(self, fields):
         kind = getattr(transformers, self.architecture).config_class
         content = {"model_type": kind.model_type, "architectures": [self.architecture]}
         for name, value in copy.deepcopy(fields).items():
-            part, _, key = name.rpartition(".")
-            (content.setdefault(part, {}) if part else content)[key] = value
+            *parts, key = name.split(".")
+            functools.reduce(lambda at, part: at.setdefault(part, {}), parts, content)[key] = value
         return content
 
     def _config(self, fields):
@@ -178,6 +179,13 @@ def unlisted(audits):
         listed += [*audit.honoured, *audit.inert, *audit.dropout, *audit.refused, *audit.elsewhere]
     read = {name for audit in audits for name in audit.fields_read()}
     return {name for name in read if not any(fnmatch.fnmatch(name, each) for each in listed)}
+
+
+def _prefixes(config, prefix):
+    """The class of a config and of each part in it, with the start of its fields' names."""
+    yield type(config), prefix
+    for name in config.sub_configs:
+        yield from _prefixes(getattr(config, name), f"{prefix}{name}.")
 
 
 def _own_fields(kind):

@@ -18,10 +18,36 @@ _SAM_DECODER = {
     "num_attention_heads": 2,
     "iou_head_hidden_dim": 8,
 }
+# Grids of 16, 8, 4 and 2. Windows of 6 and 3 do not fill theirs, and the first stage has one head.
+HIERA = {"hidden_size": 8, "embed_dim_per_stage": [8, 12, 16, 24], "blocks_per_stage": [1, 1, 3, 1]}
+HIERA |= {"num_attention_heads_per_stage": [1, 3, 2, 2], "window_size_per_stage": [4, 6, 6, 3]}
+HIERA |= {"global_attention_blocks": [4], "mlp_ratio": 1.5, "model_type": "sam2_hiera_det_model"}
+HIERA |= {"window_positional_embedding_background_size": [3, 5]}
+_SAM2_VISION = {"backbone_channel_list": [24, 16, 12, 8], "fpn_hidden_size": 32}
+_SAM2_VISION |= {"backbone_feature_sizes": [[16, 16], [8, 8], [4, 4]]}
+_SAM2_VIDEO = {"image_size": 64, "memory_attention_rope_feat_sizes": [4, 4]}
+_SAM2_VIDEO |= {"memory_attention_num_layers": 1, "memory_attention_feed_forward_hidden_size": 8}
+_SAM2_VIDEO |= {"memory_fuser_num_layers": 1, "memory_fuser_intermediate_dim": 8}
+_SAM2_VIDEO |= {"memory_encoder_output_channels": 8, "mask_downsampler_embed_dim": 32}
+_SAM2_VIDEO |= {"memory_attention_hidden_size": 32, "memory_encoder_hidden_size": 32}
+_SAM2_VIDEO |= {"memory_fuser_embed_dim": 32}
+
+
+def _sam2_config(architecture, hiera, **more):
+    vision = _SAM2_VISION | {"backbone_config": HIERA | hiera}
+    if architecture == "Sam2VisionModel":
+        return transformers.Sam2VisionConfig(**vision | more)
+    more |= {"vision_config": vision, "mask_decoder_config": _SAM_DECODER}
+    more["prompt_encoder_config"] = {"hidden_size": 32, "image_size": 64}
+    if architecture == "Sam2VideoModel":
+        return transformers.Sam2VideoConfig(**_SAM2_VIDEO, **more)
+    return transformers.Sam2Config(**more)
 
 
 def vision_config(architecture, vision=None, **more):
     more["architectures"], vision = [architecture], vision or {}
+    if architecture.startswith("Sam2"):
+        return _sam2_config(architecture, vision, **more)
     if architecture == "SamVisionModel":
         return transformers.SamVisionConfig(**_SAM_VISION | vision, **more)
     if architecture == "SamModel":

@@ -2,6 +2,7 @@
 
 from jaxshard.models.registry import register
 from jaxshard.models.sam.encoder import SamVisionLayer, SamVisionModel
+from jaxshard.models.sam.inputs import prepare_inputs
 from jaxshard.models.sam.losses import dice_loss, focal_loss, iou_loss
 from jaxshard.models.sam.masks import post_process_masks
 from jaxshard.models.sam.model import SamModel
@@ -18,6 +19,7 @@ __all__ = [
     "iou_loss",
     "pad_prompts",
     "post_process_masks",
+    "prepare_inputs",
 ]
 
 register(SamModel, SamVisionModel)

@@ -141,7 +141,8 @@ class SamVisionModel(SingleStack):
         )
 
     def resize_processor(self, settings: dict[str, Any]) -> None:
-        settings |= processor_sizes(self.config.image_size, self.config.patch_size)
+        if "image_processor" not in settings:  # else that part holds them
+            settings |= processor_sizes(self.config.image_size, self.config.patch_size)
 
     def resized(self, name: str, stored: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
         if name.endswith("pos_embed"):

@@ -12,6 +12,7 @@ from jaxshard.attention import FactoredBias
 from jaxshard.images import resize_matrix
 from jaxshard.layers import Attention, dropout
 from jaxshard.layers.products import traits
+from jaxshard.models.sam.windows import cut_windows, join_windows
 
 
 def offset_vectors(table: jax.Array, queries: int, keys: int) -> jax.Array:
@@ -94,27 +95,14 @@ class GridAttention(Attention):
         return FactoredBias(*(jax.lax.collapse(factor, 2, 4) for factor in factors))
 
     def _cut(self, hidden: Hidden, grid: tuple[int, int], window: tuple[int, int]) -> jax.Array:
-        """`[batch * windows, tokens, hidden]`. The zeros in the edge windows are attended to."""
         if grid == window:
             return hidden
-        batch, _, width = hidden.shape
-        image = self.layout.constrain(hidden, "batch").reshape(batch, *grid, width)
-        image = jnp.pad(
-            image, ((0, 0), (0, -grid[0] % window[0]), (0, -grid[1] % window[1]), (0, 0))
-        )
-        cut = image.reshape(batch, -1, window[0], image.shape[2] // window[1], window[1], width)
-        return self.layout.constrain(
-            cut.swapaxes(2, 3).reshape(-1, window[0] * window[1], width), "batch"
-        )
+        image = self.layout.constrain(hidden, "batch").reshape(len(hidden), *grid, -1)
+        return cut_windows(image, window, self.layout)
 
     def _join(
         self, windows: jax.Array, grid: tuple[int, int], window: tuple[int, int]
     ) -> jax.Array:
         if grid == window:
             return windows
-        down, across, width = -(-grid[0] // window[0]), -(-grid[1] // window[1]), windows.shape[2]
-        cut = self.layout.constrain(windows, "batch").reshape(-1, down, across, *window, width)
-        image = cut.swapaxes(2, 3).reshape(-1, down * window[0], across * window[1], width)
-        return self.layout.constrain(
-            jax.lax.collapse(image[:, : grid[0], : grid[1]], 1, 3), "batch"
-        )
+        return jax.lax.collapse(join_windows(windows, grid, window, self.layout), 1, 3)

@@ -1,5 +1,6 @@
 """SAM's mask decoder: a prompt's tokens and the image attend to each other in turn."""
 
+from collections.abc import Callable
 from typing import Any, Unpack
 
 import jax
@@ -13,7 +14,7 @@ from jaxshard.layers.mlp import ACTIVATIONS
 from jaxshard.models.sam.encoder import CHANNEL_NORM_EPSILON
 
 _BLOCK_NARROWING = 2  # the config's attention_downsample_rate reaches only the last attention
-_LAST_NORM_EPSILON = 1e-5
+NORM_EPSILON = 1e-5  # PyTorch's default, for the norms that transformers gives no other
 
 
 def _attention(
@@ -30,16 +31,24 @@ class TwoWayBlock(nnx.Module):
     """Four post-norm steps: among the tokens, tokens to image, an MLP, and image to tokens."""
 
     def __init__(
-        self, config: Config, first: bool, attention: str, **options: Unpack[LayerOptions]
+        self,
+        config: Config,
+        first: bool,
+        attention: str,
+        *,
+        narrowing: int,
+        norm_epsilon: float,
+        make_mlp: Callable[[], Any],
+        **options: Unpack[LayerOptions],
     ) -> None:
         def norm() -> LayerNorm:
-            return LayerNorm(config.hidden_size, epsilon=config.layer_norm_eps, **options)
+            return LayerNorm(config.hidden_size, epsilon=norm_epsilon, **options)
 
         self.first = first
         self.among_tokens = _attention(config, 1, attention, options)
-        self.to_image = _attention(config, _BLOCK_NARROWING, attention, options)
-        self.mlp = MLP(config.hidden_size, config.mlp_dim, activation=config.hidden_act, **options)
-        self.to_tokens = _attention(config, _BLOCK_NARROWING, attention, options)
+        self.to_image = _attention(config, narrowing, attention, options)
+        self.mlp = make_mlp()
+        self.to_tokens = _attention(config, narrowing, attention, options)
         self.among_tokens_norm, self.to_image_norm = norm(), norm()
         self.mlp_norm, self.to_tokens_norm = norm(), norm()
 
@@ -95,12 +104,12 @@ class MaskDecoder(Layer):
         )
         self.blocks = nnx.List(
             [
-                TwoWayBlock(config, i == 0, attention, **options)
+                self._build_block(config, i == 0, attention, options)
                 for i in range(config.num_hidden_layers)
             ]
         )
         self.to_image = _attention(config, config.attention_downsample_rate, attention, options)
-        self.to_image_norm = LayerNorm(width, epsilon=_LAST_NORM_EPSILON, **options)
+        self.to_image_norm = LayerNorm(width, epsilon=NORM_EPSILON, **options)
         self.double = ConvTranspose(width, width // 4, 2, **options)
         self.double_norm = LayerNorm(width // 4, epsilon=CHANNEL_NORM_EPSILON, **options)
         self.quadruple = ConvTranspose(width // 4, width // 8, 2, **options)
@@ -111,24 +120,43 @@ class MaskDecoder(Layer):
             width, config.iou_head_hidden_dim, masks, config.iou_head_depth, **options
         )
 
+    def _build_block(
+        self, config: Config, first: bool, attention: str, options: LayerOptions
+    ) -> TwoWayBlock:
+        width, activation = config.hidden_size, config.hidden_act
+        return TwoWayBlock(
+            config,
+            first,
+            attention,
+            narrowing=_BLOCK_NARROWING,
+            norm_epsilon=config.layer_norm_eps,
+            make_mlp=lambda: MLP(width, config.mlp_dim, activation=activation, **options),
+            **options,
+        )
+
+    def _token_tables(self) -> list[Embedding]:
+        return [self.score_token, self.mask_tokens]
+
     def __call__(
         self,
-        image: jax.Array,
+        levels: list[jax.Array],
         positions: jax.Array,
         prompt: jax.Array,
         real: jax.Array,
         similarity: Any,
         target: Any,
-    ) -> tuple[jax.Array, jax.Array, list[jax.Array]]:
-        """All masks' logits and scores, and each block's update to the image, a row a prompt.
+        *,
+        multimask: bool,
+    ) -> tuple[dict[str, jax.Array], list[jax.Array]]:
+        """The predictions by name, and each block's update to the image, a row a prompt.
 
         Args:
-            image: `[prompts, rows, columns, hidden]`.
+            levels: `[prompts, rows, columns, channels]` features. The last is the image that the
+                tokens attend to; any before it are finer, and join it as it is enlarged.
             prompt, real: The `[prompts, tokens, hidden]` tokens, and which are no padding.
         """
-        learned = jnp.concatenate(
-            [self.read(t.embedding) for t in (self.score_token, self.mask_tokens)]
-        )
+        *finer, image = levels
+        learned = jnp.concatenate([self.read(table.embedding) for table in self._token_tables()])
         prompt = jnp.concatenate(
             [jnp.broadcast_to(learned, (len(prompt), *learned.shape)), prompt], 1
         )
@@ -143,7 +171,25 @@ class MaskDecoder(Layer):
             updates.append(update)
         tokens += self.to_image(tokens + prompt, keys=image + positions, values=image)
         tokens = self.layout.constrain(self.to_image_norm(tokens), "batch")
-        gelu, image = ACTIVATIONS["gelu"], self.layout.constrain(image, "batch").reshape(grid_shape)
-        pixels = gelu(self.quadruple(gelu(self.double_norm(self.double(image)))))
+        image = self.layout.constrain(image, "batch").reshape(grid_shape)
+        return self._predict(tokens, [*finer, image], multimask), updates
+
+    def _predict(
+        self, tokens: jax.Array, levels: list[jax.Array], multimask: bool
+    ) -> dict[str, jax.Array]:
+        return self._chosen(*self._masks_and_scores(tokens, levels), multimask)
+
+    def _masks_and_scores(
+        self, tokens: jax.Array, levels: list[jax.Array]
+    ) -> tuple[jax.Array, jax.Array]:
+        """All of them, from tokens that begin with the score's and the masks'."""
+        (*finer, image), gelu = levels, ACTIVATIONS["gelu"]
+        doubled = sum(finer[1:], self.double(image))
+        pixels = gelu(sum(finer[:1], self.quadruple(gelu(self.double_norm(doubled)))))
         filters = jnp.stack([head(tokens[:, 1 + i]) for i, head in enumerate(self.mask_heads)], 1)
-        return jnp.einsum("pmc,phwc->pmhw", filters, pixels), self.score_head(tokens[:, 0]), updates
+        return jnp.einsum("pmc,phwc->pmhw", filters, pixels), self.score_head(tokens[:, 0])
+
+    @staticmethod
+    def _chosen(masks: jax.Array, scores: jax.Array, multimask: bool) -> dict[str, jax.Array]:
+        chosen = slice(1, None) if multimask else slice(1)
+        return {"pred_masks": masks[:, chosen], "iou_scores": scores[:, chosen]}

@@ -21,21 +21,25 @@ def post_process_masks(
 
     Args:
         original_sizes, reshaped_input_sizes: Each image's (height, width), from the processor.
+            For SAM 2, which pads nothing, the second is None.
         binarize: If false, gives logits.
         pad_size: The model's image size. By default the longer side of the reshaped input, which
             is what the processor makes it.
     """
-    sizes = (np.asarray(original_sizes), np.asarray(reshaped_input_sizes))
-    if any(size.shape != (len(pred_masks), 2) for size in sizes):
+    sizes = [
+        np.asarray(each) for each in (original_sizes, reshaped_input_sizes) if each is not None
+    ]
+    if original_sizes is None or any(size.shape != (len(pred_masks), 2) for size in sizes):
         raise ValueError(
             f"pred_masks is for {len(pred_masks)} images, so both sizes must be "
-            f"[{len(pred_masks)}, 2], but they are {sizes[0].shape} and {sizes[1].shape}."
+            f"[{len(pred_masks)}, 2], but they are {' and '.join(str(s.shape) for s in sizes)}."
         )
     if pad_size is not None and not isinstance(pad_size, int | Sequence):
         pad_size = (pad_size["height"], pad_size["width"])
     results = []
-    for logits, original, reshaped in zip(pred_masks, *sizes, strict=True):
-        full = upscale(logits, original, reshaped, pair(pad_size or max(reshaped)))
+    for logits, original, *reshaped in zip(pred_masks, *sizes, strict=True):
+        padding = (reshaped[0], pair(pad_size or max(reshaped[0]))) if reshaped else (None, None)
+        full = upscale(logits, original, *padding)
         results.append(full > mask_threshold if binarize else full)
     return results
 
@@ -45,9 +49,14 @@ def _axis_matrix(low: int, padded: int, kept: int, final: int) -> np.ndarray:
     return resize_matrix(kept, final, "linear") @ resize_matrix(low, padded, "linear")[:kept]
 
 
-def upscale(logits: Any, original: Any, reshaped: Any, padded: tuple[int, int]) -> np.ndarray:
-    """Resizes to the padded input, drops the padding and resizes to the original, in one go."""
+def upscale(logits: Any, original: Any, reshaped: Any, padded: Any) -> np.ndarray:
+    """Resizes to the padded input, drops the padding and resizes to the original, in one go.
+
+    With no `reshaped` size, it resizes straight to the original.
+    """
     logits = np.asarray(logits, np.float32)
+    if reshaped is None:
+        reshaped = padded = logits.shape[-2:]
     down, across = map(_axis_matrix, logits.shape[-2:], padded, reshaped, original)
     return down @ logits @ across.T
 

@@ -4,11 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxshard.images import pair
+from jaxshard.models.sam.inputs import preprocessing_of, scaled
 from jaxshard.models.sam.masks import bounding_box, stability, suppress_overlaps, upscale
-from jaxshard.models.sam.model import SamModel
-from jaxshard.models.sam.preprocessing import Preprocessing
 from jaxshard.models.sam.prompts import PADDING, pad_prompts
+from jaxshard.models.sam.segmenter import Segmenter
 from jaxshard.trees import eval_view
 
 _POINT_BUCKET = 16  # points are padded to a multiple of this, so that a click compiles nothing
@@ -33,19 +32,15 @@ class Segment(NamedTuple):
 
 
 class SamPredictor:
-    """Encodes an image once, then answers prompts. It uses the model's weights in eval mode.
+    """Encodes an image once, then answers prompts, with a `SamModel` or a `Sam2Model` in eval mode.
 
     An image is a path, a PIL image, or a `[height, width]` or `[height, width, channels]` array.
     `value_range` is as in `set_image`.
     """
 
-    def __init__(self, model: SamModel, image: Any = None, *, value_range: Any = None) -> None:
-        if not isinstance(model, SamModel):
-            raise TypeError(f"SamPredictor needs a SamModel, not a {type(model).__name__}.")
-        self.model = eval_view(model)
-        self.side = pair(model.config.vision_config.image_size)[0]
-        channels = model.config.vision_config.num_channels
-        self._preprocess = Preprocessing.from_files(model.origin.files, self.side, channels)
+    def __init__(self, model: Segmenter, image: Any = None, *, value_range: Any = None) -> None:
+        self._preprocess = preprocessing_of(model, "SamPredictor")
+        self.model, self.side = eval_view(model), self._preprocess.side
         self.image_embeddings: Any = None
         if image is not None:
             self.set_image(image, value_range=value_range)
@@ -184,9 +179,7 @@ class SamPredictor:
             raise ValueError(f"The box {box} is empty. Give (left, top, right, bottom), in pixels.")
 
     def _decode(self, prompt: dict[str, Any], multimask: bool) -> tuple[np.ndarray, np.ndarray]:
-        scale = (np.array(self._reshaped) / self._original)[::-1]
-        for name in prompt.keys() & {"input_points", "input_boxes"}:
-            prompt[name] = prompt[name] * np.resize(scale, prompt[name].shape[-1])
+        prompt = scaled(prompt, self._original, self._reshaped)
         output = self.model(
             image_embeddings=self.image_embeddings, multimask_output=multimask, **prompt
         )
@@ -195,7 +188,8 @@ class SamPredictor:
         )[0]
 
     def _upscale(self, logits: np.ndarray) -> np.ndarray:
-        return upscale(logits, self._original, self._reshaped, (self.side, self.side))
+        reshaped = None if self._preprocess.stretches else self._reshaped
+        return upscale(logits, self._original, reshaped, (self.side, self.side))
 
 
 def _for_each(boxes: Any, entries: Any, name: str) -> Any:

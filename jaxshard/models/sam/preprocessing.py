@@ -3,13 +3,14 @@
 import dataclasses
 import json
 import warnings
-from collections.abc import Mapping
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from PIL import Image
 
 from jaxshard.fields import check_types
+from jaxshard.images import resize_bytes
 from jaxshard.pictures import as_picture
 
 _Size = int | list[int] | dict[str, int | None]
@@ -30,8 +31,16 @@ _TYPES = dict.fromkeys(_SWITCHES, bool | None) | {
     "image_mean": _Channels | None,
     "image_std": _Channels | None,
     "input_data_format": str | None,
+    "target_size": int | None,
 }
-_DEFAULTS = dict.fromkeys(("do_resize", "do_rescale", "do_normalize", "do_pad"), True) | {
+_Require = Callable[[Any, str, str], None]  # what must hold, the setting, and what that must be
+_FILTERS = {  # those of Pillow's that torchvision has
+    Image.Resampling.NEAREST: "nearest",
+    Image.Resampling.LANCZOS: "lanczos",
+    Image.Resampling.BILINEAR: "linear",
+    Image.Resampling.BICUBIC: "cubic",
+}
+_DEFAULTS = dict.fromkeys(("do_resize", "do_rescale", "do_normalize"), True) | {
     "rescale_factor": 1 / 255,
     "image_mean": [0.485, 0.456, 0.406],
     "image_std": [0.229, 0.224, 0.225],
@@ -46,8 +55,12 @@ class Prepared(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Preprocessing:
-    """A processor's settings, checked against a model's square input."""
+    """A processor's settings, checked against a model's square input.
 
+    SAM's scales the longer edge with Pillow, and pads the shorter.
+    """
+
+    stretches: ClassVar[bool] = False
     where: str  # the file, for messages
     side: int
     channels: int
@@ -98,26 +111,13 @@ class Preprocessing:
         if settings["do_normalize"]:
             mean, std = by_channel("image_mean"), by_channel("image_std")
             require(std.all(), "image_std", "without a zero")
-        edge = None
-        if settings["do_resize"]:
-            size = stored.get("size", {"longest_edge": side})
-            given = {k for k in size if size[k] is not None} if isinstance(size, dict) else None
-            is_edge = given == {"longest_edge"} and size["longest_edge"] > 0
-            require(is_edge, "size", f"like {{'longest_edge': {side}}}")
-            edge = size["longest_edge"]
-        padded = stored.get("pad_size") if settings["do_pad"] else None
-        if isinstance(padded, dict):
-            padded = [padded.get("height") or 0, padded.get("width") or 0]
-        sides = np.ravel(side if padded is None else padded)
-        require(len(sides) in (1, 2) and sides.min() > 0, "pad_size", "a height and a width")
-        if (edge or 0) > side or (sides != side).any():
-            key = "pad_size" if (sides != side).any() else "size"
+        edge, pads, stale = cls._fitting(settings, side, require)
+        if stale:
             warnings.warn(
-                f"{where} has {key} = {stored[key]!r}, but the model's image_size is {side}. "
+                f"{where} has {stale} = {stored[stale]!r}, but the model's image_size is {side}. "
                 "Images are fitted to the model.",
-                stacklevel=3,
+                stacklevel=4,
             )
-            edge = edge and min(side, max(1, round(edge * side / int(sides.max()))))
         return cls(
             where=where,
             side=side,
@@ -127,9 +127,28 @@ class Preprocessing:
             factor=factor,
             mean=mean,
             std=std,
-            pads=bool(settings["do_pad"]),
+            pads=pads,
             channels_first=order == "channels_first",
         )
+
+    @staticmethod
+    def _fitting(
+        settings: dict[str, Any], side: int, require: _Require
+    ) -> tuple[int | None, bool, str | None]:
+        """The longest edge, whether to pad, and any setting that was meant for another model."""
+        edge, pads = None, bool(settings.get("do_pad", True))
+        if settings["do_resize"]:
+            size = settings.get("size", {"longest_edge": side})
+            is_edge = _given(size) == {"longest_edge"} and size["longest_edge"] > 0
+            require(is_edge, "size", f"like {{'longest_edge': {side}}}")
+            edge = size["longest_edge"]
+        padded = settings.get("pad_size") if pads else None
+        sides = _sides(side if padded is None else padded)
+        require(len(sides) in (1, 2) and sides.min() > 0, "pad_size", "a height and a width")
+        if (edge or 0) <= side and (sides == side).all():
+            return edge, pads, None
+        edge = edge and min(side, max(1, round(edge * side / int(sides.max()))))
+        return edge, pads, "pad_size" if (sides != side).any() else "size"
 
     def reshaped(self, height: int, width: int) -> tuple[int, int]:
         """The size of an image once it is resized, and before it is padded."""
@@ -156,10 +175,73 @@ class Preprocessing:
                 factor, value_range = 1 / 255, (0, 1) if value_range is None else value_range
         picture = as_picture(image, value_range).convert("RGB" if self.channels == 3 else "L")
         height, width = self.reshaped(picture.height, picture.width)
-        values = np.atleast_3d(np.asarray(picture.resize((width, height), self.resample)))
+        values = self._resized(picture, height, width)
         pixels = np.zeros((self.side, self.side, self.channels), np.float32)
         pixels[:height, :width] = (values * float(factor or 1) - self.mean) / self.std
         return Prepared(pixels.transpose(2, 0, 1), (picture.height, picture.width), (height, width))
+
+    def true_mask(self, mask: Any, side: int) -> np.ndarray:
+        """A mask over the image, as it lies over logits of `side` squared."""
+        picture = Image.fromarray((np.asarray(mask) > 0).astype(np.uint8))
+        shown = max(self.reshaped(picture.height, picture.width))
+        edge = max(1, round(shown * side / self.side))
+        small = dataclasses.replace(
+            self, side=side, longest_edge=edge, resample=Image.Resampling.NEAREST, pads=True
+        )
+        height, width = small.reshaped(picture.height, picture.width)
+        values = small._resized(picture, height, width)[..., 0]
+        return np.pad(values, ((0, side - height), (0, side - width)))
+
+    def _resized(self, picture: Image.Image, height: int, width: int) -> np.ndarray:
+        return np.atleast_3d(np.asarray(picture.resize((width, height), self.resample)))
+
+
+class Stretching(Preprocessing):
+    """SAM 2's processor stretches the image over the whole square, with torchvision."""
+
+    stretches = True
+
+    @staticmethod
+    def _fitting(
+        settings: dict[str, Any], side: int, require: _Require
+    ) -> tuple[int | None, bool, str | None]:
+        require(not settings.get("do_pad"), "do_pad", "false for masks to align")
+        require(settings.get("resample") in (None, *_FILTERS), "resample", "0 to 3")
+        size = settings.get("size", side)
+        sides = _sides(size)
+        is_square = len(sides) in (1, 2) and sides.min() == sides.max() > 0
+        is_square &= not isinstance(size, int) or settings.get("default_to_square") is not False
+        require(is_square, "size", f"like {{'height': {side}, 'width': {side}}}")
+        target = settings.get("target_size")
+        require(
+            target in (None, sides[0]), "target_size", f"the size, {sides[0]}, for prompts to align"
+        )
+        if not settings["do_resize"]:
+            return None, False, None
+        return side, False, None if sides[0] == side else "size"
+
+    def reshaped(self, height: int, width: int) -> tuple[int, int]:
+        if self.longest_edge is None and not height == width == self.side:
+            raise ValueError(
+                f"The model takes {self.side} by {self.side} pixels, and the image has {height} by "
+                f"{width}, as {self.where} turns do_resize off. Turn it on, or give an image that "
+                "fits."
+            )
+        return self.side, self.side
+
+    def _resized(self, picture: Image.Image, height: int, width: int) -> np.ndarray:
+        values = np.atleast_3d(np.asarray(picture))
+        return resize_bytes(values, (height, width), _FILTERS[self.resample])
+
+
+def _given(size: Any) -> set[str] | None:
+    return {key for key in size if size[key] is not None} if isinstance(size, dict) else None
+
+
+def _sides(size: Any) -> np.ndarray:
+    if isinstance(size, dict):
+        size = [size.get("height") or 0, size.get("width") or 0]
+    return np.ravel(size)
 
 
 def _stored_settings(files: Mapping[str, bytes]) -> tuple[str, dict[str, Any]]:
@@ -176,6 +258,7 @@ def _stored_settings(files: Mapping[str, bytes]) -> tuple[str, dict[str, Any]]:
 
     outer = content(name := "processor_config.json")
     check_types(outer, {"image_processor": dict | None}, name)
+    for_prompts = {key: outer[key] for key in outer.keys() & {"target_size"}}
     if outer.get("image_processor") is not None:
-        return name, outer["image_processor"]
-    return (name := "preprocessor_config.json"), content(name)
+        return name, outer["image_processor"] | for_prompts
+    return (name := "preprocessor_config.json"), content(name) | for_prompts

@@ -1,6 +1,6 @@
 """SAM's prompt encoder: points and boxes become tokens, and a mask is added to the image."""
 
-from typing import Any, Unpack
+from typing import Any, ClassVar, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -12,17 +12,20 @@ from jaxshard.layers import Conv, Embedding, Layer, LayerNorm
 from jaxshard.layers.base import LayerOptions, Normal
 from jaxshard.layers.mlp import get_activation
 from jaxshard.models.naming import Buffer
-from jaxshard.models.sam.prompts import LABELS, NO_POINT, PADDING, Prompts
-
-_FIRST_CORNER = 2  # among the kinds of point, after background and foreground
+from jaxshard.models.sam.prompts import CORNERS, LABELS, NO_POINT, PADDING, Prompts
+from jaxshard.padding import pad_axis
 
 
 class PromptEncoder(Layer):
-    """With `tied`, points and the image's positions share one Fourier matrix."""
+    """For a grid of `side` squared. With `tied`, points and the grid share one Fourier matrix."""
 
-    def __init__(self, config: Config, tied: bool = True, **options: Unpack[LayerOptions]) -> None:
+    labels: ClassVar[tuple[int, ...]] = LABELS  # those that a point may have
+
+    def __init__(
+        self, config: Config, side: int, tied: bool, **options: Unpack[LayerOptions]
+    ) -> None:
         super().__init__(**options)
-        if config.num_point_embeddings < _FIRST_CORNER + 2:
+        if config.num_point_embeddings <= max(CORNERS):
             raise ValueError(
                 f"The config has num_point_embeddings = {config.num_point_embeddings}, but "
                 "background, foreground and a box's corners take 4. Correct it."
@@ -33,20 +36,32 @@ class PromptEncoder(Layer):
             return Buffer(matrix[...], **matrix.get_metadata())
 
         width, channels = config.hidden_size, config.mask_input_channels
-        self.image_size, self.side = config.image_size, config.image_embedding_size
+        self.image_size, self.side = config.image_size, side
         self.activation = config.hidden_act
         self.fourier = fourier()
         if not tied:
             self.point_fourier = fourier()
-        self.kinds = nnx.List(
-            [Embedding(1, width, **options) for _ in range(config.num_point_embeddings)]
-        )
+        self.kinds = self._build_kinds(config.num_point_embeddings, width, options)
         self.no_point, self.no_mask = Embedding(1, width, **options), Embedding(1, width, **options)
         self.mask_halve = Conv(1, channels // 4, 2, patches=True, **options)
         self.mask_halve_norm = LayerNorm(channels // 4, epsilon=config.layer_norm_eps, **options)
         self.mask_quarter = Conv(channels // 4, channels, 2, patches=True, **options)
         self.mask_quarter_norm = LayerNorm(channels, epsilon=config.layer_norm_eps, **options)
         self.mask_widen = Conv(channels, width, 1, **options)
+
+    def _build_kinds(self, count: int, width: int, options: LayerOptions) -> Any:
+        return nnx.List([Embedding(1, width, **options) for _ in range(count)])
+
+    def _kind_tables(self) -> list[Embedding]:
+        return list(self.kinds)
+
+    def _endings(self, prompts: Prompts, has_point: jax.Array) -> jax.Array:
+        """The kinds of token after the points: a box's corners, or one that says it has none."""
+        unboxed = jnp.where(has_point, NO_POINT, PADDING)
+        if prompts.boxes is None:
+            return unboxed[..., None][..., : int(prompts.points is not None)]
+        first = jnp.where(prompts.has_box, CORNERS[0], unboxed)
+        return jnp.stack([first, jnp.where(prompts.has_box, CORNERS[1], PADDING)], -1)
 
     def waves(self, places: Any, of_points: bool = False) -> jax.Array:
         """Fourier features of `[..., 2]` places, given as (x, y) from 0 to 1."""
@@ -66,25 +81,17 @@ class PromptEncoder(Layer):
         places, kinds = jnp.zeros((*shape, 0, 2)), jnp.zeros((*shape, 0), jnp.int32)
         if prompts.points is not None:
             places, kinds = prompts.points, prompts.labels
-        # Points with no box end in one token that says so.
-        ending = jnp.where((kinds != PADDING).any(-1, keepdims=True), NO_POINT, PADDING)
+        kinds = jnp.concatenate([kinds, self._endings(prompts, (kinds != PADDING).any(-1))], 2)
         if prompts.boxes is not None:
-            unboxed = jnp.concatenate([ending, jnp.full_like(ending, PADDING)], -1)
-            corners = _FIRST_CORNER + np.arange(2).reshape(1, 1, 2)
-            ending = jnp.where(prompts.has_box[..., None], corners, unboxed)
             places = jnp.concatenate([places, prompts.boxes.reshape(*shape, 2, 2)], 2)
-            kinds = jnp.concatenate([kinds, ending], 2)
-        elif prompts.points is not None:
-            places = jnp.concatenate([places, jnp.zeros((*shape, 1, 2))], 2)
-            kinds = jnp.concatenate([kinds, ending], 2)
-        learned = jnp.concatenate(
-            [self.read(row.embedding) for row in (self.no_point, *self.kinds)]
-        )
+        places = pad_axis(places, 2, kinds.shape[2])
+        tables = (self.no_point, *self._kind_tables())
+        learned = jnp.concatenate([self.read(table.embedding) for table in tables])
         waves = self.waves((places + 0.5) / self.image_size, of_points=True)
         tokens = jnp.where((kinds >= 0)[..., None], waves, 0)
         tokens += jax.nn.one_hot(kinds - NO_POINT, len(learned), dtype=self.dtype) @ learned
         if prompts.points is not None:  # under jit a label of no known kind cannot raise
-            known = jnp.isin(prompts.labels, LABELS)
+            known = jnp.isin(prompts.labels, np.array(self.labels))
             tokens = jnp.where(known.all(-1)[..., None, None], tokens, jnp.nan)
         return tokens, kinds != PADDING
 

@@ -10,7 +10,16 @@ from jaxshard.arrays import as_array
 from jaxshard.trees import inspected
 
 FOREGROUND, BACKGROUND, NO_POINT, PADDING = 1, 0, -1, -10
-LABELS = np.array([FOREGROUND, BACKGROUND, NO_POINT, PADDING])
+LABELS = (FOREGROUND, BACKGROUND, NO_POINT, PADDING)
+CORNERS = (2, 3)  # a box's, among the kinds of point
+_MEANINGS = {
+    FOREGROUND: "foreground",
+    BACKGROUND: "background",
+    NO_POINT: "no point",
+    PADDING: "padding",
+    CORNERS[0]: "a box's top left",
+    CORNERS[1]: "its bottom right",
+}
 
 
 class Prompts(NamedTuple):
@@ -45,6 +54,8 @@ def checked_prompts(
     input_labels: Any = None,
     input_boxes: Any = None,
     input_masks: Any = None,
+    *,
+    known: Sequence[int] = LABELS,
 ) -> Prompts:
     """Prompts as a processor gives them, for NumPy or for PyTorch, in one form."""
     prompts = Prompts()
@@ -56,7 +67,8 @@ def checked_prompts(
                 f"input_points has shape {given.shape}, but must be [{batch}, prompts, points, 2], "
                 f"or [{batch}, points, 2] for one prompt an image."
             )
-        prompts = Prompts(points.astype(jnp.float32), _labels(input_labels, points.shape[:3]))
+        labels = _labels(input_labels, points.shape[:3], known)
+        prompts = Prompts(points.astype(jnp.float32), labels)
     elif input_labels is not None:
         raise ValueError("input_labels describes points. Pass input_points too.")
     if input_boxes is not None:
@@ -82,7 +94,7 @@ def checked_prompts(
     return prompts
 
 
-def _labels(input_labels: Any, shape: tuple[int, ...]) -> Any:
+def _labels(input_labels: Any, shape: tuple[int, ...], known: Sequence[int]) -> Any:
     if input_labels is None:
         return np.full(shape, FOREGROUND, np.int32)
     labels = as_array(input_labels, "input_labels")
@@ -93,10 +105,11 @@ def _labels(input_labels: Any, shape: tuple[int, ...]) -> Any:
         raise ValueError(
             f"input_labels has shape {labels.shape}, but must be {shape}: one a point."
         )
-    if inspected(lambda given: ~jnp.isin(given, LABELS).all(), labels):
+    if inspected(lambda given: ~jnp.isin(given, np.array(known)).all(), labels):
+        *first, last = (f"{label} ({_MEANINGS[label]})" for label in known)
         raise ValueError(
-            "input_labels may hold only 1 (foreground), 0 (background), -1 (no point) and -10 "
-            f"(padding), but holds {np.unique(labels).tolist()}."
+            f"input_labels may hold only {', '.join(first)} and {last}, but holds "
+            f"{np.unique(labels).tolist()}."
         )
     return labels.reshape(shape).astype(jnp.int32)
 

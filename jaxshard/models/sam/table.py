@@ -1,6 +1,6 @@
 """SAM's weight tables."""
 
-from jaxshard.models.naming import nested
+from jaxshard.models.naming import WeightTable, nested
 
 _MLP = {"mlp.lin1": "mlp.up", "mlp.lin2": "mlp.down"}
 _ENCODER_LAYER = {
@@ -23,8 +23,7 @@ _ENCODER = {
 }
 VISION = nested(_ENCODER, "vision_encoder.", "")
 
-_PROMPT_ENCODER = {
-    "point_embed.{}": "kinds.{}",
+_PROMPTS = {
     "not_a_point_embed": "no_point",
     "no_mask_embed": "no_mask",
     "mask_embed.conv1": "mask_halve",
@@ -33,36 +32,46 @@ _PROMPT_ENCODER = {
     "mask_embed.layer_norm2": "mask_quarter_norm",
     "mask_embed.conv3": "mask_widen",
 }
-_ATTENTION = {"q_proj": "query", "k_proj": "key", "v_proj": "value", "out_proj": "output"}
-_TWO_WAY_BLOCK = {
-    **nested(_ATTENTION, "self_attn.", "among_tokens."),
-    "layer_norm1": "among_tokens_norm",
-    **nested(_ATTENTION, "cross_attn_token_to_image.", "to_image."),
-    "layer_norm2": "to_image_norm",
-    **_MLP,
-    "layer_norm3": "mlp_norm",
-    **nested(_ATTENTION, "cross_attn_image_to_token.", "to_tokens."),
-    "layer_norm4": "to_tokens_norm",
-}
-_PERCEPTRON = {"proj_in": "first", "layers.{}": "middle.{}", "proj_out": "last"}
-_MASK_DECODER = {
-    "iou_token": "score_token",
-    "mask_tokens": "mask_tokens",
-    **nested(_TWO_WAY_BLOCK, "transformer.layers.{}.", "blocks.{}."),
-    **nested(_ATTENTION, "transformer.final_attn_token_to_image.", "to_image."),
-    "transformer.layer_norm_final_attn": "to_image_norm",
-    "upscale_conv1": "double",
-    "upscale_layer_norm": "double_norm",
-    "upscale_conv2": "quadruple",
-    **nested(_PERCEPTRON, "output_hypernetworks_mlps.{}.", "mask_heads.{}."),
-    **nested(_PERCEPTRON, "iou_prediction_head.", "score_head."),
-}
 FOURIER = "shared_image_embedding.positional_embedding"
 POINT_FOURIER = "prompt_encoder.shared_embedding.positional_embedding"  # the same, unless untied
-WHOLE = {
-    **nested(VISION, "", "vision_encoder."),
+PROMPT_ENCODER = {  # but for the kinds of point
     FOURIER: "prompt_encoder.fourier",
     POINT_FOURIER: "prompt_encoder.point_fourier",
-    **nested(_PROMPT_ENCODER, "prompt_encoder.", "prompt_encoder."),
-    **nested(_MASK_DECODER, "mask_decoder.", "mask_decoder."),
+    **nested(_PROMPTS, "prompt_encoder.", "prompt_encoder."),
+}
+PERCEPTRON = {"proj_in": "first", "layers.{}": "middle.{}", "proj_out": "last"}
+
+
+def mask_decoder_table(attention_output: str, mlp: WeightTable) -> WeightTable:
+    """The generations differ in their names for those two."""
+    attention = {"q_proj": "query", "k_proj": "key", "v_proj": "value", attention_output: "output"}
+    block = {
+        **nested(attention, "self_attn.", "among_tokens."),
+        "layer_norm1": "among_tokens_norm",
+        **nested(attention, "cross_attn_token_to_image.", "to_image."),
+        "layer_norm2": "to_image_norm",
+        **mlp,
+        "layer_norm3": "mlp_norm",
+        **nested(attention, "cross_attn_image_to_token.", "to_tokens."),
+        "layer_norm4": "to_tokens_norm",
+    }
+    return {
+        "iou_token": "score_token",
+        "mask_tokens": "mask_tokens",
+        **nested(block, "transformer.layers.{}.", "blocks.{}."),
+        **nested(attention, "transformer.final_attn_token_to_image.", "to_image."),
+        "transformer.layer_norm_final_attn": "to_image_norm",
+        "upscale_conv1": "double",
+        "upscale_layer_norm": "double_norm",
+        "upscale_conv2": "quadruple",
+        **nested(PERCEPTRON, "output_hypernetworks_mlps.{}.", "mask_heads.{}."),
+        **nested(PERCEPTRON, "iou_prediction_head.", "score_head."),
+    }
+
+
+WHOLE = {
+    **nested(VISION, "", "vision_encoder."),
+    **PROMPT_ENCODER,
+    "prompt_encoder.point_embed.{}": "prompt_encoder.kinds.{}",
+    **nested(mask_decoder_table("out_proj", _MLP), "mask_decoder.", "mask_decoder."),
 }

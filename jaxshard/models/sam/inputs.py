@@ -1,0 +1,70 @@
+"""From an image, and prompts in its own pixels, to a model's arguments, with no PyTorch."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxshard.models.sam.preprocessing import Preprocessing
+from jaxshard.models.sam.prompts import pad_prompts
+from jaxshard.models.sam.segmenter import Segmenter
+
+
+def preprocessing_of(model: Any, user: str) -> Preprocessing:
+    if not isinstance(model, Segmenter):
+        raise TypeError(f"{user} needs a SamModel or a Sam2Model, not a {type(model).__name__}.")
+    channels, side, _ = model.image_shape
+    return model.preprocessing.from_files(model.origin.files, side, channels)
+
+
+def scaled(prompts: dict[str, Any], original: Any, reshaped: Any) -> dict[str, Any]:
+    """Points and boxes, moved from an image's pixels to the model's."""
+    scale = (np.array(reshaped) / original)[::-1]
+    return prompts | {
+        name: (prompts[name] * np.resize(scale, prompts[name].shape[-1])).astype(np.float32)
+        for name in prompts.keys() & {"input_points", "input_boxes"}
+    }
+
+
+def prepare_inputs(
+    model: Segmenter,
+    image: Any,
+    *,
+    points: Sequence[Any] | None = None,
+    labels: Sequence[Any] | None = None,
+    boxes: Sequence[Any] | None = None,
+    true_masks: Any = None,
+    value_range: Any = None,
+) -> dict[str, np.ndarray]:
+    """A batch of one image for a `SamModel` or a `Sam2Model`, as its processor would make it.
+
+    Args:
+        image, value_range: As for `SamPredictor`.
+        points: For each prompt a list of (x, y) in the image's pixels, which may be empty.
+        labels: Nested alike. By default every point is foreground.
+        boxes: For each prompt (left, top, right, bottom), or None.
+        true_masks: For each prompt a mask of the image's size. They become the loss's `labels`.
+    """
+    preprocess = preprocessing_of(model, "prepare_inputs")
+    pixels, original, reshaped = preprocess(image, value_range)
+    inputs = {"pixel_values": pixels[None], "original_sizes": np.array([original])}
+    if not preprocess.stretches:
+        inputs["reshaped_input_sizes"] = np.array([reshaped])
+    given = {"points": points, "labels": labels, "boxes": boxes, "true_masks": true_masks}
+    counts = {name: len(entries) for name, entries in given.items() if entries is not None}
+    if len(set(counts.values())) > 1 or 0 in counts.values():
+        raise ValueError(f"Give each an entry for every prompt, but their lengths are {counts}.")
+    if labels is not None and points is None:
+        raise ValueError("labels describes points. Pass points too; masks go in true_masks.")
+    if points is not None or boxes is not None:
+        nested = (None if each is None else [each] for each in (points, labels, boxes))
+        inputs |= scaled(pad_prompts(*nested), original, reshaped)
+    if true_masks is not None:
+        if wrong := [np.shape(mask) for mask in true_masks if np.shape(mask) != original]:
+            raise ValueError(
+                f"An entry of true_masks has shape {wrong[0]}, but the image is {original}. Give "
+                "a list with a mask of that size for each prompt."
+            )
+        small = [preprocess.true_mask(mask, model.mask_size[0]) for mask in true_masks]
+        inputs["labels"] = np.stack(small)[None]
+    return inputs

@@ -1,0 +1,9 @@
+"""SAM 2 on images. The prompts, the losses and the predictor are SAM's."""
+
+from jaxshard.models.registry import register
+from jaxshard.models.sam2.encoder import Sam2VisionModel
+from jaxshard.models.sam2.model import Sam2Model
+
+__all__ = ["Sam2Model", "Sam2VisionModel"]
+
+register(Sam2Model, Sam2VisionModel)

@@ -1,0 +1,187 @@
+"""The whole of SAM 2, for images."""
+
+from typing import Any, Unpack
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxshard.annotations import Config, PixelsLike
+from jaxshard.arrays import as_array
+from jaxshard.images import checked_pixels, pair, smooth_resize_matrix
+from jaxshard.layers import dropout
+from jaxshard.layers.outputs import Output, with_sums
+from jaxshard.models.base import ModelOptions, Wanted
+from jaxshard.models.config_checks import refuse_is_causal
+from jaxshard.models.naming import label_weights
+from jaxshard.models.outputs import Layers
+from jaxshard.models.sam.preprocessing import Stretching
+from jaxshard.models.sam.prompts import Prompts, checked_prompts
+from jaxshard.models.sam.segmenter import Inputs, Segmenter
+from jaxshard.models.sam2.decoder import Sam2MaskDecoder, Sam2PromptEncoder
+from jaxshard.models.sam2.encoder import Sam2VisionModel, Sam2VisionOutput
+from jaxshard.models.sam2.stages import require
+from jaxshard.models.sam2.table import VIDEO, WHOLE
+from jaxshard.trees import jit_arrays
+
+_LEVELS = (4, 2, 1)  # how much finer than the prompts' grid
+
+
+class Sam2Output(Output):
+    loss: Any = None
+    iou_scores: jax.Array  # [batch, prompts, masks]
+    pred_masks: jax.Array  # [batch, prompts, masks, height, width], logits at low resolution
+    object_score_logits: jax.Array  # [batch, prompts, 1]
+    image_embeddings: tuple[jax.Array, ...]
+    vision_hidden_states: Layers = None
+    vision_attentions: Layers = None
+    mask_decoder_attentions: Layers = None
+    loss_sum: Any = None
+    loss_count: Any = None
+    sums: Any = None
+
+
+class Sam2Model(Segmenter):
+    """Segments `pixel_values`, or `image_embeddings`, with the arguments of `SamModel`.
+
+    It also loads a video checkpoint, whose weights for tracking it keeps for `save_pretrained`.
+
+    Args of a call:
+        input_labels: Also 2 and 3, for a box's corners given as points.
+        input_masks: Of any height and width.
+        multimask_output: If false, in eval mode, the best of the three masks stands in for a
+            single mask that is unstable.
+    """
+
+    model_type, other_types, former_names = "sam2", ("sam2_video",), ("Sam2VideoModel",)
+    table, carried, preprocessing = WHOLE, VIDEO, Stretching
+    mask_decoder: Sam2MaskDecoder
+
+    def __init__(self, config: Config, **options: Unpack[ModelOptions]) -> None:
+        super().__init__(config, **options)
+        config, rngs = self.config, options["rngs"]
+        refuse_is_causal(config, True)
+        self.vision_encoder, shared = Sam2VisionModel(config, **options), self.options(rngs)
+        prompts, width = config.prompt_encoder_config, config.vision_config.fpn_hidden_size
+        self.prompt_encoder = Sam2PromptEncoder(prompts, self._grid_side(), False, **shared)
+        self.mask_decoder = Sam2MaskDecoder(config.mask_decoder_config, self.attention, **shared)
+        self.no_memory = self.parameter(jax.nn.initializers.zeros, (1, 1, width), (None,) * 3, rngs)
+        label_weights(self, self.table)
+
+    def _grid_side(self) -> int:
+        """That of the coarsest features, once the parts of the config are known to agree."""
+        vision, prompts = self.config.vision_config, self.config.prompt_encoder_config
+        for part in (prompts, self.config.mask_decoder_config):
+            is_alike = part.hidden_size == vision.fpn_hidden_size
+            require(is_alike, part, "hidden_size", f"the fpn_hidden_size, {vision.fpn_hidden_size}")
+        for name in ("image_size", "patch_size"):
+            require(isinstance(getattr(prompts, name), int), prompts, name, "one number")
+        require(vision.num_feature_levels == len(_LEVELS), vision, "num_feature_levels", "3")
+        halves = self.vision_encoder.reductions[:3] == _LEVELS[::-1]
+        hiera = vision.backbone_config
+        require(halves, hiera, "query_stride", "2, with num_query_pool_stages of 2 or more")
+        side = prompts.image_size // prompts.patch_size
+        sizes = [[side * finer] * 2 for finer in _LEVELS]
+        agree = [list(np.ravel(size)) for size in vision.backbone_feature_sizes] == sizes
+        wanted = f"{sizes} for the prompt encoder's image_size and patch_size"
+        require(agree, vision, "backbone_feature_sizes", wanted)
+        return side
+
+    @property
+    def image_shape(self) -> tuple[int, int, int]:
+        return self.vision_encoder.image_shape
+
+    def get_image_embeddings(self, pixel_values: PixelsLike, **arguments: Any) -> Any:
+        """Three levels of features, to pass as `image_embeddings` with any number of prompts."""
+        self.wanted_outputs(arguments)
+        inputs = self.vision_encoder.prepare(self._sized(pixel_values))._replace(wanted=Wanted())
+        embeddings = _encode(self, inputs)
+        dropout.advance(self.vision_encoder)
+        return embeddings
+
+    def _sized(self, pixel_values: Any) -> Any:
+        pixels = as_array(pixel_values, "pixel_values")
+        size = checked_pixels(pixels, self.image_shape).shape[1:3]
+        if self.vision_encoder.patch_embedding.output_size(size) != self.mask_size:
+            raise ValueError(
+                f"pixel_values has shape {pixels.shape}, but must be [batch, "
+                f"{', '.join(map(str, self.image_shape))}]. Resize with the model's processor, or "
+                "load the model with image_size=..."
+            )
+        return pixels
+
+    def _checked_pixels(self, pixel_values: Any) -> Any:
+        return self.vision_encoder.prepare(self._sized(pixel_values)).images
+
+    def _checked_embeddings(self, image_embeddings: Any) -> Any:
+        width, side = self.config.vision_config.fpn_hidden_size, self.prompt_encoder.side
+        channels = (width // 8, width // 4, width)
+        shapes = [(n, side * by, side * by) for n, by in zip(channels, _LEVELS, strict=True)]
+        several = isinstance(image_embeddings, list | tuple)
+        given = image_embeddings if several else [image_embeddings]
+        levels = tuple(as_array(level, "image_embeddings") for level in given)
+        found = [level.shape for level in levels]
+        if not found or found != [(*found[0][:1], *shape) for shape in shapes]:
+            raise ValueError(
+                f"image_embeddings has shapes {found}, but must be three arrays, each a batch of "
+                f"{', '.join(map(str, shapes))} in turn, as get_image_embeddings returns."
+            )
+        return levels
+
+    def _checked_prompts(self, batch: int, *prompts: Any) -> Prompts:
+        points, labels, boxes, masks = prompts
+        if masks is not None:
+            masks = as_array(masks, "input_masks")
+            if masks.ndim in (3, 4) and masks.size and masks.shape[-2:] != self.mask_size:
+                down, across = map(smooth_resize_matrix, masks.shape[-2:], self.mask_size)
+                resize = "ih,...hw,jw->...ij"
+                masks = jnp.einsum(resize, down, masks, across, precision="highest")
+        known = Sam2PromptEncoder.labels
+        return checked_prompts(batch, self.mask_size, points, labels, boxes, masks, known=known)
+
+    def run(self, inputs: Inputs) -> Sam2Output:
+        if inputs.images is None:
+            fields = self._segment(inputs, *inputs.embeddings)
+            return Sam2Output(**fields, image_embeddings=inputs.embeddings)
+        vision = self.vision_encoder.run(inputs)
+        embeddings = self._embeddings(vision)
+        output = Sam2Output(
+            **self._segment(inputs, *embeddings),
+            image_embeddings=embeddings,
+            vision_hidden_states=vision.hidden_states,
+            vision_attentions=vision.attentions,
+        )
+        return with_sums(output, vision.sums)
+
+    def _embeddings(self, vision: Sam2VisionOutput) -> tuple[jax.Array, ...]:
+        finest, finer, image = (level.transpose(0, 2, 3, 1) for level in vision.fpn_hidden_states)
+        levels = (
+            self.mask_decoder.narrow_finest(finest),
+            self.mask_decoder.narrow_finer(finer),
+            image + self.read(self.no_memory)[None],  # an image is a frame with none before it
+        )
+        return tuple(level.transpose(0, 3, 1, 2) for level in levels)
+
+    def tokens_in(self, part: str, length: int) -> int:
+        return self.vision_encoder.tokens_in(part, length)
+
+    @classmethod
+    def fields_for_image_size(cls, config: Config, size: Any) -> dict[str, Any]:
+        side, across = pair(size)
+        if side != across:
+            raise ValueError(f"SAM's prompts need a square image, but image_size is {size}.")
+        vision = Sam2VisionModel.fields_for_image_size(config.vision_config, side)
+        grid = vision["backbone_feature_sizes"][-1]
+        prompts = {"image_size": side, "patch_size": side // grid[0]}
+        fields: dict[str, Any] = {"vision_config": vision, "prompt_encoder_config": prompts}
+        if config.model_type != cls.model_type:
+            fields |= {"image_size": side, "memory_attention_rope_feat_sizes": grid}
+        return fields
+
+    def resize_processor(self, settings: dict[str, Any]) -> None:
+        self.vision_encoder.resize_processor(settings)
+
+
+@jit_arrays
+def _encode(model: Sam2Model, inputs: Any) -> tuple[jax.Array, ...]:
+    return model._embeddings(model.vision_encoder.run(inputs))
