@@ -37,21 +37,22 @@ def batch_of(conversations: list, tokenizer: Any, rows: int) -> dict[str, np.nda
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--mesh", type=js.parse_mesh, help="like fsdp=2,tensor=2")
+    parser.add_argument("--mesh", help="like fsdp=2,tensor=2")
     parser.add_argument("--quantize", choices=["int8", "nf4"], help="for QLoRA")
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--rows", type=int, default=2, help=f"of {WIDTH} tokens, in each step")
     parser.add_argument("--out", default="out/sft", help="the adapter's folder")
     args = parser.parse_args()
-    loading = {"mesh": args.mesh, "quantize": args.quantize, "scan_layers": True}
+    mesh = args.mesh and js.parse_mesh(args.mesh)
+    loading = {"mesh": mesh, "quantize": args.quantize, "scan_layers": True}
     model = js.from_pretrained(args.model, param_dtype="float32", **loading)
     tokenizer, random = AutoTokenizer.from_pretrained(args.model), np.random.default_rng(0)
     js.add_lora(model, rank=8, alpha=16, targets=["q_proj", "v_proj"], rngs=nnx.Rngs(0))
-    optimizer = js.place(nnx.Optimizer(model, optax.adamw(2e-3), wrt=nnx.LoRAParam), args.mesh)
+    optimizer = js.place(nnx.Optimizer(model, optax.adamw(2e-3), wrt=nnx.LoRAParam), mesh)
 
     def draw(rows: int) -> dict[str, Any]:
         conversations = [conversation(random) for _ in range(4 * rows)]
-        return js.shard_batch(batch_of(conversations, tokenizer, rows), args.mesh)
+        return js.shard_batch(batch_of(conversations, tokenizer, rows), mesh)
 
     @nnx.jit(donate_argnums=(0, 1))
     def step(model: Any, optimizer: nnx.Optimizer, batch: dict) -> jax.Array:

@@ -55,19 +55,22 @@ def dpo_loss(output: Any, batch: dict) -> tuple[jax.Array, int, jax.Array]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--mesh", type=js.parse_mesh, help="like fsdp=2,tensor=2")
+    parser.add_argument("--mesh", help="like fsdp=2,tensor=2")
+    parser.add_argument("--quantize", choices=["int8", "nf4"], help="for QLoRA")
     parser.add_argument("--steps", type=int, default=25)
     parser.add_argument("--pairs", type=int, default=4, help="in each step")
     parser.add_argument("--out", default="out/dpo", help="the adapter's folder")
     args = parser.parse_args()
-    model = js.from_pretrained(args.model, mesh=args.mesh, param_dtype="float32", scan_layers=True)
+    mesh = args.mesh and js.parse_mesh(args.mesh)
+    loading = {"mesh": mesh, "quantize": args.quantize, "scan_layers": True}
+    model = js.from_pretrained(args.model, param_dtype="float32", **loading)
     tokenizer, random = AutoTokenizer.from_pretrained(args.model), np.random.default_rng(0)
     js.add_lora(model, rank=8, alpha=16, targets=["q_proj", "v_proj"], rngs=nnx.Rngs(0))
-    optimizer = js.place(nnx.Optimizer(model, optax.adamw(2e-3), wrt=nnx.LoRAParam), args.mesh)
+    optimizer = js.place(nnx.Optimizer(model, optax.adamw(2e-3), wrt=nnx.LoRAParam), mesh)
 
     def draw(pairs: int) -> dict[str, Any]:
         conversations = [each for _ in range(pairs) for each in pair(random)]
-        return js.shard_batch(batch_of(conversations, tokenizer), args.mesh)
+        return js.shard_batch(batch_of(conversations, tokenizer), mesh)
 
     @nnx.jit(donate_argnums=(0, 1))
     def step(model: Any, optimizer: nnx.Optimizer, batch: dict) -> jax.Array:

@@ -41,17 +41,18 @@ def as_batch(model: Any, processor: Any, images: list, captions: list[str]) -> d
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="Salesforce/blip2-opt-2.7b", help="a hub id or a folder")
-    parser.add_argument("--mesh", type=js.parse_mesh, help="like fsdp=4,tensor=2")
+    parser.add_argument("--mesh", help="like fsdp=4,tensor=2")
     parser.add_argument("--dtype", default="float32", help="to compute in; bfloat16 on a GPU")
     parser.add_argument("--steps", type=int, default=20, help="each on all the images")
     parser.add_argument("--learning-rate", type=float, default=1e-4, help="of AdamW")
     parser.add_argument("--out", default="out/blip2", help="the folder to write")
     args = parser.parse_args()
-    model = js.from_pretrained(args.model, mesh=args.mesh, param_dtype="float32", dtype=args.dtype)
+    mesh = args.mesh and js.parse_mesh(args.mesh)
+    model = js.from_pretrained(args.model, mesh=mesh, param_dtype="float32", dtype=args.dtype)
     processor = AutoProcessor.from_pretrained(args.model)
-    batch = js.shard_batch(as_batch(model, processor, *examples()), args.mesh)
+    batch = js.shard_batch(as_batch(model, processor, *examples()), mesh)
     wrt = js.select("qformer.*", "query_tokens", "language_projection.*")
-    optimizer = js.place(nnx.Optimizer(model, optax.adamw(args.learning_rate), wrt=wrt), args.mesh)
+    optimizer = js.place(nnx.Optimizer(model, optax.adamw(args.learning_rate), wrt=wrt), mesh)
     model.qformer.train()  # the frozen towers keep their dropout off
 
     @nnx.jit(donate_argnums=(0, 1))
@@ -60,7 +61,7 @@ def main() -> None:
         optimizer.update(model, grads)
         return loss
 
-    limit = js.peak_flops(args.mesh)
+    limit = js.peak_flops(mesh)
     needed = limit and js.flops_per_step(model, batch, wrt=wrt)
     for number in range(1, args.steps + 1):
         started = time.perf_counter()

@@ -72,15 +72,18 @@ def step(model: Any, optimizer: nnx.Optimizer, batch: dict, sampled: Any, advant
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--mesh", type=js.parse_mesh, help="like data=2,tensor=2")
+    parser.add_argument("--mesh", help="like data=2,tensor=2")
+    parser.add_argument("--quantize", choices=["int8", "nf4"], help="for QLoRA")
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--questions", type=int, default=4, help="in each step")
     parser.add_argument("--out", default="out/grpo", help="the adapter's folder")
     args = parser.parse_args()
-    model = js.from_pretrained(args.model, mesh=args.mesh, param_dtype="float32", scan_layers=True)
+    mesh = args.mesh and js.parse_mesh(args.mesh)
+    loading = {"mesh": mesh, "quantize": args.quantize, "scan_layers": True}
+    model = js.from_pretrained(args.model, param_dtype="float32", **loading)
     tokenizer, random = AutoTokenizer.from_pretrained(args.model), np.random.default_rng(0)
     js.add_lora(model, rank=8, alpha=16, targets=["q_proj", "v_proj"], rngs=nnx.Rngs(0))
-    optimizer = js.place(nnx.Optimizer(model, optax.adamw(2e-3), wrt=nnx.LoRAParam), args.mesh)
+    optimizer = js.place(nnx.Optimizer(model, optax.adamw(2e-3), wrt=nnx.LoRAParam), mesh)
 
     def draw() -> list:
         return [question(random) for _ in range(args.questions)]
@@ -93,7 +96,7 @@ def main() -> None:
     report()
     for number in range(1, args.steps + 1):
         rollout, rewards = roll_out(model, tokenizer, draw(), seed=100 + number)
-        batch = js.shard_batch(rollout.batch, args.mesh)
+        batch = js.shard_batch(rollout.batch, mesh)
         step(model, optimizer, batch, rollout.log_probs, advantages_of(rewards))
         print(f"step {number}: reward {rewards.mean():.3f}", flush=True)
     report()
