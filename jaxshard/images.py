@@ -63,7 +63,7 @@ def smooth_resize_matrix(old: int, new: int) -> np.ndarray:
 def resize_bytes(image: np.ndarray, size: tuple[int, int], method: str) -> np.ndarray:
     """An 8-bit `[height, width, channels]` image, resized exactly as by torchvision.
 
-    Its weights have 16 bits where Pillow's have 22, so many of their pixels differ by one.
+    Its weights have 16 bits where Pillow's have 22, so some of their pixels differ by one.
     """
     for axis in (1, 0):
         old, new = image.shape[axis], size[axis]

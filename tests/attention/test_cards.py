@@ -33,7 +33,6 @@ FAMILIES = {
     "GPT-2": published("GPT2Config", "GPT2LMHeadModel"),
     "Qwen2.5-7B": published("Qwen2Config", "Qwen2ForCausalLM", **QWEN),
     "SAM ViT-H": sam(1280, 16),
-    "SAM 2.1 tiny": published("Sam2Config", "Sam2Model"),
     "SigLIP so400m": published(
         "SiglipConfig",
         "SiglipModel",

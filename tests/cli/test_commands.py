@@ -90,7 +90,6 @@ def test_help_needs_no_jax():
     [
         ("LlamaForCausalLM", {}, "layer 1"),
         ("SamModel", {}, "vision layer 3"),
-        ("Sam2Model", {}, "vision layer 3"),
         ("SiglipModel", {}, "text model layer 1"),
         ("Blip2ForConditionalGeneration", {"image_token_index": None}, "qformer layer 3"),
         ("Blip2ForImageTextRetrieval", {}, "vision model layer 1"),

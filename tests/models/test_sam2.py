@@ -41,6 +41,17 @@ def test_loss_and_every_gradient_on_a_pipeline_whose_tensor_axis_splits_one_head
     oracle.assert_same_gradients(found, expected)
 
 
+def test_a_large_image_goes_through_a_block_in_strips():
+    import torch
+
+    theirs, folder = oracle.checkpoint("Sam2Model")
+    block = js.from_pretrained(folder).vision_encoder.stack[1]
+    hidden = _random.normal(size=(2, 96, 90, 8)).astype("f")
+    assert block._strips(96, 90) == 2
+    expected = theirs.vision_encoder.backbone.blocks[1](torch.tensor(hidden))
+    assert_close(jax.jit(lambda block, x: block(x))(block, hidden), oracle.numpy(expected))
+
+
 def test_the_encoder_s_outputs_at_another_size():
     neck = {"fpn_top_down_levels": [1], "num_feature_levels": 4}
     theirs, folder = oracle.checkpoint(

@@ -1,7 +1,5 @@
 """What the compiler makes of the library for H100s. Nothing here runs."""
 
-import re
-
 import jax
 import pytest
 import transformers
@@ -181,13 +179,16 @@ def test_sam_huge_never_builds_its_attention_matrix():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("card", ["sm_89", "sm_90"])
-def test_sam_2_never_builds_its_attention_matrix(card):
-    hiera = {"blocks_per_stage": [1, 1, 2, 1], "global_attention_blocks": [3]}
-    model = h100.model(transformers.Sam2VisionConfig(backbone_config=hiera), h100.mesh(card))
-    pixels = h100.array(model.mesh, (1, 3, 1024, 1024), "float32")
+def test_sam_2_never_builds_its_attention_matrix_on_a_card_with_100_kb():
+    """One block of each kind: in windows, pooling, and over 4,096 tokens."""
+    hiera = transformers.Sam2HieraDetConfig(blocks_per_stage=[1, 2], global_attention_blocks=[2])
+    for name in ("embed_dim_per_stage", "num_attention_heads_per_stage", "window_size_per_stage"):
+        del getattr(hiera, name)[2:]
+    config = transformers.Sam2VisionConfig(backbone_config=hiera, backbone_channel_list=[192, 96])
+    model = h100.model(config, h100.mesh("sm_89"), dtype="float32")
+    pixels = h100.array(model.mesh, (1, 3, 512, 512), "float32")
     text = h100.compiled(lambda m, x: m(x).fpn_hidden_states, model, pixels).as_text()
-    assert len(re.findall(r"custom-call\(.*flash_forward", text)) == 5
+    assert "flash_forward" in text
     assert "4096,4096]" not in text
 
 

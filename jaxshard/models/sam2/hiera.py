@@ -7,6 +7,7 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxshard.annotations import Hidden
+from jaxshard.capturing import is_captured
 from jaxshard.layers import (
     MLP,
     Attention,
@@ -17,7 +18,11 @@ from jaxshard.layers import (
     dropout,
 )
 from jaxshard.layers.base import LayerOptions
+from jaxshard.layers.linear import own_layers
+from jaxshard.layers.products import traits
 from jaxshard.models.sam.windows import cut_windows, join_windows
+
+_STRIP = 4096  # tokens
 
 
 def max_pooled(grid: jax.Array, stride: int) -> jax.Array:
@@ -112,6 +117,29 @@ class HieraBlock(TransformerBlock):
         self, hidden: Hidden, *, output_attentions: bool = False
     ) -> Any:
         """As in transformers, `output_attentions` gives the attention's output, by window."""
+        strips = 1 if output_attentions else self._strips(*hidden.shape[1:3])
+        if strips == 1:
+            return self._apply(hidden, output_attentions)
+        cut = hidden.reshape(len(hidden) * strips, 1, -1, *hidden.shape[2:])
+        result = jax.lax.map(self._apply, cut)
+        return result.reshape(len(hidden), -1, *result.shape[3:])
+
+    def _strips(self, rows: int, columns: int) -> int:
+        """How many strips of whole windows an image goes through in, one after another.
+
+        A strip's scratch memory serves the next, where fresh memory is slow.
+        """
+        side, whole = self.window_size, self.layout.mesh is not None or is_captured(self)
+        if whole or not side or rows % side or not traits(self.layout).slow_to_allocate:
+            return 1
+        parts = [part for _, part in nnx.iter_modules(self)]
+        drops = any(isinstance(part, dropout.Dropout) and part.active for part in parts)
+        if drops or len(own_layers(self)) < len(parts):  # a part of the user's may look further
+            return 1
+        most = min(rows // side, rows * columns // _STRIP)
+        return max((n for n in range(1, most + 1) if rows // side % n == 0), default=1)
+
+    def _apply(self, hidden: Hidden, output_attentions: bool = False) -> Any:
         hidden = self._pin(hidden.astype(self.dtype))
         normed = self._pin(self.attention_norm(hidden))  # type: ignore[attr-defined]
         window = (self.window_size,) * 2 if self.window_size else hidden.shape[1:3]
