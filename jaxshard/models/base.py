@@ -67,6 +67,7 @@ class PretrainedModel(Layer):
     file_prefix: ClassVar[str] = ""  # what saving puts before all names
     unused: ClassVar[tuple[str, ...]] = ()  # globs for stored buffers and other models' parts
     carried: ClassVar[tuple[str, ...]] = ()  # globs for unread tensors that saving writes again
+    copies: ClassVar[Mapping[str, str]] = {}  # tensors that a file may lack, and what they equal
     sub_config: ClassVar[str | None] = None  # where a composite config keeps this model's
     positional: ClassVar[tuple[str, ...]]  # the arguments of a call that need no name
     float32_parts: ClassVar[tuple[str, ...]] = ()  # globs for what stays float32 under float16

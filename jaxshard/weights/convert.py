@@ -92,7 +92,7 @@ def _checked(
     tensors = without_ignored(found.tensors, ignore, model.base_prefix)
     # transformers 4 needs a tower's prefix, and a tied tensor under its first name.
     tensors = {model.file_prefix * (name in matched) + name: t for name, t in tensors.items()}
-    for own in set(model.tied_names().values()):
+    for own in {*model.tied_names().values(), *model.copies}:
         if not tensors.keys() & {own, own.removeprefix(f"{model.base_prefix}.")}:
             tensors[own] = matched[own]
     return spelt_both_ways(content, config), exported_tensors(config, tensors)

@@ -70,6 +70,7 @@ def match_tensors(
                 f"them as one. {untie}To keep only {original!r}, pass {_ignoring([copy])}."
             )
         found[own], stored_as[own] = tensor, name
+    found = {name: found[same] for name, same in model.copies.items() if same in found} | found
     same_class = architecture_of(model) in (model.config.architectures or ()) and not relabelled
     missing = [n for n in shapes if n not in found and (same_class or not model.is_head(n))]
     if missing or unknown:

@@ -12,6 +12,7 @@ from skimage import data
 
 import jaxshard as js
 from jaxshard.models.sam import post_process_masks, prepare_inputs
+from jaxshard.models.sam.table import FOURIER, POINT_FOURIER
 from tests.support import adapters, assert_close, loss_and_grads, mesh_of, oracle, shard_shapes
 from tests.support.sam import assert_same_masks, pytorch_loss
 from tests.support.vision import pixels
@@ -31,6 +32,12 @@ TRUE_MASKS = _random.integers(0, 2, (4, 2, 16, 16))
 LEVELS = [_random.normal(size=(4, n, side, side)) for n, side in ((4, 16), (8, 8), (32, 4))]
 
 
+@pytest.fixture(scope="module")
+def pair():
+    theirs, folder = oracle.checkpoint("Sam2Model")
+    return theirs, js.from_pretrained(folder)
+
+
 def test_loss_and_every_gradient_on_a_pipeline_whose_tensor_axis_splits_one_head():
     theirs, folder = oracle.checkpoint("Sam2Model")
     model = js.from_pretrained(folder, mesh=mesh_of("fsdp=2,pipeline=2,tensor=2"))
@@ -41,11 +48,11 @@ def test_loss_and_every_gradient_on_a_pipeline_whose_tensor_axis_splits_one_head
     oracle.assert_same_gradients(found, expected)
 
 
-def test_a_large_image_goes_through_a_block_in_strips():
+def test_a_large_image_goes_through_a_block_in_strips(pair):
     import torch
 
-    theirs, folder = oracle.checkpoint("Sam2Model")
-    block = js.from_pretrained(folder).vision_encoder.stack[1]
+    theirs, model = pair
+    block = model.vision_encoder.stack[1]
     hidden = _random.normal(size=(2, 96, 90, 8)).astype("f")
     assert block._strips(96, 90) == 2
     expected = theirs.vision_encoder.backbone.blocks[1](torch.tensor(hidden))
@@ -88,14 +95,14 @@ def test_an_unstable_mask_gives_way_in_eval_mode_only():
         model.train()
 
 
-def test_padded_prompts_give_what_pytorch_gives_for_each_alone():
+def test_padded_prompts_give_what_pytorch_gives_for_each_alone(pair):
     import torch
 
-    theirs, folder = oracle.checkpoint("Sam2Model")
+    theirs, model = pair
     points, box = [(3, 4), (50, 9)], (2, 2, 40, 17)
     padded = js.models.sam.pad_prompts([[points, [], []]], boxes=[[None, box, None]])
     levels = [level[:1].astype("f") for level in LEVELS]
-    found = js.from_pretrained(folder)(image_embeddings=levels, **padded).pred_masks
+    found = model(image_embeddings=levels, **padded).pred_masks
     alone = [{"input_points": np.float32([[points]])}, {"input_boxes": np.float32([[box]])}, {}]
     for number, prompt in enumerate(alone):
         expected = oracle.call(theirs, prompt, image_embeddings=list(map(torch.tensor, levels)))
@@ -138,8 +145,9 @@ def test_the_encoder_loads_from_a_whole_model(tmp_path):
         assert value.equal(video.vision_encoder.state_dict()[name]), name
 
 
-def test_ignored_video_weights_are_left_out(tmp_path):
-    model = js.from_pretrained(oracle.checkpoint(VIDEO)[1], ignore_tensors="memory_attention.*")
+def test_an_export_lacks_what_was_ignored_but_for_the_matrix_that_transformers_4_omits(tmp_path):
+    absent = ["memory_attention.*", POINT_FOURIER]
+    model = js.from_pretrained(oracle.checkpoint(VIDEO)[1], ignore_tensors=absent)
     js.save_pretrained(model, tmp_path, dtype="float16")
     saved = load_file(tmp_path / "model.safetensors")
     assert {name.split(".")[0] for name in saved if name.startswith("memory")} == {
@@ -147,6 +155,7 @@ def test_ignored_video_weights_are_left_out(tmp_path):
         "memory_temporal_positional_encoding",
     }
     assert {array.dtype.name for array in saved.values()} == {"float16"}
+    np.testing.assert_array_equal(saved[POINT_FOURIER], saved[FOURIER])
 
 
 def test_real_weights(optimised):

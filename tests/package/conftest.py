@@ -17,14 +17,22 @@ import jaxshard as js
 from jaxshard.weights.source import Source
 from tests.support import ROOT, config_for
 from tests.support.blip2 import CAPTIONS, INSTRUCTED
+from tests.support.vision import HIERA
 
 _LAYERS = {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 2}
 _TOWER = _LAYERS | {"intermediate_size": 32}
+_ONE_BLOCK_EACH = {"blocks_per_stage": [1] * 4, "global_attention_blocks": []}
 SHRUNK = {
     "distilbert/distilgpt2": _LAYERS,
     "HuggingFaceTB/SmolLM2-135M-Instruct": _TOWER | {"num_key_value_heads": 1, "head_dim": 8},
     "facebook/sam-vit-base": {
         "vision_config": _LAYERS | {"mlp_dim": 32, "global_attn_indexes": [1]}
+    },
+    "facebook/sam2.1-hiera-tiny": {
+        "vision_config": {
+            "backbone_config": transformers.Sam2HieraDetConfig(**HIERA | _ONE_BLOCK_EACH),
+            "backbone_channel_list": HIERA["embed_dim_per_stage"][::-1],
+        }
     },
     "google/siglip-base-patch16-224": {
         "text_config": _TOWER | {"projection_size": 16},

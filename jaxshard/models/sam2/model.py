@@ -1,6 +1,6 @@
 """The whole of SAM 2, for images."""
 
-from typing import Any, Unpack
+from typing import Any, ClassVar, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ from jaxshard.models.outputs import Layers
 from jaxshard.models.sam.preprocessing import Stretching
 from jaxshard.models.sam.prompts import Prompts, checked_prompts
 from jaxshard.models.sam.segmenter import Inputs, Segmenter
+from jaxshard.models.sam.table import FOURIER, POINT_FOURIER
 from jaxshard.models.sam2.decoder import Sam2MaskDecoder, Sam2PromptEncoder
 from jaxshard.models.sam2.encoder import Sam2VisionModel, Sam2VisionOutput
 from jaxshard.models.sam2.stages import require
@@ -55,6 +56,7 @@ class Sam2Model(Segmenter):
 
     model_type, other_types, former_names = "sam2", ("sam2_video",), ("Sam2VideoModel",)
     table, carried, preprocessing = WHOLE, VIDEO, Stretching
+    copies: ClassVar = {POINT_FOURIER: FOURIER}  # transformers 4 saves only one
     mask_decoder: Sam2MaskDecoder
 
     def __init__(self, config: Config, **options: Unpack[ModelOptions]) -> None:
