@@ -1,1 +1,1 @@
-"""Checks and times the attention kernels and whole models on a GPU: python -m benchmarks.gpu"""
+"""Checks and times the kernels and whole models on a GPU: python -m benchmarks.gpu"""

@@ -1,4 +1,4 @@
-"""Checks each attention back end against float64, then times kernels and models beside peers."""
+"""Checks each back end against float64, then times kernels and models beside peers."""
 
 import argparse
 import functools
@@ -14,7 +14,8 @@ from typing import Any
 import jax.numpy as jnp
 
 from benchmarks.contest import OUT_OF_TIME, Result, contest, quick_processes
-from benchmarks.gpu import devices, kernels, models
+from benchmarks.gpu import devices, experts, kernels, models
+from jaxshard.grouped.backends import GPU_ORDER as _GROUPED
 from jaxshard.planning.hardware import GPUS
 
 _BACK_ENDS = ("hopper", "mma", "triton", "cudnn")
@@ -53,7 +54,7 @@ class Run:
     def cases(self, section: str, results: dict[Any, Result]) -> Iterator[tuple[Any, ...]]:
         """Records the contenders that gave no result, and yields the others."""
         for (case, name), result in results.items():
-            label = f"{section:<9}{case:<36}{name:<10}"
+            label = f"{section:<9}{case:<36}{name:<11}"
             fields = {"section": section, "case": case, "contender": name}
             if result.problem:
                 self.failures += result.error is not None
@@ -117,7 +118,7 @@ def _describe(run: Run) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("--smoke", action="store_true", help="tiny shapes, on the CPU")
-    parser.add_argument("--only", choices=["check", "kernels", "models"])
+    parser.add_argument("--only", choices=["check", "kernels", "experts", "models"])
     parser.add_argument("--out", type=Path, default=Path("out/gpu.jsonl"))
     args = parser.parse_args()
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the contenders share one card
@@ -133,6 +134,13 @@ def main() -> None:
             for section, backward in (("forward", False), ("backward", True)):
                 build = functools.partial(kernels.timed, call, backward=backward)
                 run.time(section, case, names, build, call.flops(backward))
+    if args.only in (None, "experts"):
+        ours, rounding = ("triton",) if args.smoke else _GROUPED, float(jnp.finfo("bfloat16").eps)
+        for case, product in (experts.SMOKE if args.smoke else experts.TIMED).items():
+            checks = {(case, n): functools.partial(experts.checked, product, n) for n in ours}
+            right = run.judge(checks, {case: rounding})
+            build = functools.partial(experts.timed, product)
+            run.time("experts", case, (*right, "ragged_dot"), build, product.flops)
     if args.only in (None, "models"):
         for case, job in (models.SMOKE if args.smoke else models.TIMED).items():
             checks = {(case, n): functools.partial(models.checked, job, n) for n in _IN_MODELS}

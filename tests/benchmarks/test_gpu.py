@@ -17,8 +17,10 @@ def test_the_smoke_run(tmp_path):
     models = [row for row in rows if (row["section"], row["contender"]) == ("check", "auto")]
     assert len(models) == 2 and all(0 < row["relative_error"] < 0.05 for row in models)
     assert found["model", "auto"]["case"] == "smoke decoding"
-    assert 0 < found["check", "triton"]["relative_error"] < 0.01
-    for section, peers in {"backward": ("triton", "sdpa"), "model": ("auto", "pytorch")}.items():
+    kernels = [row for row in rows if (row["section"], row["contender"]) == ("check", "triton")]
+    assert len(kernels) == 2 and all(0 < row["relative_error"] < 0.01 for row in kernels)
+    timed = {"backward": ("triton", "sdpa"), "experts": ("triton", "ragged_dot")}
+    for section, peers in (timed | {"model": ("auto", "pytorch")}).items():
         assert all(found[section, name]["tflops"] > 0 for name in peers)
     assert "needs an NVIDIA GPU" in found["model", "hopper"]["unavailable"]
 
