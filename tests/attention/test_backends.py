@@ -1,5 +1,6 @@
 """Every back end beside a float64 definition that shares no code with them."""
 
+import itertools
 import re
 
 import jax
@@ -26,10 +27,17 @@ CASES = {
 }
 
 
+# The other cases use no operation in a kernel that these do not.
+ON_EACH_JAX = {("everything 257", "triton"), ("split groups", "triton")}
+
+
 @pytest.mark.parametrize(
-    "implementation", ["reference", "blockwise", pytest.param("triton", marks=pytest.mark.each_jax)]
+    ("name", "implementation"),
+    [
+        pytest.param(*pair, marks=[pytest.mark.each_jax] * (pair in ON_EACH_JAX))
+        for pair in itertools.product(CASES, ["reference", "blockwise", "triton"])
+    ],
 )
-@pytest.mark.parametrize("name", CASES)
 def test_output_and_gradients(name, implementation):
     arrays, options = CASES[name]
     found = run(*arrays, implementation=implementation, **options)

@@ -28,7 +28,8 @@ def blocks(page, language):
 
 def commands(page):
     lines = "".join(blocks(page, "sh")).splitlines()
-    return [line for line in lines if not line.startswith(("#", *ELSEWHERE))]
+    in_readme = ("jaxshard doctor",) * (page != "README.md")
+    return [line for line in lines if not line.startswith(("#", *ELSEWHERE, *in_readme))]
 
 
 @pytest.mark.parametrize("page", sorted(page for page in PAGES if blocks(page, "python")))
