@@ -128,6 +128,6 @@ def has_cuda_plugin() -> bool:
 def install_advice() -> str:
     version = importlib.metadata.version("jaxlib")
     return (
-        "Compiling needs JAX's CUDA plugin, on Linux, but no GPU: "
+        "Compiling needs JAX's CUDA plugin, on Linux, but no GPU:\n"
         f"pip install jax-cuda13-plugin=={version} nvidia-cuda-nvcc"
     )

@@ -17,8 +17,9 @@ class Report(NamedTuple):
 
     def as_text(self) -> str:
         notes = "\n".join(
-            textwrap.fill(note, 100, break_on_hyphens=False, break_long_words=False)
+            textwrap.fill(line, 100, break_on_hyphens=False, break_long_words=False)
             for note in self.notes
+            for line in note.splitlines()
         )
         parts = (self.title, table_text(self.table), notes, self.code)
         return printable("\n\n".join(filter(None, parts)))

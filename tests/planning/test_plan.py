@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 
 import jax
 import optax
@@ -86,7 +87,7 @@ def test_without_the_plugin_it_gives_stored_bytes_and_the_cure(monkeypatch):
     plan = js.plan(SEVEN_B, gpu="A100", mesh="data=8")
     assert plan.best.fits is False and plan.best.activation_bytes is None
     assert plan.best.parameter_bytes == 4 * plan.parameters
-    assert "pip install jax-cuda13-plugin==" in str(plan).replace("\n", " ")
+    assert re.search(r"^pip install jax-cuda13-plugin==\S+ nvidia-cuda-nvcc$", str(plan), re.M)
     assert "None fits" in plan._repr_html_()
 
 
