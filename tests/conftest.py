@@ -42,6 +42,17 @@ hypothesis.settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support")
 
 
+@pytest.fixture(autouse=True)
+def _cache_only_what_can_be_read(request):
+    """JAX stores a program for an absent GPU, which takes time, and then fails to load it."""
+    name = "jax_persistent_cache_min_compile_time_secs"
+    usual = jax.config.values[name]
+    if request.node.get_closest_marker("h100"):
+        jax.config.update(name, float("inf"))
+    yield
+    jax.config.update(name, usual)
+
+
 @pytest.fixture
 def optimised():
     """For full-size inputs, where running takes longer than compiling."""
