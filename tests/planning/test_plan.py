@@ -47,7 +47,7 @@ def test_stored_bytes_equal_a_real_model_s(architecture, sizes, lora):
 
 
 @pytest.mark.parametrize(
-    "architecture", ["SamModel", "SiglipModel", "Blip2ForConditionalGeneration"]
+    "architecture", ["SamModel", "Sam2Model", "SiglipModel", "Blip2ForConditionalGeneration"]
 )
 def test_image_models_get_meshes(architecture):
     work = workload(architecture)
