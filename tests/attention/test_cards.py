@@ -27,10 +27,11 @@ def sam(width, heads):
     return published("SamConfig", "SamModel", vision_config=sizes | depth)
 
 
-SO400M = {"hidden_size": 1152, "num_attention_heads": 16, "intermediate_size": 4304}
-QWEN = {"hidden_size": 3584, "num_attention_heads": 28, "num_key_value_heads": 4}
+ONE_LAYER = {"num_hidden_layers": 1}
+SO400M = ONE_LAYER | {"hidden_size": 1152, "num_attention_heads": 16, "intermediate_size": 4304}
+QWEN = ONE_LAYER | {"hidden_size": 3584, "num_attention_heads": 28, "num_key_value_heads": 4}
 FAMILIES = {
-    "GPT-2": published("GPT2Config", "GPT2LMHeadModel"),
+    "GPT-2": published("GPT2Config", "GPT2LMHeadModel", n_layer=1),
     "Qwen2.5-7B": published("Qwen2Config", "Qwen2ForCausalLM", **QWEN),
     "SAM ViT-H": sam(1280, 16),
     "SigLIP so400m": published(
@@ -39,15 +40,15 @@ FAMILIES = {
         text_config=SO400M,
         vision_config=SO400M | {"image_size": 384, "patch_size": 14},
     ),
-    "BLIP-2 with Flan-T5": full_size("flan-t5-xl"),
+    "BLIP-2 with Flan-T5": full_size("flan-t5-xl", layers=1),
 }
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_trains_on_a_card_with_100_kb(family):
-    """In float32, which needs the most shared memory. OPT and SAM ViT-B add no head size."""
-    model = h100.model(FAMILIES[family], h100.mesh("sm_89"), dtype="float32", scan_layers=True)
+    """In float32, which needs the most shared memory, and with a layer of each kind."""
+    model = h100.model(FAMILIES[family], h100.mesh("sm_89"), dtype="float32")
     model.train()
     batch = sample_batch(model, 2, 256)
     batch = {name: h100.array(model.mesh, a.shape, a.dtype) for name, a in batch.items()}

@@ -15,14 +15,18 @@ _T5 = {"model_type": "t5", "d_model": 2048, "num_heads": 32, "d_ff": 5120, "num_
 _T5 |= {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}
 
 
-def full_size(name):
+def full_size(name, layers=None):
+    """With `layers`, each stack is only so deep: a pair of the Q-Former's counts as one."""
     if name == "itm-vit-g":
         reading = {"use_qformer_text_input": True, "vocab_size": 30523}
         return transformers.Blip2Config(qformer_config=reading, architectures=[RETRIEVAL])
     text, token = (_OPT, 50265) if name == "opt-2.7b" else (_T5, 32100)
-    return transformers.Blip2Config(
-        text_config=dict(text), image_token_index=token, architectures=[CAPTIONS]
-    )
+    parts = {"text_config": dict(text)}
+    if layers:
+        parts["text_config"]["num_hidden_layers" if text is _OPT else "num_layers"] = layers
+        parts["vision_config"] = {"num_hidden_layers": layers}
+        parts["qformer_config"] = {"num_hidden_layers": 2 * layers}
+    return transformers.Blip2Config(**parts, image_token_index=token, architectures=[CAPTIONS])
 
 
 def prompts(side="right", placeholders=QUERIES):
