@@ -33,12 +33,14 @@ from jaxshard.models.qwen2 import (
     Qwen2ForTokenClassification,
     Qwen2Model,
 )
+from jaxshard.models.qwen2_moe import Qwen2MoeForCausalLM, Qwen2MoeModel
 from jaxshard.models.qwen3 import (
     Qwen3ForCausalLM,
     Qwen3ForSequenceClassification,
     Qwen3ForTokenClassification,
     Qwen3Model,
 )
+from jaxshard.models.qwen3_moe import Qwen3MoeForCausalLM, Qwen3MoeModel
 from jaxshard.models.registry import register
 from jaxshard.models.sam import SamModel, SamPredictor, SamVisionModel
 from jaxshard.models.sam2 import Sam2Model, Sam2VisionModel
@@ -99,10 +101,14 @@ __all__ = [
     "Qwen2ForSequenceClassification",
     "Qwen2ForTokenClassification",
     "Qwen2Model",
+    "Qwen2MoeForCausalLM",
+    "Qwen2MoeModel",
     "Qwen3ForCausalLM",
     "Qwen3ForSequenceClassification",
     "Qwen3ForTokenClassification",
     "Qwen3Model",
+    "Qwen3MoeForCausalLM",
+    "Qwen3MoeModel",
     "Sam2Model",
     "Sam2VisionModel",
     "SamModel",

@@ -32,7 +32,7 @@ class Description(ShownBriefly):
     # With `{}` for each number in its path, so that a stack's layers are described alike.
     name: str | None = None
     wrapped_in: int = 0  # numbers that its path has gained since, from containers put round it
-    transposed: bool = False  # in files
+    transposed: bool = False  # in files, its last two axes
     # Its last axis holds `parts` projections side by side. Each of `groups` equal stretches of it
     # has a share of every one, so that a tensor shard holds whole heads.
     parts: int | None = None
@@ -47,7 +47,15 @@ class Description(ShownBriefly):
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
-        return self.shape[::-1] if self.transposed else self.shape
+        return self.swapped(self.shape)
+
+    def swapped(self, by_axis: tuple[A, ...]) -> tuple[A, ...]:
+        """From the order of its axes in memory to that in a file, or back."""
+        return (*by_axis[:-2], *by_axis[:-3:-1]) if self.transposed else by_axis
+
+    def swap(self, array: A) -> A:
+        """`swapped`, for an array."""
+        return array.transpose(self.swapped(tuple(range(array.ndim))))
 
     def turned(self) -> "Description":
         return dataclasses.replace(self, shape=self.shape[::-1], axes=self.axes and self.axes[::-1])
@@ -67,7 +75,7 @@ class Description(ShownBriefly):
         """The array in memory as the tensor in a file."""
         array = array[tuple(map(slice, self.shape))]
         array = self.by_part(array).reshape(self.shape) if self.groups > 1 else array
-        return array.T if self.transposed else array
+        return self.swap(array)
 
 
 def described(variable: nnx.Variable) -> Description:

@@ -33,10 +33,15 @@ def machine_limits() -> tuple[float, float]:
 def race(row: rows.Row, rounds: int, with_compile: bool) -> dict[str, Result]:
     with tempfile.TemporaryDirectory() as folder:
         arguments = (rows.write_qwen(folder),) if row.work == "split" else row.arguments
+        if row.work == "route":
+            arguments = (rows.write_sparse(folder, *arguments),)
         contenders = {"jaxshard": functools.partial(named, _OURS, row.work, *arguments)}
         for name in ("eager", "compiled")[: 1 + with_compile]:
             peer: Any = (_THEIRS, row.work, *arguments, name == "compiled")
             contenders[name] = functools.partial(named, *peer)
+        if row.work == "route":  # the third path, batched_mm, copies a matrix for every token
+            peer = (_THEIRS, row.work, *arguments, False, "eager")
+            contenders["looped"] = functools.partial(named, *peer)
         return contest(contenders, fresh_processes(), rounds=rounds, limit=_LIMIT)
 
 

@@ -74,6 +74,10 @@ def attend(length: int) -> Work:
     return lambda: [np.asarray(array)[:, ::64] for array in gradient(inputs)]
 
 
+def route(folder: str) -> Work:
+    return _gradients(js.from_pretrained(folder), rows.sparse_tokens())
+
+
 def split(folder: str) -> Work:
     return pair.in_step(_half, folder)
 
@@ -82,9 +86,11 @@ def _half(rank: int, address: str, folder: str) -> Work:
     jax.distributed.initialize(
         address, 2, rank, coordinator_bind_address=address, cluster_detection_method="deactivate"
     )
-    mesh, ids = js.make_mesh(tensor=2), rows.tokens(2, 256)
-    model = js.from_pretrained(folder, mesh=mesh)
-    batch = js.shard_batch({"input_ids": ids, "labels": ids}, mesh)
+    return _gradients(js.from_pretrained(folder, mesh=js.make_mesh(tensor=2)), rows.tokens(2, 256))
+
+
+def _gradients(model: Any, ids: np.ndarray) -> Work:
+    batch = js.shard_batch({"input_ids": ids, "labels": ids}, model.mesh)
 
     def work() -> list[float]:
         loss, grads = jax.block_until_ready(js.value_and_grad(model, batch))

@@ -16,6 +16,16 @@ QWEN = {  # Qwen2.5-0.5B's widths
     "num_hidden_layers": 6,
     "vocab_size": 32_000,
 }
+SPARSE = {  # a quarter of Qwen3-30B-A3B's width
+    "hidden_size": 512,
+    "moe_intermediate_size": 192,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 1,
+    "head_dim": 64,
+    "num_hidden_layers": 4,
+    "vocab_size": 2048,
+    "num_experts_per_tok": 4,
+}
 NO_DROPOUT = {"attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0}
 
 
@@ -44,6 +54,20 @@ def write_qwen(folder: str) -> str:
     return folder
 
 
+def write_sparse(folder: str, experts: int) -> str:
+    import transformers
+
+    transformers.set_seed(0)
+    transformers.logging.disable_progress_bar()
+    config = transformers.Qwen3MoeConfig(**SPARSE, num_experts=experts)
+    transformers.Qwen3MoeForCausalLM(config).save_pretrained(folder)
+    return folder
+
+
+def sparse_tokens() -> np.ndarray:
+    return tokens(4, 1024) % SPARSE["vocab_size"]
+
+
 def _forward(count: int, weights: float, keys: float, width: int, layers: int) -> float:
     """For `count` tokens that each meet `weights` weights and, on average, `keys` keys."""
     return 2 * count * (weights + 2 * keys * width * layers)
@@ -52,6 +76,7 @@ def _forward(count: int, weights: float, keys: float, width: int, layers: int) -
 _BASE = 12 * 12 * 768**2  # the matrices of GPT-2, ViT-B and SigLIP base
 _GPT2, _SMOL, _QWEN = _BASE + 50257 * 768, 134.5e6, 6 * 14.91e6 + 32_000 * 896
 _TRAIN = 3 * _forward(1024, _GPT2, 256, 768, 12)
+_SPARSE = 3 * _forward(4096, 4 * (4 * 3 * 192 + 18 * 64) * 512 + 2048 * 512, 512, 512, 4)
 _STEPS = 4 * NEW_TOKENS  # bytes for each weight
 _HIERA = (  # by stage; three blocks of the third attend to all 4,096 tokens
     _forward(256**2, 12 * 96**2 + 96 * (147 + 256), 64, 96, 1)
@@ -77,6 +102,12 @@ ROWS = {
     "tensor": Row(
         "Qwen2.5-0.5B, 6 layers, tensor=2", "split", (), 3 * _forward(512, _QWEN, 128, 896, 6)
     ),
+    **{
+        f"experts-{count}": Row(
+            f"Qwen3-MoE gradients, 4 of {count} experts", "route", (count,), _SPARSE
+        )
+        for count in (8, 64)
+    },
     "attention": Row(
         "Causal attention, 8,192 tokens",
         "attend",

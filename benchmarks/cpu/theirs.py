@@ -92,6 +92,11 @@ def attend(length: int, compiled: bool) -> Work:
     return work
 
 
+def route(folder: str, compiled: bool, path: str = "grouped_mm") -> Work:
+    model = _load(transformers.Qwen3MoeForCausalLM, folder, compiled, experts_implementation=path)
+    return _gradients(model, model, torch.from_numpy(rows.sparse_tokens()))
+
+
 def split(folder: str, compiled: bool) -> Work:
     return pair.in_step(_half, folder, compiled)
 
@@ -117,7 +122,10 @@ def _half(rank: int, address: str, folder: str, compiled: bool) -> Work:
     }
     parallel.parallelize_module(model, mesh, ends)
     ids, call = torch.from_numpy(rows.tokens(2, 256)), torch.compile(model) if compiled else model
+    return _gradients(model, call, ids)
 
+
+def _gradients(model: Any, call: Any, ids: Any) -> Work:
     def work() -> list[float]:
         model.zero_grad()
         loss = call(ids, labels=ids, use_cache=False).loss

@@ -87,6 +87,10 @@ def export(
     ignore_tensors: IgnoreTensors = None,
     revision: Revision = None,
     max_shard_size: Annotated[str, typer.Option(help="The largest safetensors file.")] = "5GB",
+    fused_experts: Annotated[
+        bool,
+        typer.Option("--fused-experts", help="Two tensors for all of a layer's experts."),
+    ] = False,
     overwrite: Overwrite = False,
     mesh: MeshToShow = None,
     simulate: Simulate = None,
@@ -97,9 +101,8 @@ def export(
 
     reading: dict[str, Any] = {"layout": layout, "overrides": overrides, "revision": revision}
     reading |= {"ignore_tensors": ignore_tensors or ()}
-    export(
-        source, target, dtype=dtype, max_shard_size=max_shard_size, overwrite=overwrite, **reading
-    )
+    writing: dict[str, Any] = {"max_shard_size": max_shard_size, "fused_experts": fused_experts}
+    export(source, target, dtype=dtype, overwrite=overwrite, **writing, **reading)
     _report(target, devices)
 
 

@@ -24,7 +24,7 @@ _READ: dict[str, Any] = {
     "lora_dropout": int | float | None,
     "rank_pattern": dict[str, int] | None,
     "alpha_pattern": dict[str, int | float] | None,
-    "modules_to_save": list[str] | None,
+    **dict.fromkeys(("modules_to_save", "target_parameters"), list[str] | None),
     "trainable_token_indices": list[int] | dict[str, list[int]] | None,
     "init_lora_weights": bool | str,
     "auto_mapping": dict[str, str] | None,
@@ -40,12 +40,13 @@ _WITHOUT_EFFECT = (
 )
 _VARIANTS = (
     *("alora_invocation_tokens", "arrow_config", "kasa_config", "layer_replication", "lora_bias"),
-    *("monteclora_config", "target_parameters", "use_bdlora", "velora_config"),
+    *("monteclora_config", "use_bdlora", "velora_config"),
 )
 _LEAVE_THE_BASE_ALONE = (True, False, "gaussian", "eva", "orthogonal")
 _WRAPPERS = re.compile(
     r"\.(original_module|modules_to_save(\.default)?|(token_adapter\.)?base_layer)\b"
 )
+_NESTED = re.compile(r"\.experts\.base_layer\.lora_")  # the inner of two adapters
 _OF_ADAPTERS = re.compile(rf"\.(lora_\w+(\.weight)?|{TOKEN_ROWS})$")
 
 
@@ -110,7 +111,8 @@ def read_tensors(folder: Path) -> Contents:
     contents = Contents()
     # Longest first: a saved module may be there twice, and PEFT reads the plain name.
     for key, tensor in sorted(weight_files.read(folder / file).items(), key=lambda t: -len(t[0])):
-        name = _WRAPPERS.sub("", key.removeprefix(PREFIX))
+        name = key.removeprefix(PREFIX)
+        name = name if _NESTED.search(name) else _WRAPPERS.sub("", name)
         if not _OF_ADAPTERS.search(name):
             (contents.originals if ".original_module." in key else contents.weights)[name] = tensor
         elif ".original_module." not in key:  # where an adapter never runs

@@ -1,1 +1,1 @@
-"""Products in which each tile of rows has a matrix of its own: what a mixture of experts computes."""
+"""Products in which each tile of rows has a matrix of its own, as a mixture's experts need."""

@@ -31,5 +31,5 @@ class Backend(Protocol):
     def kernel_gradient(
         self, rows: jax.Array, cotangent: jax.Array, tiles: Tiles, *, groups: int
     ) -> jax.Array:
-        """`[groups, inputs, outputs]`: `rows.T @ cotangent` over each group's used tiles, or zeros."""
+        """`[groups, inputs, outputs]`: `rows.T @ cotangent` over a group's used tiles, or zeros."""
         ...

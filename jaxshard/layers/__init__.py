@@ -12,6 +12,7 @@ from jaxshard.layers.convolution import Conv, ConvTranspose
 from jaxshard.layers.decoder_blocks import GPTBlock, Qwen2DecoderLayer
 from jaxshard.layers.dropout import Dropout
 from jaxshard.layers.embedding import Embedding, VocabParallelEmbedding
+from jaxshard.layers.experts import MixtureOfExperts
 from jaxshard.layers.linear import ColumnParallelLinear, Linear, RowParallelLinear
 from jaxshard.layers.loss import TokenLoss, cross_entropy
 from jaxshard.layers.mlp import MLP
@@ -33,6 +34,7 @@ __all__ = [
     "LayerNorm",
     "LayerStack",
     "Linear",
+    "MixtureOfExperts",
     "Qwen2DecoderLayer",
     "RMSNorm",
     "Rotary",

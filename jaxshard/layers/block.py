@@ -10,6 +10,8 @@ from jaxshard.annotations import Hidden, MaskLike
 from jaxshard.layers.base import Layer, LayerOptions
 from jaxshard.layers.contract import LayerResult
 from jaxshard.layers.dropout import Dropout
+from jaxshard.layers.experts import MixtureOfExperts
+from jaxshard.layers.routing import Routed, Routing
 
 
 class TransformerBlock(Layer):
@@ -49,14 +51,25 @@ class TransformerBlock(Layer):
         setattr(self, f"{name}_dropout", Dropout(self.dropout_rate, rngs=rngs, mesh=self.layout))
 
     def __call__(
-        self, hidden: Hidden, attention_mask: MaskLike | None = None, **inputs: Any
+        self,
+        hidden: Hidden,
+        attention_mask: MaskLike | None = None,
+        *,
+        routing: Routing | None = None,
+        layer_index: Any = None,
+        **inputs: Any,
     ) -> Any:
-        """Takes the arguments of `Attention`, and returns as it does. The MLP may add `Sums`."""
-        hidden, *more = self.branch("attention", hidden, attention_mask, **inputs)
-        hidden, *of_mlp = self.branch("mlp", hidden)
-        if of_mlp:
-            _, extra, sums = LayerResult.of((hidden, *more))
-            more = [*[extra] * (extra is not None), sums.plus(*of_mlp)]
+        """Takes the arguments of `Attention`, and returns as it does. The MLP may add `Sums`.
+
+        `routing` and `layer_index` are for a `MixtureOfExperts`.
+        """
+        attended = self.branch("attention", hidden, attention_mask, **inputs)
+        hidden, extra, sums = LayerResult.of(attended)
+        for_mlp = (routing, layer_index) if isinstance(self.mlp, MixtureOfExperts) else ()
+        hidden, logits, of_mlp = LayerResult.of(self.branch("mlp", hidden, *for_mlp))
+        if routing is not None and routing.microbatch is not None:
+            extra = Routed(extra, logits)
+        more = [extra] * (extra is not None) + [sums.plus(of_mlp)] * bool(sums or of_mlp)
         return (hidden, *more) if more else hidden
 
     def branch(self, name: str, hidden: Hidden, *args: Any, **inputs: Any) -> tuple[Any, ...]:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, Unpack
 
+from flax import nnx
+
 from jaxshard.layers.attention import Attention
 from jaxshard.layers.base import Initializer, LayerOptions
 from jaxshard.layers.block import TransformerBlock
@@ -70,6 +72,7 @@ class Qwen2DecoderLayer(TransformerBlock):
     Args:
         rope_parameters: As in a transformers config, such as `{"rope_theta": 1e6}`.
         head_norm: Normalises each head's queries and keys, as Qwen3 does.
+        mlp: Takes the gated MLP's place, such as a `MixtureOfExperts`.
         attention: A back end of `flash_attention`.
     """
 
@@ -89,6 +92,7 @@ class Qwen2DecoderLayer(TransformerBlock):
         output_bias: bool = False,
         mlp_bias: bool = False,
         head_norm: bool = False,
+        mlp: nnx.Module | None = None,
         attention_dropout: float = 0.0,
         attention: str = "auto",
         kernel_init: Initializer | None = None,
@@ -113,7 +117,8 @@ class Qwen2DecoderLayer(TransformerBlock):
                 **shared,
             ),
             mlp_norm=RMSNorm(hidden_size, epsilon=norm_epsilon, **options),
-            mlp=MLP(
+            mlp=mlp
+            or MLP(
                 hidden_size,
                 intermediate_size,
                 activation=activation,

@@ -20,7 +20,7 @@ from jaxshard.layers.attention import Attention
 from jaxshard.layers.cache import KVCache, LayerCache
 from jaxshard.layers.contract import Sums
 from jaxshard.layers.embedding import VocabParallelEmbedding
-from jaxshard.layers.linear import Linear, own_layers
+from jaxshard.layers.linear import Projection, own_layers
 from jaxshard.layers.slots import Manner, run_slots
 from jaxshard.layers.stack import LayerStack
 from jaxshard.platforms import host_memory, memory_of
@@ -70,8 +70,8 @@ def cast_once(model: Any) -> Any:
     """A copy whose matrices are in the compute type, so that no token pays for the cast."""
     model = nnx.clone(model)
     for part in own_layers(model):
-        if isinstance(part, Linear | VocabParallelEmbedding):
-            matrix = part.kernel if isinstance(part, Linear) else part.embedding
+        if isinstance(part, Projection | VocabParallelEmbedding):
+            matrix = part.kernel if isinstance(part, Projection) else part.embedding
             if matrix.dtype.itemsize > jnp.dtype(part.dtype).itemsize:
                 matrix.set_value(matrix.get_value().astype(part.dtype))
     return model

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, Unpack
+from typing import Any, ClassVar, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -22,19 +22,60 @@ Arrange = Callable[[jax.Array, int], jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
-class _Fused:
-    """Initialises `[inputs, parts, outputs]`, and lays that out in groups."""
+class Fused:
+    """Initialises `[..., inputs, parts, outputs]`, and lays that out in groups."""
 
     init: Initializer
-    parts: int
+    parts: int | None
     groups: int
 
+    @classmethod
+    def of(cls, init: Initializer, parts: int | None, outputs: int, shards: int) -> "Fused":
+        return cls(init, parts, shards if parts and outputs % shards == 0 else 1)
+
     def __call__(self, key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
-        value = self.init(key, (shape[0], self.parts, shape[1] // self.parts), dtype)
-        return value.reshape(shape[0], self.parts, self.groups, -1).swapaxes(1, 2).reshape(shape)
+        if self.parts is None:
+            return self.init(key, shape, dtype)
+        value = self.init(key, (*shape[:-1], self.parts, shape[-1] // self.parts), dtype)
+        return value.reshape(*value.shape[:-1], self.groups, -1).swapaxes(-3, -2).reshape(shape)
 
 
-class Linear(Layer):
+class Projection(Layer):
+    """The base of layers whose `kernel` may be quantised, cast once a step, and adapted."""
+
+    is_module_in_torch: ClassVar[bool] = True  # else PEFT adapts it as a bare parameter
+    quantisable: ClassVar[bool] = True
+    kernel: nnx.Param
+    adapter: Any
+    narrow: nnx.Param | None = None  # the kernel in the compute type, inside some steps
+    scales: nnx.Param | None = None  # if the kernel holds quantised codes
+
+    def plain_kernel(self) -> nnx.Param:
+        """The kernel or, if that is quantised, a new parameter with its values."""
+        if self.scales is None:
+            return self.kernel
+        return unquantised(self.kernel, self.scales, self.layout)
+
+    def unquantise(self) -> None:
+        """Holds the kernel in `param_dtype` from now on."""
+        if self.scales is not None:
+            self.kernel = self.plain_kernel()
+            del self.scales
+
+    def read_kernel(self, rows: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The product's two sides. A quantised kernel travels as codes, and is expanded last."""
+        if self.scales is None:
+            return rows, self.read(self.kernel)
+        about, held = described(self.kernel), (self.kernel, self.scales)
+        rows, arrays = not_before(rows, [self.read(each, each.dtype) for each in held])
+        kernel = dequantise(*arrays, about.packing).astype(self.dtype)
+        if not about.over_stages:
+            axes = (None if axis == "embed" else axis for axis in about.axes or ())
+            kernel = self.layout.constrain(kernel, *axes)
+        return rows, kernel
+
+
+class Linear(Projection):
     """`x @ kernel + bias` on `[batch, ..., features]`, not split over the tensor axis.
 
     Args:
@@ -42,9 +83,6 @@ class Linear(Layer):
             `[..., parts, out_features]`.
         axes: The logical axes of the kernel's inputs and outputs.
     """
-
-    narrow: nnx.Param | None = None  # the kernel in the compute type, inside some steps
-    scales: nnx.Param | None = None  # if the kernel holds quantised codes
 
     def __init__(
         self,
@@ -61,15 +99,10 @@ class Linear(Layer):
         self.in_features, self.out_features = in_features, out_features
         self.in_axis, self.out_axis = (None if axis == "embed" else axis for axis in axes)
         self.gather_output = False
-        self.adapter: Any = nnx.data(None)
-        width, rngs, shards = (
-            (parts or 1) * out_features,
-            options["rngs"],
-            self.layout.size(self.out_axis),
-        )
-        groups = shards if parts and out_features % shards == 0 else 1
-        init = kernel_init or Normal()
-        init = init if parts is None else _Fused(init, parts, groups)
+        self.adapter = nnx.data(None)
+        width, rngs = (parts or 1) * out_features, options["rngs"]
+        shards = self.layout.size(self.out_axis)
+        init = Fused.of(kernel_init or Normal(), parts, out_features, shards)
         self.kernel = self.parameter(init, (in_features, width), axes, rngs)
         zeros = jax.nn.initializers.zeros
         self.bias = nnx.data(
@@ -77,7 +110,7 @@ class Linear(Layer):
         )
         for parameter in (self.kernel, self.bias):
             if parameter is not None:
-                describe(parameter, parts=parts, groups=groups)
+                describe(parameter, parts=parts, groups=init.groups)
 
     def __call__(self, x: jax.Array, arrange: Arrange | None = None) -> jax.Array:
         if arrange is None and x.shape[-1] != self.in_features:
@@ -91,18 +124,6 @@ class Linear(Layer):
         project = functools.partial(type(self)._project, arrange=arrange)
         surely = bool(self.layout.axes("embed")) or self.scales is not None
         return recomputed(project, surely=surely)(self, x, hashes)
-
-    def plain_kernel(self) -> nnx.Param:
-        """The kernel or, if that is quantised, a new parameter with its values."""
-        if self.scales is None:
-            return self.kernel
-        return unquantised(self.kernel, self.scales, self.layout)
-
-    def unquantise(self) -> None:
-        """Holds the kernel in `param_dtype` from now on."""
-        if self.scales is not None:
-            self.kernel = self.plain_kernel()
-            del self.scales
 
     def _project(self, x: jax.Array, hashes: Any, arrange: Arrange | None) -> jax.Array:
         x, layout = x.astype(self.dtype), self.layout
@@ -118,12 +139,11 @@ class Linear(Layer):
         rows = x.swapaxes(0, 1) if turned else x
         if self.in_axis or self.out_axis:
             rows = placed(rows, "length", self.in_axis)
-        rows, kernel = self._operands(rows, arrange)
+        rows, kernel = self.read_kernel(rows)
+        kernel = self._laid_out(kernel, described(self.kernel), arrange)
         if self.narrow is None:
             y = project(rows, kernel, layout)
-        elif is_trained((), self.kernel) and not layout.axes(
-            "embed"
-        ):  # or it travels, so is narrow
+        elif is_trained((), self.kernel) and not layout.axes("embed"):  # else it travels narrow
             wide = self._arranged(self.kernel, arrange, self.kernel.dtype)
             y = project_cast(rows, wide, self._arranged(self.narrow, arrange), layout)
         else:
@@ -138,17 +158,6 @@ class Linear(Layer):
         return (
             self.layout.constrain_features(y, "sequence", *fused, None) if self.gather_output else y
         )
-
-    def _operands(self, rows: jax.Array, arrange: Arrange | None) -> tuple[jax.Array, jax.Array]:
-        """The product's two sides. A quantised kernel travels as codes, and is expanded last."""
-        if self.scales is None:
-            return rows, self._arranged(self.kernel, arrange)
-        about, held = described(self.kernel), (self.kernel, self.scales)
-        rows, arrays = not_before(rows, [self.read(each, each.dtype) for each in held])
-        kernel = dequantise(*arrays, about.packing).astype(self.dtype)
-        if not about.over_stages:
-            kernel = self.layout.constrain(kernel, self.in_axis, self.out_axis)
-        return rows, self._laid_out(kernel, about, arrange)
 
     def _adapted(
         self, x: jax.Array, y: jax.Array, kernel: jax.Array, hashes: Any, arrange: Arrange | None
@@ -238,7 +247,7 @@ class RowParallelLinear(Linear):
 def add_narrow_kernels(module: nnx.Module) -> None:
     """Casts the matrices of a step's copy of a module once, for many products to read."""
     for part in own_layers(module):
-        if not isinstance(part, Linear) or part.scales is not None:
+        if not isinstance(part, Projection) or part.scales is not None:
             continue
         if part.narrow is None and part.kernel.dtype != part.dtype:
             value = jax.lax.stop_gradient(part.kernel.get_value()).astype(part.dtype)

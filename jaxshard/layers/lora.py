@@ -37,12 +37,18 @@ class Adapter(Layer):
         **options: Unpack[LayerOptions],
     ) -> None:
         super().__init__(**options)
-        (inputs, outputs), axes, rngs = kernel.shape, kernel.axes or (), options["rngs"]
-        (rows, columns), zeros = padded or kernel.shape, jax.nn.initializers.zeros
+        (*experts, inputs, outputs), rngs = kernel.shape, options["rngs"]
+        (*held, rows, columns), zeros = padded or kernel.shape, jax.nn.initializers.zeros
+        *by_expert, by_input, by_column = kernel.axes or ()
         self.scale, self.enabled = scale, True
         first, second = (zeros, Normal(1.0)) if looks_up else (Normal((3 * inputs) ** -0.5), zeros)
-        down = self.parameter(first, (inputs, rank), (axes[0], None), rngs, padded=(rows, rank))
-        up = self.parameter(second, (rank, outputs), (None, axes[1]), rngs, padded=(rank, columns))
+
+        def factor(init: Any, shape: Any, axes: Any, padded: Any) -> nnx.Param:
+            shape, axes, padded = (*experts, *shape), (*by_expert, *axes), (*held, *padded)
+            return self.parameter(init, shape, axes, rngs, padded=padded)
+
+        down = factor(first, (inputs, rank), (by_input, None), (rows, rank))
+        up = factor(second, (rank, outputs), (None, by_column), (rank, columns))
         name = "lora_embedding_{}" if looks_up else "lora_{}.weight"
         by_output = {"parts": kernel.parts, "groups": kernel.groups}
         self.down = _trainable(down, kernel, name.format("A"), transposed=True)
@@ -50,7 +56,7 @@ class Adapter(Layer):
         self.dropout = Dropout(0.0 if looks_up else dropout, rngs=rngs, mesh=self.layout)
         self.magnitude: Any = nnx.data(None)
         if dora:
-            lengths = self.parameter(zeros, (outputs,), axes[1:], rngs, padded=(columns,))
+            lengths = factor(zeros, (outputs,), (by_column,), (columns,))
             self.magnitude = _trainable(lengths, kernel, "lora_magnitude_vector", **by_output)
 
     def draw(self, x: jax.Array, arrange: Callable[..., Any] | None = None) -> Any:

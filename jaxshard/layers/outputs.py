@@ -8,6 +8,7 @@ from typing import Any, Self, dataclass_transform
 import jax
 import jax.numpy as jnp
 
+from jaxshard.layers.routing import balance, balance_loss_sum
 from jaxshard.trees import is_traced
 
 _TOTALS = ("loss_sum", "loss_count")
@@ -61,13 +62,16 @@ class Output:
 
     def joined(self, join_rows: Callable[[Any], Any]) -> Self:
         """One output from several stacked on a new first axis, each for a part of the batch."""
-        fields = {name: self[name] for name in self if name not in ("loss", "sums", *_TOTALS)}
-        fields = join_rows(fields)
+        of_all = ("loss", "aux_loss", "sums", *_TOTALS)
+        fields = join_rows({name: self[name] for name in self if name not in of_all})
+        totals = [self[name].sum(0) for name in _TOTALS if "loss" in self]
         if "sums" in self:
-            fields["sums"] = jax.tree.map(lambda each: each.sum(0), self["sums"])
-        if "loss" in self:
-            fields |= loss_fields(*(self[name].sum(0) for name in _TOTALS))
-        return type(self)(**fields)
+            sums = fields["sums"] = jax.tree.map(lambda each: each.sum(0), self["sums"])
+            if totals:  # the balance of the whole is not the sum of the parts'
+                totals[0] += balance_loss_sum(sums) - balance_loss_sum(self["sums"])
+            if "aux_loss" in self:
+                fields["aux_loss"] = balance(sums).mean()
+        return type(self)(**fields | (loss_fields(*totals) if totals else {}))
 
 
 def with_sums(output: Any, sums: dict[str, jax.Array]) -> Any:
@@ -79,9 +83,12 @@ def with_sums(output: Any, sums: dict[str, jax.Array]) -> Any:
             f"The layers return sums, but {type(output).__name__} has no place for them. Give it "
             "a field `sums: Any = None`."
         )
-    output.sums = sums
-    if "loss" in sums and "loss_sum" in output:
-        vars(output).update(loss_fields(output.loss_sum + sums["loss"], output.loss_count))
+    output.sums = sums = type(sums)((output.sums or {}) | sums)
+    if "router_picks" in sums and "aux_loss" in vars(output):
+        output.aux_loss = balance(sums).mean()
+    if "loss_sum" in output:
+        total = output.loss_sum + sums.get("loss", 0) + balance_loss_sum(sums)
+        vars(output).update(loss_fields(total, output.loss_count))
     elif "loss" in sums and "loss" in output:
         raise ValueError(
             f"The layers return a loss, but {type(output).__name__} has only a mean to add it to. "

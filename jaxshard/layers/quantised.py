@@ -85,8 +85,8 @@ def _in_blocks(values: np.ndarray, packing: Packing) -> np.ndarray:
 
 @functools.partial(jax.jit, static_argnums=2, inline=True)
 def dequantise(codes: jax.Array, scales: jax.Array, packing: Packing) -> jax.Array:
-    """The weight, without any padding that its arrays have."""
-    true = tuple(map(slice, packing.shape))
+    """The weight, without any padding that its arrays have on their last two axes."""
+    true = (..., *map(slice, packing.shape[-2:]))
     scales = jnp.repeat(scales, spans(packing)[1], -2)[true]
     if packing.method == "int8":
         return (codes[true] * scales * (1 / _INT8_LARGEST)).astype(packing.dtype)
@@ -110,10 +110,11 @@ def empty_quantised(weight: nnx.Variable, method: str, layout: Layout) -> tuple[
     of_scales = dataclasses.replace(about, shape=scale_shape, axes=tuple(axes), name=name)
 
     def build() -> tuple[Codes, Scales]:
-        codes = jnp.zeros(code_shape, jnp.uint8 if method == "nf4" else jnp.int8)
+        padded = weight.shape[:-2]
+        codes = jnp.zeros(padded + code_shape[-2:], jnp.uint8 if method == "nf4" else jnp.int8)
         return (
             _for_stages(Codes, codes, of_codes, layout),
-            _for_stages(Scales, jnp.zeros(scale_shape, jnp.float32), of_scales, layout),
+            _for_stages(Scales, jnp.zeros(padded + scale_shape[-2:], "f"), of_scales, layout),
         )
 
     return layout.abstract(jax.eval_shape(build))

@@ -1,5 +1,6 @@
 """What the backward pass recomputes."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -20,19 +21,19 @@ _KEPT = {
 }
 
 
+@functools.cache
 def _keeping(names: tuple[str, ...]) -> Policy:
     named = jax.checkpoint_policies.save_only_these_names(*names)
 
     def policy(primitive: Any, *arrays: Any, **settings: Any) -> bool:
-        is_cudnn = primitive.name.startswith(
-            "dot_product_attention_fwd"
-        )  # whose results we cannot name
+        # We cannot name its results.
+        is_cudnn = primitive.name.startswith("dot_product_attention_fwd")
         return (is_cudnn and "attention" in names) or named(primitive, *arrays, **settings)
 
     return policy
 
 
-_POLICIES = {name: _keeping(kept) for name, kept in _KEPT.items()}
+_POLICIES = {name: _keeping((*kept, "routing")) for name, kept in _KEPT.items()}
 
 
 def policy_of(remat: Remat) -> Policy | None:
@@ -47,10 +48,13 @@ def policy_of(remat: Remat) -> Policy | None:
     return _POLICIES.get("block" if remat is True else str(remat))
 
 
-def recomputed(function: Callable[..., Any], surely: bool = False) -> Callable[..., Any]:
-    """Keeps only a cheap function's arguments for the backward pass.
+def recomputed(
+    function: Callable[..., Any], surely: bool = False, keeping: str | None = None
+) -> Callable[..., Any]:
+    """Keeps only a function's arguments for the backward pass, and results named `keeping`.
 
     The compiler may keep a result all the same, unless `surely` puts a barrier in its way.
     """
-    checkpointed = jax.checkpoint(function, prevent_cse=surely)
+    policy = None if keeping is None else _keeping((keeping,))
+    checkpointed = jax.checkpoint(function, prevent_cse=surely, policy=policy)
     return lambda *args: (function if is_captured(*args) else checkpointed)(*args)

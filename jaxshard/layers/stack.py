@@ -13,7 +13,7 @@ from jaxshard.capturing import SowsActivations, is_captured
 from jaxshard.description import describe, described, inherit_names
 from jaxshard.layers import dropout, slots
 from jaxshard.layers.contract import Sums
-from jaxshard.layers.linear import Linear, add_narrow_kernels
+from jaxshard.layers.linear import Projection, add_narrow_kernels
 from jaxshard.layers.remat import Remat, policy_of
 from jaxshard.layers.slots import Arguments, Gathered, Manner, PerLayer, Slot
 from jaxshard.layers.stages import Stages, joined, run_gpipe
@@ -38,7 +38,7 @@ class LayerStack(SowsActivations):
     Args:
         make_layer: Builds a layer from an `nnx.Rngs`. A layer maps `[batch, length, ...]` to the
             same shape; it may also return an extra and `Sums`, and update its own state.
-            Layers of several shapes take a list of builders, which repeats.
+            Layers of several shapes take a list of builders, which repeats or has one a layer.
         remat: What the backward pass recomputes: True or "block", "selective", "attention",
             "mlp", or a `jax.checkpoint` policy.
         per_layer: Keyword arguments that differ between layers, with a number for each layer.
@@ -67,17 +67,17 @@ class LayerStack(SowsActivations):
             if len(values) != num_layers:
                 raise ValueError(f"{name} has {len(values)} values for {num_layers} layers.")
         builders = [make_layer] if callable(make_layer) else list(make_layer)
-        self.period = len(builders)
-        if not builders or num_layers % self.period:
+        if not builders or num_layers % len(builders):
             raise ValueError(
-                f"A list of {self.period} builders cannot repeat to {num_layers} layers."
+                f"A list of {len(builders)} builders cannot repeat to {num_layers} layers."
             )
+        self.period = _period(builders, num_layers)
         self.microbatches: int | None = None  # None: one, or on a pipeline a good number
         self.strands = 1  # a step sets more, if it knows that rows are independent
         streams = {name: stream() for name, stream in rngs.items()}
-        distinct = {id(builder): _compiled(builder, self.layout) for builder in builders}
-        compiled = [distinct[id(builder)] for builder in builders]
-        self.layers = nnx.List(compiled[k % self.period](streams, k) for k in range(num_layers))
+        compiled = {id(builder): _compiled(builder, self.layout) for builder in builders}
+        builders *= num_layers // len(builders)
+        self.layers = nnx.List(compiled[id(each)](streams, k) for k, each in enumerate(builders))
 
     @property
     def stages(self) -> int:
@@ -209,6 +209,13 @@ class LayerStack(SowsActivations):
         return run_gpipe(self.on_stages(), hidden, cut, keep_inputs)
 
 
+def _period(builders: list[Builder], num_layers: int) -> int:
+    """How many layers a scan or a stage takes together. With no pattern, they go one by one."""
+    count = len(builders)
+    period = min(n for n in range(1, count + 1) if builders[:n] * (count // n) == builders)
+    return 1 if period == num_layers > len({*map(id, builders)}) else period
+
+
 def _compiled(make_layer: Builder, layout: Layout) -> Callable[..., nnx.Module]:
     """Traced once, so that the layers are alike in all but their values."""
 
@@ -228,7 +235,7 @@ def adopt(module: nnx.Module, layout: Layout) -> None:
     for path, part in nnx.iter_modules(module):
         if isinstance(part, LayerStack):
             raise ValueError(f"Layer stacks do not nest, but a layer has one at {path}.")
-        kernels += [id(part.kernel)] if isinstance(part, Linear) else []
+        kernels += [id(part.kernel)] if isinstance(part, Projection) else []
     for _, variable in named_variables(module):
         value, about = variable.get_value(), described(variable)
         over_stages = isinstance(variable, nnx.Param) and bool(layout.axes("layers"))

@@ -14,7 +14,7 @@ from jaxshard.annotations import Hidden
 from jaxshard.description import described
 from jaxshard.layers import dropout, slots
 from jaxshard.layers.contract import Sums, own_state
-from jaxshard.layers.linear import Linear, add_narrow_kernels
+from jaxshard.layers.linear import Projection, add_narrow_kernels
 from jaxshard.layers.slots import Arguments, Gathered, Manner, PerLayer
 from jaxshard.parallel.microbatches import Microbatches
 from jaxshard.parallel.pipeline import run_forward
@@ -148,7 +148,7 @@ def _with_the_same_adapters(layers: list[nnx.Module]) -> list[nnx.Module]:
         ((path, described(module.kernel).unpacked().shape), module)
         for layer in layers
         for path, module in nnx.iter_modules(layer)
-        if isinstance(module, Linear)
+        if isinstance(module, Projection)
     ]
     adapters = {  # DoRA's would change a layer even then
         place: module.adapter

@@ -1,6 +1,19 @@
 """The model families, and what a new one is built from."""
 
-from jaxshard.models import blip2, gpt, instructblip, opt, qwen2, qwen3, sam, sam2, siglip, t5  # noqa: F401
+from jaxshard.models import (  # noqa: F401
+    blip2,
+    gpt,
+    instructblip,
+    opt,
+    qwen2,
+    qwen2_moe,
+    qwen3,
+    qwen3_moe,
+    sam,
+    sam2,
+    siglip,
+    t5,
+)
 from jaxshard.models.base import PretrainedModel, SingleStack
 from jaxshard.models.decoder import Decoder
 from jaxshard.models.decoder_heads import CausalLM, SequenceClassifier, TokenClassifier

@@ -207,6 +207,10 @@ class PretrainedModel(Layer):
         """The mathematics, on what `prepare` returned."""
         raise NotImplementedError
 
+    def as_microbatches(self, inputs: Any, count: int) -> Any:
+        """Inputs with which one call has the loss of `count` calls, on runs of adjacent rows."""
+        return inputs
+
     def runs_in_parts(self, inputs: Any) -> bool:
         """True if the parts compile themselves, so that logits can wait until they are read."""
         return False

@@ -11,8 +11,9 @@ from jaxshard.layers.contract import Sums
 from jaxshard.layers.decoding import empty_cache, run_cached
 from jaxshard.layers.embedding import VocabParallelEmbedding, checked_ids
 from jaxshard.layers.outputs import with_sums
+from jaxshard.layers.routing import Routing
 from jaxshard.layers.stack import LayerStack
-from jaxshard.models.base import SingleStack
+from jaxshard.models.base import SingleStack, switch
 from jaxshard.models.outputs import NOT_GATHERED, BaseModelOutput, ByLayer
 from jaxshard.models.text_inputs import TextInputs, text_inputs
 
@@ -26,7 +27,8 @@ class DecoderModel(SingleStack):
             `[batch, 1, length, length]` in its place.
         **arguments: `position_ids`, `inputs_embeds`, `segment_ids`, `cache`,
             `output_hidden_states`, `output_attentions`; with a head, `labels`; for a language
-            model, `logits_to_keep`; for GPT-2, `token_type_ids`.
+            model, `logits_to_keep`; for GPT-2, `token_type_ids`; with experts,
+            `output_router_logits`.
     """
 
     positional = ("input_ids", "attention_mask")
@@ -48,17 +50,34 @@ class DecoderModel(SingleStack):
         return empty_cache(self.get_stack(), batch_size, capacity)
 
     def prepare(self, *, cache: KVCache | None = None, **arguments: Any) -> TextInputs:
+        routes, name = self.decoder.routes, "output_router_logits"
+        balanced = arguments.pop(name, None) if routes else False
+        if balanced is None:
+            balanced = cache is None and getattr(self.config, name, False)
+        balanced = switch(balanced, name)
         wanted = self.wanted_outputs(arguments, self.decoder.arguments)
         if cache is not None:
-            return self._prepare_cached(cache, wanted, arguments)
+            return self._prepare_cached(cache, wanted, arguments, balanced)
         inputs = text_inputs(self.config, self.decoder.max_positions, **arguments)
+        if routes:
+            whole_batch = jnp.ones((inputs.shape[0], 1)) if balanced else None
+            inputs = inputs._replace(routing=Routing(inputs.real(), whole_batch))
         return inputs._replace(wanted=wanted, for_layers=self.decoder.of_whole_batch(inputs))
 
-    def _prepare_cached(self, cache: KVCache, wanted: Any, arguments: dict[str, Any]) -> TextInputs:
+    def as_microbatches(self, inputs: TextInputs, count: int) -> TextInputs:
+        if inputs.routing is None or inputs.routing.microbatch is None:
+            return inputs
+        microbatch = jnp.repeat(jnp.eye(count), inputs.shape[0] // count, 0)
+        return inputs._replace(routing=inputs.routing._replace(microbatch=microbatch))
+
+    def _prepare_cached(
+        self, cache: KVCache, wanted: Any, arguments: dict[str, Any], balanced: bool
+    ) -> TextInputs:
         if not isinstance(cache, KVCache):
             raise TypeError(f"cache is a {type(cache).__name__}. Make one with model.init_cache.")
         inputs, limit = text_inputs(self.config, None, **arguments), self.decoder.max_positions
-        if any(wanted) or inputs.bias is not None or arguments.get("segment_ids") is not None:
+        by_layer = balanced or any(wanted)
+        if by_layer or inputs.bias is not None or arguments.get("segment_ids") is not None:
             raise ValueError(
                 "With a cache there are no outputs by layer, no additive mask and no segment_ids. "
                 "Leave those out, or the cache."
@@ -86,6 +105,8 @@ class DecoderModel(SingleStack):
     def extend(self, inputs: TextInputs) -> tuple[jax.Array, KVCache, Sums]:
         """The stack's output for new tokens, the cache with them in it, and the layers' sums."""
         stack, arguments = self.get_stack(), self.decoder.of_whole_batch(inputs)
+        if self.decoder.routes:
+            arguments["routing"] = Routing(inputs.key_mask)
         if not self.is_causal:
             if "window" in dict(stack.per_layer):
                 raise ValueError(
@@ -118,6 +139,7 @@ class DecoderModel(SingleStack):
             "position_ids": inputs.position_ids,
             "segment_ids": inputs.segment_ids,
             **(inputs.for_layers or {}),
+            **({} if inputs.routing is None else {"routing": inputs.routing}),
         }
 
     def head(self, hidden: Hidden, inputs: TextInputs, by_layer: ByLayer = NOT_GATHERED) -> Any:
@@ -145,6 +167,7 @@ class Decoder(DecoderModel):
         "inputs_embeds",
         "segment_ids",
     )
+    routes: ClassVar[bool] = False  # its layers take `routing`, for their mixtures of experts
     token_embedding: VocabParallelEmbedding
     stack: LayerStack
     norm: Any

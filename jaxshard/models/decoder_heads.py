@@ -7,9 +7,11 @@ import numpy as np
 
 from jaxshard.annotations import Config, Hidden
 from jaxshard.layers.base import LayerOptions, Normal
+from jaxshard.layers.contract import Sums
 from jaxshard.layers.dropout import Dropout
 from jaxshard.layers.embedding import IGNORED, checked_ids
 from jaxshard.layers.linear import Linear
+from jaxshard.layers.routing import in_microbatches
 from jaxshard.models.base import ModelOptions
 from jaxshard.models.classification import class_loss, classification_loss, sequence_labels
 from jaxshard.models.decoder import Decoder, DecoderModel
@@ -88,6 +90,10 @@ class CausalLM(LanguageHead, DecoderWithHead):
         if targets is not None and inputs.key_mask is not None:
             moved = fields["predictions"].rearranged(lambda each: at_labels(each, inputs.key_mask))
             fields |= {"predictions": moved, "token_log_probs": moved.token_log_probs}
+        if targets is not None and inputs.routing and inputs.routing.microbatch is not None:
+            counts = (targets[:, 1:] != IGNORED).sum(1, keepdims=True)
+            weight = self.config.router_aux_loss_coef * in_microbatches(counts, inputs.routing)
+            fields["sums"] = Sums(router_weight=weight)
         return CausalLMOutput(**fields)
 
 

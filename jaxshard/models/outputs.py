@@ -6,6 +6,7 @@ import jax
 
 from jaxshard.layers.outputs import Output
 from jaxshard.layers.predictions import ScoredOutput
+from jaxshard.layers.routing import Routed
 
 Layers = tuple[jax.Array, ...] | None
 
@@ -17,11 +18,16 @@ class ByLayer(NamedTuple):
     attentions: Any = None
 
     def fields(self, last: jax.Array) -> dict[str, Layers]:
-        """`hidden_states`, which end with `last`, and `attentions`."""
-        return {
-            "hidden_states": self.inputs and (*self.inputs, last),
-            "attentions": self.attentions,
-        }
+        """`hidden_states`, which end with `last`, `attentions`, and any `router_logits`."""
+        fields = {"hidden_states": self.inputs and (*self.inputs, last)}
+        if not (self.attentions and isinstance(self.attentions[0], Routed)):
+            return fields | {"attentions": self.attentions}
+        weights, logits = (
+            tuple(each for each in by_layer if each is not None)
+            for by_layer in zip(*self.attentions, strict=True)
+        )
+        flat = tuple(jax.lax.collapse(each, 0, 2) for each in logits)  # as transformers has them
+        return fields | {"attentions": weights or None, "router_logits": flat}
 
 
 NOT_GATHERED = ByLayer()
@@ -33,6 +39,7 @@ class BaseModelOutput(Output):
     attentions: Layers = None
     cache: Any = None
     sums: Any = None
+    router_logits: Layers = None
 
 
 class PooledOutput(Output):
@@ -65,3 +72,5 @@ class CausalLMOutput(ScoredOutput):
     token_log_probs: Any = None
     cache: Any = None
     sums: Any = None
+    aux_loss: Any = None
+    router_logits: Layers = None

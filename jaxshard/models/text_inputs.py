@@ -28,6 +28,7 @@ class TextInputs(NamedTuple):
     wanted: Any = None
     cache: Any = None
     for_layers: Any = None  # from the decoder's `of_whole_batch`
+    routing: Any = None  # for a decoder that has experts
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -37,6 +38,11 @@ class TextInputs(NamedTuple):
         if self.inputs_embeds is None:
             return table(self.input_ids)
         return self.inputs_embeds.astype(table.dtype)
+
+    def real(self) -> jax.Array:
+        """False for padding."""
+        real = jnp.ones(self.shape, bool) if self.key_mask is None else self.key_mask
+        return real if self.segment_ids is None else real & (self.segment_ids != 0)
 
     def targets(self) -> jax.Array:
         """The labels for a loss that shifts them by one. See `next_token`."""

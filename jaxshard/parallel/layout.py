@@ -24,11 +24,12 @@ LogicalAxes = Sequence[str | None]
 Rules = Mapping[str, str | Sequence[str] | None]
 
 DEFAULT_RULES: dict[str, MeshAxes] = {
-    "batch": ("data", "fsdp"),
+    "batch": ("data", "fsdp", "expert"),
     "length": ("context",),
     "embed": ("fsdp", "context"),  # weights as stored; they are gathered for use
     "heads": ("tensor",),
     "mlp": ("tensor",),
+    "experts": ("expert",),
     "vocab": ("pipeline", "tensor"),
     "layers": ("pipeline",),
 }
@@ -37,7 +38,8 @@ _MOST_PADDING = 0.01
 # Logical axes that meet in one array, and so cannot share a mesh axis.
 _EXCLUSIVE = (
     *itertools.product(("batch", "length"), ("heads", "mlp", "vocab", "layers")),
-    *itertools.product(("layers",), ("embed", "heads", "mlp")),
+    *itertools.product(("layers",), ("embed", "heads", "mlp", "experts")),
+    ("experts", "mlp"),
     ("batch", "length"),
 )
 
@@ -205,7 +207,7 @@ class Layout(ShownBriefly):
     def padding_for_stages(self, variable: nnx.Variable) -> list[tuple[int, int]] | None:
         """For a matrix that the stages divide nowhere, and that each would else hold whole."""
         stages, shape, split = self.axes("layers"), variable.shape, self.storage_of(variable) or ()
-        if set(stages) <= set(sum(split, ())):
+        if set(stages) <= set(sum(split, ())) or len(shape) != 2:
             return None
         dim = min((0, len(shape) - 1), key=lambda dim: self.count(split[dim]))
         more = round_up(shape[dim], self.count(split[dim] + stages)) - shape[dim]

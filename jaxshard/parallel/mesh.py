@@ -11,8 +11,8 @@ from jax.experimental import mesh_utils
 from jax.sharding import Mesh
 
 MESH_AXES = ("data", "fsdp", "pipeline", "context", "tensor")
-OUTERMOST_FIRST = ("data", "pipeline", "fsdp", "context", "tensor")  # across several hosts
-KNOWN_AXES = list(MESH_AXES)  # with those that families register
+OUTERMOST_FIRST = ("data", "pipeline", "fsdp", "expert", "context", "tensor")  # across hosts
+KNOWN_AXES = [*MESH_AXES, "expert"]  # with those that families register
 
 
 def make_mesh(
@@ -22,17 +22,19 @@ def make_mesh(
     pipeline: int = 1,
     context: int = 1,
     tensor: int = 1,
+    expert: int | None = None,
     devices: Sequence[Any] | None = None,
     **more: int,
 ) -> Mesh:
     """A mesh with the five standard axes, `tensor` on the closest devices.
 
     One axis may be -1 and takes the devices that are left. In one process, a mesh smaller than
-    the machine takes the first devices. `more` are axes that a family has registered; a mesh has
-    one only if it is named, just before `context`.
+    the machine takes the first devices. A mesh has `expert`, or one of the `more` axes that a
+    family has registered, only if it is named, just before `context`.
     """
     if unknown := [name for name in more if name not in KNOWN_AXES]:
         raise TypeError(f"There is no mesh axis {unknown[0]!r}. Use {', '.join(KNOWN_AXES)}.")
+    more = more if expert is None else {"expert": expert} | more
     sizes = {"data": data, "fsdp": fsdp, "pipeline": pipeline, **more}
     sizes |= {"context": context, "tensor": tensor}
     for name, size in sizes.items():

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from jaxshard.models.decoder import DecoderModel
-from jaxshard.parallel.mesh import MESH_AXES, make_mesh
+from jaxshard.parallel.mesh import make_mesh
 from jaxshard.parallel.options import compiler_options
 from jaxshard.planning import roofline
 from jaxshard.planning.collectives import collectives
@@ -18,7 +18,7 @@ from jaxshard.planning.workload import Choice, Workload
 
 def stored(workload: Workload, choice: Choice) -> dict[str, Any]:
     """The exact figures, which need no compiler."""
-    mesh = jax.sharding.AbstractMesh(tuple(choice.sizes.values()), MESH_AXES)
+    mesh = jax.sharding.AbstractMesh(tuple(choice.sizes.values()), tuple(choice.sizes))
     return _stored(TrainStep(workload, choice, mesh))
 
 

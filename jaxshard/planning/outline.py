@@ -9,6 +9,7 @@ from flax import nnx
 
 from jaxshard.description import described
 from jaxshard.layers.attention import Attention
+from jaxshard.layers.experts import MixtureOfExperts
 from jaxshard.layers.quantised import Quantised, Scales
 from jaxshard.layers.stack import LayerStack
 from jaxshard.models.samples import sample_batch
@@ -25,6 +26,14 @@ class Stack(NamedTuple):
     heads: int
     kv_heads: int
     tokens: int  # in one row
+    experts: int = 1  # in a layer
+    in_experts: int = 0  # of the parameters
+    chosen: int = 0  # experts for each token
+
+    @property
+    def active(self) -> float:
+        """The parameters that one token meets."""
+        return self.parameters - self.in_experts * (1 - self.chosen / self.experts)
 
 
 class Outline(NamedTuple):
@@ -61,7 +70,14 @@ def _stack(stack: LayerStack, tokens: int) -> Stack:
         if "embed" in (axes := described(variable).axes or ()) and not isinstance(variable, Scales)
     )
     heads = attention.head_plan.heads, attention.head_plan.kv_heads
-    return Stack(len(stack), _count(stack, nnx.Param), width, *heads, tokens)
+    dense = Stack(len(stack), _count(stack, nnx.Param), width, *heads, tokens)
+    mixtures = [m for _, m in nnx.iter_modules(stack) if isinstance(m, MixtureOfExperts)]
+    if not mixtures:
+        return dense
+    held = sum(_count(part, nnx.Param) for m in mixtures for part in (m.experts_in, m.experts_out))
+    return dense._replace(
+        experts=mixtures[0].num_experts, in_experts=held, chosen=mixtures[0].top_k
+    )
 
 
 def _count(module: Any, kind: Any) -> int:

@@ -112,7 +112,9 @@ def _instructions(body: str) -> Iterator[Instruction]:
 
 def _trips(loop: Instruction) -> int:
     known = re.search(r'"known_trip_count":\{"n":"(\d+)"', loop.attributes)
-    return int(known[1]) if known else 1
+    if known:
+        return int(known[1])
+    return 0 if re.search(r"\boverflow\W+while\"", loop.attributes) else 1  # experts evenly loaded
 
 
 def numbers(text: str) -> tuple[int, ...]:

@@ -2,16 +2,16 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
 from jaxshard.padding import round_up
-from jaxshard.parallel.mesh import MESH_AXES, OUTERMOST_FIRST
+from jaxshard.parallel.mesh import OUTERMOST_FIRST
 from jaxshard.planning.hardware import GPUS, HOST, USABLE_SHARE
 from jaxshard.planning.outline import Outline, Stack
-from jaxshard.planning.workload import Choice, Workload
+from jaxshard.planning.workload import AXES, Choice, Workload
 
 _NEVER_HIDDEN = 0.25  # of the exchanges that can overlap computation
 _SHORTEST_SHARD = 1024  # tokens; a ring cannot pay for itself on fewer
@@ -41,16 +41,16 @@ def ranked(
     if mesh is not None:
         by_mesh = [guesses(mesh)]
     else:
-        meshes = [sizes for sizes in _meshes(workload.devices) if _options(workload, sizes)]
+        most = min(max(stack.experts for stack in model.stacks), HOST)
+        meshes = [sizes for sizes in _meshes(workload.devices) if sizes["expert"] <= most]
+        meshes = [sizes for sizes in meshes if _options(workload, sizes)]
         sensible = [sizes for sizes in meshes if _is_sensible(model, Choice(**sizes))]
         by_mesh = [guesses(sizes) for sizes in sensible or meshes]
     if not all(by_mesh):
-        unit = (workload.microbatches or 1) * math.prod(
-            (mesh or {}).get(axis, 1) for axis in ("data", "fsdp")
-        )
+        unit = (workload.microbatches or 1) * Choice(**mesh or {}).batch_shards
         raise ValueError(
-            f"A batch of {workload.batch} rows does not divide among the mesh's data and fsdp "
-            f"shards. Use a multiple of {unit} rows, or move devices to another axis."
+            f"A batch of {workload.batch} rows does not divide among the mesh's data, fsdp and "
+            f"expert shards. Use a multiple of {unit} rows, or move devices to another axis."
         )
     best = sorted((min(each, key=promise) for each in by_mesh), key=promise)
     leanest = min(itertools.chain(*by_mesh), key=lambda guess: guess.memory)
@@ -62,7 +62,7 @@ def _divisors(number: int) -> list[int]:
     return sorted({*small, *(number // each for each in small)})
 
 
-def _meshes(devices: int, axes: tuple[str, ...] = MESH_AXES) -> Iterator[dict[str, Any]]:
+def _meshes(devices: int, axes: tuple[str, ...] = AXES) -> Iterator[dict[str, Any]]:
     if len(axes) == 1:
         yield {axes[0]: devices}
         return
@@ -83,7 +83,7 @@ def _is_sensible(model: Outline, on: Choice) -> bool:
 def _options(workload: Workload, sizes: dict[str, Any]) -> list[Choice]:
     """The plainest first, so that a way to save memory is used only where it is needed."""
     on = Choice(**sizes)
-    rows, left_over = divmod(workload.batch, on.data * on.fsdp)
+    rows, left_over = divmod(workload.batch, on.batch_shards)
     counts = [] if left_over else _divisors(rows)
     remats: list[Any] = [False, True] if on.pipeline > 1 else [False, "selective", True]
     return [
@@ -98,15 +98,26 @@ def _options(workload: Workload, sizes: dict[str, Any]) -> list[Choice]:
 
 def _tokens(workload: Workload, stack: Stack, on: Choice) -> float:
     """On one device, in one microbatch."""
-    return workload.batch * stack.tokens / (on.data * on.fsdp * on.microbatches * on.context)
+    return workload.batch * stack.tokens / (on.batch_shards * on.microbatches * on.context)
 
 
 def _layers(stack: Stack, on: Choice) -> int:
     return round_up(stack.layers, on.pipeline) // on.pipeline
 
 
+def _held_share(stacks: Sequence[Stack], parameters: int, on: Choice) -> float:
+    """What the expert axis leaves to each of its devices, of so many parameters."""
+    return 1 - sum(stack.in_experts for stack in stacks) * (1 - 1 / on.expert) / parameters
+
+
 def _memory(workload: Workload, model: Outline, on: Choice) -> float:
-    shards = on.fsdp * on.context * on.pipeline * on.tensor
+    shards = (
+        on.fsdp
+        * on.context
+        * on.pipeline
+        * on.tensor
+        / _held_share(model.stacks, model.parameters, on)
+    )
     per_weight = jnp.dtype(workload.param_dtype).itemsize
     plain, packed = model.parameters - model.quantised, model.quantised_bytes
     total = (per_weight * plain + packed + 12 * model.trained) / shards  # gradients and Adam
@@ -117,7 +128,8 @@ def _memory(workload: Workload, model: Outline, on: Choice) -> float:
     for stack in model.stacks:
         layers, weights = _layers(stack, on), stack.parameters / stack.layers / on.tensor
         stream = 2 * stack.width / (on.tensor if on.sequence_parallel else 1)
-        inside = 10 * stream + 4 * weights / stack.width
+        inside = 10 * stream + 4 * weights * stack.active / stack.parameters / stack.width
+        weights *= _held_share([stack], stack.parameters, on)
         shares = {False: 1, "attention": 0.6, "selective": 0.7, "mlp": 0.3}
         share = shares.get(on.remat or ("selective" if on.pipeline > 1 else False))
         kept = stream + 2 * stack.width / on.tensor if share is None else share * inside
@@ -135,29 +147,32 @@ def _seconds(workload: Workload, model: Outline, on: Choice) -> float:
 
     def ring(axis: str, size: float) -> float:
         """Seconds to gather or scatter `size` bytes along an axis."""
-        stride = math.prod(
-            on.sizes[name] for name in OUTERMOST_FIRST[OUTERMOST_FIRST.index(axis) + 1 :]
-        )
-        members = on.sizes[axis]
+        members, *inner = (getattr(on, a) for a in OUTERMOST_FIRST[OUTERMOST_FIRST.index(axis) :])
+        stride = math.prod(inner)
         return size * (1 - 1 / members) / gpu.link(range(0, members * stride, stride))
 
-    held = model.parameters / (on.pipeline * on.tensor)
+    whole = model.parameters / (on.pipeline * on.tensor)
+    held = whole * _held_share(model.stacks, model.parameters, on)
     trained = trained_share * held / on.fsdp
     gathered = 2 * held * (2 + trained_share)  # forward, backward, and the gradients
     hideable = ring("context", gathered)
     hideable += (not on.gather_once) * ring("fsdp", gathered / on.context)
+    unrouted = 1 - sum(stack.in_experts for stack in model.stacks) / model.parameters
+    hideable += ring("expert", 4 * trained_share * unrouted * whole / on.fsdp)
     tick = 2 * held * (forwards + 1) / gpu.memory_bandwidth
     once = ring("data", 8 * trained) + ring("pipeline", 6 * held / on.fsdp)
     once += on.gather_once * ring("fsdp", 6 * held)
     for stack in model.stacks:
         tokens, layers = _tokens(workload, stack, on), _layers(stack, on)
         padded = round_up(stack.heads, on.tensor) / stack.heads
-        products = stack.parameters / stack.layers + padded * stack.tokens * stack.width
+        products = stack.active / stack.layers + padded * stack.tokens * stack.width
         passes = forwards + 1 + trained_share
         tick += 2 * passes * tokens * layers * products / on.tensor / gpu.flops
         stream = 2 * tokens * stack.width
         tick += 10 * passes * layers * stream / gpu.memory_bandwidth  # norms and residuals
         tick += ring("tensor", 4 * (forwards + 1) * layers * stream) + ring("pipeline", 16 * stream)
+        tick += ring("expert", (2 * forwards + 3) * layers * stream * on.expert)
+        tick += 4 * passes * stack.chosen * layers * stream / gpu.memory_bandwidth  # sorted rows
         keys = 2 * stream * on.context * max(stack.kv_heads / on.tensor, 1) / stack.heads
         hideable += ring("context", (forwards + 3) * layers * keys)
     return ticks * (tick + max(hideable - tick, _NEVER_HIDDEN * hideable)) + once

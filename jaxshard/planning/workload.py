@@ -7,11 +7,12 @@ from typing import Any
 
 from jaxshard.errors import check_count
 from jaxshard.layers.quantised import check_method
-from jaxshard.parallel.mesh import MESH_AXES, read_sizes
+from jaxshard.parallel.mesh import read_sizes
 from jaxshard.parallel.schedule import Schedule
 from jaxshard.planning.hardware import GPUS, HOST
 
 _MOST_DEVICES = 2**14
+AXES = ("data", "fsdp", "pipeline", "expert", "context", "tensor")  # as a mesh has them
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,10 +77,15 @@ class Choice:
     sequence_parallel: bool = False
     gather_once: bool = False
     pipeline_chunks: int = 1
+    expert: int = 1
 
     @property
     def sizes(self) -> dict[str, int]:
-        return {axis: getattr(self, axis) for axis in MESH_AXES}
+        return {axis: getattr(self, axis) for axis in AXES if axis != "expert" or self.expert > 1}
+
+    @property
+    def batch_shards(self) -> int:
+        return self.data * self.fsdp * self.expert
 
     @property
     def mesh(self) -> dict[str, int]:
@@ -97,10 +103,10 @@ class Choice:
 def mesh_sizes(mesh: Any, devices: int | None) -> dict[str, int]:
     """The sizes in text like `fsdp=4,tensor=2`, a mapping or a mesh, with a -1 filled in."""
     sizes = read_sizes(mesh) if isinstance(mesh, str) else getattr(mesh, "shape", mesh)
-    if not isinstance(sizes, Mapping) or not set(sizes) <= set(MESH_AXES):
+    if not isinstance(sizes, Mapping) or not set(sizes) <= set(AXES):
         raise ValueError(
             f"Cannot read mesh={mesh!r}. Write it like 'fsdp=4,tensor=2', with axes from "
-            f"{', '.join(MESH_AXES)}."
+            f"{', '.join(AXES)}."
         )
     known = {axis: size for axis, size in sizes.items() if size != -1}
     for axis, size in known.items():

@@ -14,6 +14,7 @@ from jax.interpreters import partial_eval
 
 from jaxshard.arrays import as_arrays
 from jaxshard.layers.attention import Attention
+from jaxshard.layers.experts import MixtureOfExperts
 from jaxshard.layers.heads import HeadPlan
 from jaxshard.parallel.layout import Layout, MeshLike
 from jaxshard.training.gradients import value_and_grad
@@ -53,8 +54,8 @@ def flops_per_step(
 ) -> int:
     """The FLOPs of the matrix products that `value_and_grad` needs, over all devices.
 
-    Causal attention counts as half the square. Recomputation, idle stages and padded heads count
-    for nothing, so the result is that of one device. It traces the model, and runs nothing.
+    Causal attention counts as half the square. Recomputation, idle stages and padding count for
+    nothing, so the result is that of one device. It traces the model, and runs nothing.
     """
 
     def step(model: nnx.Module, arrays: Any) -> Any:
@@ -65,6 +66,8 @@ def flops_per_step(
             if isinstance(layer, Attention):
                 layer.implementation = "reference"
                 layer.head_plan = HeadPlan.of(layer.head_plan.heads, layer.head_plan.kv_heads, 1)
+            elif isinstance(layer, MixtureOfExperts):
+                layer.unpadded = True
         return value_and_grad(model, switches | arrays, loss_fn=loss_fn, wrt=wrt)
 
     switches = {name: value for name, value in batch.items() if isinstance(value, int | str)}

@@ -1,5 +1,6 @@
 """`value_and_grad`: the same loss and gradients on every mesh, schedule and microbatch count."""
 
+import math
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -86,6 +87,8 @@ def value_and_grad(
     prepared = isinstance(model, PretrainedModel) and model.has_standard_call()
     inputs = model.prepare(**inputs) if prepared else inputs  # type: ignore[attr-defined]
     runner, apart = _choose(model, inputs, prepared, pipeline)
+    if prepared and runner.count < microbatches:
+        inputs = model.as_microbatches(inputs, microbatches)  # type: ignore[attr-defined]
     parts: Any = nnx.split(model if rngs is None else dropout.reseeded(model, rngs), wrt, ...)
     graphdef, params, rest = parts
     _check_trainable(params, rest, wrt)
@@ -168,14 +171,15 @@ def _replica_axes(
     layout: Layout, params: nnx.State, rest: nnx.State, gather_once: bool | None
 ) -> MeshAxes:
     """The FSDP axis is one of them if the weights are gathered once."""
-    if gather_once is None and layout.axes("batch") != layout.replica_axes:
+    gathering = tuple(axis for axis in layout.axes("batch") if axis not in layout.axes("experts"))
+    if gather_once is None and gathering != layout.replica_axes:
         # A 16-bit copy of each weight, and float32 gradients.
         needed = sum(
             n * a.size for n, each in ((6, params), (2, rest)) for a in jax.tree.leaves(each)
         )
-        shards = layout.size("layers") * layout.size("mlp") * layout.size("length")
+        shards = math.prod(map(layout.size, ("layers", "mlp", "length", "experts")))
         gather_once = needed / shards <= memory_of(target_device(layout)) / 4
-    return layout.axes("batch") if gather_once else layout.replica_axes
+    return gathering if gather_once else layout.replica_axes
 
 
 def _layout_of(model: nnx.Module) -> Layout:

@@ -67,7 +67,8 @@ def add_lora(
     Args:
         alpha: The update is scaled by `alpha / rank`.
         targets: As in PEFT: a list of endings of transformers' module names, such as "q_proj", or
-            one regular expression for whole names. By default every linear layer but the head.
+            one regular expression for whole names. By default every linear layer but the head,
+            and any experts, but not their router.
         modules_to_save: Other modules, such as "mask_decoder", that train whole and are saved.
         rank_pattern: Other ranks, by regular expressions for the endings of module names.
         alpha_pattern: Likewise for `alpha`.
@@ -81,8 +82,8 @@ def add_lora(
     check_rate(dropout)
     adapters = {}
     for site in targeted(sites_of(model), targets):
-        own_rank = by_pattern(rank_pattern, site.name, rank)
-        own_alpha = by_pattern(alpha_pattern, site.name, alpha)
+        own_rank = by_pattern(rank_pattern, site.peft_name, rank)
+        own_alpha = by_pattern(alpha_pattern, site.peft_name, alpha)
         check_count(f"rank_pattern's rank for {site.name}", own_rank)
         if not isinstance(own_alpha, numbers.Real) or not math.isfinite(own_alpha):
             raise ValueError(f"alpha is {own_alpha!r} for {site.name}. Give a finite number.")
@@ -116,6 +117,12 @@ def attach(model: nnx.Module, recipe: Recipe, rngs: nnx.Rngs) -> None:
         )
     if not recipe.adapters:
         raise ValueError(f"{type(model).__name__} has no linear layer from js.layers to adapt.")
+    bare = [s.name for s in sites_of(model) if s.is_parameter and s.name in recipe.adapters]
+    if bare and (recipe.dropout or recipe.dora):
+        raise ValueError(
+            f"Adapters on experts and routers, such as {bare[0]}, have no dropout and no DoRA, as "
+            "in PEFT. Leave those options out, or name other targets."
+        )
     saved = {name.removesuffix(".weight") for name in recipe.whole}
     lora_tokens.check_alone(model, recipe.tokens, {*recipe.adapters, *saved})
     for embedding, head in tied_ends(model):
@@ -202,9 +209,7 @@ def _merged(weight: nnx.Variable, adapter: Adapter, outputs_first: bool) -> jax.
         return jnp.pad(array, [(0, a - b) for a, b in zip(kernel.shape, array.shape, strict=True)])
 
     kernel, down, up = weight[...].T if outputs_first else weight[...], adapter.down, adapter.up
-    total = (
-        kernel + padded(jnp.tensordot(down[...], up[...], 1, precision="highest")) * adapter.scale
-    )
+    total = kernel + padded(jnp.matmul(down[...], up[...], precision="highest")) * adapter.scale
     if adapter.magnitude is not None:
         lengths = jnp.linalg.norm(total, axis=0, keepdims=True)
         total *= padded(adapter.magnitude[...][None])[:1] / jnp.where(lengths > 0, lengths, 1)

@@ -9,7 +9,8 @@ from flax import nnx
 
 from jaxshard.description import Description, described, name_of, without_numbers
 from jaxshard.layers.embedding import Embedding, VocabParallelEmbedding
-from jaxshard.layers.linear import Linear
+from jaxshard.layers.experts import EXPERT_PARTS, Router
+from jaxshard.layers.linear import Projection
 from jaxshard.models.language_head import LanguageHead
 from jaxshard.trees import dotted
 
@@ -21,7 +22,7 @@ _LOOKED_UP = ("wpe", "position_embedding", "position_embeddings", "embeddings.wo
 
 
 class Site(NamedTuple):
-    """A linear layer, an embedding's look-up, or a language model's head."""
+    """A linear layer, experts' kernels, an embedding's look-up, or a language model's head."""
 
     layer: Any
     name: str  # of the module
@@ -34,6 +35,28 @@ class Site(NamedTuple):
         return self.owner is None and isinstance(self.layer, Embedding)
 
     @property
+    def experts(self) -> int:
+        """How many matrices it has, if it has one for each expert."""
+        return self.kernel.shape[0] if len(self.kernel.shape) == 3 else 0
+
+    @property
+    def is_parameter(self) -> bool:
+        """Whether PEFT adapts it through `target_parameters`."""
+        return isinstance(self.layer, Projection) and not self.layer.is_module_in_torch
+
+    @property
+    def peft_name(self) -> str:
+        """What PEFT's targets and patterns are matched with."""
+        return self.name + ".weight" * (self.is_parameter and not self.experts)
+
+    @property
+    def names(self) -> list[str]:
+        """What `targets` may call it. Fused experts also go by their parts' names."""
+        module, _, leaf = self.name.rpartition(".")
+        parts = EXPERT_PARTS.get(leaf, ()) if self.experts else ()
+        return [self.name, self.peft_name, *(f"{module}.{part}" for part in parts)]
+
+    @property
     def attribute(self) -> str:
         """Where the layer keeps this site's adapter."""
         return "lookup_adapter" if self.looks_up else "adapter"
@@ -44,12 +67,12 @@ class Site(NamedTuple):
 
     @property
     def weight(self) -> nnx.Variable:
-        return self.layer.kernel if isinstance(self.layer, Linear) else self.layer.embedding
+        return self.layer.kernel if isinstance(self.layer, Projection) else self.layer.embedding
 
     @property
     def plain_weight(self) -> nnx.Variable:
         """For reading values, which a quantised weight does not hold."""
-        return self.layer.plain_kernel() if isinstance(self.layer, Linear) else self.weight
+        return self.layer.plain_kernel() if isinstance(self.layer, Projection) else self.weight
 
     @property
     def is_called(self) -> bool:
@@ -68,8 +91,10 @@ def is_named(name: str, endings: Sequence[str]) -> bool:
 def sites_of(model: nnx.Module) -> list[Site]:
     sites = []
     for path, module in nnx.iter_modules(model):
-        if isinstance(module, Linear):
-            sites.append(_site(module, dotted((*path, "kernel")), module.kernel))
+        if isinstance(module, Projection):
+            site = _site(module, dotted((*path, "kernel")), module.kernel)
+            padded = module.kernel.shape[:-2] + site.kernel.shape[-2:]
+            sites.append(site._replace(padded=padded))
         elif isinstance(module, Embedding) and described(module.embedding).name:
             site = _site(module, dotted((*path, "embedding")), module.embedding)
             is_input = site.is_vocabulary and not is_named(site.name, ["lm_head"])
@@ -99,7 +124,7 @@ def adapted(model: nnx.Module) -> list[Site]:
 def unquantise(model: nnx.Module, names: Collection[str] | None = None) -> None:
     """Makes ordinary parameters of the named tensors, or of all."""
     for path, module in list(nnx.iter_modules(model)):
-        if isinstance(module, Linear) and (
+        if isinstance(module, Projection) and (
             names is None or name_of(dotted((*path, "kernel")), module.kernel) in names
         ):
             module.unquantise()
@@ -116,13 +141,17 @@ def targeted(sites: list[Site], targets: str | Sequence[str] | None) -> list[Sit
     """The sites that `add_lora`'s `targets` name."""
     sites = [site for site in sites if site.is_called]
     if targets is None or targets == "all-linear":
-        return [s for s in sites if isinstance(s.layer, Linear) and s.name not in CLASSIFIER_HEADS]
+        sites = [s for s in sites if isinstance(s.layer, Projection)]
+        return [s for s in sites if s.name not in CLASSIFIER_HEADS and type(s.layer) is not Router]
     patterns = [targets] if isinstance(targets, str) else list(targets)
 
     def matches(pattern: str, site: Site) -> bool:
         spelt_out = not site.looks_up or site.name.rpartition(".")[2] in pattern
-        whole = isinstance(targets, str) and spelt_out and re.fullmatch(pattern, site.name)
-        return is_named(site.name, [pattern]) or bool(whole)
+        whole = isinstance(targets, str) and spelt_out
+        return any(
+            is_named(name, [pattern]) or (whole and re.fullmatch(pattern, name))
+            for name in site.names
+        )
 
     for pattern in patterns or [""]:
         if not any(matches(pattern, site) for site in sites):

@@ -22,9 +22,10 @@ def check_rows(batch: dict[str, Any], microbatches: int, together: int, layout: 
         raise ValueError("The batch has no array for the model. Pass one such as 'input_ids'.")
     rows, shards = next((count for count in inputs if count != 1), 1), layout.size("batch")
     if rows % (unit := microbatches * shards):
+        axes = "data times fsdp" + " times expert" * bool(layout.axes("experts"))
         raise ValueError(
             f"A training batch of {rows} rows does not divide into {microbatches} microbatches on "
-            f"{shards} data shards (data times fsdp). Use a multiple of {unit} rows, such as "
+            f"{shards} data shards ({axes}). Use a multiple of {unit} rows, such as "
             f"{rows + -rows % unit}: drop a last short batch or, if its labels are classes or "
             "tokens, pad it with rows labelled -100."
         )

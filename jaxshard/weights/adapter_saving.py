@@ -22,6 +22,7 @@ from jaxshard.training.lora import merge_sites
 from jaxshard.training.lora_sites import Site, adapted, is_named, sites_of, tied_ends
 from jaxshard.training.lora_tokens import with_tokens
 from jaxshard.training.lora_whole import WholeParam, aliases, variables_of_type
+from jaxshard.weights import expert_adapters
 from jaxshard.weights.folders import ADAPTER, write_folder
 from jaxshard.weights.parameters import StoredParameter, stored_parameters
 
@@ -37,7 +38,8 @@ def save_lora(model: nnx.Module, folder: str | os.PathLike, *, overwrite: bool =
         model = nnx.clone(model)
         merge_sites(model, _also_whole(model))
     modules = _saved_modules(model)
-    tensors = {peft_format.PREFIX + name: t for name, t in _tensors(model, modules).items()}
+    tensors = expert_adapters.for_peft(adapted(model), _tensors(model, modules))
+    tensors = {peft_format.PREFIX + name: tensor for name, tensor in tensors.items()}
 
     def write(new: Path, tensors: Mapping[str, Tensor]) -> None:
         safetensors_format.write_file(new / ADAPTER.weights[0], tensors)
@@ -104,11 +106,14 @@ def _differs_from_its_source(variable: nnx.Variable) -> bool:
 
 def _config(model: nnx.Module, modules: list[str]) -> dict[str, Any]:
     sites, parameters = adapted(model), _by_every_name(model)
-    ranks = {site.name: site.adapter.down.shape[-1] for site in sites}
-    alphas = {site.name: _plain(site.adapter.scale * ranks[site.name]) for site in sites}
+    ranks = {site.peft_name: site.adapter.down.shape[-1] for site in sites}
+    alphas = {site.peft_name: _plain(site.adapter.scale * ranks[site.peft_name]) for site in sites}
     rank, alpha = statistics.mode(ranks.values()), statistics.mode(alphas.values())
     parts = [name.split(".") for name in parameters if peft_format.module_of(name) == name]
     every_module = {".".join(words[:end]) for words in parts for end in range(1, len(words))}
+    # PEFT takes the last word of an expert's projection, or of its parts, for a target too.
+    every_module |= {name for site in sites_of(model) for name in site.names}
+    bare = [site.peft_name for site in sites if site.is_parameter]
     task, table = getattr(model, "peft_task", None), getattr(model, "table", {})
     auto_mapping = {"base_model_class": architecture_of(model), "parent_library": "transformers"}
     return {
@@ -123,7 +128,8 @@ def _config(model: nnx.Module, modules: list[str]) -> dict[str, Any]:
         "lora_dropout": max(site.adapter.dropout.rate for site in sites),
         "use_dora": sites[0].adapter.magnitude is not None,
         "init_lora_weights": True,
-        "target_modules": _shortened(ranks, every_module),
+        "target_modules": _shortened(ranks.keys() - bare, every_module),
+        **({"target_parameters": bare} if bare else {}),
         "modules_to_save": _shortened(modules, every_module) or None,
         "ensure_weight_tying": any({a.name, b.name} <= {*modules} for a, b in tied_ends(model)),
         "trainable_token_indices": {s.name: s.layer.tokens.ids for s in with_tokens(model)} or None,

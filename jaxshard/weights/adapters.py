@@ -20,7 +20,9 @@ from jaxshard.text import some
 from jaxshard.training import lora
 from jaxshard.training.lora_sites import (
     CLASSIFIER_HEADS,
+    Site,
     by_pattern,
+    is_named,
     sites_of,
     tied_ends,
     unquantise,
@@ -28,6 +30,7 @@ from jaxshard.training.lora_sites import (
 from jaxshard.training.lora_tokens import tokens_by_site
 from jaxshard.training.lora_whole import aliases
 from jaxshard.training.vocabulary import resize_token_embeddings
+from jaxshard.weights import expert_adapters
 from jaxshard.weights.matching import check_tensor
 from jaxshard.weights.parameters import StoredParameter, stored_parameters, stored_tensors
 from jaxshard.weights.source import adapter_folder
@@ -105,6 +108,9 @@ def _fill(
 def _fitted(model: nnx.Module, source: Path) -> _Fit:
     config, contents = peft_format.read_config(source), peft_format.read_tensors(source)
     peft_format.warn_of_unknown_keys(config, source)
+    sites = sites_of(model)
+    _check_parameter_targets(sites, config, source)
+    config, contents.adapters = expert_adapters.from_peft(sites, config, contents.adapters, source)
     whole, frozen = _whole_and_frozen(model, config, contents)
     stays_tied = _is_our_first_form(config)
     for embedding, head in tied_ends(model) if config.get("ensure_weight_tying") else ():
@@ -129,6 +135,16 @@ def _fitted(model: nnx.Module, source: Path) -> _Fit:
     copied_rows = {f"{module}.{peft_format.TOKEN_ROWS}" for module in copies}
     adapters = {name: t for name, t in contents.adapters.items() if name not in copied_rows}
     return _Fit(recipe, _without_copies(model, frozen, source), adapters | whole)
+
+
+def _check_parameter_targets(sites: list[Site], config: dict[str, Any], source: Path) -> None:
+    others = [f"{site.name}.weight" for site in sites if not site.is_parameter]
+    targets = config.get("target_parameters") or ()
+    if unknown := [name for name in others if is_named(name, targets)]:
+        raise ValueError(
+            f"{source} uses target_parameters for {some(unknown)}, and that is supported only for "
+            "experts and routers. Merge it with PEFT's merge_and_unload, and load the result."
+        )
 
 
 def _is_our_first_form(config: dict[str, Any]) -> bool:
@@ -164,10 +180,10 @@ def _ranks_and_scales(
     modules = {peft_format.module_of(name) for name in tensors if ".lora_" in name}
     found = {}
     for site in (site for site in sites_of(model) if site.name in modules):
-        rank = by_pattern(config.get("rank_pattern"), site.name, config["r"])
-        alpha = by_pattern(config.get("alpha_pattern"), site.name, config.get("lora_alpha", 8))
+        rank = by_pattern(config.get("rank_pattern"), site.peft_name, config["r"])
+        alpha = by_pattern(config.get("alpha_pattern"), site.peft_name, config.get("lora_alpha", 8))
         for leaf in ("lora_A.weight", "lora_embedding_A"):  # before anything that large is built
-            if (down := tensors.get(f"{site.name}.{leaf}")) and down.shape[:1] != (rank,):
+            if (down := tensors.get(f"{site.name}.{leaf}")) and down.shape[-2:-1] != (rank,):
                 raise ValueError(
                     f"{site.name}.{leaf} has shape {down.shape} in {source}, but r and "
                     f"rank_pattern give it rank {rank}. Correct {peft_format.CONFIG}."

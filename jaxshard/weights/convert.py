@@ -15,6 +15,7 @@ from jaxshard.layers.precision import float_type
 from jaxshard.models.registry import architecture_of
 from jaxshard.paths import local_path
 from jaxshard.training.lora import merge_lora
+from jaxshard.weights import experts
 from jaxshard.weights.carried import tensors_to_save
 from jaxshard.weights.configs import (
     build_config,
@@ -43,12 +44,13 @@ def export(
     folder: str | os.PathLike,
     *,
     max_shard_size: int | str = "5GB",
+    fused_experts: bool = False,
     **options: Any,
 ) -> None:
     """Rewrites a checkpoint as a Hugging Face folder, with every tensor under its own name."""
     max_bytes = safetensors_format.shard_bytes(max_shard_size)
     write = functools.partial(safetensors_format.write, max_bytes=max_bytes)
-    _rewrite(source, folder, write, **options)
+    _rewrite(source, folder, write, spell=experts.spelling(fused_experts), **options)
 
 
 @printable_errors()
@@ -57,6 +59,7 @@ def _rewrite(
     folder: Any,
     write: Callable[..., None],
     *,
+    spell: Callable[..., dict[str, Tensor]] = experts.fused,
     dtype: DTypeLike | None = None,
     overwrite: bool = False,
     layout: str | None = None,
@@ -74,7 +77,9 @@ def _rewrite(
             f"{target} holds a model in the other format. Are SRC and OUT swapped? To replace it, "
             "pass --overwrite."
         )
-    content, tensors = (_merged if found.adapter else _checked)(found, overrides, ignore_tensors)
+    read = _merged if found.adapter else _checked
+    model, content, tensors = read(found, overrides, ignore_tensors)
+    tensors = spell(model, tensors)
     files = with_generation_settings(found.files, found.config, overrides)
     files = files_for(target, files, content, overwrite, found.folder)
     files |= {CONFIG: json_bytes(with_dtype(content, dtype))}
@@ -83,7 +88,7 @@ def _rewrite(
 
 def _checked(
     found: Source, overrides: Mapping[str, Any], ignore: Sequence[str] | str
-) -> tuple[dict, dict[str, Tensor]]:
+) -> tuple[Any, dict, dict[str, Tensor]]:
     content = overridden(found.config, overrides)
     config = build_config(content, {})
     settle(config, lambda: found.tensors, content)
@@ -95,14 +100,14 @@ def _checked(
     for own in {*model.tied_names().values(), *model.copies}:
         if not tensors.keys() & {own, own.removeprefix(f"{model.base_prefix}.")}:
             tensors[own] = matched[own]
-    return spelt_both_ways(content, config), exported_tensors(config, tensors)
+    return model, spelt_both_ways(content, config), exported_tensors(config, tensors)
 
 
 def _merged(
     found: Source, overrides: Mapping[str, Any], ignore: Sequence[str] | str
-) -> tuple[dict, dict[str, Tensor]]:
+) -> tuple[Any, dict, dict[str, Tensor]]:
     """An adapter is added into its base model, which takes the whole model in memory."""
     model = from_pretrained(found, ignore_tensors=ignore, **overrides)
     merge_lora(model)
     content = config_content(model.config, architecture_of(model), model.param_dtype)
-    return content, exported_tensors(model.config, tensors_to_save(model))
+    return model, content, exported_tensors(model.config, tensors_to_save(model))

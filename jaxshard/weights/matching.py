@@ -11,6 +11,7 @@ from jaxshard.formats.tensors import Tensor, unwrapped
 from jaxshard.models.base import PretrainedModel
 from jaxshard.models.registry import architecture_of
 from jaxshard.text import misfit, some
+from jaxshard.weights import experts
 from jaxshard.weights.parameters import stored_parameters
 
 _OTHER_HEADS = ("lm_head.*", "score.*", "classifier.*", "qa_outputs.*", "multiple_choice_head.*")
@@ -41,6 +42,7 @@ def match_tensors(
         raise ValueError(
             f"The checkpoint is quantised ({some(packed, 2)}). Use unquantised weights."
         )
+    kept = experts.fused(model, kept)
     shapes = {p.name: p.stored_shape for p in stored_parameters(model)}
     ours = {bare(name): name for name in shapes} | model.tied_names()
     other_heads = tuple(head for head in _OTHER_HEADS if not fnmatch.filter(ours, head))

@@ -67,8 +67,7 @@ class StoredParameter:
 
     def _read(self, tensor: Tensor, region: Region) -> np.ndarray:
         def read(region: Region) -> np.ndarray:
-            turned = self.about.transposed
-            return tensor.read_region(region[::-1]).T if turned else tensor.read_region(region)
+            return self.about.swap(tensor.read_region(self.about.swapped(region)))
 
         groups, parts = self.about.groups, self.about.parts or 1
         if groups == 1:

@@ -8,7 +8,7 @@ from flax import nnx
 
 from jaxshard.description import Packing
 from jaxshard.formats.tensors import Region, Tensor
-from jaxshard.layers.linear import Linear
+from jaxshard.layers.linear import Projection
 from jaxshard.layers.quantised import codes_of, empty_quantised, scales_of, spans
 from jaxshard.layers.stack import LayerStack
 from jaxshard.models.naming import recatalogue
@@ -23,7 +23,8 @@ def empty_stacks(model: nnx.Module, method: str) -> list[tuple[StoredParameter, 
     modules, pairs = list(nnx.iter_modules(model)), []
     stacks = [path for path, module in modules if isinstance(module, LayerStack)]
     for path, layer in modules:
-        if isinstance(layer, Linear) and any(path[: len(stack)] == stack for stack in stacks):
+        inside = any(path[: len(stack)] == stack for stack in stacks)
+        if isinstance(layer, Projection) and layer.quantisable and inside:
             codes, scales = empty_quantised(layer.kernel, method, layer.layout)
             layer.kernel, layer.scales = codes, nnx.data(scales)
             of_codes = StoredParameter(dotted((*path, "kernel")), codes)
@@ -78,22 +79,17 @@ def _encoded(
     about = part.about
     block, inputs, dtype = spans(packing)[1], packing.shape[-2], part.variable.dtype
 
-    def turned(each: Any) -> Any:
-        """Between a file's order of axes and the one in memory."""
-        return each[::-1] if about.transposed else each
-
     def read_region(region: Region) -> np.ndarray:
-        *leading, rows, columns = turned(region)
+        *leading, rows, columns = about.swapped(region)
         start = rows.start * span // block * block
         stop = min(-(-rows.stop * span // block) * block, inputs)
         wanted = slice(rows.start - start // span, rows.stop - start // span)
         step, strips = max(_STRIP // (stop - start), 1), []
         for first in range(columns.start, columns.stop, step):
             outputs = slice(first, min(first + step, columns.stop))
-            values = source.read_region(turned((*leading, slice(start, stop), outputs)))
-            by_output = (values.T if about.transposed else values).swapaxes(-1, -2)
+            values = source.read_region(about.swapped((*leading, slice(start, stop), outputs)))
+            by_output = about.swap(values).swapaxes(-1, -2)
             strips.append(encode(np.ascontiguousarray(by_output), packing)[..., wanted])
-        whole = np.concatenate(strips, -2).swapaxes(-1, -2)
-        return whole.T if about.transposed else whole
+        return about.swap(np.concatenate(strips, -2).swapaxes(-1, -2))
 
     return Tensor(part.stored_shape, dtype, read_region)

@@ -22,6 +22,7 @@ from jaxshard.training.lora import adapted
 from jaxshard.weights import staging
 from jaxshard.weights.carried import tensors_to_save
 from jaxshard.weights.configs import config_content, exported_tensors
+from jaxshard.weights.experts import spelling
 from jaxshard.weights.folders import MODEL, is_same, write_folder
 from jaxshard.weights.generation_settings import generation_files, has_new_settings, with_end_token
 from jaxshard.weights.matching import stored_dtype
@@ -41,6 +42,7 @@ def save_pretrained(
     dtype: DTypeLike | None = None,
     max_shard_size: int | str = "5GB",
     overwrite: bool = False,
+    fused_experts: bool = False,
 ) -> None:
     """Writes a folder that transformers opens, with the model's `generation_config`, and the
     source's tokenizer and other files.
@@ -48,6 +50,9 @@ def save_pretrained(
     A model that is there already is replaced, but a tokenizer that was saved there stays. It takes
     `overwrite=True` to write over the model's source or into a folder of other
     things. Outside the source, that replaces the tokenizer too.
+
+    Each expert of a mixture gets tensors of its own, which transformers 4 and 5 read. With
+    `fused_experts`, a layer's share two, which only version 5 reads.
 
     With several processes all must call this, and the first one writes.
     """
@@ -73,7 +78,8 @@ def save_pretrained(
         )
     target, max_bytes = local_path(folder), safetensors_format.shard_bytes(max_shard_size)
     dtype = None if dtype is None else float_type(dtype)
-    tensors = exported_tensors(model.config, cast(tensors_to_save(model), dtype))
+    tensors = spelling(fused_experts)(model, cast(tensors_to_save(model), dtype))
+    tensors = exported_tensors(model.config, tensors)
     stored = stored_dtype(tensors, model.float32_parts)
     config = with_end_token(config_content(model.config, architecture_of(model), stored), model)
 

@@ -10,6 +10,7 @@ from flax import nnx
 from jaxshard.formats.pytorch_format import from_state_dict
 from jaxshard.formats.tensors import Tensor, unwrapped
 from jaxshard.text import misfit, some
+from jaxshard.weights import experts
 from jaxshard.weights.parameters import QuantisedParameter, stored_parameters, stored_tensors
 
 
@@ -33,6 +34,7 @@ def load_state_dict(model: nnx.Module, arrays: Mapping[str, Any], strict: bool =
     """
     held = stored_tensors(model)
     given = _under_our_names(model, held, {n: _tensor(n, array) for n, array in arrays.items()})
+    given = experts.fused(model, given)
     missing, unexpected = [n for n in held if n not in given], [n for n in given if n not in held]
     if strict and (missing or unexpected):
         problems = misfit(missing, unexpected, lack="they lack")

@@ -24,6 +24,12 @@ QWEN = {"vocab_size": 101, "hidden_size": 24, "intermediate_size": 20, "num_hidd
 QWEN |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 4}
 QWEN |= {"hidden_act": "gelu", "rms_norm_eps": 0.1, "rope_theta": 50.0}
 SLIDING = {"use_sliding_window": True, "sliding_window": 3}
+EXPERTS = {"num_experts_per_tok": 3, "moe_intermediate_size": 8, "norm_topk_prob": True}
+EXPERTS |= {"output_router_logits": True, "router_aux_loss_coef": 0.5}
+AS_QWEN2 = dict.fromkeys(
+    ("rope_parameters", "is_causal", "pad_token_id", "tie_word_embeddings"),
+    "the audits of Qwen2 and Qwen3, of the same code",
+)
 YARN = {"rope_type": "yarn", "factor": None, "original_max_position_embeddings": 16}
 LLAMA3 = YARN | {"rope_type": "llama3", "factor": 4.0}
 LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 2.0}
@@ -109,6 +115,37 @@ FAMILIES = {
             given=QWEN | {"num_labels": 3, "pad_token_id": 100},
             honoured={"problem_type": "regression", "is_causal": False},
             gradients=True,
+        ),
+    ],
+    "qwen2_moe": [
+        Audit(
+            architecture="Qwen2MoeForCausalLM",
+            batch=TEXT,
+            honoured=QWEN
+            | SLIDING
+            | EXPERTS
+            | {"num_experts": 4, "shared_expert_intermediate_size": 7, "qkv_bias": False}
+            | {"max_window_layers": 1, "mlp_only_layers": [0], "num_hidden_layers": 3},
+            outputs=("loss", "logits"),
+            inert={"max_position_embeddings": 32},
+            dropout=("attention_dropout",),
+            refused=OTHER_LAYERS | PARTLY_ROTATED,
+            elsewhere=AS_QWEN2 | {"decoder_sparse_step": "Qwen3-MoE's audit, of the same code"},
+        ),
+    ],
+    "qwen3_moe": [
+        Audit(
+            architecture="Qwen3MoeForCausalLM",
+            batch=TEXT,
+            honoured=QWEN
+            | SLIDING
+            | EXPERTS
+            | {"num_local_experts": 4, "attention_bias": True, "decoder_sparse_step": 2},
+            outputs=("loss", "logits"),
+            inert={"max_position_embeddings": 32, "layer_types": ["full_attention"] * 2},
+            dropout=("attention_dropout",),
+            refused=PARTLY_ROTATED,
+            elsewhere=AS_QWEN2 | {"mlp_only_layers": "Qwen2-MoE's audit, of the same code"},
         ),
     ],
     "llama": [

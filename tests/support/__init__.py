@@ -27,6 +27,8 @@ _QWEN2 = {
     "intermediate_size": 48,
     "max_position_embeddings": 64,
 }
+_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 12}
+_EXPERTS |= {"router_aux_loss_coef": 0.3}
 _OPT = {"hidden_size": 24, "num_attention_heads": 3, "num_hidden_layers": 2, "ffn_dim": 20}
 _OPT |= {"max_position_embeddings": 40, "dropout": 0.0, "pad_token_id": 0}
 _T5 = {"d_model": 24, "num_heads": 3, "d_kv": 4, "d_ff": 20, "num_layers": 2, "dropout_rate": 0.0}
@@ -50,6 +52,10 @@ def config_for(architecture, **overrides):
         return transformers.T5Config(**common | _T5 | overrides)
     if architecture.startswith("GPT2"):
         return transformers.GPT2Config(**common | _GPT2 | _NO_DROPOUT | overrides)
+    if "Moe" in architecture:
+        kind = getattr(transformers, f"{architecture[:8]}Config")
+        shared = {"shared_expert_intermediate_size": 20} if "Qwen2" in architecture else {}
+        return kind(**common | _QWEN2 | _EXPERTS | shared | overrides)
     kind = getattr(transformers, f"{architecture[:5]}Config")  # Qwen2, Qwen3 or Llama
     return kind(**common | _QWEN2 | overrides)
 

@@ -1,5 +1,6 @@
 """Qwen2 and Llama: a stack of `Qwen2DecoderLayer`s."""
 
+from collections.abc import Callable
 from typing import Any, Unpack
 
 import jax.numpy as jnp
@@ -27,7 +28,7 @@ class Qwen2Model(Decoder):
         super().__init__(config, **options)
         rngs, init = options["rngs"], Normal(config.initializer_range)
 
-        def layer(rngs: nnx.Rngs) -> Qwen2DecoderLayer:
+        def layer(rngs: nnx.Rngs, **more: Any) -> Qwen2DecoderLayer:
             return Qwen2DecoderLayer(
                 config.hidden_size,
                 config.num_attention_heads,
@@ -40,7 +41,7 @@ class Qwen2Model(Decoder):
                 attention_dropout=config.attention_dropout or 0.0,
                 attention=self.attention,
                 kernel_init=init,
-                **self.layer_options(),
+                **self.layer_options() | more,
                 **self.options(rngs),
             )
 
@@ -53,7 +54,7 @@ class Qwen2Model(Decoder):
             **self.options(rngs),
         )
         self.stack = LayerStack(
-            layer,
+            self.layer_builders(layer),
             config.num_hidden_layers,
             remat=self.remat,
             per_layer=self.per_layer(),
@@ -63,15 +64,22 @@ class Qwen2Model(Decoder):
         self.norm = RMSNorm(config.hidden_size, epsilon=config.rms_norm_eps, **self.options(rngs))
         label_weights(self, self.table)
 
+    def layer_builders(self, dense: Callable[..., nnx.Module]) -> Any:
+        """`LayerStack`'s first argument, from the builder of a plain layer."""
+        return dense
+
+    def layer_types(self) -> list[str]:
+        return self.config.layer_types
+
     def layer_options(self) -> dict[str, Any]:
         """What a variant of this decoder passes to its layers."""
         return {}
 
     def per_layer(self) -> dict[str, list[int]]:
-        kinds, window = self.config.layer_types, self.config.sliding_window
+        kinds, window = self.layer_types(), self.config.sliding_window or None
         if window is not None and not self.is_causal:
             window += 1  # to both sides, transformers does not count the query itself
-        windows = {"full_attention": _NO_WINDOW, "sliding_attention": window}
+        windows: Any = {"full_attention": _NO_WINDOW, "sliding_attention": window}
         for kind in kinds:
             if windows.get(kind) is None:
                 raise ValueError(

@@ -1,0 +1,164 @@
+"""A mixture of experts: a router, gated MLPs of which each token takes a few, and a shared one."""
+
+from typing import Any, Unpack
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
+
+from jaxshard.annotations import Hidden
+from jaxshard.description import describe, described
+from jaxshard.errors import check_count
+from jaxshard.layers.base import Initializer, Layer, LayerOptions, Normal
+from jaxshard.layers.contract import Sums
+from jaxshard.layers.dispatch import Dispatch, Factors
+from jaxshard.layers.linear import Fused, Linear, Projection
+from jaxshard.layers.lora import active
+from jaxshard.layers.mlp import MLP, Activation, get_activation
+from jaxshard.layers.products import standing_in
+from jaxshard.layers.remat import recomputed
+from jaxshard.layers.routing import Routing, balance_sums
+from jaxshard.padding import round_up
+from jaxshard.parallel.layout import partition
+
+# In files a kernel is `[experts, outputs, inputs]`, with these one after the other in its outputs.
+EXPERT_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+
+
+class Router(Linear):
+    """Scores the experts for each token."""
+
+    is_module_in_torch = False
+    quantisable = False
+
+
+class ExpertProjection(Projection):
+    """A matrix for each expert. Those that pad the expert axis are zeros, and get no token."""
+
+    is_module_in_torch = False
+
+    def __init__(
+        self,
+        shape: tuple[int, int, int],
+        axes: tuple[str, str],
+        init: Initializer,
+        parts: int | None = None,
+        **options: Unpack[LayerOptions],
+    ) -> None:
+        super().__init__(**options)
+        self.adapter = nnx.data(None)
+        fused = Fused.of(init, parts, shape[2], self.layout.size("mlp"))
+        shape = (*shape[:2], shape[2] * (parts or 1))
+        padded = (round_up(shape[0], self.layout.size("experts")), *shape[1:])
+        self.kernel = self.parameter(
+            fused, shape, ("experts", *axes), options["rngs"], padded=padded
+        )
+        describe(self.kernel, parts=parts, groups=fused.groups)
+
+    def factors(self, x: jax.Array) -> tuple[jax.Array, Factors]:
+        """The weights for use, which are not made before `x` is there."""
+        x, kernel = self.read_kernel(x)
+        if self.narrow is not None:
+            kernel = standing_in(kernel, self.read(self.narrow))
+        if not (adapter := active(self.adapter)):
+            return x, (kernel,)
+        return x, (kernel, self.read(adapter.down), adapter.scale * self.read(adapter.up))
+
+
+class MixtureOfExperts(Layer):
+    """Sends each token to its `top_k` best experts, and adds their results by the router's weights.
+
+    It takes an MLP's place in a `TransformerBlock`. No token is ever dropped.
+
+    Args:
+        intermediate_size: The width of one expert.
+        normalize: Makes each token's chosen weights add up to 1.
+        shared_size: The width of an expert that every token takes, behind a sigmoid gate.
+        num_layers: With it, the call takes a `layer_index`, and the load has a row for each layer.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        intermediate_size: int,
+        *,
+        num_experts: int,
+        top_k: int,
+        normalize: bool = False,
+        shared_size: int | None = None,
+        activation: str | Activation = "silu",
+        kernel_init: Initializer | None = None,
+        num_layers: int | None = None,
+        **options: Unpack[LayerOptions],
+    ) -> None:
+        super().__init__(**options)
+        check_count("num_experts", num_experts)
+        check_count("The number of experts for each token", top_k)
+        if top_k > num_experts:
+            raise ValueError(f"A token cannot take {top_k} of {num_experts} experts. Choose fewer.")
+        get_activation(activation)
+        self.num_experts, self.top_k, self.normalize = num_experts, top_k, normalize
+        self.activation, self.num_layers, self.unpadded = activation, num_layers, False
+        init = kernel_init or Normal()
+        plain: dict[str, Any] = {"use_bias": False, "kernel_init": init, **options}
+        wide: dict[str, Any] = {"dtype": jnp.promote_types(self.dtype, jnp.float32)}
+        self.router = Router(hidden_size, num_experts, **plain | wide)
+        widening = (num_experts, hidden_size, intermediate_size)
+        narrowing = (num_experts, intermediate_size, hidden_size)
+        self.experts_in = ExpertProjection(widening, ("embed", "mlp"), init, 2, **options)
+        self.experts_out = ExpertProjection(narrowing, ("mlp", "embed"), init, **options)
+        self.shared: Any = nnx.data(None)
+        if shared_size is not None:
+            self.shared = MLP(hidden_size, shared_size, activation=activation, gated=True, **plain)
+            self.shared_gate = Linear(hidden_size, 1, **plain)
+
+    @jax.named_scope("experts")
+    def __call__(
+        self, x: Hidden, routing: Routing | None = None, layer_index: Any = None
+    ) -> tuple[Any, ...]:
+        """The output, then the router's logits if `routing` asks for them, then `Sums`.
+
+        The sum "expert_load" counts the tokens that each expert got.
+        """
+        if x.ndim != 3:
+            raise ValueError(f"Experts take [batch, length, features], but got shape {x.shape}.")
+        x, routing = x.astype(self.dtype), routing or Routing(jnp.ones(x.shape[:2], bool))
+        logits = self.router(x)
+        probabilities = jax.nn.softmax(logits)
+        chosen = self._best(jax.lax.stop_gradient(probabilities))
+        picks = jax.nn.one_hot(chosen, self.num_experts, dtype=bool)
+        weights = jnp.where(picks, probabilities[:, :, None], 0).sum(-1)
+        if self.normalize:
+            weights /= weights.sum(-1, keepdims=True)
+        # Else gathered tokens and weights, and the sorted rows, would wait for the backward pass.
+        run = recomputed(type(self)._through_experts, surely=True, keeping="mlp_hidden")
+        y = run(self, x, chosen, weights)
+        if self.shared is not None:
+            y += jax.nn.sigmoid(self.shared_gate(x)) * self.shared(x)
+        picks = picks.any(2)
+        load = (picks & routing.real[..., None]).sum((0, 1))
+        if self.num_layers is not None:
+            load = jax.nn.one_hot(layer_index, self.num_layers)[:, None] * load[None]
+        if routing.microbatch is None:
+            return y, Sums(expert_load=load)
+        return y, logits, Sums(balance_sums(picks, probabilities, routing), expert_load=load)
+
+    def _best(self, probabilities: jax.Array) -> jax.Array:
+        """Of equals the first. They are kept, since a recomputed near tie might fall otherwise."""
+        split = zip(("batch", "sequence"), probabilities.shape, strict=False)
+        spec = partition(*(self.layout.dividing(*each) for each in split))
+        best = self.layout.per_shard(lambda p: jax.lax.top_k(p, self.top_k)[1], spec, spec)
+        return checkpoint_name(best(probabilities), "routing")
+
+    def _through_experts(self, x: jax.Array, chosen: jax.Array, weights: jax.Array) -> jax.Array:
+        layout, about = self.layout, described(self.experts_in.kernel)
+        x, first = self.experts_in.factors(x)
+        x, second = self.experts_out.factors(x)
+        homes, stages = layout.axes("experts"), layout.axes("layers")
+        if about.over_stages and len(first[0]) % layout.count(homes + stages) == 0:
+            homes += stages  # read off the stages, as in decoding, each runs those that it stores
+        width = layout.axes("mlp") if about.groups > 1 else ()
+        activation = get_activation(self.activation)
+        dispatch = Dispatch(layout, self.num_experts, homes, width, activation, self.unpadded)
+        return dispatch(x, chosen, weights, first, second)

@@ -1,0 +1,74 @@
+"""The mixture of experts beside running every expert on every token."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import jaxshard as js
+from jaxshard.grouped.sorting import Sorting, tiles_for
+from jaxshard.layers.base import Normal
+from tests.support import assert_close, mesh_of, text_batch, tiny
+
+
+def mixture(mesh=None, experts=7, **options):
+    options |= {"kernel_init": Normal(0.3), "mesh": mesh_of(mesh), "rngs": nnx.Rngs(0)}
+    return js.layers.MixtureOfExperts(8, 6, num_experts=experts, top_k=2, **options)
+
+
+def densely(layer, x):
+    probabilities = jax.nn.softmax(x @ layer.router.kernel[...])
+    ranks = jnp.argsort(jnp.argsort(-probabilities))
+    first, second = (p.kernel[: layer.num_experts] for p in (layer.experts_in, layer.experts_out))
+    gate, up = jnp.split(jnp.einsum("blh,ehm->blem", x, first), 2, -1)
+    weights = jnp.where(ranks < layer.top_k, probabilities, 0)
+    return jnp.einsum("ble,blem,emh->blh", weights, jax.nn.silu(gate) * up, second)
+
+
+@pytest.mark.each_jax
+def test_no_token_is_dropped_when_all_go_to_one_device():
+    layer, x = mixture("expert=4"), np.random.default_rng(0).normal(size=(4, 200, 8)).astype("f")
+    x[..., 0] = 3
+    layer.router.kernel[0, 2:4] += 3
+
+    def gradients(call):
+        return jax.jit(jax.grad(lambda *args: jnp.sin(call(*args)).sum(), (0, 1)))(layer, x)
+
+    assert jax.jit(type(layer).__call__)(layer, x)[1]["expert_load"][2:4].tolist() == [800, 800]
+    assert_close(gradients(lambda layer, x: layer(x)[0]), gradients(densely))
+
+
+@pytest.mark.each_jax
+def test_ties_go_to_the_first_experts_and_16_bits_route_in_32():
+    layer = mixture("expert=2,tensor=2", dtype="bfloat16")
+    layer.router.kernel[:] = 1
+    layer.router.kernel[:, 5] = 1.001  # which bfloat16 cannot tell from 1
+    y, sums = jax.jit(type(layer).__call__)(layer, jnp.ones((2, 3, 8)))
+    assert y.dtype == jnp.bfloat16
+    assert sums["expert_load"].tolist() == [6, 0, 0, 0, 0, 6, 0]
+
+
+@settings(max_examples=25)
+@given(st.lists(st.integers(-1, 4), min_size=12, max_size=12))
+def test_every_choice_gets_a_row_of_its_own_in_its_groups_tile(choices):
+    chosen = np.reshape(choices, (6, 2))
+    sorting = jax.jit(Sorting.of, static_argnums=(1, 2, 3))(chosen, 4, 3, tiles_for(12, 4, 3))
+    (rows, of_rows, (owners, used)), held = jax.device_get(sorting), (chosen >= 0) & (chosen < 4)
+    assert ((rows >= 0) == held).all()
+    assert (owners[rows[held] // 3] == chosen[held]).all()
+    assert of_rows[rows[held]].tolist() == np.flatnonzero(held).tolist()
+    assert (of_rows >= 0).sum() == held.sum()
+    assert used == sum(-(-np.bincount(chosen[held]) // 3))
+
+
+def test_the_arithmetic_follows_the_experts_chosen():
+    def flops(**config):
+        config |= {"num_hidden_layers": 1}
+        return js.flops_per_step(tiny("Qwen3MoeForCausalLM", config=config), text_batch(2, 5))
+
+    for_each_weight, usual = 3 * 2 * 10, flops()
+    assert flops(num_experts_per_tok=3) - usual == for_each_weight * 3 * 32 * 12
+    assert flops(num_experts=9) - usual == for_each_weight * 4 * 32  # the router alone
