@@ -6,6 +6,7 @@ nav:
   - models.md
   - vision.md
   - blip2.md
+  - experts.md
   - parallelism.md
   - training.md
   - checkpoints.md

@@ -149,7 +149,7 @@ class MixtureOfExperts(Layer):
         split = zip(("batch", "sequence"), probabilities.shape, strict=False)
         spec = partition(*(self.layout.dividing(*each) for each in split))
         best = self.layout.per_shard(lambda p: jax.lax.top_k(p, self.top_k)[1], spec, spec)
-        return checkpoint_name(best(probabilities), "routing")
+        return checkpoint_name(checkpoint_name(best(probabilities), "routing"), "mlp_hidden")
 
     def _through_experts(self, x: jax.Array, chosen: jax.Array, weights: jax.Array) -> jax.Array:
         layout, about = self.layout, described(self.experts_in.kernel)
