@@ -14,8 +14,11 @@ from jaxshard.kernels import needs, vetting
 GPU_ORDER = ("hopper", "triton", "mma")  # the fastest first
 
 
-def choose(device: Any, dtype: DTypeLike, rows_per_group: int) -> tuple[Backend, int]:
-    """The back end for `device`, and the rows in a tile, where a group has so many on average."""
+def choose(device: Any, dtype: DTypeLike, rows_per_group: int) -> tuple[Backend | None, int]:
+    """The kernels for `device`, or None for the loop, and the rows in a tile.
+
+    A group has `rows_per_group` on average.
+    """
     if vetting.is_gpu(device):
         kind = trial.Kind(jnp.dtype(dtype).name, routes.wanted_rows(rows_per_group))
         name, causes = vetting.first_sound(
@@ -30,7 +33,7 @@ def choose(device: Any, dtype: DTypeLike, rows_per_group: int) -> tuple[Backend,
             f"Experts on this {device.device_kind} run as an XLA loop over tiles, many times "
             f"slower than a kernel ({causes}). {needs.cure(device, dtype)}"
         )
-    return loop, min(64, max(1, rows_per_group))
+    return None, loop.tile_rows(rows_per_group)
 
 
 def obstacle(name: str, device: Any, dtype: DTypeLike) -> str | None:

@@ -3,7 +3,6 @@
 import importlib
 from typing import Any
 
-from jaxshard.grouped import loop
 from jaxshard.grouped.tiles import Backend
 from jaxshard.kernels.card import Card
 
@@ -24,8 +23,6 @@ def wanted_rows(rows_per_group: int) -> int:
 
 def route(name: str, device: Any, rows: int) -> tuple[Backend, int]:
     """The back end, and the nearest to `rows` that its tiles can have."""
-    if name == "loop":
-        return loop, rows
     # Imported late: no JAX that we support has what every back end needs.
     module = importlib.import_module(MODULES[name])
     card, interpret = Card.of(device) or Card(), device.platform == "cpu"

@@ -19,7 +19,6 @@ from jaxshard.attention.backends import target_device
 from jaxshard.grouped import backends, loop, reference
 from jaxshard.grouped.front import grouped_product
 from jaxshard.grouped.sorting import Sorting, tiles_for
-from jaxshard.grouped.streamed import streamed
 from jaxshard.grouped.tiles import Backend
 from jaxshard.padding import pad_axis, round_up
 from jaxshard.parallel.layout import Layout, MeshAxes, partition, psum
@@ -100,12 +99,12 @@ class Dispatch:
         return y
 
     def _round(
-        self, backend: Backend, count: int, number: Any, sorting: Sorting, operands: Any
+        self, backend: Backend | None, count: int, number: Any, sorting: Sorting, operands: Any
     ) -> jax.Array:
         (x, weights, first, second), own = operands, sorting.part(number, count)
-        if backend is loop:
+        if backend is None:
             halves = (functools.partial(f, jnp.matmul) for f in (_project, self._second_half))
-            return streamed(tuple(halves), own, (x, own.by_row(weights), first, second))
+            return loop.tile_by_tile(tuple(halves), own, (x, own.by_row(weights), first, second))
 
         def product(rows: jax.Array, kernels: jax.Array) -> jax.Array:
             return grouped_product(backend, rows, kernels, own.tiles)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxshard.grouped import backends, loop, routes, trial
+from jaxshard.grouped import backends, reference, routes, trial
 from jaxshard.grouped.tiles import Tiles
 from tests.support import assert_close
 
@@ -47,6 +47,8 @@ def test_a_full_card_gives_the_same_bits_twice(name):
     arrays = [random.normal(size=shape).astype("bfloat16") for shape in shapes]
     run = jax.jit(functools.partial(trial.products, backend))
     assert_close(
-        run(*arrays, tiles), jax.jit(trial.products, static_argnums=0)(loop, *arrays, tiles), 2**-7
+        run(*arrays, tiles),
+        jax.jit(trial.products, static_argnums=0)(reference, *arrays, tiles),
+        2**-7,
     )
     assert_close(run(*arrays, tiles), run(*arrays, tiles), 0)

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxshard.grouped import backends, loop, routes, trial
+from jaxshard.grouped import backends, reference, routes, trial
 from jaxshard.grouped.tiles import Tiles
 from jaxshard.kernels import vetting
 from jaxshard.kernels.card import Card
@@ -64,13 +64,13 @@ def errors(monkeypatch):
 
 def chosen(device, dtype="bfloat16"):
     backend, _ = backends.choose(device, dtype, 300)
-    return next(
-        n for n in ("loop", "triton", "mma", "hopper") if routes.route(n, device, 64)[0] == backend
-    )
+    if backend is None:
+        return "loop"
+    return next(n for n in backends.GPU_ORDER if routes.route(n, device, 64)[0] == backend)
 
 
 def test_the_choice_goes_by_the_device(errors):
-    assert backends.choose(jax.devices()[0], "bfloat16", 300)[0] is loop
+    assert backends.choose(jax.devices()[0], "bfloat16", 300)[0] is None
     assert chosen(Gpu("8.6")) == chosen(Gpu(), "float32") == "triton"
     with pytest.warns(UserWarning, match="run as an XLA loop.*has 7.5.*from Ampere on"):
         assert chosen(Gpu("7.5")) == "loop"
@@ -103,16 +103,16 @@ def test_without_triton_float32_falls_to_the_loop(errors, monkeypatch):
 
 def test_the_check_sees_a_kernel_that_fills_unused_tiles(monkeypatch):
     class Careless:
-        kernel_gradient = staticmethod(loop.kernel_gradient)
+        kernel_gradient = staticmethod(reference.kernel_gradient)
 
         def product(self, rows, kernels, tiles, transposed):
             all_used = tiles._replace(used=len(tiles.owners))
-            return loop.product(rows, kernels, all_used, transposed=transposed)
+            return reference.product(rows, kernels, all_used, transposed=transposed)
 
     monkeypatch.setattr(Card, "of", lambda _: Card())
     monkeypatch.setattr(routes, "route", lambda *_: (Careless(), 16))
     with pytest.warns(UserWarning) as caught:
-        assert backends.choose(jax.devices()[0], "float32", 1)[0] is loop
+        assert backends.choose(jax.devices()[0], "float32", 1)[0] is None
     assert "'triton' grouped product failed its check on this cpu (it differs" in str(
         caught[0].message
     )

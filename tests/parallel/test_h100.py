@@ -1,11 +1,16 @@
 """What the compiler makes of the library for H100s. Nothing here runs."""
 
+import collections
+import re
+
 import jax
 import pytest
 import transformers
 from flax import nnx
 
 import jaxshard as js
+from jaxshard.planning.collectives import collectives
+from jaxshard.planning.program import Program
 from tests.support import config_for, h100
 from tests.support.blip2 import full_size
 
@@ -221,3 +226,18 @@ def test_a_train_step_of_a_whole_blip2_fits_eight():
     assert "flash_key_gradient" in program.as_text()
     assert weights < 1.02 * 4 * js.summary(model).parameters / 8
     assert 4 * weights + h100.temporary_bytes(program) < 80e9  # with gradients and Adam's moments
+
+
+@pytest.mark.slow
+def test_experts_stay_on_their_devices_and_run_once_on_a_pipeline():
+    sizes = {"moe_intermediate_size": 384, "num_experts": 8, "vocab_size": 512}
+    config = config_for("Qwen3MoeForCausalLM", **WIDE, **sizes)
+    model = h100.model(config, h100.mesh(pipeline=2, expert=4))
+    program = Program(h100.gradient_step(model, 8, 256, microbatches=2).as_text())
+    gathered = [each for each in collectives(program) if each.kind == "all-gather"]
+    assert gathered and not any(each.shape[-2:] == (512, 768) for each in gathered)
+    calls = collections.Counter()
+    for each in program.executed:
+        if kernel := re.search("grouped_(product|gradient)/pallas", each.instruction.attributes):
+            calls[kernel[1]] += each.times * (each.instruction.opcode == "custom-call")
+    assert calls == {"product": 3 * 4, "gradient": 3 * 2}  # in each of three ticks
