@@ -26,19 +26,23 @@ class Sorting(NamedTuple):
     def of(
         cls, chosen: Int[Array, "tokens choices"], groups: int, tile: int, count: int
     ) -> "Sorting":
-        """`count` tiles must hold them all. A choice outside `range(groups)` gets no row."""
-        flat, index = chosen.ravel(), jnp.arange(chosen.size, dtype=jnp.int32)
-        keys = jnp.where((flat >= 0) & (flat < groups), flat, groups)
-        keys, order = lax.sort((keys, index), num_keys=1)
-        starts = _before(keys, jnp.arange(groups + 1), "left")
-        first_tiles = jnp.cumulative_sum(-(-jnp.diff(starts) // tile), include_initial=True)
-        rows = jnp.where(keys < groups, index + (first_tiles * tile - starts)[keys], -1)
-        none, used = jnp.full(count * tile, -1, jnp.int32), first_tiles[-1]
-        owners = _before(first_tiles[1:], jnp.minimum(jnp.arange(count), used - 1), "right")
+        """`count` tiles must hold them all. A choice outside `range(groups)` gets no row.
+
+        A token's choices differ, so counting puts them in order, and costs less than a sort.
+        """
+        picks = jax.nn.one_hot(chosen, groups, dtype=bool)
+        so_far = jnp.cumsum(picks.any(1), 0, dtype=jnp.int32)
+        tiles = -(-so_far[-1] // tile)
+        ends = jnp.cumsum(tiles, dtype=jnp.int32)
+        places = so_far + (ends - tiles)[None] * tile  # counted from 1
+        rows = jnp.where(picks, places[:, None], 0).max(-1) - 1
+        index = jnp.arange(chosen.size, dtype=jnp.int32).reshape(chosen.shape)
+        none = jnp.full(count * tile, -1, jnp.int32)
+        numbers = jnp.minimum(jnp.arange(count), ends[-1] - 1)
         return cls(
-            rows.at[order].set(rows, unique_indices=True).reshape(chosen.shape),
-            none.at[rows].set(order, mode="drop", wrap_negative_indices=False),
-            Tiles(owners, used),
+            rows,
+            none.at[rows].set(index, mode="drop", wrap_negative_indices=False),
+            Tiles((ends[None] <= numbers[:, None]).sum(1, dtype=jnp.int32), ends[-1]),
         )
 
     def part(self, number: Any, count: int) -> "Sorting":
@@ -65,10 +69,6 @@ class Sorting(NamedTuple):
     @property
     def tokens(self) -> Int[Array, "rows 1"]:
         return self.choices[:, None] // self.rows.shape[1]
-
-
-def _before(ascending: jax.Array, values: jax.Array, side: str) -> jax.Array:
-    return jnp.searchsorted(ascending, values, side, method="compare_all").astype(jnp.int32)
 
 
 # The gradient is a gather too. Autodiff would scatter, which a GPU adds up in no fixed order.

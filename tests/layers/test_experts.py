@@ -59,9 +59,9 @@ def test_ties_go_to_the_first_experts_and_16_bits_route_in_32():
 
 
 @settings(max_examples=25)
-@given(st.lists(st.integers(-1, 4), min_size=12, max_size=12))
+@given(st.lists(st.permutations(range(-1, 5)), min_size=6, max_size=6))
 def test_every_choice_gets_a_row_of_its_own_in_its_groups_tile(choices):
-    chosen = np.reshape(choices, (6, 2))
+    chosen = np.array(choices)[:, :2]
     sorting = jax.jit(Sorting.of, static_argnums=(1, 2, 3))(chosen, 4, 3, tiles_for(12, 4, 3))
     (rows, of_rows, (owners, used)), held = jax.device_get(sorting), (chosen >= 0) & (chosen < 4)
     assert ((rows >= 0) == held).all()
