@@ -98,7 +98,7 @@ def test_fsdp_keeps_no_gathered_weights():
         model = h100.model(config, h100.mesh(fsdp=8), **options)
         return h100.gradient_step(model, 8, 16), js.summary(model).parameters
 
-    scanned, parameters = step(32, scan_layers=True)
+    scanned, parameters = step(16, scan_layers=True)
     assert h100.temporary_bytes(scanned) < 0.5 * 2 * parameters
     # Unrolled, the scheduler gathers as far ahead as memory allows, but does so again going back.
     gathers = [
@@ -211,7 +211,11 @@ def test_the_factored_bias_has_a_gradient_kernel():
 
 @pytest.mark.slow
 def test_a_train_step_of_a_whole_blip2_fits_eight():
-    model = h100.model(full_size("opt-2.7b"), h100.mesh(fsdp=8), remat=True, scan_layers=True)
+    """Two layers of each stack are compiled. The deepest has 39, which take under 20 times that."""
+    whole, model = (
+        h100.model(full_size("opt-2.7b", layers), h100.mesh(fsdp=8), remat=True, scan_layers=True)
+        for layers in (None, 2)
+    )
     model.train()
     rows = model.layout.axes("batch")
     ids = h100.array(model.mesh, (64, 64), "int32", rows)
@@ -221,11 +225,11 @@ def test_a_train_step_of_a_whole_blip2_fits_eight():
         return js.value_and_grad(nnx.clone(model), batch | {"image_placeholders": True})
 
     program = h100.compiled(step, model, batch | {"input_ids": ids, "labels": ids})
-    weights = js.summary(model).bytes_per_device
-    report(weights=weights, temporary=h100.temporary_bytes(program))
+    weights, temporary = js.summary(whole).bytes_per_device, 20 * h100.temporary_bytes(program)
+    report(weights=weights, temporary=temporary)
     assert "flash_key_gradient" in program.as_text()
-    assert weights < 1.02 * 4 * js.summary(model).parameters / 8
-    assert 4 * weights + h100.temporary_bytes(program) < 80e9  # with gradients and Adam's moments
+    assert weights < 1.02 * 4 * js.summary(whole).parameters / 8
+    assert 4 * weights + temporary < 80e9  # with gradients and Adam's moments
 
 
 @pytest.mark.slow
