@@ -47,7 +47,7 @@ def export(
     fused_experts: bool = False,
     **options: Any,
 ) -> None:
-    """Rewrites a checkpoint as a Hugging Face folder, with every tensor under its own name."""
+    """Rewrites a checkpoint as a Hugging Face folder. Only experts may change their names."""
     max_bytes = safetensors_format.shard_bytes(max_shard_size)
     write = functools.partial(safetensors_format.write, max_bytes=max_bytes)
     _rewrite(source, folder, write, spell=experts.spelling(fused_experts), **options)
@@ -59,7 +59,7 @@ def _rewrite(
     folder: Any,
     write: Callable[..., None],
     *,
-    spell: Callable[..., dict[str, Tensor]] = experts.fused,
+    spell: Callable[..., dict[str, Tensor]] | None = None,
     dtype: DTypeLike | None = None,
     overwrite: bool = False,
     layout: str | None = None,
@@ -79,7 +79,7 @@ def _rewrite(
         )
     read = _merged if found.adapter else _checked
     model, content, tensors = read(found, overrides, ignore_tensors)
-    tensors = spell(model, tensors)
+    tensors = tensors if spell is None else spell(model, tensors)
     files = with_generation_settings(found.files, found.config, overrides)
     files = files_for(target, files, content, overwrite, found.folder)
     files |= {CONFIG: json_bytes(with_dtype(content, dtype))}
