@@ -16,15 +16,15 @@ from jax.custom_batching import sequential_vmap
 
 from jaxshard.grouped.sorting import Sorting
 
-_MOST_ROWS = 256
+_MOST_ROWS = 512
 
 # `first(rows, kernels)` and `second(hidden, weights, kernels)`, on one group's kernels.
 Halves = tuple[Callable[..., jax.Array], Callable[..., jax.Array]]
 
 
 def tile_rows(rows_per_group: int) -> int:
-    """Padding adds half a tile to a group, but each tile repacks the group's kernels."""
-    return min(_MOST_ROWS, max(1, rows_per_group // 2))
+    """Each tile repacks its group's kernels, so two should just hold most groups."""
+    return min(_MOST_ROWS, max(1, rows_per_group * 9 // 16))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -90,7 +90,9 @@ def _tile(sorting: Sorting, operands: Any, number: Any) -> tuple[jax.Array, Any]
     """Its rows' tokens, and its part of the operands."""
     (x, weights, *kernels), owners = operands, sorting.tiles.owners
     tokens, weights = (a.reshape(len(owners), -1, 1)[number] for a in (sorting.tokens, weights))
-    own = jax.tree.map(lambda kernel: kernel[owners[number]], kernels)
+    # Else JAX 0.10 on a CPU widens every group's 16-bit kernels before the loop.
+    kernels, group = lax.optimization_barrier((kernels, owners[number]))
+    own = jax.tree.map(lambda kernel: kernel[group], kernels)
     return tokens[:, 0], (_rows(x, tokens[:, 0]), weights, *own)
 
 

@@ -3,7 +3,9 @@
 In memory a parameter may be padded, transposed, and have its fused projections in groups.
 """
 
+import contextlib
 import functools
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, cast
@@ -22,6 +24,7 @@ from jaxshard.models.naming import WEIGHTS
 from jaxshard.trees import is_traced, named_variables
 
 _READERS = 4
+_LARGE = 2**28  # bytes of a tensor that is read alone, as its host copies would else pile up
 
 
 class StoredParameter:
@@ -113,10 +116,12 @@ class QuantisedParameter(StoredParameter):
 def load_all(parameters: Sequence[StoredParameter], tensors: Mapping[str, Tensor]) -> None:
     """Fills parameters that hold only shapes, a few at a time."""
     device = jax.default_device.value  # which no other thread inherits
+    alone = threading.Lock()
 
     def load(parameter: StoredParameter) -> jax.Array:
         sharding = parameter.variable.get_value().sharding
-        with jax.default_device(device):
+        turn = alone if tensors[parameter.name].nbytes > _LARGE else contextlib.nullcontext()
+        with jax.default_device(device), turn:
             return parameter.load(tensors[parameter.name], sharding)
 
     # The largest first, while there is room for their host copies.
