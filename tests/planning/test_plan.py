@@ -93,6 +93,14 @@ def test_without_the_plugin_it_gives_stored_bytes_and_the_cure(monkeypatch):
 
 @pytest.mark.each_jax
 @pytest.mark.h100
+@pytest.mark.parametrize("architecture", ["Qwen3ForCausalLM", "Qwen3MoeForCausalLM"])
+def test_only_a_sparse_model_gets_an_expert_axis(architecture):
+    config = config_for(architecture, num_hidden_layers=1).to_dict()
+    workload = Workload(config, architecture, "h100", devices=8, batch=8, length=16)
+    choices, _ = search.ranked(workload, outline(workload), None)
+    assert {choice.expert for choice in choices} == ({1, 2, 4} if "Moe" in architecture else {1})
+
+
 def test_collectives_count_once_for_each_trip():
     mesh = h100.mesh(tensor=4)
 
