@@ -132,7 +132,7 @@ class MixtureOfExperts(Layer):
         if self.normalize:
             weights /= weights.sum(-1, keepdims=True)
         # Else gathered tokens and weights, and the sorted rows, would wait for the backward pass.
-        run = recomputed(type(self)._through_experts, surely=True, keeping="mlp_hidden")
+        run = recomputed(type(self)._through_experts, surely=True, keeping="mlp_hidden", of=self)
         y = run(self, x, chosen, weights)
         if self.shared is not None:
             y += jax.nn.sigmoid(self.shared_gate(x)) * self.shared(x)

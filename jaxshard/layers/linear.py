@@ -123,7 +123,7 @@ class Linear(Projection):
         # Else a gathered or dequantised weight would be kept until the backward pass.
         project = functools.partial(type(self)._project, arrange=arrange)
         surely = bool(self.layout.axes("embed")) or self.scales is not None
-        return recomputed(project, surely=surely)(self, x, hashes)
+        return recomputed(project, surely=surely, of=self)(self, x, hashes)
 
     def _project(self, x: jax.Array, hashes: Any, arrange: Arrange | None) -> jax.Array:
         x, layout = x.astype(self.dtype), self.layout

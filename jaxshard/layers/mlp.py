@@ -92,6 +92,8 @@ class MLP(Layer):
         stateless = type(self.down) is RowParallelLinear and self.down.adapter is None
         if stateless and not self.dropout.active and traits(self.layout).slow_to_allocate:
             # Activating again costs less than keeping the result for the backward pass.
-            narrowed = recomputed(lambda down, *inputs: down(activate(*inputs)), surely=True)
+            narrowed = recomputed(
+                lambda down, *inputs: down(activate(*inputs)), surely=True, of=self.down
+            )
             return narrowed(self.down, *inputs)
         return self.down(self.dropout(recomputed(activate, surely=True)(*inputs)))

@@ -20,7 +20,7 @@ class _Norm(Layer):
 
         # A barrier would hold up a sequence's exchanges, and a pipeline's loop is one already.
         surely = not (self.layout.exchanges_sequence or self.layout.axes("layers"))
-        return recomputed(run, surely)(self, x)
+        return recomputed(run, surely, of=self)(self, x)
 
     def _normalise(self, x: jax.Array) -> jax.Array:
         return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.epsilon)

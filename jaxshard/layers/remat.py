@@ -49,12 +49,14 @@ def policy_of(remat: Remat) -> Policy | None:
 
 
 def recomputed(
-    function: Callable[..., Any], surely: bool = False, keeping: str | None = None
+    function: Callable[..., Any], surely: bool = False, keeping: str | None = None, of: Any = None
 ) -> Callable[..., Any]:
     """Keeps only a function's arguments for the backward pass, and results named `keeping`.
 
     The compiler may keep a result all the same, unless `surely` puts a barrier in its way.
+    `of` is the module that the function takes, if any: a capture must see its calls.
     """
     policy = None if keeping is None else _keeping((keeping,))
-    checkpointed = jax.checkpoint(function, prevent_cse=surely, policy=policy)
-    return lambda *args: (function if is_captured(*args) else checkpointed)(*args)
+    return (
+        function if is_captured(of) else jax.checkpoint(function, prevent_cse=surely, policy=policy)
+    )

@@ -7,7 +7,7 @@ numbers of that shape says which layer lies where, or -1 for none.
 import dataclasses
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -78,7 +78,10 @@ def run_slots(
     for slot in itertools.chain(*runs):
         state: nnx.State
         if is_captured(slot.layer):
-            result, state = _called(slot.layer, slot, hidden, arguments), nnx.State({})
+            result, state = (
+                _like(hidden, _bound(slot.layer, slot, hidden, arguments)()),
+                nnx.State({}),
+            )
         else:
             result, state = apply(slot, hidden, shared)
         gathered.append(Gathered(hidden if manner.keeps_inputs else None, result.extra, state))
@@ -86,8 +89,13 @@ def run_slots(
     return hidden, total, gathered
 
 
-def _called(layer: Any, slot: Slot, hidden: Hidden, arguments: Arguments) -> LayerResult:
-    result = LayerResult.of(layer(hidden, *arguments[0], **arguments[1], **slot.arguments))
+def _bound(layer: Any, slot: Slot, hidden: Hidden, arguments: Arguments) -> Callable[[], Any]:
+    """The layer's call, which adds no frame to a traceback."""
+    return functools.partial(layer, hidden, *arguments[0], **arguments[1], **slot.arguments)
+
+
+def _like(hidden: Hidden, returned: Any) -> LayerResult:
+    result = LayerResult.of(returned)
     return result._replace(hidden=result.hidden.astype(hidden.dtype))
 
 
@@ -98,7 +106,9 @@ def _applier(layout: Layout, policy: Policy | None) -> Any:
     def block(slot: Slot, hidden: Hidden, arguments: Arguments) -> tuple[LayerResult, nnx.State]:
         with jax.named_scope("block"):
             layer = dropout.forked(layout.pin_variables(slot.layer))
-            output, extra, sums = _called(layer, slot, hidden, show_static(arguments))
+            output, extra, sums = _like(
+                hidden, _bound(layer, slot, hidden, show_static(arguments))()
+            )
         if (filled := slot.filled) is not None:
             output = jnp.where(filled, output, hidden)
             sums = jax.tree.map(lambda each: jnp.where(filled, each, 0), sums)
