@@ -122,7 +122,7 @@ def test_what_the_model_needs_cannot_be_ignored(saved):
             "git lfs pull",
         ),
         ("config.json", lambda old: old[:-9], "not valid JSON"),
-        ("config.json", lambda _: b'{"model_type": "bert"}', "'bert'.*gpt2, llama, opt, qwen2"),
+        ("config.json", lambda _: b'{"model_type": "bert"}', "'bert'.*gpt2, .*llama, opt, qwen2"),
         ("config.json", lambda _: b'{"model_type": "gpt2", "n_embd": "wide"}', "n_embd"),
     ],
 )
