@@ -44,7 +44,7 @@ def devices() -> tuple[str, list[str]]:
 
 
 def candidates() -> dict[str, dict[str, tuple[bool, str | None]]]:
-    """For each call and back end, in `auto`'s order: whether it can run, and `auto`'s objection."""
+    """For each call and back end, in `auto`'s order: whether to check it, and any objection."""
     device, found = jax.local_devices()[0], {}
     for label, kind in CALLS.items():
         q, k, _, biases, _ = kind.arrays()
@@ -60,7 +60,7 @@ def candidates() -> dict[str, dict[str, tuple[bool, str | None]]]:
                 grouped_backends.objection(name, device, dtype),
             )
             for name in (grouped_backends.GPU_ORDER if device.platform == "gpu" else ())
-        } | {"loop": (True, None)}
+        } | {"loop": (False, None)}  # plain XLA, with no kernel to check
     return found
 
 
