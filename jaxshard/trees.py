@@ -70,14 +70,36 @@ def show_static(tree: T) -> T:
     )
 
 
+def arrays_and_rest(tree: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
+    """The arrays, and a hashable function that puts others in their places.
+
+    It walks the tree once, which for a large model costs as much as a GPU's work on it.
+    """
+    leaves, structure = jax.tree.flatten(tree)
+    others = tuple(None if is_array(leaf) else _Hidden(leaf, type(leaf)) for leaf in leaves)
+    arrays = [leaf for leaf, other in zip(leaves, others, strict=True) if other is None]
+    return arrays, _Rest(structure, others)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Rest:
+    structure: Any
+    others: tuple[_Hidden | None, ...]
+
+    def __call__(self, arrays: list[Any]) -> Any:
+        held = iter(arrays)
+        return self.structure.unflatten(next(held) if o is None else o.value for o in self.others)
+
+
 def jit_arrays(function: F) -> F:
     """`jax.jit` that traces the array arguments and treats all others as static.
 
     Modules arrive as copies, so what the function changes in them is lost, but under `nnx.capture`.
     """
 
-    def run(arguments: Any) -> Any:
-        args, kwargs = show_static(arguments)
+    def run(arrays: list[Any], rest: Any) -> Any:
+        args, kwargs = rest(arrays)
         return function(*args, **kwargs)
 
     run.__name__ = run.__qualname__ = getattr(function, "__name__", "run")
@@ -87,7 +109,7 @@ def jit_arrays(function: F) -> F:
     def call(*args: Any, **kwargs: Any) -> Any:
         if is_captured(*args):
             return function(*args, **kwargs)
-        return compiled(hide_static((args, kwargs)))
+        return compiled(*arrays_and_rest((args, kwargs)))
 
     return call  # type: ignore[return-value]
 
@@ -99,6 +121,23 @@ def map_variables(function: Callable[[nnx.Variable], Any], tree: T) -> T:
         tree,
         is_leaf=is_variable,
     )
+
+
+def remade(function: Callable[[T], T], module: T) -> T:
+    """`function(module)`, if that only sets plain attributes and casts arrays.
+
+    Flax is slow to copy and search a model, so the function runs once for each structure.
+    """
+    arrays, rest = arrays_and_rest(module)
+    shapes, rest = _remade(function, rest, tuple((array.shape, array.dtype) for array in arrays))
+    pairs = zip(arrays, shapes, strict=True)
+    return rest([old if old.dtype == new.dtype else old.astype(new.dtype) for old, new in pairs])
+
+
+@functools.lru_cache(8)
+def _remade(function: Callable[[Any], Any], rest: Any, shapes: tuple[Any, ...]) -> Any:
+    arrays = [jax.ShapeDtypeStruct(*each) for each in shapes]
+    return jax.eval_shape(lambda arrays: arrays_and_rest(function(rest(arrays))), arrays)
 
 
 def eval_view(module: Any) -> Any:

@@ -25,7 +25,7 @@ from jaxshard.layers.decoding import cast_once, check_cache_fits
 from jaxshard.models.generation_config import new_config
 from jaxshard.models.text_inputs import TextInputs
 from jaxshard.padding import round_up
-from jaxshard.trees import eval_view
+from jaxshard.trees import remade
 
 _FIRST_ROOM = 256  # for new tokens, at least
 
@@ -80,9 +80,10 @@ def generate(
             several) and `pad_token_id`.
     """
     check_not_captured(model, "js.generate", "Capture a call on the tokens that it returns.")
-    own_inputs, model = take_inputs(model, options), eval_view(model)
-    language_model = language_model_of(model)
+    own_inputs = take_inputs(model, options)
     chosen = Options.of(model, options, generation_config)
+    model = remade(_for_decoding, model)
+    language_model = language_model_of(model)
     if streamer is not None and chosen.num_beams > 1:
         raise ValueError("Beam search knows no token until it ends, so it cannot stream.")
     request = request_for(model, chosen, input_ids, attention_mask, inputs_embeds, **own_inputs)
@@ -120,6 +121,13 @@ def generate(
     if output_log_probs or chosen.return_dict_in_generate:
         return Generated(sequences, np.asarray(rows.log_probs[:, :length]), scores)
     return sequences
+
+
+def _for_decoding(model: Any) -> Any:
+    model.eval()
+    model.generation_config = new_config({})  # already read; other settings need no other program
+    cast_once(language_model_of(model))
+    return model
 
 
 def _check_positions(model: Any, longest: int, new_tokens: int) -> None:
@@ -207,8 +215,7 @@ def _capacities(width: int, new_tokens: int, multiple: int) -> list[int]:
 def _run(
     model: Any, search: Any, request: Request, new_tokens: int, streamer: Any
 ) -> loop.Progress:
-    (prompts, prefix, source, *_), model = request, cast_once(model)
-    model.generation_config = new_config({})  # already read; other settings need no other program
+    prompts, prefix, source, *_ = request
     width = prompts.shape[1]
     first, *later = _capacities(width, new_tokens, model.layout.size("layers"))
     if streamer is not None:

@@ -67,8 +67,7 @@ def check_cache_fits(stack: LayerStack, rows: int, capacity: int, cure: str) -> 
 
 
 def cast_once(model: Any) -> Any:
-    """A copy whose matrices are in the compute type, so that no token pays for the cast."""
-    model = nnx.clone(model)
+    """Puts a copy's matrices in the compute type, so that no token pays for the cast."""
     for part in own_layers(model):
         if isinstance(part, Projection | VocabParallelEmbedding):
             matrix = part.kernel if isinstance(part, Projection) else part.embedding

@@ -95,7 +95,8 @@ def _map_states(change: Callable[[Any], jax.Array], tree: T) -> T:
 
 def advance(module: nnx.Module) -> None:
     """Steps every active site, after a call that ran on a copy of the module."""
-    for _, node in nnx.iter_modules(module):
+    nodes = jax.tree.leaves(module, lambda node: isinstance(node, Dropout))
+    for node in {id(node): node for node in nodes}.values():
         if isinstance(node, Dropout) and node.active:
             node.advance()
 

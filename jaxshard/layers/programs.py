@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from jaxshard.capturing import is_captured
-from jaxshard.trees import F, hide_static, show_static
+from jaxshard.trees import F, arrays_and_rest
 
 KEPT = 32  # programs, the most recently used
 
@@ -22,7 +22,7 @@ def compiled_for(function: Callable[..., Any], *arguments: Any) -> Callable[...,
     The result takes the remaining arguments, and donates the first of them. Their shapes do not
     count as another program, so bind something that changes when they do.
     """
-    leaves, structure = jax.tree.flatten(hide_static(arguments))
+    leaves, structure = arrays_and_rest(arguments)
     shapes = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
     return lambda *rest: _program(function, structure, shapes)(leaves, *rest)
 
@@ -44,7 +44,7 @@ def _program(function: Callable[..., Any], structure: Any, shapes: Any) -> Calla
     """JAX's own caches hold `run` weakly, so its executable goes when it does."""
 
     def run(leaves: list[jax.Array], *rest: Any) -> Any:
-        return function(*show_static(jax.tree.unflatten(structure, leaves)), *rest)
+        return function(*structure(leaves), *rest)
 
     run.__name__ = run.__qualname__ = function.__name__
     return jax.jit(run, donate_argnums=1)

@@ -259,6 +259,16 @@ def test_generating_leaves_float32_weights_as_they_are():
     assert {str(array.dtype) for array in js.state_dict(model).values()} == {"float32"}
 
 
+def test_a_later_call_reads_the_new_weights_and_does_not_search_the_model():
+    model = nnx.clone(shared())
+    before = generate(IDS, model=model)
+    nnx.update(model, jax.tree.map(np.negative, nnx.state(model, nnx.Param)))
+    with mock.patch.object(nnx, "iter_modules", side_effect=AssertionError):
+        after = generate(IDS, model=model)
+    assert (after != before).any()
+    assert (after[:, 6:] == model(after).logits[:, 5:-1].argmax(2)).all()
+
+
 def test_nan_weights_raise():
     model = nnx.clone(shared())
     model.model.norm.scale[...] *= np.nan
