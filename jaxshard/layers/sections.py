@@ -10,8 +10,8 @@ from flax import nnx
 
 from jaxshard.annotations import Hidden
 from jaxshard.capturing import is_captured
-from jaxshard.layers import dropout, slots
-from jaxshard.layers.contract import Sums, own_state
+from jaxshard.layers import slots
+from jaxshard.layers.contract import Sums
 from jaxshard.layers.remat import policy_of
 from jaxshard.layers.stack import Builder, LayerStack, StackOutput
 
@@ -49,14 +49,7 @@ class SectionedStack(LayerStack):
             )
             total, ends[stop - 1] = total.plus(sums), hidden
             gathered += of_section
-        inputs, extras, states = zip(*gathered, strict=True)
-        self.keep_states(states)
-        dropout.advance(self)
-        has_extras = any(extra is not None for extra in extras)
-        output = StackOutput(
-            hidden, inputs if keep_layer_inputs else None, extras if has_extras else None
-        )
-        return output, total, ends
+        return self._output(hidden, gathered, keep_layer_inputs), total, ends
 
     def _run_section(
         self, span: slice, period: int | None, hidden: Hidden, arguments: Any, keep_inputs: bool
@@ -68,12 +61,7 @@ class SectionedStack(LayerStack):
         part.layers = nnx.List(list(part)[span])
         part.num_layers, part.period = len(part.layers), period
         part.per_layer = tuple((name, values[span]) for name, values in self.per_layer)
-        (hidden, inputs, extras), sums = LayerStack.run_with_sums(
-            part, hidden, *arguments[0], keep_layer_inputs=keep_inputs, **arguments[1]
-        )
-        none = (None,) * len(part)
-        states = map(own_state, part)
-        return hidden, sums, list(map(slots.Gathered, inputs or none, extras or none, states))
+        return part._run(hidden, arguments, keep_inputs)
 
 
 def _period(builders: list[Builder], fewest: int) -> int | None:

@@ -130,28 +130,32 @@ class LayerStack(SowsActivations):
         self, hidden: Hidden, *args: Any, keep_layer_inputs: bool = False, **kwargs: Any
     ) -> tuple[StackOutput, Sums]:
         """`run`, also returning the total of the `Sums` that the layers return."""
+        hidden, sums, gathered = self._run(hidden, (args, kwargs), keep_layer_inputs)
+        return self._output(hidden, gathered, keep_layer_inputs), sums
+
+    def _run(
+        self, hidden: Hidden, arguments: Arguments, keep_inputs: bool
+    ) -> tuple[Hidden, Sums, list[Gathered]]:
         hidden = self.layout.constrain(jnp.asarray(hidden), "batch", "sequence")
         in_place = is_captured(self)
         scanned = self.scan_layers and not in_place
-        manner = Manner(self.layout, policy_of(self.remat), scanned, keep_layer_inputs)
+        manner = Manner(self.layout, policy_of(self.remat), scanned, keep_inputs)
         if (self.layout.axes("layers") or (self.microbatches or 1) > 1) and not in_place:
-            hidden, sums, gathered = self._pipelined(hidden, (args, kwargs), keep_layer_inputs)
-        elif scanned:
-            hidden, sums, gathered = self._scanned(hidden, (args, kwargs), manner)
-        elif self.strands > 1:
-            hidden, sums, gathered = self._in_strands(hidden, (args, kwargs), manner)
-        else:  # outside jit too, each kind of layer is compiled once
-            hidden, sums, gathered = slots.run_slots(
-                [self.each_slot()], hidden, (args, kwargs), manner
-            )
+            return self._pipelined(hidden, arguments, keep_inputs)
+        if scanned:
+            return self._scanned(hidden, arguments, manner)
+        if self.strands > 1:
+            return self._in_strands(hidden, arguments, manner)
+        # Outside jit too, each kind of layer is compiled once.
+        return slots.run_slots([self.each_slot()], hidden, arguments, manner)
+
+    def _output(self, hidden: Hidden, gathered: list[Gathered], keep_inputs: bool) -> StackOutput:
+        """Also takes over the layers' new state."""
         inputs, extras, states = zip(*gathered, strict=True)
         self.keep_states(states)
         dropout.advance(self)
         has_extras = any(extra is not None for extra in extras)
-        output = StackOutput(
-            hidden, inputs if keep_layer_inputs else None, extras if has_extras else None
-        )
-        return output, sums
+        return StackOutput(hidden, inputs if keep_inputs else None, extras if has_extras else None)
 
     def each_slot(self) -> list[Slot]:
         """Each layer, with the arguments that are its own."""
