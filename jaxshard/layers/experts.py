@@ -75,7 +75,7 @@ class MixtureOfExperts(Layer):
         intermediate_size: The width of one expert.
         normalize: Makes each token's chosen weights add up to 1.
         shared_size: The width of an expert that every token takes, behind a sigmoid gate.
-        num_layers: With it, the call takes a `layer_index`, and the load has a row for each layer.
+        num_layers: With it and a call's `layer_index`, the load has a row for each layer.
     """
 
     def __init__(
@@ -138,7 +138,7 @@ class MixtureOfExperts(Layer):
             y += jax.nn.sigmoid(self.shared_gate(x)) * self.shared(x)
         picks = picks.any(2)
         load = (picks & routing.real[..., None]).sum((0, 1))
-        if self.num_layers is not None:
+        if self.num_layers is not None and layer_index is not None:
             load = jax.nn.one_hot(layer_index, self.num_layers)[:, None] * load[None]
         if routing.microbatch is None:
             return y, Sums(expert_load=load)

@@ -58,6 +58,12 @@ def test_ties_go_to_the_first_experts_and_16_bits_route_in_32():
     assert sums["expert_load"].tolist() == [6, 0, 0, 0, 0, 6, 0]
 
 
+def test_a_layer_of_a_stack_can_be_called_alone():
+    x = np.random.default_rng(0).normal(size=(2, 3, 8)).astype("f")
+    call = jax.jit(js.layers.MixtureOfExperts.__call__)
+    assert_close(call(mixture(num_layers=3), x), call(mixture(), x), 0)
+
+
 @settings(max_examples=25)
 @given(st.lists(st.permutations(range(-1, 5)), min_size=6, max_size=6))
 def test_every_choice_gets_a_row_of_its_own_in_its_groups_tile(choices):
