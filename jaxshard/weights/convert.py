@@ -50,7 +50,8 @@ def export(
     """Rewrites a checkpoint as a Hugging Face folder. Only experts may change their names."""
     max_bytes = safetensors_format.shard_bytes(max_shard_size)
     write = functools.partial(safetensors_format.write, max_bytes=max_bytes)
-    _rewrite(source, folder, write, spell=experts.spelling(fused_experts), **options)
+    spell = experts.fused if fused_experts else experts.separate
+    _rewrite(source, folder, write, spell=spell, **options)
 
 
 @printable_errors()

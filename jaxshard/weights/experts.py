@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 from flax import nnx
@@ -18,8 +18,8 @@ _FUSED = {part: name for name, parts in EXPERT_PARTS.items() for part in parts}
 
 def fused(model: nnx.Module, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """With the experts as the model holds them. Nothing is read until the result is."""
-    counts, result = _expert_counts(model), dict(tensors)
-    found = (match.groups() for name in tensors if (match := _OF_ONE.fullmatch(name)))
+    found = [match.groups() for name in tensors if (match := _OF_ONE.fullmatch(name))]
+    counts, result = _expert_counts(model) if found else {}, dict(tensors)
     for name in dict.fromkeys(f"{module}.{_FUSED.get(part)}" for module, part in found):
         if count := counts.get(_bare(model, name)):
             if name in tensors:
@@ -53,10 +53,6 @@ def separate(model: nnx.Module, tensors: Mapping[str, Tensor]) -> dict[str, Tens
                 piece = functools.partial(read, name, expert, slice(part * size, (part + 1) * size))
                 result[own] = Tensor((size, tensor.shape[2]), tensor.dtype, piece)
     return result
-
-
-def spelling(fused_experts: bool) -> Callable[..., dict[str, Tensor]]:
-    return fused if fused_experts else separate
 
 
 def _bare(model: nnx.Module, name: str) -> str:

@@ -22,7 +22,7 @@ from jaxshard.training.lora import adapted
 from jaxshard.weights import staging
 from jaxshard.weights.carried import tensors_to_save
 from jaxshard.weights.configs import config_content, exported_tensors
-from jaxshard.weights.experts import spelling
+from jaxshard.weights.experts import fused, separate
 from jaxshard.weights.folders import MODEL, is_same, write_folder
 from jaxshard.weights.generation_settings import generation_files, has_new_settings, with_end_token
 from jaxshard.weights.matching import stored_dtype
@@ -78,7 +78,7 @@ def save_pretrained(
         )
     target, max_bytes = local_path(folder), safetensors_format.shard_bytes(max_shard_size)
     dtype = None if dtype is None else float_type(dtype)
-    tensors = spelling(fused_experts)(model, cast(tensors_to_save(model), dtype))
+    tensors = (fused if fused_experts else separate)(model, cast(tensors_to_save(model), dtype))
     tensors = exported_tensors(model.config, tensors)
     stored = stored_dtype(tensors, model.float32_parts)
     config = with_end_token(config_content(model.config, architecture_of(model), stored), model)
