@@ -143,16 +143,21 @@ def timed(job: Job, attention: str, repeats: int) -> Callable[[], None]:
     model, batch = _model(job, attention), js.shard_batch(job.inputs(), None)
     optimizer = nnx.Optimizer(model, optax.adamw(1e-5), wrt=nnx.Param) if job.trains else None
 
-    @nnx.jit(donate_argnums=(0, 1))
-    def train(model: Any, optimizer: Any, batch: Any) -> jax.Array:
+    # `nnx.jit` would keep the host longer than these steps keep a GPU.
+    @functools.partial(jax.jit, donate_argnums=(0, 1), compiler_options=js.compiler_options())
+    def train(model: Any, optimizer: Any, batch: Any) -> tuple[Any, Any, jax.Array]:
         loss, grads = js.value_and_grad(model, batch)
         optimizer.update(model, grads)
-        return loss
+        return model, optimizer, loss
 
     def once() -> Any:
+        nonlocal model, optimizer
         if job.new_tokens:
             return _decode(job, functools.partial(js.generate, model), batch["input_ids"])
-        return train(model, optimizer, batch) if job.trains else model(**batch)[0]
+        if not job.trains:
+            return model(**batch)[0]
+        model, optimizer, loss = train(model, optimizer, batch)
+        return loss
 
     def work() -> None:
         jax.block_until_ready([once() for _ in range(repeats)])

@@ -36,6 +36,7 @@ from jaxshard.kernels.card import Card
 from jaxshard.padding import pad_axis, round_up
 
 _SMALLEST_SIDE = 16  # of a tensor-core product
+_STAGES = 2
 
 
 def _side(size: int) -> int:
@@ -189,7 +190,7 @@ class _Kernel:
             functools.partial(body, self),
             out_shape=jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), results),
             grid=grid,
-            compiler_params=pl_triton.CompilerParams(num_warps=self.warps, num_stages=2),
+            compiler_params=pl_triton.CompilerParams(num_warps=self.warps, num_stages=_STAGES),
             interpret=self.settings.interpret,
             name=f"flash{body.__name__}",
         )(*inputs)
