@@ -61,7 +61,8 @@ class SectionedStack(LayerStack):
         part.layers = nnx.List(list(part)[span])
         part.num_layers, part.period = len(part.layers), period
         part.per_layer = tuple((name, values[span]) for name, values in self.per_layer)
-        return part._run(hidden, arguments, keep_inputs)
+        hidden = self.layout.constrain(hidden, "batch", "sequence")
+        return part._runner(keep_inputs)(hidden, arguments)
 
 
 def _period(builders: list[Builder], fewest: int) -> int | None:

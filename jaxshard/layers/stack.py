@@ -1,5 +1,6 @@
 """The layer stack: it holds layers of any kind, and chooses how they run."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -130,24 +131,21 @@ class LayerStack(SowsActivations):
         self, hidden: Hidden, *args: Any, keep_layer_inputs: bool = False, **kwargs: Any
     ) -> tuple[StackOutput, Sums]:
         """`run`, also returning the total of the `Sums` that the layers return."""
-        hidden, sums, gathered = self._run(hidden, (args, kwargs), keep_layer_inputs)
+        hidden = self.layout.constrain(jnp.asarray(hidden), "batch", "sequence")
+        hidden, sums, gathered = self._runner(keep_layer_inputs)(hidden, (args, kwargs))
         return self._output(hidden, gathered, keep_layer_inputs), sums
 
-    def _run(
-        self, hidden: Hidden, arguments: Arguments, keep_inputs: bool
-    ) -> tuple[Hidden, Sums, list[Gathered]]:
-        hidden = self.layout.constrain(jnp.asarray(hidden), "batch", "sequence")
+    def _runner(self, keep_inputs: bool) -> Callable[..., tuple[Hidden, Sums, list[Gathered]]]:
+        """Chosen and not called, so that a traceback has no frame for the choice."""
         in_place = is_captured(self)
         scanned = self.scan_layers and not in_place
         manner = Manner(self.layout, policy_of(self.remat), scanned, keep_inputs)
         if (self.layout.axes("layers") or (self.microbatches or 1) > 1) and not in_place:
-            return self._pipelined(hidden, arguments, keep_inputs)
-        if scanned:
-            return self._scanned(hidden, arguments, manner)
-        if self.strands > 1:
-            return self._in_strands(hidden, arguments, manner)
+            return functools.partial(self._pipelined, keep_inputs=keep_inputs)
+        if scanned or self.strands > 1:
+            return functools.partial(self._scanned if scanned else self._in_strands, manner=manner)
         # Outside jit too, each kind of layer is compiled once.
-        return slots.run_slots([self.each_slot()], hidden, arguments, manner)
+        return functools.partial(slots.run_slots, [self.each_slot()], manner=manner)
 
     def _output(self, hidden: Hidden, gathered: list[Gathered], keep_inputs: bool) -> StackOutput:
         """Also takes over the layers' new state."""
