@@ -1,5 +1,6 @@
 """A user's folder, where tiny models lie under the published names and so are found first."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -73,6 +74,13 @@ def _write_models(home):
     transformers.InstructBlipProcessor(images, tokenizer, tokenizer, 3).save_pretrained(folder)
 
 
+def _copy_examples(folder):
+    """With shallow configs, which plan sooner. tests/planning has one at its whole depth."""
+    shutil.copytree(ROOT / "examples", folder)
+    for path in folder.glob("configs/*.json"):
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"num_hidden_layers": 2}))
+
+
 @pytest.fixture(scope="session")
 def _models(tmp_path_factory):
     shared = tmp_path_factory.getbasetemp()
@@ -80,6 +88,7 @@ def _models(tmp_path_factory):
     with filelock.FileLock(f"{home}.lock"):
         if not (home / "photo.jpg").exists():
             _write_models(home)
+            _copy_examples(home / "examples")
             Image.fromarray(skimage.data.astronaut()).save(home / "photo.jpg")
     return home
 
@@ -87,7 +96,7 @@ def _models(tmp_path_factory):
 @pytest.fixture
 def shell(_models, tmp_path):
     """Runs a command in a new folder outside the checkout, and returns what it printed."""
-    for entry in (*_models.iterdir(), ROOT / "examples"):
+    for entry in _models.iterdir():
         (tmp_path / entry.name).symlink_to(entry)
     env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{env['PATH']}"
