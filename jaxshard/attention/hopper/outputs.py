@@ -74,19 +74,16 @@ def _forward(tiling: Tiling, place: Any, inputs: Any, results: Any, scratch: Any
     return produce, consume
 
 
-def _shape(q: Any, masks: Masks, settings: Settings) -> tuple[int, int]:
-    return (64, 3) if jax.tree.leaves(masks.biases) or settings.dropout_rate else (128, 2)
-
-
 def forward(
     q: jax.Array, k: jax.Array, v: jax.Array, masks: Masks, settings: Settings
 ) -> tuple[jax.Array, Softmax]:
-    width, slots = _shape(q, masks, settings)
-    engine, has_bias = Warpgroups(settings.interpret), bool(jax.tree.leaves(masks.biases))
     queries, keys, masks = prepared(q, k, v, masks, settings.scale)
     batch, length, heads, _ = queries.features.shape
-    tiling = Tiling(settings, engine, ROWS, width, heads // k.shape[2], has_bias)
-    tiles = keys.tiles(width)
+    # A bias, dropout and the factors each take registers or shared memory from the tile.
+    has_bias = masks.bias is not None or keys.factors is not None
+    plain, engine = not (has_bias or settings.dropout_rate), Warpgroups(settings.interpret)
+    tiling = Tiling(settings, engine, ROWS, 128 if plain else 64, heads // k.shape[2], has_bias)
+    tiles, slots = keys.tiles(tiling.width), 2 if plain else 3
     found = engine.launch(
         functools.partial(_forward, tiling),
         "forward",
