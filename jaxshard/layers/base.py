@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 from jaxshard.capturing import SowsActivations
 from jaxshard.description import Description, described, inherit_names
-from jaxshard.layers.precision import float_type
+from jaxshard.layers.precision import compute_type, float_type
 from jaxshard.parallel.layout import Layout, LogicalAxes, MeshLike
 from jaxshard.rng import normal
 from jaxshard.trees import jit_arrays
@@ -61,7 +61,7 @@ class Layer(SowsActivations):
     ) -> None:
         self.layout = Layout.of(mesh)
         self.param_dtype = float_type("float32" if param_dtype is None else param_dtype)
-        self.dtype = self.param_dtype if dtype is None else float_type(dtype)
+        self.dtype = self.param_dtype if dtype is None else compute_type(dtype, self.layout)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

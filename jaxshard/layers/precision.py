@@ -8,7 +8,12 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
+from jaxshard.attention.backends import target_device
+from jaxshard.kernels.card import Card
+from jaxshard.parallel.layout import Layout
 from jaxshard.trees import is_traced
+
+MIXED = "mixed"  # as a `dtype`: float32 weights, and bfloat16 products where they are faster
 
 
 def warn_if_differentiating_16_bits(model: nnx.Module) -> None:
@@ -38,6 +43,16 @@ def _watch_jvp(primals: Any, tangents: Any) -> Any:
 
 
 _watch.defjvp(_watch_jvp, symbolic_zeros=True)
+
+
+def compute_type(dtype: DTypeLike, layout: Layout) -> jnp.dtype:
+    """The type that `dtype` names on the layout's devices."""
+    if str(dtype) != MIXED:
+        return float_type(dtype)
+    device = target_device(layout)
+    card = Card.of(device)
+    emulated = card.capability < (8, 0) if card else device.platform == "cpu"
+    return jnp.dtype("float32" if emulated else "bfloat16")
 
 
 def float_type(dtype: DTypeLike) -> jnp.dtype:

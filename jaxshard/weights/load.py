@@ -15,6 +15,7 @@ from jaxshard.attention import backends
 from jaxshard.errors import printable_errors
 from jaxshard.formats.tensors import Tensor
 from jaxshard.layers.attention import Attention
+from jaxshard.layers.precision import MIXED
 from jaxshard.layers.quantised import check_method
 from jaxshard.layers.remat import Remat
 from jaxshard.models.base import PretrainedModel
@@ -62,7 +63,8 @@ def from_pretrained(
         source: A hub id, a Hugging Face folder or its weight file, a PEFT adapter, a folder from
             `jaxshard convert`, or a checkpoint in a layout that `convert` recognises.
         cls: The model class; by default the one that the config names.
-        dtype: The type to compute in; by default `param_dtype`.
+        dtype: The type to compute in; by default `param_dtype`. For training, "mixed" holds
+            float32 weights, and computes in bfloat16 on an accelerator that has that type.
         param_dtype: The type to hold the weights in; by default the stored one.
         quantize: "int8" or "nf4" holds the linear weights of the layer stacks in 8 or 4 bits,
             frozen. Train adapters on top.
@@ -80,6 +82,8 @@ def from_pretrained(
             and config overrides, such as `num_labels=3`.
     """
     check_method(quantize)
+    if param_dtype is None and str(dtype) == MIXED:
+        param_dtype = "float32"
     layout = Layout.of(
         mesh, rules=rules, sequence_parallel=sequence_parallel, pipeline_chunks=pipeline_chunks
     )
