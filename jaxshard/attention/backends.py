@@ -6,7 +6,6 @@ import jax
 
 from jaxshard.attention import cudnn, routes, trial
 from jaxshard.attention.masks import Masks, Settings
-from jaxshard.attention.routes import Route
 from jaxshard.kernels import needs, vetting
 from jaxshard.kernels.card import Card
 from jaxshard.parallel.layout import Layout
@@ -53,10 +52,10 @@ def check_choice(name: str, device: Any, dtype: Any, head_dim: int, interpret: b
             raise _refusal(name, obstacle)
 
 
-def choose(name: str, call: Call) -> Route:
-    """The route for a name that `check_choice` has passed."""
+def choose(name: str, call: Call) -> str:
+    """The back end for a name that `check_choice` has passed."""
     if name == "auto":
-        name = _fastest(call, GPU_ORDER)
+        name = _fastest(call)
     elif name == "triton" and _jax_obstacle(name, call.settings.interpret):
         name = "blockwise" if obstacle("mma", call) else "mma"
         vetting.warn_once(
@@ -65,9 +64,7 @@ def choose(name: str, call: Call) -> Route:
         )
     elif name in GPU_ORDER and (found := obstacle(name, call)):
         raise _refusal(name, found)
-    if name == "cudnn" and cudnn.needs_second(call.masks):
-        return Route(name, _fastest(call, GPU_ORDER[GPU_ORDER.index(name) + 1 :]))
-    return Route(name)
+    return name
 
 
 def obstacle(name: str, call: Call) -> str | None:
@@ -95,12 +92,12 @@ def objection(name: str, call: Call) -> str | None:
     return None
 
 
-def _fastest(call: Call, names: tuple[str, ...]) -> str:
+def _fastest(call: Call) -> str:
     if not vetting.is_gpu(call.device):
         return "blockwise"
     kind = trial.Kind.of(call.q, call.k, call.masks, call.settings)
     name, causes = vetting.first_sound(
-        names,
+        GPU_ORDER,
         lambda name: objection(name, call),
         call.device,
         vetting.Trial("attention", trial.error, kind),

@@ -1,11 +1,11 @@
 """cuDNN's attention, through JAX.
 
-It knows causal masks, causal windows and padding on the right, all in linear memory. Any other
-mask reaches it as a dense bias.
+It knows causal masks and causal windows, in linear memory. Any other mask reaches it as a dense
+array. It also knows padding on the right, but telling that from another key mask takes a
+conditional in every layer, and the host waits at each.
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -19,53 +19,35 @@ from jaxshard.attention.tiles import LOWEST, unpad
 from jaxshard.padding import pad_axis, round_up
 
 _HIDDEN = -(2.0**15)  # finite in float16, and no score can make up for it
+TILE = 128  # keys that its backward pass takes at a time on Hopper
 
 
 def is_native(masks: Masks) -> bool:
-    """Whether cuDNN needs no dense bias, provided that a key mask turns out to pad on the right."""
+    """Whether cuDNN needs no dense array."""
     return masks.pattern is not None and not jax.tree.leaves(masks.biases)
 
 
-def needs_second(masks: Masks) -> bool:
-    """Whether it takes the key mask's values to tell if cuDNN can serve."""
-    return is_native(masks) and masks.pattern.key_mask
-
-
-def attend(
-    q: Heads,
-    k: Heads,
-    v: Heads,
-    masks: Masks,
-    settings: Settings,
-    second: Callable[..., jax.Array],
-) -> jax.Array:
-    """One shard's output. `second(q, k, v, masks)` takes the key masks that cuDNN cannot."""
+def attend(q: Heads, k: Heads, v: Heads, masks: Masks, settings: Settings) -> jax.Array:
+    """One shard's output."""
     if not is_native(masks):
         return _with_dense_bias(q, k, v, masks, settings)
     causal, window = masks.pattern.causal, masks.pattern.window
     options = {"is_causal": causal, "local_window_size": window and (window - 1, 0)}
-    kept = None
-    if masks.pattern.key_mask:
-        kept = jnp.broadcast_to(masks.key_index[:, 0, 0] >= 0, k.shape[:2])
-    elif k.shape[1] % 2 and not causal:  # `_call` adds a key
-        kept = jnp.ones(k.shape[:2], bool)
+    # Under a causal mask, only the query that `_call` adds sees the key that it adds.
+    lengths = _lengths(q, _even(k) if causal else k.shape[1])
+    return _under_any_vmap(functools.partial(_call, settings=settings, **options), q, k, v, lengths)
 
-    def native(q: Heads, k: Heads, v: Heads, _: Masks) -> jax.Array:
-        sizes = {}
-        if kept is not None:
-            # This zeroes the padding's gradients, which cuDNN does not promise to write.
-            k, v = (jnp.where(kept[:, :, None, None], array, 0) for array in (k, v))
-            sizes["key_value_seq_lengths"] = kept.sum(1, dtype=jnp.int32)
-            sizes["query_seq_lengths"] = jnp.full(len(q), q.shape[1], jnp.int32)
-        return _under_any_vmap(
-            functools.partial(_call, settings=settings, **options), q, k, v, sizes
-        )
 
-    if kept is None or not masks.pattern.key_mask:
-        return native(q, k, v, masks)
-    has_no_gap = (kept[:, :-1] >= kept[:, 1:]).all()
-    all_see_a_key = kept.sum(1).min() > (q.shape[1] - window if window else 0)
-    return lax.cond(_in_all_lanes(has_no_gap & all_see_a_key), native, second, q, k, v, masks)
+def _lengths(q: Heads, keys: int) -> dict[str, jax.Array]:
+    """Arguments that make cuDNN mask the end of a tile that is not full.
+
+    Without them, its backward pass on Hopper gives that end a score of zero, and so NaN for a query
+    whose log-sum-exp is below -88.7 (NVIDIA/cudnn-frontend, pull request 628).
+    """
+    if _even(q) % TILE == keys % TILE == 0:
+        return {}
+    sizes = {"query_seq_lengths": _even(q), "key_value_seq_lengths": keys}
+    return {name: jnp.full(len(q), size, jnp.int32) for name, size in sizes.items()}
 
 
 def _even(array: jax.Array) -> int:
@@ -83,15 +65,6 @@ def _call(q: Heads, k: Heads, v: Heads, settings: Settings, **options: Any) -> j
         **options,
     )
     return unpad(out, q)
-
-
-@custom_vmap
-def _in_all_lanes(flag: jax.Array) -> jax.Array:
-    """One answer for a whole `vmap`, under which `cond` would otherwise run both branches."""
-    return flag
-
-
-_in_all_lanes.def_vmap(lambda _, __, flags: (_in_all_lanes(flags.all(0)), False))
 
 
 @custom_vmap
@@ -141,7 +114,8 @@ def _with_dense_bias(q: Heads, k: Heads, v: Heads, masks: Masks, settings: Setti
     if not jax.tree.leaves(masks.biases):
         # As a mask it gets no gradient. A row that sees nothing is zeroed below.
         options = {"mask": (dense == 0) | ~sees_a_key.swapaxes(1, 2)}
-    return jnp.where(sees_a_key[:, : q.shape[1]], _call(q, k, v, settings, **options), 0)
+    out = _call(q, k, v, settings, **options, **_lengths(q, _even(k)))
+    return jnp.where(sees_a_key[:, : q.shape[1]], out, 0)
 
 
 def _as_bias(

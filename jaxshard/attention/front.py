@@ -97,8 +97,8 @@ def attend(
     if implementation == "auto" and q.dtype == jnp.float64:  # the tiled back ends sum in float32
         return _reference_in_strips(q, k, v, masks, settings), None
     call = backends.Call(device, q, k, masks, settings, bool(layout.axes("length")))
-    route = backends.choose(implementation, call)
-    return _on_route(route, q, k, v, masks, settings, layout, bool(causal)), None
+    chosen = backends.choose(implementation, call)
+    return _on_route(chosen, q, k, v, masks, settings, layout, bool(causal)), None
 
 
 _reference = jit_arrays(reference.attend)

@@ -27,7 +27,6 @@ class Pattern:
 
     causal: bool
     window: int | None  # only with `causal`
-    key_mask: bool
 
 
 class Masks(NamedTuple):
@@ -108,9 +107,10 @@ def make_masks(
             query_segment=of_queries[:, None, :, None], key_segment=of_keys[:, None, None]
         )
     known_window = window is None or (causal and not is_traced(window))
-    if known_window and segment_ids is None and order is None and (queries == keys or not causal):
+    same_in_every_row = key_mask is None and segment_ids is None and order is None
+    if known_window and same_in_every_row and (queries == keys or not causal):
         cuts = None if window is None or int(window) >= keys else int(window)
-        masks = masks._replace(pattern=Pattern(bool(causal), cuts, key_mask is not None))
+        masks = masks._replace(pattern=Pattern(bool(causal), cuts))
     return masks
 
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxshard.attention import reference, routes
+from jaxshard.attention import cudnn, reference, routes
 from jaxshard.attention.factored import FactoredBias
 from jaxshard.attention.masks import Masks, Settings, make_masks
 from jaxshard.kernels.card import Card
@@ -16,7 +16,8 @@ from jaxshard.kernels.vetting import largest_error
 from jaxshard.parallel.layout import Layout
 from jaxshard.rng import coordinate_hashes
 
-_ROWS, _LENGTH = 2, 200  # several tiles, the last one ragged
+_ROWS = 2
+_LOW_SCORE = -120  # exp(-score) overflows float32
 
 
 class Kind(NamedTuple):
@@ -26,12 +27,13 @@ class Kind(NamedTuple):
     head_dim: int
     causal: bool = False
     window: bool = False
-    key_mask: bool = False  # which cuDNN also needs for an odd length
+    key_mask: bool = False
     segments: bool = False
     grouped: bool = False
     dropout: bool = False
     bias: str | None = None  # its type
     grid: tuple[int, ...] | None = None  # of a factored bias
+    length: int = 200  # several tiles, the last one ragged
 
     @classmethod
     def of(cls, q: Any, k: Any, masks: Masks, settings: Settings) -> "Kind":
@@ -40,7 +42,7 @@ class Kind(NamedTuple):
             q.shape[3],
             causal=masks.last_key is not None,
             window=masks.first_key is not None,
-            key_mask=masks.pattern is None or masks.pattern.key_mask or k.shape[1] % 2 == 1,
+            key_mask=masks.pattern is None,
             segments=masks.key_segment is not None,
             grouped=q.shape[2] > k.shape[2],
             dropout=bool(settings.dropout_rate),
@@ -50,7 +52,7 @@ class Kind(NamedTuple):
 
     @property
     def scores(self) -> tuple[int, int, int, int]:
-        return _ROWS, 4, _LENGTH, math.prod(self.grid) if self.grid else _LENGTH
+        return _ROWS, 4, self.length, math.prod(self.grid) if self.grid else self.length
 
     def arrays(self) -> list[Any]:
         """q, k, v, the biases, and the output's gradient."""
@@ -61,6 +63,9 @@ class Kind(NamedTuple):
 
         q, d_out = draw(2, rows, queries, heads, self.head_dim)
         k, v = draw(2, rows, keys, 1 if self.grouped else heads, self.head_dim)
+        # Trained models have queries whose scores are all very low, and random ones do not. A key
+        # that a kernel forgets to mask then gives NaN, even where the output's gradient is zero.
+        k[..., 0], q[:, -1, :, 0], d_out[:, -1] = 1, _LOW_SCORE * self.head_dim**0.5, 0
         biases = Masks(
             bias=self.bias and draw(1, heads, queries, keys, dtype=self.bias),
             factors=self.grid and FactoredBias(*(draw(rows, heads, queries, n) for n in self.grid)),
@@ -94,10 +99,16 @@ class Kind(NamedTuple):
 
 def error(name: str, device: Any, kind: Kind) -> float:
     """The largest relative error over the output and the gradients. NaN stays NaN."""
+    # cuDNN runs other code when its last tile is not full.
+    lengths = (cudnn.TILE * 3 // 2, cudnn.TILE * 2) if name == "cudnn" else (kind.length,)
+    return float(np.max([_error(name, device, kind._replace(length=n)) for n in lengths]))
+
+
+def _error(name: str, device: Any, kind: Kind) -> float:
     settings, arrays = kind.settings(device), jax.device_put(kind.arrays(), device)
 
     def tried(q: Any, k: Any, v: Any, masks: Masks) -> jax.Array:
-        return routes.attend(routes.Route(name), q, k, v, masks, settings, Layout(), kind.causal)
+        return routes.attend(name, q, k, v, masks, settings, Layout(), kind.causal)
 
     def exact(q: Any, k: Any, v: Any, masks: Masks) -> jax.Array:
         return reference.attend(q, k, v, masks, settings)[0]

@@ -177,10 +177,8 @@ class Attention(Layer):
         masks = checked_masks(scores, causal, window, key_mask, segment_ids, bias, order)
         among_themselves = keys is None and cached is None and cache is None
         if among_themselves and window is not None and key_mask is not None:
-            # A window counts real tokens. Without a gap this changes nothing, so the pattern holds.
-            order, pattern = order_from(key_mask), masks.pattern
+            order = order_from(key_mask)  # a window counts real tokens
             masks = checked_masks(scores, causal, window, None, segment_ids, bias, order)
-            masks = masks._replace(pattern=pattern)
         if self.dropout.active:
             masks = masks.with_dropout(*self.dropout.draw(scores))
         masks = self._spread(masks)._replace(factors=query_bias and query_bias(q))

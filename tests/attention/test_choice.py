@@ -48,8 +48,7 @@ def chosen(device, name="auto", dtype="bfloat16", size=16, dropout=0.0, context=
     masks = dict.fromkeys(("causal", "window", "key_mask", "segment_ids", "bias")) | masks
     settings = Settings(1.0, dropout, "gpu", card=Card.of(device) or Card())
     call = backends.Call(device, q, q, checked_masks((2, 4, 8, 8), **masks), settings, context)
-    route = backends.choose(name, call)
-    return route.first if route.second == "blockwise" else " or ".join(route)
+    return backends.choose(name, call)
 
 
 @pytest.mark.parametrize(
@@ -57,7 +56,7 @@ def chosen(device, name="auto", dtype="bfloat16", size=16, dropout=0.0, context=
     [
         ({}, "cudnn"),
         ({"causal": True, "window": 3}, "cudnn"),
-        ({"causal": True, "key_mask": IDS}, "cudnn or triton"),
+        ({"causal": True, "key_mask": IDS}, "triton"),
         ({"size": 256}, "cudnn"),
         ({"window": 3}, "triton"),
         ({"segment_ids": IDS}, "triton"),
@@ -112,7 +111,7 @@ def test_without_triton_the_nearest_back_end_runs(errors, no_triton):
         assert chosen(Gpu(), "triton") == nearest
     assert chosen(Gpu(), "triton") == nearest
     if HAS_MOSAIC:
-        assert chosen(Gpu(), key_mask=IDS) == "cudnn or mma"
+        assert chosen(Gpu(), key_mask=IDS) == "mma"
     vetting.warn_once.cache_clear()
     with pytest.warns(UserWarning, match="runs as 'blockwise'"):
         assert_close(js.flash_attention(Q, Q, Q, implementation="triton", interpret=True), Q)
