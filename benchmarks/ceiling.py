@@ -1,7 +1,9 @@
 """Compiles train steps and decoding for H100s that are not there, and prints what bounds them."""
 
 import argparse
+import re
 import time
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -19,6 +21,7 @@ from jaxshard.planning import measure, roofline
 from jaxshard.planning.hardware import absent_devices, lowered_for
 from jaxshard.planning.program import Program
 from jaxshard.planning.results import Candidate
+from jaxshard.planning.step import TrainStep
 from jaxshard.planning.workload import Choice, Workload
 from jaxshard.weights.load import abstract_model
 
@@ -52,10 +55,24 @@ STEPS = {  # the model, rows, length and layout
 }
 
 
-def train_step(config: Any, rows: int, length: int, choice: Choice) -> str:
+class ReadmeStep(TrainStep):
+    """The step and the types of the README's loop, read from its text."""
+
+    code = (Path(__file__).parents[1] / "README.md").read_text().split("```python")[1]
+    dtype = re.findall(r'from_pretrained\(.* dtype="(\w+)"', code)[0]
+
+    def traced(self) -> Any:
+        defined: dict[str, Any] = {"js": js}
+        exec(re.findall(r"^@.*?\n\n", self.code, re.M | re.S)[0], defined)
+        return defined["step"].trace(self.model, self.optimizer, self.batch["input_ids"])
+
+
+def train_step(
+    config: Any, rows: int, length: int, choice: Choice, kind: type[TrainStep] = TrainStep
+) -> str:
     devices = int(np.prod(list(choice.sizes.values())))
     workload = Workload(config.to_dict(), config.architectures[0], "h100", devices, rows, length)
-    found: Any = Candidate(workload, None, True, choice, **measure.compiled(workload, choice))
+    found: Any = Candidate(workload, None, True, choice, **measure.compiled(workload, choice, kind))
     return (
         f"ceiling {found.ceiling:.1%}, {1e3 * found.estimated_seconds:.0f} ms of which "
         f"{1e3 * found.waiting_seconds:.0f} waiting, sent {found.communicated_bytes / 1e9:.0f} GB, "
@@ -86,6 +103,7 @@ def decoding(rows: int, capacity: int) -> str:
 
 
 CASES: Any = {name: (train_step, *case) for name, case in STEPS.items()}
+CASES |= {f"readme-{name}": (*CASES[name], ReadmeStep) for name in ("small", "fsdp")}
 CASES |= {"decode-1": (decoding, 1, 4096), "decode-32": (decoding, 32, 4096)}
 
 

@@ -5,6 +5,7 @@ import jaxshard.layers as layers
 import jaxshard.models as models
 from jaxshard.attention import FactoredBias, flash_attention
 from jaxshard.checkpointing.checkpoints import Checkpoints
+from jaxshard.compilation_cache import enable_compilation_cache
 from jaxshard.generation.generate import generate
 from jaxshard.layers import GPTBlock, KVCache, Qwen2DecoderLayer
 from jaxshard.layers.predictions import token_kl
@@ -63,6 +64,7 @@ from jaxshard.training.copies import copy_model
 from jaxshard.training.filters import decay_mask, select
 from jaxshard.training.flops import flops_per_step, peak_flops
 from jaxshard.training.gradients import value_and_grad
+from jaxshard.training.jit import jit
 from jaxshard.training.lora import add_lora, merge_lora, without_lora
 from jaxshard.training.packing import pack
 from jaxshard.training.vocabulary import resize_token_embeddings
@@ -126,12 +128,14 @@ __all__ = [
     "copy_model",
     "decay_mask",
     "drawing",
+    "enable_compilation_cache",
     "flash_attention",
     "flops_per_step",
     "from_config",
     "from_pretrained",
     "from_torch",
     "generate",
+    "jit",
     "layers",
     "load_lora",
     "load_state_dict",

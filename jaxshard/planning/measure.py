@@ -7,7 +7,6 @@ import jax
 
 from jaxshard.models.decoder import DecoderModel
 from jaxshard.parallel.mesh import make_mesh
-from jaxshard.parallel.options import compiler_options
 from jaxshard.planning import roofline
 from jaxshard.planning.collectives import collectives
 from jaxshard.planning.hardware import GPUS, absent_devices, lowered_for
@@ -22,12 +21,12 @@ def stored(workload: Workload, choice: Choice) -> dict[str, Any]:
     return _stored(TrainStep(workload, choice, mesh))
 
 
-def compiled(workload: Workload, choice: Choice) -> dict[str, Any]:
+def compiled(
+    workload: Workload, choice: Choice, kind: type[TrainStep] = TrainStep
+) -> dict[str, Any]:
     gpu, devices = GPUS[workload.gpu], absent_devices(workload.gpu, workload.devices)
-    step = TrainStep(workload, choice, make_mesh(**choice.sizes, devices=devices))
-    executable = compile_quickly(
-        lowered_for(devices[0], step.traced()), compiler_options(step.model.mesh)
-    )
+    step = kind(workload, choice, make_mesh(**choice.sizes, devices=devices))
+    executable = compile_quickly(lowered_for(devices[0], step.traced()))
     memory, program = executable.memory_analysis(), Program(executable.as_text())
     jax.clear_caches()  # no other layout can use them
     peak = memory.argument_size_in_bytes + memory.temp_size_in_bytes

@@ -110,9 +110,7 @@ class Candidate:
         )
         options += ", wrt=nnx.LoRAParam" * bool(work.lora)
         options += ", loss_fn=loss_fn" * (not self.has_loss)
-        lines.append(
-            "# Under jax.jit(donate_argnums=(0, 1), compiler_options=js.compiler_options(mesh)):"
-        )
+        lines.append("# In a step under js.jit:")
         lines.append(f"loss, grads = js.value_and_grad(model, batch{options})")
         return "\n".join(lines)
 

@@ -3,7 +3,7 @@
 import functools
 import importlib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,6 +16,7 @@ from jaxshard.models.samples import sample_batch
 from jaxshard.planning.workload import Choice, Workload
 from jaxshard.training.flops import flops_per_step
 from jaxshard.training.gradients import value_and_grad
+from jaxshard.training.jit import jit
 from jaxshard.training.lora import add_lora
 from jaxshard.weights.configs import build_config
 from jaxshard.weights.load import abstract_model
@@ -23,6 +24,8 @@ from jaxshard.weights.load import abstract_model
 
 class TrainStep:
     """A model, its AdamW optimizer and a batch, as shapes with shardings."""
+
+    dtype = "bfloat16"
 
     def __init__(self, workload: Workload, choice: Choice, mesh: Any) -> None:
         self.workload, self.choice = workload, choice
@@ -32,7 +35,7 @@ class TrainStep:
             build_config(workload.config, {}),
             mesh=mesh,
             cls=workload.architecture,
-            dtype="bfloat16",
+            dtype=self.dtype,
             param_dtype=workload.param_dtype,
             quantize=workload.quantize,
             remat=choice.remat,
@@ -97,20 +100,19 @@ class TrainStep:
         options = self._objective
         options.update(microbatches=self.choice.microbatches, gather_once=self.choice.gather_once)
 
-        def step(model: PretrainedModel, optimizer: Any, batch: Any) -> Any:
-            model, optimizer = nnx.clone(model), nnx.clone(optimizer)
+        @jit
+        def step(model: PretrainedModel, optimizer: Any, batch: Any) -> jax.Array:
             loss, grads = value_and_grad(model, batch | self.model.sample_switches(), **options)
             optimizer.update(model, grads)
-            return model, optimizer, loss
+            return loss
 
         with jax.default_matmul_precision(None):
-            jitted = jax.jit(step, donate_argnums=(0, 1))
-            return jitted.trace(self.model, self.optimizer, self.batch)
+            return step.trace(self.model, self.optimizer, self.batch)
 
 
-def compile_quickly(lowered: Any, options: Mapping[str, Any] | None = None) -> Any:
+def compile_quickly(lowered: Any) -> Any:
     # Matrix products go to cuBLAS: generating them is slow, and changes no collective.
-    return lowered.compile({**(options or {}), "xla_gpu_enable_triton_gemm": False})
+    return lowered.compile({"xla_gpu_enable_triton_gemm": False})
 
 
 def _stand_in_loss(output: Any, _: Any) -> tuple[Any, int]:

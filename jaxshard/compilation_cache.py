@@ -1,0 +1,22 @@
+"""JAX's persistent compilation cache, in a folder of the user's own."""
+
+import os
+from pathlib import Path
+
+import jax
+
+_MOST_BYTES = 8 * 10**9
+
+
+def enable_compilation_cache() -> str:
+    """Keeps compiled programs on disk, so that the next run starts sooner. Returns the folder.
+
+    Call it before anything compiles. A folder that JAX was given already, as by
+    `JAX_COMPILATION_CACHE_DIR`, stays. Otherwise it is `~/.cache/jaxshard/compiled`, where the
+    least recently used programs give way at 8 GB.
+    """
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        jax.config.update("jax_compilation_cache_dir", str(caches / "jaxshard" / "compiled"))
+        jax.config.update("jax_compilation_cache_max_size", _MOST_BYTES)
+    return jax.config.values["jax_compilation_cache_dir"]

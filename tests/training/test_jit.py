@@ -1,0 +1,159 @@
+"""`js.jit` does what `nnx.jit` with donation does, and never runs a stale program."""
+
+import gc
+import weakref
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import jaxshard as js
+from tests.support import DROPOUT, assert_close, h100, mesh_of, run_python, text_batch, tiny
+
+pytestmark = pytest.mark.each_jax
+
+
+class Counter(nnx.Module):
+    def __init__(self):
+        self.count, self.frozen = nnx.Variable(jnp.zeros(2)), nnx.Param(jnp.ones(2))
+        self.table, self.gain, self.parts = jnp.ones(2), 1.0, nnx.List([])
+
+
+def counting():
+    traces = []
+
+    @js.jit(static_argnames="twice")
+    def step(counter, by, twice=False):
+        traces.append(True)
+        more = sum(part[...] for part in counter.parts) + getattr(counter.frozen, "bonus", 0)
+        gain = counter.gain * counter.table * counter.frozen[...]
+        counter.count[...] += by * gain * (1 + twice) + more
+        return counter.count[0]
+
+    return step, traces
+
+
+def test_it_trains_as_nnx_jit_does_on_a_mesh_and_compiles_once():
+    def step(model, optimizer, batch):
+        loss, grads = js.value_and_grad(model, batch)
+        optimizer.update(model, grads)
+        return loss
+
+    mesh, found = mesh_of("data=2,tensor=2"), []
+    for jitted in (ours := js.jit(step), nnx.jit(step)):
+        model = tiny(config=DROPOUT, mesh="data=2,tensor=2")
+        model.train()
+        optimizer = js.place(nnx.Optimizer(model, optax.adam(0.01), wrt=nnx.Param), mesh)
+        losses = [jitted(model, optimizer, text_batch()) for _ in range(3)]
+        found.append((losses, js.state_dict(model), optimizer.step[...]))
+    assert_close(*found, 1e-6)
+    assert [program.jitted._cache_size() for program in ours._programs.values()] == [1]
+
+
+def test_only_what_changes_is_donated():
+    (step, traces), counter = counting(), Counter()
+    count, frozen = counter.count.get_value(), counter.frozen.get_value()
+    assert [float(step(counter, by)) for by in (1.0, 2.0)] == [1, 3] and len(traces) == 1
+    assert count.is_deleted() and counter.frozen.get_value() is frozen and not frozen.is_deleted()
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda counter: setattr(counter, "gain", 5.0),
+        lambda counter: setattr(counter, "table", jnp.full(2, 5.0)),
+        lambda counter: setattr(counter, "frozen", nnx.Param(jnp.full(2, 5.0))),
+        lambda counter: counter.frozen.set_value(jnp.full(2, 5.0)),
+        lambda counter: counter.frozen.set_metadata(bonus=4),
+        lambda counter: counter.parts.append(nnx.Param(jnp.full(2, 4.0))),
+    ],
+)
+def test_an_edit_between_calls_is_seen(edit):
+    (step, _), counter = counting(), Counter()
+    step(counter, 1.0)
+    edit(counter)
+    assert step(counter, 1.0) == 6 == counter.count[1]
+
+
+def test_a_structure_that_comes_back_is_not_traced_again():
+    (step, traces), counter = counting(), Counter()
+    for gain in (1.0, 2.0, 1.0, 2.0):
+        counter.gain = gain
+        step(counter, 1.0)
+    assert step(Counter(), 1.0) == 1 and counter.count[0] == 6 and len(traces) == 2
+    assert step(counter, 1.0, twice=True) == 10
+
+
+def test_modules_and_variables_anywhere_in_the_arguments_are_updated_once():
+    @js.jit
+    def step(first, *, rest):
+        for variable in (first.count, rest["same"].count, rest["lone"]):
+            variable[...] += 1
+
+    counter, lone = Counter(), nnx.Variable(jnp.zeros(()))
+    for _ in range(2):
+        step(counter, rest={"same": counter, "lone": lone, "array": np.ones(2)})
+    assert (counter.count[0], lone[...]) == (4, 2)
+
+
+def test_inputs_of_another_shape_may_change_other_variables():
+    @js.jit
+    def step(counter, x):
+        (counter.count if len(x) == 1 else counter.frozen)[...] += 1
+
+    counter = Counter()
+    for size in (1, 2, 2):
+        step(counter, np.ones(size))
+    assert (counter.count[0], counter.frozen[0]) == (1, 3)
+
+
+def test_inside_another_transform_it_is_the_plain_function():
+    (step, _), counter = counting(), Counter()
+    assert nnx.jit(lambda counter: step(counter, 2.0))(counter) == 2 == counter.count[0]
+
+
+@pytest.mark.parametrize(("name", "value"), [("gain", 2.0), ("table", jnp.zeros(2))])
+def test_a_change_that_would_be_lost_is_refused(name, value):
+    with pytest.raises(ValueError, match="sets an attribute.*use nnx.jit"):
+        js.jit(lambda counter: setattr(counter, name, value))(Counter())
+
+
+def test_it_does_not_keep_a_deleted_model_s_weights():
+    (step, _), counter = counting(), Counter()
+    step(counter, 1.0)
+    weights = weakref.ref(counter.frozen.get_value())
+    del counter
+    gc.collect()
+    assert weights() is None
+
+
+def test_mixed_is_float32_on_a_cpu():
+    model = tiny(dtype="mixed")
+    assert (model.dtype, model.param_dtype) == (jnp.float32, jnp.float32)
+
+
+@pytest.mark.h100
+def test_on_a_gpu_mixed_is_bfloat16_and_the_step_gets_our_compiler_options():
+    model = h100.model(tiny().config, mesh := h100.mesh(), dtype="mixed")
+    assert (model.dtype, model.param_dtype) == (jnp.bfloat16, jnp.float32)
+    step = js.jit(compiler_options={"xla_gpu_enable_triton_gemm": False})(lambda model: 0)
+    given = dict(step.trace(model)._params["compiler_options_kvs"])
+    assert given == js.compiler_options(mesh) | {"xla_gpu_enable_triton_gemm": False}
+    assert len(given) > 1
+
+
+def test_a_second_process_finds_its_program_in_the_cache(tmp_path):
+    code = """
+import jax
+from jaxshard.compilation_cache import enable_compilation_cache
+jax.monitoring.register_event_listener(lambda event, **_: print(event))
+print(enable_compilation_cache())
+jax.jit(lambda x: x * 2)(1.0)
+"""
+    env = {"JAX_COMPILATION_CACHE_DIR": None, "XDG_CACHE_HOME": str(tmp_path)}
+    env["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+    first, second = (run_python("-c", code, **env).stdout for _ in range(2))
+    assert str(tmp_path / "jaxshard/compiled") in first
+    assert ("cache_hits" in first, "cache_hits" in second) == (False, True)
