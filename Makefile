@@ -1,4 +1,4 @@
-# Each target builds the environment that it needs. PYTHON picks the interpreter (3.11 or newer).
+# Each target but test-gpu builds the environment that it needs. PYTHON picks the interpreter (3.11 or newer).
 PYTHON ?= python3
 PYTHON_LATEST ?= python3.12
 PYTEST = -m pytest -n 2 --dist worksteal
@@ -38,8 +38,10 @@ test-package: .venv-package/ready
 	.venv-package/bin/pip install --quiet --force-reinstall --no-deps dist/*.whl
 	.venv-package/bin/python $(PYTEST) tests/package $(ARGS)
 
-test-gpu: .venv-gpu/$(VARIANT)
-	JAXSHARD_TEST_GPU=1 .venv-gpu/bin/python -m pytest -n auto --maxprocesses 8 tests/gpu $(ARGS)
+# With the Python that is there, and no network. Run it again to go on where it stopped.
+OUT ?= out/gpu
+test-gpu:
+	$(PYTHON) -m benchmarks.gpu --out "$(OUT)" $(ARGS)
 
 # The newest release of everything, past the caps in pyproject.toml. Run it before raising them.
 test-uncapped:
@@ -78,12 +80,6 @@ endef
 
 .venv-demo/$(VARIANT): $(PINS)
 	$(call environment,$(PYTHON),$(FOR_THIS_MACHINE))
-	touch $@
-
-# JAX comes last: where its CUDA libraries and PyTorch's share a folder, JAX's must win.
-.venv-gpu/$(VARIANT): $(PINS)
-	$(call environment,$(PYTHON),--group test --group oracle)
-	$(INSTALL) $(FOR_THIS_MACHINE)
 	touch $@
 
 .venv/ready: $(PINS)

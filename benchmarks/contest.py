@@ -62,23 +62,25 @@ def contest(
     *,
     rounds: int,
     limit: float,
+    first_limit: float | None = None,
     warm_up_together: bool = False,
     deadline: float = math.inf,
 ) -> dict[str, Result]:
     """Runs each contender once to warm up, then `rounds` times in turn.
 
-    A run may take `limit` seconds, and must end by `deadline` on the monotonic clock.
+    A run may take `limit` seconds, or `first_limit` with its set-up, and must end by `deadline` on
+    the monotonic clock.
     """
-    entrants = {name: _Entrant(processes, c, limit, deadline) for name, c in contenders.items()}
+    entrants = {name: _Entrant(processes, c, deadline) for name, c in contenders.items()}
     try:
         for entrant in entrants.values():
-            entrant.ask()
+            entrant.ask(first_limit or limit)
             if not warm_up_together:
                 entrant.listen()
         for entrant in entrants.values() if warm_up_together else ():
             entrant.listen()
         for entrant in [*entrants.values()] * rounds:
-            entrant.ask()
+            entrant.ask(limit)
             entrant.listen()
     finally:
         for entrant in entrants.values():
@@ -87,15 +89,15 @@ def contest(
 
 
 class _Entrant:
-    def __init__(self, processes: Any, contender: Contender, limit: float, deadline: float) -> None:
-        self.result, self.limit, self.deadline = Result(), limit, deadline
+    def __init__(self, processes: Any, contender: Contender, deadline: float) -> None:
+        self.result, self.deadline = Result(), deadline
         self.pipe, other_end = processes.Pipe()
         self.process = processes.Process(target=_serve, args=(contender, other_end))
         self.process.start()
         other_end.close()
 
-    def ask(self) -> None:
-        self.due = min(time.monotonic() + self.limit, self.deadline)
+    def ask(self, limit: float) -> None:
+        self.due = min(time.monotonic() + limit, self.deadline)
         if not self.result.problem:
             try:
                 self.pipe.send("run")

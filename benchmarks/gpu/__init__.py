@@ -1,1 +1,1 @@
-"""Checks and times the kernels and whole models on a GPU: python -m benchmarks.gpu"""
+"""Tests and times jaxshard on a GPU: python -m benchmarks.gpu"""

@@ -1,154 +1,115 @@
-"""Checks each back end against float64, then times kernels and models beside peers."""
+"""Tests jaxshard on a GPU, and times it beside PyTorch. The most valuable results come first.
+
+It needs no network, and ends within nine minutes. Run it again to go on where it stopped.
+"""
 
 import argparse
 import functools
-import importlib.metadata
-import json
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-import jax.numpy as jnp
+_STARTED = time.monotonic()  # before the slow imports
 
-from benchmarks.contest import OUT_OF_TIME, Result, contest, quick_processes
-from benchmarks.gpu import devices, experts, kernels, models
-from jaxshard.grouped.backends import GPU_ORDER as _GROUPED
-from jaxshard.planning.hardware import GPUS
+from benchmarks.gpu import devices, experts, jobs, kernels, ours, theirs  # noqa: E402
+from benchmarks.gpu.record import OK, Record, line_of  # noqa: E402
+from benchmarks.gpu.run import OutOfTimeError, Run  # noqa: E402
+from jaxshard.grouped.backends import GPU_ORDER  # noqa: E402
 
-_BACK_ENDS = ("hopper", "mma", "triton", "cudnn")
-_IN_MODELS = ("auto", "hopper", "mma")
-_PEERS = ("reference", "sdpa")  # plain XLA, and PyTorch
-_PRELOADED = ("benchmarks.gpu.kernels", "benchmarks.gpu.models", "transformers.modeling_utils")
-_SECONDS, _CASE_SECONDS = 560, 90
+_UNFINISHED = 3  # the exit status if nothing failed, but work is left
 
 
-class Run:
-    """Runs cases within the time limit, and writes each result as it comes."""
+def _models(run: Run, section: str, cases: dict[str, jobs.Job], *names: str) -> None:
+    for case, job in cases.items():
+        job = jobs.tiny(job) if run.smoke else job
+        builders: dict[str, Callable] = {
+            name: functools.partial((theirs if name in theirs.WAYS else ours).timed, job, name)
+            for name in names
+        }
+        run.time(section, case, builders, job.flops(), job.tokens, whole_model=True)
 
-    def __init__(self, path: Path, smoke: bool) -> None:
-        self.path, self.smoke, self.failures = path, smoke, 0
-        self.deadline = time.monotonic() + _SECONDS
-        self.processes = quick_processes(_PRELOADED)
-        self.hung: set[str] = set()
-        self.peak: float | None = None
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text("")
 
-    def race(self, contenders: dict[Any, Any], rounds: int) -> dict[Any, Result]:
-        """A back end that has hung once is left out, so that it cannot use up the time."""
-        going = {key: each for key, each in contenders.items() if key[1] not in self.hung}
-        limits: Any = {"limit": _CASE_SECONDS, "deadline": self.deadline}
-        results = contest(going, self.processes, rounds=rounds, warm_up_together=True, **limits)
-        self.hung |= {key[1] for key, result in results.items() if result.error == OUT_OF_TIME}
-        skipped = Result(unavailable="it ran out of time earlier")
-        return {key: results.get(key, skipped) for key in contenders}
-
-    def record(self, line: str, **fields: Any) -> None:
-        print(line, flush=True)
-        with self.path.open("a") as file:
-            print(json.dumps(fields), file=file)
-
-    def cases(self, section: str, results: dict[Any, Result]) -> Iterator[tuple[Any, ...]]:
-        """Records the contenders that gave no result, and yields the others."""
-        for (case, name), result in results.items():
-            label = f"{section:<9}{case:<36}{name:<11}"
-            fields = {"section": section, "case": case, "contender": name}
-            if result.problem:
-                self.failures += result.error is not None
-                problem = {"error": result.error, "unavailable": result.unavailable}
-                verdict = "FAILED" if result.error else "skipped"
-                self.record(f"{label}{verdict}: {result.problem}", **fields, **problem)
-            else:
-                yield case, result, functools.partial(self._add, label, fields)
-
-    def _add(self, label: str, fields: dict[str, Any], text: str, **figures: Any) -> None:
-        self.record(label + text, **fields, **figures)
-
-    def check(self, calls: dict[str, kernels.Call]) -> None:
-        names = list(calls)
-        for start in range(0, len(names), 3):  # nothing is timed, so several may share the GPU
-            contenders: Any = {
-                (case, name): functools.partial(kernels.checked, calls[case], name)
-                for case in names[start : start + 3]
-                for name in _BACK_ENDS
+def _attention(run: Run) -> None:
+    names = ("hopper", "cudnn", "triton", "mma", "sdpa", "reference")  # the last is plain XLA
+    for case, call in (kernels.SMOKE if run.smoke else kernels.TIMED).items():
+        for direction, backward in (("forward", False), ("backward", True)):
+            builders: dict[str, Callable] = {
+                name: functools.partial(kernels.timed, call, name, backward) for name in names
             }
-            self.judge(contenders, {c: float(jnp.finfo(calls[c].dtype).eps) for c in names})
-
-    def judge(self, contenders: dict[Any, Any], tolerances: dict[str, float]) -> list[str]:
-        """Each contender returns its error. Gives the names of those that did not fail."""
-        results = self.race(contenders, 0)
-        for case, result, add in self.cases("check", results):
-            passed = bool(result.output <= tolerances[case])
-            text = f"{'ok' if passed else 'FAILED'}: error {result.output:.1e}"
-            add(text, passed=passed, relative_error=result.output)
-            if not passed:
-                self.failures, result.error = self.failures + 1, "wrong"
-        return [name for (_, name), result in results.items() if result.error is None]
-
-    def time(
-        self, section: str, case: str, names: Any, build: Any, flops: float, tokens: int = 0
-    ) -> None:
-        repeats, rounds = (1, 1) if self.smoke else (5 if section == "model" else 20, 5)
-        contenders: Any = {(case, n): functools.partial(build, n, repeats=repeats) for n in names}
-        for _, result, add in self.cases(section, self.race(contenders, rounds)):
-            seconds = result.seconds / repeats
-            share = self.peak and flops / seconds / self.peak
-            text = f"{1000 * seconds:9.3f} ms {flops / seconds / 1e12:6.0f} TFLOP/s"
-            text += f" {share:4.0%} of peak" if share else ""
-            text += f" {tokens / seconds:9,.0f} tokens/s" if tokens else ""
-            figures = {"tflops": flops / seconds / 1e12, "tokens_per_second": tokens / seconds}
-            add(text, seconds=seconds, utilisation=share, **figures)
+            run.time("attention", f"{case}, {direction}", builders, call.flops(backward))
 
 
-def _describe(run: Run) -> None:
-    (found,) = run.race({("machine", "jax"): devices.platform_and_kind}, 0).values()
-    platform, kind = found.output or (found.problem, None)
-    if platform != ("cpu" if run.smoke else "gpu"):
-        sys.exit(f"JAX found no GPU ({platform}). Install the cuda extra, or pass --smoke.")
-    run.peak = next((gpu.flops for gpu in GPUS.values() if gpu.name == kind), None)
-    wanted = ("jax", "flax", "torch", "transformers", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13")
-    versions = {d.name: d.version for d in importlib.metadata.distributions() if d.name in wanted}
-    line = ", ".join([str(kind), *map(" ".join, versions.items())])
-    run.record(line, section="machine", device=kind, versions=versions)
+def _experts(run: Run) -> None:
+    for case, product in (experts.SMOKE if run.smoke else experts.TIMED).items():
+        builders: dict[str, Callable] = {
+            name: functools.partial(experts.timed, product, name)
+            for name in (*GPU_ORDER, "ragged_dot")
+        }
+        run.time("experts", case, builders, product.flops)
+
+
+def _compile(run: Run) -> None:
+    """A smoke run's shapes are tiny, so this shows that the real ones compile and fit."""
+    for case, job in (jobs.MAIN | jobs.MORE).items() if run.smoke else ():
+        if job.trains:
+            run.measure("compile", case, "auto", functools.partial(ours.compiled_for_h100, job))
+
+
+SECTIONS: dict[str, Callable[[Run], None]] = {
+    "kernels": lambda run: run.tests("kernels", "tests/gpu/kernels"),
+    "train": lambda run: _models(run, "train", jobs.MAIN, "auto", *theirs.WAYS),
+    "attention": _attention,
+    "models": lambda run: run.tests("models", "tests/gpu/models"),
+    "hopper": lambda run: _models(run, "hopper", jobs.MAIN, "hopper"),
+    "jobs": lambda run: _models(run, "jobs", jobs.MORE, "auto", *theirs.WAYS),
+    "experts": _experts,
+    "compile": _compile,
+}
+
+
+def _summarise(record: Record) -> None:
+    """Our speed on each whole model, as a multiple of the faster PyTorch's."""
+    timed = [row for row in record.rows().values() if row["status"] == OK and "seconds" in row]
+    for row in timed:
+        peers = [p for p in timed if p["case"] == row["case"] and p["contender"] in theirs.WAYS]
+        if peers and row["contender"] not in theirs.WAYS:
+            ratio = min(peer["seconds"] for peer in peers) / row["seconds"]
+            against = f"PyTorch ({' and '.join(peer['contender'] for peer in peers)})"
+            print(f"{row['case']}, {row['contender']}: {ratio:.2f} times the speed of {against}")
+    for row in record.failures():
+        print(line_of(row))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
-    parser.add_argument("--smoke", action="store_true", help="tiny shapes, on the CPU")
-    parser.add_argument("--only", choices=["check", "kernels", "experts", "models"])
-    parser.add_argument("--out", type=Path, default=Path("out/gpu.jsonl"))
+    add = parser.add_argument
+    add("--out", type=Path, default=Path("out/gpu"), help="the folder for the results")
+    add("--smoke", action="store_true", help="tiny shapes on the CPU; the real ones only compile")
+    add("--only", nargs="+", choices=list(SECTIONS), default=list(SECTIONS), help="sections")
+    add("--match", default="", help="a regular expression for the cases and contenders to run")
+    add("--retry", action="store_true", help="runs again what has failed")
+    add("--seconds", type=float, default=525, help="after which this call stops")
     args = parser.parse_args()
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the contenders share one card
+    os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", HF_HUB_OFFLINE="1")
+    os.environ.update(PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True")
     if args.smoke:
         os.environ.update(JAX_PLATFORMS="cpu", PJRT_NPROC="16")
-    run = Run(args.out, args.smoke)
-    _describe(run)
-    if args.only in (None, "check"):
-        run.check(kernels.SMOKE if args.smoke else kernels.CHECKED)
-    if args.only in (None, "kernels"):
-        names = ("triton", "sdpa") if args.smoke else (*_BACK_ENDS, *_PEERS)
-        for case, call in (kernels.SMOKE if args.smoke else kernels.TIMED).items():
-            for section, backward in (("forward", False), ("backward", True)):
-                build = functools.partial(kernels.timed, call, backward=backward)
-                run.time(section, case, names, build, call.flops(backward))
-    if args.only in (None, "experts"):
-        ours, rounding = ("triton",) if args.smoke else _GROUPED, float(jnp.finfo("bfloat16").eps)
-        for case, product in (experts.SMOKE if args.smoke else experts.TIMED).items():
-            checks = {(case, n): functools.partial(experts.checked, product, n) for n in ours}
-            right = run.judge(checks, {case: rounding})
-            build = functools.partial(experts.timed, product)
-            run.time("experts", case, (*right, "ragged_dot"), build, product.flops)
-    if args.only in (None, "models"):
-        for case, job in (models.SMOKE if args.smoke else models.TIMED).items():
-            checks = {(case, n): functools.partial(models.checked, job, n) for n in _IN_MODELS}
-            right = run.judge(checks, {case: models.TOLERANCE})
-            build = functools.partial(models.timed, job)
-            run.time("model", case, (*right, "pytorch"), build, job.flops(), job.tokens)
-    print(f"{run.failures} failed. The results are in {args.out}.")
-    sys.exit(bool(run.failures))
+    record, left = Record(args.out, args.match, args.retry), [*args.only]
+    run = Run(record, args.smoke, _STARTED + args.seconds)
+    try:
+        run.describe(devices.described)
+        while left:
+            SECTIONS[left[0]](run)
+            del left[0]
+    except OutOfTimeError:
+        pass
+    _summarise(record)
+    print(f"{len(record.failures())} failed. The results are in {record.path}.")
+    if left:
+        print(f"Time is up. Run this again with the same folder, for {', '.join(left)}.")
+    sys.exit(1 if record.failures() else _UNFINISHED if left else 0)
 
 
 if __name__ == "__main__":

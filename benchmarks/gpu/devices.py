@@ -6,11 +6,13 @@ from typing import Any
 
 import jax
 
+import jaxshard as js
 from benchmarks.contest import UnavailableError
 
 
-def platform_and_kind() -> Callable[[], tuple[str, str]]:
-    return lambda: (jax.devices()[0].platform, jax.devices()[0].device_kind)
+def described() -> Callable[[], tuple[str, str, float | None]]:
+    """The work gives the platform, the device's kind and its nominal FLOP/s."""
+    return lambda: (jax.devices()[0].platform, jax.devices()[0].device_kind, js.peak_flops())
 
 
 def pytorch() -> tuple[Any, str, Callable[[], None]]:

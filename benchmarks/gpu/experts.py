@@ -46,12 +46,6 @@ def _device_for(name: str) -> Any:
     return device
 
 
-def checked(product: Product, name: str) -> Callable[[], float]:
-    """The work gives the largest relative error against float64, at these widths and tiles."""
-    kind = trial.Kind(_DTYPE, product.tile, product.inputs, product.outputs)
-    return functools.partial(trial.error, name, _device_for(name), kind)
-
-
 def timed(product: Product, name: str, repeats: int) -> Callable[[], None]:
     """Each row picks a group at random."""
     groups, rows, inputs, outputs = product

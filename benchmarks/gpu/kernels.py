@@ -1,11 +1,10 @@
-"""Attention calls: the feature matrix that is checked, the shapes that are timed, and the peers."""
+"""Attention calls: the shapes that are timed, and the peers."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 import jaxshard as js
 from benchmarks.contest import UnavailableError
@@ -31,42 +30,21 @@ class Call(NamedTuple):
         """q, k, v and the bias, then the output's gradient."""
         q = (self.batch, self.queries, self.heads, self.size)
         k = (self.batch, self.keys, self.kv_heads, self.size)
-        bias = draw((1, self.heads, self.queries, self.keys)) if "bias" in self.features else None
+        bias = None
         if "factored" in self.features:
             shape = (self.batch, self.heads, self.queries, round(self.keys**0.5))
             bias = js.FactoredBias(draw(shape), draw(shape))
         return [draw(q), draw(k), draw(k), bias, draw(q)]
 
     def attend(self, implementation: str, q: Any, k: Any, v: Any, bias: Any) -> jax.Array:
-        random, rows = np.random.default_rng(1), (self.batch, self.keys)
-        options: dict[str, Any] = {
-            "causal": True,
-            "window": self.keys // 3,
-            "key_mask": (random.random(rows) > 0.1) & (np.arange(self.keys) > 20),
-            "segment_ids": np.sort(random.integers(0, 3, rows)),
-            "dropout_rate": 0.2,
-        }
-        options = {name: value for name, value in options.items() if name in self.features.split()}
-        options |= {"dropout_key": jax.random.key(0), "interpret": jax.default_backend() != "gpu"}
+        options: Any = {"causal": "causal" in self.features}
+        options["interpret"] = jax.default_backend() != "gpu"
         try:
             return js.flash_attention(q, k, v, bias=bias, implementation=implementation, **options)
         except ValueError as error:
             raise (UnavailableError(error) if "Cannot use" in str(error) else error) from None
 
 
-_MASKS = "causal window key_mask segment_ids"
-CHECKED = {
-    "plain": Call(2, 1024, 1024, 2, 2, 128),
-    "causal, grouped, fp16": Call(2, 1024, 1024, 4, 2, 64, "causal", "float16"),
-    "every mask": Call(2, 900, 1100, 7, 1, 128, _MASKS),
-    "dropout, head 88": Call(2, 257, 257, 2, 2, 88, "dropout_rate"),
-    "dense bias, head 72": Call(2, 300, 200, 2, 2, 72, "bias key_mask"),
-    "factored bias, head 80": Call(2, 196, 196, 2, 2, 80, "factored"),
-    "factored bias, SAM's grid": Call(1, 256, 4096, 2, 2, 80, "factored"),
-    "causal, head 128": Call(1, 1024, 1024, 2, 2, 128, "causal"),
-    "window, head 64": Call(2, 1024, 1024, 2, 2, 64, "causal window"),
-    "bias and dropout, head 64": Call(2, 512, 512, 2, 2, 64, "bias dropout_rate"),
-}
 TIMED = {
     "4,096 x 128": Call(4, 4096, 4096, 16, 16, 128),
     "4,096 x 128, causal": Call(4, 4096, 4096, 16, 16, 128, "causal"),
@@ -74,27 +52,6 @@ TIMED = {
     "SAM ViT-H's bias": Call(1, 4096, 4096, 16, 16, 80, "factored"),
 }
 SMOKE = {"smoke": Call(1, 16, 16, 1, 1, 16, "causal")}
-
-
-def checked(call: Call, implementation: str) -> Callable[[], float]:
-    """The work gives the largest relative error against float64, over output and gradients."""
-    random = np.random.default_rng(0)
-    arrays = call.arrays(lambda shape: random.normal(size=shape).astype(call.dtype))
-
-    def results(implementation: str, arrays: list[Any]) -> Any:
-        out, pull_back = jax.vjp(lambda *a: call.attend(implementation, *a), *arrays[:-1])
-        return jax.tree.leaves((out, pull_back(arrays[-1])))
-
-    def work() -> float:
-        run = jax.jit(results, static_argnums=0)
-        found = [np.asarray(array, np.float64) for array in run(implementation, arrays)]
-        with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
-            wide = jax.tree.map(lambda array: array.astype(np.float64), arrays)
-            expected = map(np.asarray, run("reference", wide))
-        pairs = zip(found, expected, strict=True)
-        return float(np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs]))
-
-    return work
 
 
 def timed(call: Call, implementation: str, backward: bool, repeats: int) -> Callable[[], None]:

@@ -1,28 +1,61 @@
 import functools
-import json
 import os
 import time
 
 import pytest
 
 from benchmarks.contest import contest, fresh_processes
+from benchmarks.gpu import suite
+from benchmarks.gpu.record import FAILED, OK, SKIPPED, Record
+from benchmarks.gpu.run import OutOfTimeError, Run
 from tests.support import run_python
 
 
 @pytest.mark.oracle
-def test_the_smoke_run(tmp_path):
-    run_python("-m", "benchmarks.gpu", "--smoke", "--out", tmp_path / "results.jsonl")
-    _, *rows = map(json.loads, (tmp_path / "results.jsonl").read_text().splitlines())
-    found = {(row["section"], row["contender"]): row for row in rows}
-    models = [row for row in rows if (row["section"], row["contender"]) == ("check", "auto")]
-    assert len(models) == 2 and all(0 < row["relative_error"] < 0.05 for row in models)
-    assert found["model", "auto"]["case"] == "smoke decoding"
-    kernels = [row for row in rows if (row["section"], row["contender"]) == ("check", "triton")]
-    assert len(kernels) == 2 and all(0 < row["relative_error"] < 0.01 for row in kernels)
-    timed = {"backward": ("triton", "sdpa"), "experts": ("triton", "ragged_dot")}
-    for section, peers in (timed | {"model": ("auto", "pytorch")}).items():
-        assert all(found[section, name]["tflops"] > 0 for name in peers)
-    assert "needs an NVIDIA GPU" in found["model", "hopper"]["unavailable"]
+def test_a_smoke_run_goes_on_where_the_last_one_stopped(tmp_path):
+    def call(*more):
+        match = "^Qwen2.5-0.5B, 8 x 2,048 (auto|eager)|backward (triton|sdpa)|ragged_dot"
+        options = "--smoke", "--out", tmp_path, "--match", match, "--only", "train", *more
+        return run_python("-m", "benchmarks.gpu", *options, check=False)
+
+    (record := Record(tmp_path)).add("train", "Qwen2.5-0.5B, 8 x 2,048", "eager", FAILED, "hung")
+    first = call("attention", "experts")
+    found = {(section, name): row for (section, _, name), row in record.rows().items()}
+    assert first.returncode == 1 and found.pop(("train", "eager"))["text"] == "hung"
+    assert found.pop(("machine", ""))["smoke"] and found["train", "auto"]["loss"] > 0
+    assert len(found) == 4 and all(row["tflops"] > 0 for row in found.values())
+    second = call("--retry")
+    assert second.returncode == 0 and "times the speed of PyTorch (eager)" in second.stdout
+    assert record.rows()["train", "Qwen2.5-0.5B, 8 x 2,048", "auto"] == found["train", "auto"]
+
+
+def test_what_the_deadline_cuts_short_is_left_for_the_next_call(tmp_path):
+    run = Run(Record(tmp_path), True, time.monotonic() + 0.5)
+    run.processes = fresh_processes()
+    with pytest.raises(OutOfTimeError):
+        run.measure("section", "case", "slow", functools.partial(time.sleep, 600))
+    assert run.record.wants("section", "case", "slow")
+
+
+def test_a_test_that_hangs_or_crashes_costs_only_its_own_result(tmp_path):
+    (tmp_path / "test_broken.py").write_text("import missing")
+    (tmp_path / "test_all.py").write_text("""
+import os, time, pytest
+def test_hangs(): time.sleep(600)
+def test_crashes(): os.abort()
+def test_fails(): assert 1 == 2
+def test_skips(): pytest.skip("no card")
+def test_passes(): pass
+def test_done_before(): assert False
+""")
+    record = Record(tmp_path / "out")
+    record.add("tests", "test_all.py::test_done_before", "pytest", OK, "")
+    assert suite.run(record, "tests", [str(tmp_path)], False, 1, time.monotonic() + 100)
+    found = {case.split("test_")[-1]: row["status"] for (_, case, _), row in record.rows().items()}
+    expected = dict.fromkeys(("hangs", "crashes", "fails", "broken.py"), FAILED)
+    assert found == expected | dict.fromkeys(("passes", "done_before", "all"), OK) | {
+        "skips": SKIPPED
+    }
 
 
 def test_a_crash_or_a_hang_costs_only_its_own_result():

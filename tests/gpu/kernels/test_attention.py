@@ -27,6 +27,13 @@ def right_padded(arrays, options):
     return arrays, options | {"key_mask": np.arange(arrays[1].shape[1]) < np.array([[333], [250]])}
 
 
+def with_low_scores(arrays, options):
+    """cuDNN on Hopper has given NaN for these, when the last tile of keys is half full."""
+    q, k, _, d_out = arrays
+    k[..., 0], q[:, -1, :, 0], d_out[:, -1] = 1, -120 * q.shape[3] ** 0.5, 0
+    return arrays, options
+
+
 CASES = {
     "plain, odd": half(257, 257, 88),
     "causal": half(512, 512, 128, (2, 2), features="causal"),
@@ -34,8 +41,20 @@ CASES = {
     "every mask": half(300, 420, 128, (4, 2), features=ALL, dtype="float16"),
     "bias and dropout": with_dropout(*half(200, 200, 64, bias=(1, 2, 200, 200))),
     "SAM's bias": with_factors(*half(130, 4096, 80, (1, 1), 1), (64, 64)),
+    "low scores": with_low_scores(*half(192, 192, 64)),
+    "low scores, masked": with_low_scores(*half(192, 192, 64, features="causal key_mask")),
     "head size 256": half(200, 200, 256, features="causal key_mask"),
 }
+if ON_GPU:
+    CASES |= {
+        "plain": half(1024, 1024, 128, (2, 2)),
+        "causal, grouped, fp16": half(1024, 1024, 64, (4, 2), features="causal", dtype="float16"),
+        "packed": half(1024, 1024, 64, (14, 2), features="causal segment_ids"),
+        "window": half(1024, 1024, 64, (2, 2), features="causal window"),
+        "dropout, head 88": with_dropout(*half(257, 257, 88)),
+        "bias, head 72": half(300, 200, 72, features="key_mask", bias=(1, 2, 300, 200)),
+        "SAM's windows": with_factors(*half(196, 196, 80, (2, 2)), (14, 14)),
+    }
 
 
 def skip_refusals(test):

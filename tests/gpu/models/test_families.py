@@ -1,5 +1,7 @@
 """Each family beside PyTorch on the CPU, then training, decoding and resuming."""
 
+import copy
+
 import jax
 import numpy as np
 import optax
@@ -8,19 +10,30 @@ from flax import nnx
 
 import jaxshard as js
 from jaxshard.models.samples import sample_batch
-from tests.support import DROPOUT, FLAN, assert_close, oracle, text_batch, tiny
+from tests.support import (
+    DROPOUT,
+    FLAN,
+    adapters,
+    assert_close,
+    loss_and_grads,
+    oracle,
+    text_batch,
+    tiny,
+)
 
 FAMILIES = {
     "GPT2LMHeadModel": {},
     "Qwen2ForCausalLM": {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 0},
     "Qwen3ForCausalLM": {"head_dim": 8},
+    "Qwen3MoeForCausalLM": {"num_experts_per_tok": 5},  # all, so that rounding decides no choice
     "OPTForCausalLM": {},
     "T5ForConditionalGeneration": FLAN,
     "SamModel": {},
+    "Sam2Model": {},
     "SiglipModel": {},
     "Blip2ForConditionalGeneration": {},
 }
-OUTPUTS = {"SamModel": "pred_masks", "SiglipModel": "image_embeds"}
+OUTPUTS = {"SamModel": "pred_masks", "Sam2Model": "pred_masks", "SiglipModel": "image_embeds"}
 
 
 @pytest.mark.oracle
@@ -52,7 +65,36 @@ def test_a_train_step(dtype, tolerance):
     assert_close((loss, moved), (expected_loss, grads), tolerance)
 
 
-@nnx.jit(donate_argnums=(0, 1))
+@pytest.mark.oracle
+@pytest.mark.parametrize(
+    ("dtype", "tolerance", "chosen"), [("float32", 1e-4, 2), ("bfloat16", 5e-2, 5)]
+)
+def test_the_gradients_of_experts(dtype, tolerance, chosen):
+    theirs, folder = oracle.checkpoint("Qwen3MoeForCausalLM", num_experts_per_tok=chosen)
+    found = loss_and_grads(js.from_pretrained(folder, dtype=dtype), text_batch())
+    assert_close(found, oracle.loss_and_grads(theirs, text_batch()), tolerance)
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize(
+    ("quantize", "dtype", "tolerance"),
+    [(None, "float32", 1e-4), ("nf4", "float32", 1e-4), ("nf4", "bfloat16", 5e-2)],
+)
+def test_the_gradients_of_adapters(quantize, dtype, tolerance, tmp_path):
+    """PEFT's base has the values that our codes stand for."""
+    import torch
+
+    base, folder = oracle.checkpoint("Qwen2ForCausalLM")
+    model, base = js.from_pretrained(folder, dtype=dtype, quantize=quantize), copy.deepcopy(base)
+    base.load_state_dict({name: torch.tensor(a) for name, a in js.state_dict(model).items()})
+    theirs = adapters.with_noise(base, target_modules=["v_proj", "down_proj"], lora_alpha=2)
+    theirs.save_pretrained(tmp_path)
+    js.load_lora(model, tmp_path)
+    found = loss_and_grads(model, text_batch(), wrt=nnx.LoRAParam)
+    assert_close(found, adapters.loss_and_grads(theirs, text_batch()), tolerance)
+
+
+@js.jit
 def step(model, optimizer, batch):
     loss, grads = js.value_and_grad(model, batch)
     optimizer.update(model, grads)
