@@ -18,7 +18,7 @@ FOR_THIS_MACHINE := --editable ".$(if $(EXTRA),[$(EXTRA)])"
 # Another interpreter or extra builds the environment anew.
 VARIANT := $(shell $(PYTHON) -c 'import sys; print(sys.implementation.cache_tag)')-$(EXTRA)
 
-.PHONY: demo test test-latest test-package test-gpu test-uncapped lint docs constraints
+.PHONY: demo test test-latest test-package test-gpu test-floors test-uncapped lint docs constraints
 
 demo: .venv-demo/$(VARIANT)
 	.venv-demo/bin/python examples/finetune.py $(ARGS)
@@ -42,6 +42,19 @@ test-package: .venv-package/ready
 OUT ?= out/gpu
 test-gpu:
 	$(PYTHON) -m benchmarks.gpu --out "$(OUT)" $(ARGS)
+
+# The oldest release of each dependency that pyproject.toml allows. Run it after changing a floor.
+FLOOR_TESTS = tests/gpu tests/cli/test_commands.py tests/checkpointing/test_checkpoints.py \
+  tests/training/test_jit.py tests/training/test_chats.py tests/weights/test_load.py \
+  tests/weights/test_hub.py tests/test_pictures.py
+test-floors:
+	$(PYTHON) -m venv --clear .venv-floors
+	.venv-floors/bin/pip install --quiet uv
+	.venv-floors/bin/uv pip compile pyproject.toml --quiet --resolution lowest-direct --no-deps \
+	  --python .venv-floors/bin/python --output-file .venv-floors/floors.txt
+	.venv-floors/bin/pip install --quiet --upgrade pip
+	.venv-floors/bin/pip install --quiet --no-compile -c .venv-floors/floors.txt --editable . --group test
+	.venv-floors/bin/python $(PYTEST) -m "not oracle and not h100" $(FLOOR_TESTS) $(ARGS)
 
 # The newest release of everything, past the caps in pyproject.toml. Run it before raising them.
 test-uncapped:

@@ -61,9 +61,10 @@ def main() -> None:
     parser.add_argument("--pairs", type=int, default=4, help="in each step")
     parser.add_argument("--out", default="out/dpo", help="the adapter's folder")
     args = parser.parse_args()
+    js.enable_compilation_cache()
     mesh = args.mesh and js.parse_mesh(args.mesh)
     loading = {"mesh": mesh, "quantize": args.quantize, "scan_layers": True}
-    model = js.from_pretrained(args.model, param_dtype="float32", **loading)
+    model = js.from_pretrained(args.model, dtype="mixed", **loading)
     tokenizer, random = AutoTokenizer.from_pretrained(args.model), np.random.default_rng(0)
     js.add_lora(model, rank=8, alpha=16, targets=["q_proj", "v_proj"], rngs=nnx.Rngs(0))
     optimizer = js.place(nnx.Optimizer(model, optax.adamw(2e-3), wrt=nnx.LoRAParam), mesh)
@@ -72,7 +73,7 @@ def main() -> None:
         conversations = [each for _ in range(pairs) for each in pair(random)]
         return js.shard_batch(batch_of(conversations, tokenizer), mesh)
 
-    @nnx.jit(donate_argnums=(0, 1))
+    @js.jit
     def step(model: Any, optimizer: nnx.Optimizer, batch: dict) -> jax.Array:
         batch = with_reference(model, batch)
         (loss, _), grads = js.value_and_grad(
@@ -88,7 +89,9 @@ def main() -> None:
     held_out = draw(8 * args.pairs)
     report()
     for number in range(1, args.steps + 1):
-        print(f"step {number}: {step(model, optimizer, draw(args.pairs)):.4f}", flush=True)
+        loss = step(model, optimizer, draw(args.pairs))
+        if number % 5 == 0:  # reading a loss waits for the device
+            print(f"step {number}: {loss:.4f}", flush=True)
     report()
     js.save_lora(model, args.out)
     print(f"wrote {args.out}")

@@ -9,7 +9,6 @@ GPU with `srun` or `mpirun`, once on each host of a TPU pod, or anywhere with --
 
 import argparse
 import codecs
-import functools
 import math
 import os
 import re
@@ -48,13 +47,14 @@ def parse_arguments() -> argparse.Namespace:
     add("--out", type=local_path, default="out/finetuned", help="the folder to write")
     add("--checkpoints", help="a folder, gs:// or s3:// URL to save progress in and resume from")
     add("--save-every", type=int, default=5, metavar="STEPS")
+    add("--log-every", type=int, default=5, metavar="STEPS")
     add("--steps", type=int, default=15)
     add("--batch", type=int, default=4, help="rows in the global batch")
     add("--length", type=int, default=64, help="tokens in a row")
     add("--microbatches", type=int, default=1)
     add("--lora", type=int, nargs="?", const=8, metavar="RANK", help="train adapters only")
     add("--learning-rate", type=float, help="by default 2e-4, and 2e-3 with --lora")
-    add("--dtype", default="float32", help="the type to compute in; bfloat16 on a GPU or TPU")
+    add("--dtype", default="mixed", help="to compute in; by default bfloat16 on an accelerator")
     add("--coordinator", metavar="HOST:PORT", help="where process 0 listens for the others")
     add("--processes", type=int, help="how many there are; srun and mpirun say so themselves")
     add("--process-id", type=int, help="this one's number, from 0")
@@ -108,6 +108,7 @@ def read_text(path: Path | None) -> str:
 
 
 def main(args: argparse.Namespace) -> None:
+    js.enable_compilation_cache()
     mesh = start_devices(args.mesh, join_other_processes(args))
     log = print if jax.process_index() == 0 else lambda *_, **__: None
     paragraphs = [part for part in re.split(r"\n\s*\n", read_text(args.text)) if part.strip()]
@@ -130,12 +131,11 @@ def main(args: argparse.Namespace) -> None:
     optimizer = nnx.Optimizer(model, optax.chain(optax.clip_by_global_norm(1), adamw), wrt=wrt)
     optimizer = js.place(optimizer, mesh)
 
-    @functools.partial(jax.jit, donate_argnums=(0, 1), compiler_options=js.compiler_options(mesh))
-    def step(model: Any, optimizer: nnx.Optimizer, batch: dict) -> tuple[Any, Any, jax.Array]:
-        model, optimizer = nnx.clone(model), nnx.clone(optimizer)
+    @js.jit
+    def step(model: Any, optimizer: nnx.Optimizer, batch: dict) -> jax.Array:
         loss, grads = js.value_and_grad(model, batch, microbatches=args.microbatches, wrt=wrt)
         optimizer.update(model, grads)
-        return model, optimizer, loss
+        return loss
 
     random = np.random.default_rng(0)  # every process draws the same global batches
 
@@ -143,7 +143,7 @@ def main(args: argparse.Namespace) -> None:
         drawn = random.integers(count, size=args.batch)
         return js.shard_batch({name: array[drawn] for name, array in rows.items()}, mesh)
 
-    loss_of = nnx.jit(lambda model, batch: model(**batch).loss)
+    loss_of = js.jit(lambda model, batch: model(**batch).loss)
     fixed = [draw_batch() for _ in range(3)]
 
     limit = js.peak_flops(mesh)
@@ -159,17 +159,24 @@ def main(args: argparse.Namespace) -> None:
         model.train()
 
     def train(done: int, checkpoints: js.Checkpoints | None = None) -> None:
-        nonlocal model, optimizer
         evaluate()
+        losses, started = {}, time.perf_counter()
         for number in range(done + 1, args.steps + 1):
-            started, is_last = time.perf_counter(), number == args.steps
-            model, optimizer, loss = step(model, optimizer, draw_batch())
-            loss, seconds = float(loss), time.perf_counter() - started
-            log(f"  step {number}: loss {loss:.9g}, {speed(seconds)}", flush=True)
-            if checkpoints and (number % args.save_every == 0 or is_last):
+            losses[number], is_last = step(model, optimizer, draw_batch()), number == args.steps
+            saves = checkpoints is not None and (number % args.save_every == 0 or is_last)
+            evaluates = number % max(5, args.steps // 10) == 0 or is_last
+            # Reading a loss waits for the device, so most steps only queue their work.
+            if not (saves or evaluates or number % args.log_every == 0 or number == done + 1):
+                continue
+            losses = jax.device_get(losses)
+            pace = speed((time.perf_counter() - started) / len(losses))
+            for each, loss in losses.items():
+                log(f"  step {each}: loss {loss:.9g}, {pace}", flush=True)
+            if checkpoints and saves:
                 checkpoints.save(number, model, optimizer, extra=random.bit_generator.state)
-            if number % max(5, args.steps // 10) == 0 or is_last:
+            if evaluates:
                 evaluate()
+            losses, started = {}, time.perf_counter()
 
     if args.checkpoints is None:
         train(0)

@@ -42,11 +42,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="Salesforce/blip2-opt-2.7b", help="a hub id or a folder")
     parser.add_argument("--mesh", help="like fsdp=4,tensor=2")
-    parser.add_argument("--dtype", default="float32", help="to compute in; bfloat16 on a GPU")
+    parser.add_argument("--dtype", default="mixed", help="by default bfloat16 on accelerators")
     parser.add_argument("--steps", type=int, default=20, help="each on all the images")
     parser.add_argument("--learning-rate", type=float, default=1e-4, help="of AdamW")
     parser.add_argument("--out", default="out/blip2", help="the folder to write")
     args = parser.parse_args()
+    js.enable_compilation_cache()
     mesh = args.mesh and js.parse_mesh(args.mesh)
     model = js.from_pretrained(args.model, mesh=mesh, param_dtype="float32", dtype=args.dtype)
     processor = AutoProcessor.from_pretrained(args.model)
@@ -55,7 +56,7 @@ def main() -> None:
     optimizer = js.place(nnx.Optimizer(model, optax.adamw(args.learning_rate), wrt=wrt), mesh)
     model.qformer.train()  # the frozen towers keep their dropout off
 
-    @nnx.jit(donate_argnums=(0, 1))
+    @js.jit
     def step(model: Any, optimizer: nnx.Optimizer, batch: dict) -> jax.Array:
         loss, grads = js.value_and_grad(model, batch, wrt=wrt)
         optimizer.update(model, grads)
@@ -63,13 +64,15 @@ def main() -> None:
 
     limit = js.peak_flops(mesh)
     needed = limit and js.flops_per_step(model, batch, wrt=wrt)
-    for number in range(1, args.steps + 1):
-        started = time.perf_counter()
-        loss = float(step(model, optimizer, batch))
-        rate = 1 / (time.perf_counter() - started)
+    print(f"step 1: loss {step(model, optimizer, batch):.4f}", flush=True)  # which compiles
+    for first in range(2, args.steps + 1, 5):
+        started, numbers = time.perf_counter(), range(first, min(first + 5, args.steps + 1))
+        # Reading a loss waits for the device, so several steps are queued first.
+        losses = jax.device_get([step(model, optimizer, batch) for _ in numbers])
+        rate = len(numbers) / (time.perf_counter() - started)
         speed = f"{rate * len(batch['labels']):.1f} images/s"
         share = f", {rate * needed / limit:.0%} of the peak" if needed and limit else ""
-        print(f"step {number}: loss {loss:.4f} at {speed}{share}", flush=True)
+        print(f"step {numbers[-1]}: loss {losses[-1]:.4f} at {speed}{share}", flush=True)
     js.save_pretrained(model, args.out)
     print(f"wrote {args.out}")
 

@@ -37,7 +37,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=20, help="each on all the images")
     parser.add_argument("--out", default="out/sam", help="the folder to write")
     args = parser.parse_args()
-    model = js.from_pretrained(args.model, param_dtype="float32")
+    js.enable_compilation_cache()
+    model = js.from_pretrained(args.model, dtype="mixed")
     random = np.random.default_rng(0)
 
     def encoded(image: np.ndarray, box: list, mask: np.ndarray) -> dict[str, Any]:
@@ -52,7 +53,7 @@ def main() -> None:
     optimizer = nnx.Optimizer(model, optax.adamw(1e-4), wrt=wrt)
     model.train()  # in eval mode, SAM 2 swaps an unstable mask for another
 
-    @nnx.jit(donate_argnums=(0, 1))
+    @js.jit
     def step(model: Any, optimizer: nnx.Optimizer, batch: dict) -> jax.Array:
         loss, grads = js.value_and_grad(model, batch | {"multimask_output": False}, wrt=wrt)
         optimizer.update(model, grads)
@@ -60,13 +61,15 @@ def main() -> None:
 
     limit = js.peak_flops(model.mesh)
     needed = limit and js.flops_per_step(model, batch | {"multimask_output": False}, wrt=wrt)
-    for number in range(1, args.steps + 1):
-        started = time.perf_counter()
-        loss = float(step(model, optimizer, batch))
-        rate = 1 / (time.perf_counter() - started)
+    print(f"step 1: loss {step(model, optimizer, batch):.4f}", flush=True)  # which compiles
+    for first in range(2, args.steps + 1, 5):
+        started, numbers = time.perf_counter(), range(first, min(first + 5, args.steps + 1))
+        # Reading a loss waits for the device, so several steps are queued first.
+        losses = jax.device_get([step(model, optimizer, batch) for _ in numbers])
+        rate = len(numbers) / (time.perf_counter() - started)
         speed = f"{rate * len(batch['labels']):.1f} images/s"
         share = f", {rate * needed / limit:.0%} of the peak" if needed and limit else ""
-        print(f"step {number}: loss {loss:.4f} at {speed}{share}", flush=True)
+        print(f"step {numbers[-1]}: loss {losses[-1]:.4f} at {speed}{share}", flush=True)
     js.save_pretrained(model, args.out)
     print(f"wrote {args.out}")
 

@@ -14,14 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, GenerationConfig
 
 import jaxshard as js
 
 WIDTH, NEW_TOKENS, GROUP = 48, 12, 4
 CLIP, KL_WEIGHT = 0.2, 0.01
-# The policy itself, with none of the checkpoint's filters.
-SAMPLING: Any = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0}
 
 
 def question(random: np.random.Generator) -> tuple[list[dict[str, str]], int]:
@@ -35,14 +33,22 @@ def reward(completion: str, ended: bool, answer: int) -> float:
     return (re.findall(r"\d+", completion)[:1] == [str(answer)]) / 2 + ended / 2
 
 
+def sample_from_the_policy_itself(model: Any) -> None:
+    """Drops the checkpoint's temperature, filters and penalties, which the loss does not know."""
+    own = model.generation_config
+    tokens = {"eos_token_id": own.eos_token_id, "pad_token_id": own.pad_token_id}
+    model.generation_config = GenerationConfig(do_sample=True, top_k=0, **tokens)
+
+
 def roll_out(model: Any, tokenizer: Any, questions: list, seed: int) -> tuple[Any, np.ndarray]:
     """`GROUP` completions of each question, and their rewards as `[questions, GROUP]`."""
     chats, answers = zip(*questions, strict=True)
     form = {"add_generation_prompt": True, "padding": True, "return_tensors": "np"}
     prompts = tokenizer.apply_chat_template(list(chats), return_dict=True, **form)
     sizes: Any = {"max_new_tokens": NEW_TOKENS, "num_return_sequences": GROUP}
-    rollout = js.generate(model, **prompts, **SAMPLING, **sizes, rollout_length=WIDTH, seed=seed)
-    texts = [tokenizer.decode(row[row != -100]) for row in rollout.labels]
+    rollout = js.generate(model, **prompts, **sizes, rollout_length=WIDTH, seed=seed)
+    pairs = zip(rollout.labels, rollout.ended, strict=True)
+    texts = [tokenizer.decode(row[row != -100][: -1 if ended else None]) for row, ended in pairs]
     rewards = map(reward, texts, rollout.ended, np.repeat(answers, GROUP))
     return rollout, np.reshape(list(rewards), (-1, GROUP))
 
@@ -61,7 +67,7 @@ def grpo_loss(output: Any, batch: dict) -> tuple[jax.Array, jax.Array]:
     return jnp.where(batch["labels"] != -100, losses, 0).sum(), output.loss_count
 
 
-@nnx.jit(donate_argnums=(0, 1))
+@js.jit
 def step(model: Any, optimizer: nnx.Optimizer, batch: dict, sampled: Any, advantages: Any) -> None:
     reference = js.without_lora(model)(**batch).token_log_probs
     batch = batch | {"extra": (sampled, reference, advantages)}
@@ -78,10 +84,12 @@ def main() -> None:
     parser.add_argument("--questions", type=int, default=4, help="in each step")
     parser.add_argument("--out", default="out/grpo", help="the adapter's folder")
     args = parser.parse_args()
+    js.enable_compilation_cache()
     mesh = args.mesh and js.parse_mesh(args.mesh)
     loading = {"mesh": mesh, "quantize": args.quantize, "scan_layers": True}
-    model = js.from_pretrained(args.model, param_dtype="float32", **loading)
+    model = js.from_pretrained(args.model, dtype="mixed", **loading)
     tokenizer, random = AutoTokenizer.from_pretrained(args.model), np.random.default_rng(0)
+    sample_from_the_policy_itself(model)
     js.add_lora(model, rank=8, alpha=16, targets=["q_proj", "v_proj"], rngs=nnx.Rngs(0))
     optimizer = js.place(nnx.Optimizer(model, optax.adamw(2e-3), wrt=nnx.LoRAParam), mesh)
 

@@ -21,13 +21,21 @@ def version_of(pin):
     return exact.version
 
 
+def applies(requirement, python):
+    on = {"python_version": python, "python_full_version": f"{python}.9"}
+    return requirement.marker is None or requirement.marker.evaluate(on)
+
+
 @pytest.mark.parametrize("text", PROJECT["dependencies"])
 def test_each_dependency_is_pinned_within_its_range(text):
     wanted = Requirement(text)
-    versions = [version_of(pin) for pin in PINS if pin.name == wanted.name.replace("_", "-")]
-    assert versions and all(version in wanted.specifier for version in versions)
-    if wanted.name in ("jax", "flax"):  # the cap is the version that `make test-latest` runs on
-        assert f"<={versions[-1]}" in text
+    for python in ("3.11", "3.12"):
+        pins = [pin for pin in PINS if pin.name == wanted.name.replace("_", "-")]
+        if applies(wanted, python):
+            (version,) = [version_of(pin) for pin in pins if applies(pin, python)]
+            assert version in wanted.specifier
+            if wanted.name in ("jax", "flax"):  # the cap is the version that CI runs on
+                assert f"<={version};" in text or f"=={version};" in text
 
 
 @pytest.mark.parametrize(

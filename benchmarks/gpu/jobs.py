@@ -31,9 +31,7 @@ class Job(NamedTuple):
 
     @property
     def config(self) -> Any:
-        kind = (
-            transformers.SamVisionConfig if self.architecture == SAM else transformers.Qwen2Config
-        )
+        kind = transformers.Qwen2Config if self.length else transformers.SamVisionConfig
         return kind(**self.fields, architectures=[self.architecture])
 
     def inputs(self) -> dict[str, np.ndarray]:

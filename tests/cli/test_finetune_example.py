@@ -22,6 +22,7 @@ def test_it_learns_and_resumes_after_a_kill(tmp_path):
     source, text = language_model_folder(tmp_path, encoding="utf-16")
     reconfigure(source, **dict.fromkeys(DROPOUT, 0.05))
     command = ["examples/finetune.py", "--model", source, "--text", text, "--length", 24]
+    command += ["--log-every", 1]
     command += ["--learning-rate", 0.01, "--steps", 24, "--out", tmp_path / "out"]
 
     def run(*more):
