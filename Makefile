@@ -50,7 +50,7 @@ FLOOR_TESTS = tests/gpu tests/cli/test_commands.py tests/checkpointing/test_chec
 test-floors:
 	$(PYTHON) -m venv --clear .venv-floors
 	.venv-floors/bin/pip install --quiet uv
-	.venv-floors/bin/uv pip compile pyproject.toml --quiet --resolution lowest-direct --no-deps \
+	.venv-floors/bin/uv pip compile pyproject.toml --quiet --resolution lowest-direct \
 	  --python .venv-floors/bin/python --output-file .venv-floors/floors.txt
 	.venv-floors/bin/pip install --quiet --upgrade pip
 	.venv-floors/bin/pip install --quiet --no-compile -c .venv-floors/floors.txt --editable . --group test

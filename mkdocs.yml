@@ -16,6 +16,7 @@ nav:
   - post-training.md
   - weights.md
   - attention.md
+  - gpu.md
   - planning.md
   - performance.md
   - migrating.md

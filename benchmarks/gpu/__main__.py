@@ -23,7 +23,7 @@ _UNFINISHED = 3  # the exit status if nothing failed, but work is left
 
 def _models(run: Run, section: str, cases: dict[str, jobs.Job], *names: str) -> None:
     for case, job in cases.items():
-        job = jobs.tiny(job) if run.smoke else job
+        case, job = (f"tiny {case}", jobs.tiny(job)) if run.smoke else (case, job)
         builders: dict[str, Callable] = {
             name: functools.partial((theirs if name in theirs.WAYS else ours).timed, job, name)
             for name in names
@@ -95,7 +95,7 @@ def main() -> None:
     os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", HF_HUB_OFFLINE="1")
     os.environ.update(PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True")
     if args.smoke:
-        os.environ.update(JAX_PLATFORMS="cpu", PJRT_NPROC="16")
+        os.environ.update(JAX_PLATFORMS="cpu", PJRT_NPROC="16", OMP_NUM_THREADS="1")
     record, left = Record(args.out, args.match, args.retry), [*args.only]
     run = Run(record, args.smoke, _STARTED + args.seconds)
     try:

@@ -14,11 +14,11 @@ from tests.support import run_python
 @pytest.mark.oracle
 def test_a_smoke_run_goes_on_where_the_last_one_stopped(tmp_path):
     def call(*more):
-        match = "^Qwen2.5-0.5B, 8 x 2,048 (auto|eager)|backward (triton|sdpa)|ragged_dot"
+        match = "^tiny Qwen2.5-0.5B, 8 x 2,048 (auto|eager)|backward (triton|sdpa)|ragged_dot"
         options = "--smoke", "--out", tmp_path, "--match", match, "--only", "train", *more
         return run_python("-m", "benchmarks.gpu", *options, check=False)
 
-    (record := Record(tmp_path)).add("train", "Qwen2.5-0.5B, 8 x 2,048", "eager", FAILED, "hung")
+    (record := Record(tmp_path)).add("train", "tiny Qwen2.5-0.5B, 8 x 2,048", "eager", FAILED, "hung")
     first = call("attention", "experts")
     found = {(section, name): row for (section, _, name), row in record.rows().items()}
     assert first.returncode == 1 and found.pop(("train", "eager"))["text"] == "hung"
@@ -26,7 +26,7 @@ def test_a_smoke_run_goes_on_where_the_last_one_stopped(tmp_path):
     assert len(found) == 4 and all(row["tflops"] > 0 for row in found.values())
     second = call("--retry")
     assert second.returncode == 0 and "times the speed of PyTorch (eager)" in second.stdout
-    assert record.rows()["train", "Qwen2.5-0.5B, 8 x 2,048", "auto"] == found["train", "auto"]
+    assert record.rows()["train", "tiny Qwen2.5-0.5B, 8 x 2,048", "auto"] == found["train", "auto"]
 
 
 def test_what_the_deadline_cuts_short_is_left_for_the_next_call(tmp_path):
