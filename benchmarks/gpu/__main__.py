@@ -58,10 +58,10 @@ def _compile(run: Run) -> None:
 
 
 SECTIONS: dict[str, Callable[[Run], None]] = {
-    "kernels": lambda run: run.tests("kernels", "tests/gpu/kernels"),
+    "kernels": lambda run: run.tests("kernels"),
     "train": lambda run: _models(run, "train", jobs.MAIN, "auto", *theirs.WAYS),
     "attention": _attention,
-    "models": lambda run: run.tests("models", "tests/gpu/models"),
+    "models": lambda run: run.tests("models", whole_model=True),
     "hopper": lambda run: _models(run, "hopper", jobs.MAIN, "hopper"),
     "jobs": lambda run: _models(run, "jobs", jobs.MORE, "auto", *theirs.WAYS),
     "experts": _experts,

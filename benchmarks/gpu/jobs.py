@@ -18,7 +18,7 @@ class Job(NamedTuple):
     new_tokens: int = 0
     rows: str = "full"  # or "padded", or "packed"
     lora: int | None = None  # the rank, on every linear layer but the head
-    microbatches: int = 1  # ours, to fit in 80 GB; PyTorch takes the fewest that fit
+    remat: bool | str = False  # ours, to fit in 80 GB; PyTorch accumulates gradients instead
 
     @property
     def trains(self) -> bool:
@@ -78,7 +78,7 @@ _HALF_B, _3B = _qwen(896, 4864, 24, 14, 2), _qwen(2048, 11_008, 36, 16, 2)
 _7B = _qwen(3584, 18_944, 28, 28, 4, vocab_size=152_064, tie_word_embeddings=False)
 MAIN = {
     "Qwen2.5-0.5B, 8 x 2,048": Job(QWEN2, _HALF_B, 8, 2048),
-    "Qwen2.5-3B, 4 x 4,096": Job(QWEN2, _3B, 4, 4096),
+    "Qwen2.5-3B, 4 x 4,096": Job(QWEN2, _3B, 4, 4096, remat="mlp"),
 }
 MORE = {
     "LoRA on Qwen2.5-7B, 1 x 4,096": Job(QWEN2, _7B, 1, 4096, lora=16),
@@ -97,4 +97,4 @@ def tiny(job: Job) -> Job:
         return job._replace(fields=fields | {"output_channels": 8}, batch=1)
     fields = job.fields | _qwen(32, 32, 1, 2, 1, vocab_size=64)
     sizes = {"batch": 2, "length": 8, "new_tokens": min(job.new_tokens, 2)}
-    return job._replace(fields=fields, microbatches=min(job.microbatches, 2), **sizes)
+    return job._replace(fields=fields, **sizes)

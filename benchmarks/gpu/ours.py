@@ -22,7 +22,7 @@ from jaxshard.planning.workload import Choice, Workload
 def build(job: Job, attention: str) -> Any:
     options: Any = {"dtype": "bfloat16", "param_dtype": job.param_dtype, "attention": attention}
     try:
-        model = js.from_config(job.config, rngs=nnx.Rngs(0), **options)
+        model = js.from_config(job.config, rngs=nnx.Rngs(0), remat=job.remat, **options)
     except ValueError as error:
         raise (UnavailableError(error) if "Cannot use" in str(error) else error) from None
     if job.lora:
@@ -47,8 +47,7 @@ def timed(job: Job, attention: str, repeats: int) -> Callable[[], dict[str, Any]
 
     @js.jit
     def step(model: Any, optimizer: nnx.Optimizer, batch: Any) -> jax.Array:
-        options: Any = {"wrt": trained(job), "microbatches": job.microbatches}
-        loss, grads = js.value_and_grad(model, batch, **options)
+        loss, grads = js.value_and_grad(model, batch, wrt=trained(job))
         optimizer.update(model, grads)
         return loss
 
@@ -66,9 +65,7 @@ def timed(job: Job, attention: str, repeats: int) -> Callable[[], dict[str, Any]
         figures = {"device_bytes": (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use")}
         if job.trains and not math.isfinite(last):
             raise FloatingPointError(f"the loss is {last}")
-        return figures | (
-            {"loss": float(last), "microbatches": job.microbatches} if job.trains else {}
-        )
+        return figures | ({"loss": float(last)} if job.trains else {})
 
     return work
 
@@ -89,7 +86,7 @@ def compiled_for_h100(job: Job) -> Callable[[], dict[str, float]]:
 
     sizes = ("h100", 1, job.batch, job.length, job.lora)
     workload = Workload(job.config.to_dict(), job.architecture, *sizes, param_dtype=job.param_dtype)
-    choice = Choice(microbatches=job.microbatches)
+    choice = Choice(remat=job.remat)
 
     def work() -> dict[str, float]:
         found: Any = Candidate(

@@ -13,7 +13,7 @@ from benchmarks.gpu import suite
 from benchmarks.gpu.record import FAILED, OK, SKIPPED, Record, line_of
 
 # In seconds. Each case's limits add up to less than a call has, so every call gets something done.
-_TEST, _KERNEL, _MODEL, _TURN = 120, 90, 240, 30
+_KERNEL, _MODEL, _TURN = 90, 240, 30
 _PRELOADED = ("benchmarks.gpu.kernels", "benchmarks.gpu.ours", "transformers.modeling_utils")
 _PACKAGES = (
     "jax",
@@ -65,10 +65,11 @@ class Run:
             raise OutOfTimeError
         return results
 
-    def tests(self, section: str, *paths: str) -> None:
+    def tests(self, section: str, *, whole_model: bool = False) -> None:
         done = self.record.rows().get((section, "all", "pytest"), {}).get("status") == OK
         if not done or self.record.retry:
-            ended = suite.run(self.record, section, [*paths], not self.smoke, _TEST, self.deadline)
+            paths, limit = [f"tests/gpu/{section}"], _MODEL if whole_model else _KERNEL
+            ended = suite.run(self.record, section, paths, not self.smoke, limit, self.deadline)
             self.show()
             if not ended:
                 raise OutOfTimeError

@@ -18,7 +18,9 @@ def test_a_smoke_run_goes_on_where_the_last_one_stopped(tmp_path):
         options = "--smoke", "--out", tmp_path, "--match", match, "--only", "train", *more
         return run_python("-m", "benchmarks.gpu", *options, check=False)
 
-    (record := Record(tmp_path)).add("train", "tiny Qwen2.5-0.5B, 8 x 2,048", "eager", FAILED, "hung")
+    (record := Record(tmp_path)).add(
+        "train", "tiny Qwen2.5-0.5B, 8 x 2,048", "eager", FAILED, "hung"
+    )
     first = call("attention", "experts")
     found = {(section, name): row for (section, _, name), row in record.rows().items()}
     assert first.returncode == 1 and found.pop(("train", "eager"))["text"] == "hung"

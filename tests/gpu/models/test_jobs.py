@@ -23,8 +23,7 @@ def shallow(job):
     fields = job.fields | {"num_hidden_layers": 2}
     if job.architecture == jobs.SAM:
         return job._replace(fields=fields | {"global_attn_indexes": [1]}, batch=1)
-    sizes = {"batch": 2, "length": min(job.length, 256), "microbatches": min(job.microbatches, 2)}
-    return job._replace(fields=fields | {"vocab_size": 4096}, **sizes)
+    return job._replace(fields=fields | {"vocab_size": 4096}, batch=2, length=min(job.length, 256))
 
 
 def joined(arrays, names):
@@ -48,8 +47,7 @@ def test_it_matches_pytorch(case, attention):
     js.load_state_dict(model, weights)
     batch, their_batch = job.inputs(), theirs.inputs(job)
     if job.trains:
-        options = {"wrt": ours.trained(job), "microbatches": job.microbatches}
-        loss, grads = js.value_and_grad(model, batch, **options)
+        loss, grads = js.value_and_grad(model, batch, wrt=ours.trained(job))
         their_loss, expected = adapters.loss_and_grads(
             reference, their_batch | {"use_cache": False}
         )
