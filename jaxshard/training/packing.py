@@ -1,7 +1,6 @@
 """Packing documents into rows of one length."""
 
 import bisect
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, get_args
 
@@ -32,7 +31,8 @@ def pack(
         rows_multiple: Adds rows of padding until their number is a multiple of this.
         too_long: For a document longer than a row. "split" cuts it into several, so no token is
             lost; "truncate" keeps its start; "drop" leaves it out; "raise" refuses it. The default
-            splits, and warns if there are `labels`, as that parts an answer from its prompt.
+            splits plain text, and refuses a document with masked labels, whose answer would train
+            without its prompt.
     """
     if length < 2 or rows_multiple < 1:
         raise ValueError(
@@ -51,13 +51,15 @@ def pack(
     checked = []
     for number, pair in enumerate(zip(documents, targets, strict=True)):
         ids, wanted = (as_array(part, f"Document {number}") for part in pair)
-        if ids.ndim != 1 or ids.shape != wanted.shape or (ids.size and ids.dtype.kind not in "iu"):
+        integers = not ids.size or {ids.dtype.kind, wanted.dtype.kind} <= {"i", "u"}
+        if ids.ndim != 1 or ids.shape != wanted.shape or not integers:
             raise ValueError(
-                f"Document {number} is {ids.dtype} of shape {ids.shape}, with labels "
-                f"{wanted.shape}. Give a list of token ids for each document, and as many labels."
+                f"Document {number} is {ids.dtype} of shape {ids.shape}, with {wanted.dtype} "
+                f"labels of shape {wanted.shape}. Give a list of token ids for each document, and "
+                "as many labels."
             )
         checked.append((ids, wanted))
-    pieces = _fitted(checked, length, too_long or ("split" if labels is None else None))
+    pieces = _fitted(checked, length, too_long)
     if not pieces:
         raise ValueError("There are no tokens to pack.")
     rows: list[list[_Document]] = []
@@ -85,37 +87,31 @@ def pack(
 
 
 def _fitted(documents: list[_Document], length: int, too_long: TooLong | None) -> list[_Document]:
-    """Pieces that fit a row. With no choice made, it splits and warns."""
-    long = [number for number, (ids, _) in enumerate(documents) if len(ids) > length]
-    if long and too_long in (None, "raise"):
-        longest = max(long, key=lambda number: len(documents[number][0]))
-        found = (
-            f"{len(long)} of {len(documents)} documents are longer than length={length}; document "
-            f"{longest} has {len(documents[longest][0])} tokens."
+    """The documents as pieces that fit a row."""
+    long = {number: labels for number, (_, labels) in enumerate(documents) if len(labels) > length}
+    refused, harm, choices = [], "", "'truncate', 'drop' or 'split'"
+    if too_long == "raise":
+        refused = list(long)
+    elif too_long is None:
+        refused = [number for number in long if (long[number][1:] == IGNORED).any()]
+        harm = ", and a split would part their answers from their prompts"
+    elif too_long == "truncate":
+        first_labels = {n: np.argmax(labels[1:] != IGNORED) + 1 for n, labels in long.items()}
+        refused = [number for number in long if first_labels[number] >= length]
+        harm, choices = ", and truncating would leave them no label", "'drop'"
+    if refused:
+        longest = max(refused, key=lambda number: len(long[number]))
+        raise ValueError(
+            f"{len(refused)} of {len(documents)} documents are longer than length={length}{harm}; "
+            f"document {longest} has {len(long[longest])} tokens. Raise length, leave them out, or "
+            f"pass too_long={choices}."
         )
-        cure = "Raise length, or pass too_long='truncate', 'drop' or 'split'."
-        if too_long == "raise":
-            raise ValueError(f"{found} {cure}")
-        warnings.warn(
-            f"{found} They are cut, so their later parts train without their prompt. {cure}",
-            stacklevel=3,
-        )
-    if too_long in ("truncate", "drop"):
-        lost = set(long)
-        if too_long == "truncate":
-            lost = {number for number in long if (documents[number][1][1:length] == IGNORED).all()}
-        kept = [pair for number, pair in enumerate(documents) if number not in lost]
-        if lost and not any(len(ids) for ids, _ in kept):
-            raise ValueError(
-                f"too_long={too_long!r} leaves nothing to train on. Raise length={length}."
-            )
-        if lost and too_long == "truncate":
-            warnings.warn(
-                f"{len(lost)} of {len(documents)} documents, such as document {min(lost)}, have no "
-                f"label in their first {length} tokens, and are left out. Raise length.",
-                stacklevel=3,
-            )
-        documents = [(ids[:length], wanted[:length]) for ids, wanted in kept]
+    if too_long == "drop":
+        documents = [pair for number, pair in enumerate(documents) if number not in long]
+        if long and not any(len(ids) for ids, _ in documents):
+            raise ValueError(f"too_long='drop' leaves nothing to train on. Raise length={length}.")
+    elif too_long == "truncate":
+        documents = [(ids[:length], wanted[:length]) for ids, wanted in documents]
     return [
         (ids[i : i + length], wanted[i : i + length])
         for ids, wanted in documents

@@ -30,6 +30,8 @@ def test_labels_of_ones_own_and_bad_documents():
     assert packed["labels"].tolist() == [[-100, -100, 3, -100]]
     with pytest.raises(ValueError, match="Document 0 holds text"):
         js.pack(["a text"], 4)
+    with pytest.raises(ValueError, match="with bool labels"):  # a mask, given in their place
+        js.pack([[1, 2, 3]], 4, labels=[[False, True, True]])
 
 
 LONG = {"documents": [[1, 2, 3, 4, 5, 6], [7, 8, 9, 10]], "length": 4}
@@ -52,15 +54,18 @@ def test_a_choice_for_long_documents_is_followed_in_silence(too_long, ids, label
 
 
 @pytest.mark.filterwarnings("error")
-def test_what_long_documents_lose_is_told():
+def test_by_default_only_plain_text_is_split():
     plain = js.pack(**LONG)
-    js.pack(LONG["documents"], 6, labels=ANSWERS)
-    with pytest.warns(UserWarning, match="1 of 2 documents .* without their prompt") as caught:
-        assert (js.pack(**LONG, labels=ANSWERS)["input_ids"] == plain["input_ids"]).all()
-    assert caught[0].filename == __file__
-    with pytest.warns(UserWarning, match="document 0, have no label in their first 3"):
-        packed = js.pack(LONG["documents"], 3, labels=ANSWERS, too_long="truncate")
-    assert packed["input_ids"].tolist() == [[7, 8, 9]]
+    np.testing.assert_equal(js.pack(**LONG, labels=LONG["documents"]), plain)
+    mixed = js.pack(**LONG, labels=[LONG["documents"][0], ANSWERS[1]])
+    np.testing.assert_equal(mixed["input_ids"], plain["input_ids"])
+    with pytest.raises(ValueError, match="1 of 2 .* from their prompts; document 0 has 6 tokens"):
+        js.pack(**LONG, labels=ANSWERS)
+
+
+def test_long_documents_are_not_lost_unasked():
+    with pytest.raises(ValueError, match="1 of 2 .* no label; document 0 has 6 tokens"):
+        js.pack(LONG["documents"], 3, labels=ANSWERS, too_long="truncate")
     for length, too_long, message in [
         (4, "raise", "document 0 has 6 tokens"),
         (3, "drop", "leaves nothing to train on"),
