@@ -2,10 +2,14 @@
 
     python examples/chat_sft.py
 
-The conversations are made up here. Put your own in `conversation`.
+The conversations are made up here. Put your own in `conversation`, in any form that
+`js.tokenize_chats` reads.
 """
 
 import argparse
+import itertools
+import math
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -16,7 +20,7 @@ from transformers import AutoTokenizer
 
 import jaxshard as js
 
-WIDTH = 136
+WIDTH = 136  # of a row, unless a conversation is longer
 
 
 def conversation(random: np.random.Generator) -> list[dict[str, str]]:
@@ -27,11 +31,20 @@ def conversation(random: np.random.Generator) -> list[dict[str, str]]:
     return messages
 
 
-def batch_of(conversations: list, tokenizer: Any, rows: int) -> dict[str, np.ndarray]:
-    """The first `rows` packed rows, so that every step has the same shape."""
+def packed(conversations: list, tokenizer: Any, rows: int) -> dict[str, np.ndarray]:
+    """Every conversation, whole, in rows of one width whose number divides by `rows`."""
     chats = js.tokenize_chats(conversations, tokenizer)
-    packed = js.pack(chats["input_ids"], WIDTH, labels=chats["labels"], too_long="drop")
-    return {name: array[:rows] for name, array in packed.items()}
+    longest = max(map(len, chats["input_ids"]))
+    width = WIDTH * math.ceil(longest / WIDTH)
+    return js.pack(chats["input_ids"], width, labels=chats["labels"], rows_multiple=rows)
+
+
+def batches(data: dict, rows: int, random: np.random.Generator) -> Iterator[dict[str, np.ndarray]]:
+    """One pass over the packed rows, shuffled, since `js.pack` puts the longest first."""
+    filled = data["segment_ids"].any(axis=1).sum()  # empty rows stay last, beside a filled one
+    order = np.concatenate([random.permutation(filled), np.arange(filled, len(data["labels"]))])
+    for chosen in order.reshape(-1, rows):
+        yield {name: array[chosen] for name, array in data.items()}
 
 
 def main() -> None:
@@ -39,20 +52,16 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--mesh", help="like fsdp=2,tensor=2")
     parser.add_argument("--quantize", choices=["int8", "nf4"], help="for QLoRA")
-    parser.add_argument("--steps", type=int, default=20)
-    parser.add_argument("--rows", type=int, default=2, help=f"of {WIDTH} tokens, in each step")
+    parser.add_argument("--steps", type=int, help="by default, one pass over the conversations")
+    parser.add_argument("--rows", type=int, default=2, help="of packed conversations, in each step")
     parser.add_argument("--out", default="out/sft", help="the adapter's folder")
     args = parser.parse_args()
     mesh = args.mesh and js.parse_mesh(args.mesh)
     loading = {"mesh": mesh, "quantize": args.quantize, "scan_layers": True}
-    model = js.from_pretrained(args.model, param_dtype="float32", **loading)
+    model = js.from_pretrained(args.model, dtype="mixed", **loading)
     tokenizer, random = AutoTokenizer.from_pretrained(args.model), np.random.default_rng(0)
     js.add_lora(model, rank=8, alpha=16, targets=["q_proj", "v_proj"], rngs=nnx.Rngs(0))
     optimizer = js.place(nnx.Optimizer(model, optax.adamw(2e-3), wrt=nnx.LoRAParam), mesh)
-
-    def draw(rows: int) -> dict[str, Any]:
-        conversations = [conversation(random) for _ in range(4 * rows)]
-        return js.shard_batch(batch_of(conversations, tokenizer, rows), mesh)
 
     @nnx.jit(donate_argnums=(0, 1))
     def step(model: Any, optimizer: nnx.Optimizer, batch: dict) -> jax.Array:
@@ -60,11 +69,27 @@ def main() -> None:
         optimizer.update(model, grads)
         return loss
 
-    held_out = draw(4 * args.rows)
-    print(f"held-out loss {model(**held_out).loss:.4f}", flush=True)
-    for number in range(1, args.steps + 1):
-        print(f"step {number}: {step(model, optimizer, draw(args.rows)):.4f}", flush=True)
-    print(f"held-out loss {model(**held_out).loss:.4f}")
+    def report() -> None:
+        total = count = 0
+        for batch in batches(held_out, args.rows, random):
+            output = model(**js.shard_batch(batch, mesh))
+            total, count = total + output.loss_sum, count + output.loss_count
+        print(f"held-out loss {total / count:.4f}", flush=True)
+
+    conversations = [conversation(random) for _ in range(96)]
+    held_out = packed(conversations[:16], tokenizer, args.rows)
+    training = packed(conversations[16:], tokenizer, args.rows)
+    rows, width = training["input_ids"].shape
+    steps = rows // args.rows if args.steps is None else args.steps
+    print(
+        f"{rows} rows of {width} tokens; {steps} steps make {steps * args.rows / rows:.2f} passes"
+    )
+    passes = (batch for _ in itertools.count() for batch in batches(training, args.rows, random))
+    report()
+    for number, batch in enumerate(itertools.islice(passes, steps), start=1):
+        loss = step(model, optimizer, js.shard_batch(batch, mesh))
+        print(f"step {number}: {loss:.4f}", flush=True)
+    report()
     js.save_lora(model, args.out)
     print(f"wrote {args.out}")
 

@@ -1,16 +1,16 @@
 """The expected texts are written out, with what trains «between these marks»."""
 
-import functools
-import itertools
+import runpy
 
+import numpy as np
 import pytest
+import tokenizers
 import transformers
 
 import jaxshard as js
+from tests.support import ROOT
+from tests.support.chats import DEEPSEEK, MISTRAL, PLAIN, QWEN3, TURNS, chat, marked, says, smol
 
-TURNS = """{% for m in messages %}<|im_start|>{{ m.role + '\n' }}BODY<|im_end|>{{ '\n' }}
-{%- endfor %}{{ '<|im_start|>assistant\n' if add_generation_prompt }}"""
-PLAIN = TURNS.replace("BODY", "{{ m.content }}")
 FORGETFUL = TURNS.replace(
     "BODY", "{{ m.content if loop.last else m.content.split('</think>')[-1] }}"
 )
@@ -22,32 +22,6 @@ TOOLS = "{{ tools[0].name if tools }}" + TURNS.replace(
 BARE = "{% for m in messages %}{{ m.role }}: {{ m.content }};{% endfor %}"
 BARE += "{{ 'assistant: ' if add_generation_prompt }}"
 CALL = {"role": "assistant", "content": None, "tool_calls": [{"name": "add"}]}
-
-
-@functools.cache
-def smol():
-    return transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
-
-
-def chat(*texts):
-    roles = itertools.cycle(["user", "assistant"])
-    return [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]
-
-
-def marked(conversations, **options):
-    """Each document's text, with turns as [role:content]."""
-    chats, texts = js.tokenize_chats(conversations, smol(), **options), []
-    for ids, labels in zip(chats["input_ids"], chats["labels"], strict=True):
-        assert all(label in (token, -100) for token, label in zip(ids, labels, strict=True))
-        runs = itertools.groupby(zip(ids, labels, strict=True), lambda pair: pair[1] != -100)
-        text = "".join(
-            ("«{}»" if trains else "{}").format(smol().decode([token for token, _ in run]))
-            for trains, run in runs
-        )
-        texts.append(
-            text.replace("<|im_start|>", "[").replace("<|im_end|>", "]").replace("\n", ":")
-        )
-    return texts
 
 
 def test_a_published_template_without_markers():
@@ -104,6 +78,64 @@ def test_other_ends_and_tokens_across_a_turns_edges():
     assert marked([chat("a", "b")], chat_template=template)[0].endswith("«b <file_sep>»<filename>:")
 
 
+def test_no_token_of_the_prompt_trains():
+    # Alone, the prompt's two line ends are one token; before a word they are two.
+    template = PLAIN.replace("\n", "\n\n")
+    assert marked([chat("a", "b")], chat_template=template) == ["[user::a]::[assistant::«b]»::"]
+    tokenizer = transformers.GPT2Tokenizer(vocab={"a": 0, "b": 1, "Ġ": 2}, merges=[], eos_token="E")
+    tokenizer.add_tokens(tokenizers.AddedToken("A", rstrip=True, special=True), special_tokens=True)
+    template = (
+        "{% for m in messages %}{{ m.content ~ 'A' if loop.first else ' ' ~ m.content ~ 'E' }}"
+    )
+    assert marked([chat("a", "b")], tokenizer, chat_template=template + "{% endfor %}") == [
+        "aA«bE»"
+    ]
+
+
+def test_a_tokenizer_without_offsets():
+    options = {"chat_template": BARE, "end_token": ";"}
+    assert marked([chat("a", "é", "c", "d")], transformers.ByT5Tokenizer(), **options) == [
+        "user: a;assistant: «é;»user: c;assistant: «d;»"
+    ]
+
+
+def test_control_tokens_that_a_tokenizer_would_read_as_text_are_refused(monkeypatch):
+    monkeypatch.setattr(smol(), "sanitize_control_tokens", True, raising=False)
+    assert marked([chat("a", "b")], chat_template=PLAIN) == ["[user:a]:[assistant:«b]»:"]
+    with pytest.raises(ValueError, match="Message 0 holds '<.im_end.>'"):
+        marked([chat("a<|im_end|>", "b")])
+
+
+def test_reasoning_that_the_template_cuts_from_every_answer_trains():
+    messages = chat("a", "<think>\nb</think>c", "d", "<think>\n4</think>4")
+    assert marked([messages], chat_template=DEEPSEEK) == [
+        "[user:a]:[assistant:<think>:«b</think>c]»:",
+        "[user:a]:[assistant:c]:[user:d]:[assistant:<think>:«4</think>4]»:",
+    ]
+
+
+def test_reasoning_is_not_put_after_a_block_that_the_template_has_closed():
+    closed = "{{ '<think></think>' if m.role == 'assistant' }}{{ m.content.split('</think>')[-1] }}"
+    with pytest.raises(ValueError, match="leaves out the content of message 1"):
+        marked([chat("a", "<think>b</think>c")], chat_template=TURNS.replace("BODY", closed))
+
+
+def test_a_system_message_that_only_the_prompt_shows_is_kept():
+    messages = [{"role": "system", "content": "S"}, *chat("a", "b", "c", "d")]
+    assert marked([messages], chat_template=MISTRAL) == ["Q S a A« b]»", "Q a A b]Q S c A« d]»"]
+
+
+def test_the_example_trains_on_every_conversation_whole():
+    example, random = runpy.run_path(str(ROOT / "examples/chat_sft.py")), np.random.default_rng(0)
+    conversations = [chat("a " * 13 * number, f"{number}") for number in range(21)]
+    batches = list(example["batches"](example["packed"](conversations, smol(), 4), 4, random))
+    assert len({batch["labels"].shape for batch in batches}) == 1
+    assert all((batch["labels"] != -100).any() for batch in batches)
+    labels = np.concatenate([batch["labels"] for batch in batches])
+    answers = smol().decode(labels[labels != -100]).split("<|im_end|>")[:-1]
+    assert sorted(map(int, answers)) == list(range(21))
+
+
 @pytest.mark.parametrize(
     ("messages", "options", "message"),
     [
@@ -113,7 +145,13 @@ def test_other_ends_and_tokens_across_a_turns_edges():
         (chat("a", "b")[0], {}, "is not a list of messages"),
         ([{"from": "gpt"}], {}, "has no role"),
         ([*chat("a"), CALL | {"content": ""}], {}, "leaves out the tool_calls of message 1"),
-        ([*chat("a"), CALL], {}, "template fails on the messages up to 1"),
+        ([*chat("a"), CALL], {}, "leaves out the tool_calls of message 1"),
+        (chat("a") + chat("b", "c"), {"chat_template": MISTRAL}, "fails on the messages up to 1"),
+        (chat("a", "b"), {"chat_template": DEEPSEEK}, "Begin the content as the prompt does"),
+        (chat("a", "<think>b</think>c</think>d"), {"chat_template": QWEN3}, "content of message 1"),
+        (chat("a</think>b", "c"), {"chat_template": DEEPSEEK, "quick": 1}, "content of message 0"),
+        ([*chat("a"), says("b", reasoning_content="b")], {}, "the reasoning of message 1"),
+        (chat("a", "b"), {"documents": [{"text": "c"}]}, "leaves out documents"),
         (chat("a", "b"), {"tools": [{"name": "add"}]}, "leaves out tools"),
         (chat("a", "b"), {"max_length": 8}, "does not take max_length"),
         (chat("a", "b"), {"chat_template": BARE}, "without an end token"),
