@@ -56,6 +56,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=2, help="of packed conversations, in each step")
     parser.add_argument("--out", default="out/sft", help="the adapter's folder")
     args = parser.parse_args()
+    js.enable_compilation_cache()
     mesh = args.mesh and js.parse_mesh(args.mesh)
     loading = {"mesh": mesh, "quantize": args.quantize, "scan_layers": True}
     model = js.from_pretrained(args.model, dtype="mixed", **loading)
@@ -63,7 +64,7 @@ def main() -> None:
     js.add_lora(model, rank=8, alpha=16, targets=["q_proj", "v_proj"], rngs=nnx.Rngs(0))
     optimizer = js.place(nnx.Optimizer(model, optax.adamw(2e-3), wrt=nnx.LoRAParam), mesh)
 
-    @nnx.jit(donate_argnums=(0, 1))
+    @js.jit
     def step(model: Any, optimizer: nnx.Optimizer, batch: dict) -> jax.Array:
         loss, grads = js.value_and_grad(model, batch, wrt=nnx.LoRAParam)
         optimizer.update(model, grads)
@@ -88,7 +89,8 @@ def main() -> None:
     report()
     for number, batch in enumerate(itertools.islice(passes, steps), start=1):
         loss = step(model, optimizer, js.shard_batch(batch, mesh))
-        print(f"step {number}: {loss:.4f}", flush=True)
+        if number % 5 == 0:  # reading a loss waits for the device
+            print(f"step {number}: {loss:.4f}", flush=True)
     report()
     js.save_lora(model, args.out)
     print(f"wrote {args.out}")
