@@ -5,12 +5,13 @@ import errno
 import secrets
 import threading
 import time
-import warnings
 import weakref
 from pathlib import Path
 from typing import Any, Protocol
 
 import filelock
+
+from jaxshard.formats import stores
 
 _NAME = ".jaxshard-writer"
 _GRACE_SECONDS = 1.0  # a reader holds the lock for an instant, to set a damaged step aside
@@ -32,7 +33,17 @@ def busy(location: Any) -> FileExistsError:
     )
 
 
-class FolderLock:
+def lock_folder(folder: Path, wait: bool) -> Lock:
+    """The system's lock or, on a file system that has none, a lease."""
+    try:
+        return _FolderLock(folder, wait)
+    except OSError as error:
+        if error.errno not in (errno.ENOLCK, errno.EOPNOTSUPP):
+            raise
+    return Lease(stores.open_store(folder), str(folder), wait)
+
+
+class _FolderLock:
     """The system's lock on a file, which ends with the process."""
 
     def __init__(self, folder: Path, wait: bool) -> None:
@@ -41,13 +52,6 @@ class FolderLock:
             self._lock.acquire(timeout=_GRACE_SECONDS * wait)
         except filelock.Timeout:
             raise busy(folder) from None
-        except OSError as error:
-            if error.errno not in (errno.ENOLCK, errno.EOPNOTSUPP):
-                raise
-            warnings.warn(
-                f"{folder} lies on a file system without locks, so nothing keeps a second run out.",
-                stacklevel=2,
-            )
 
     def confirm(self) -> None:
         """It cannot be lost."""
@@ -57,7 +61,7 @@ class FolderLock:
 
 
 class Lease:
-    """An object in a bucket, which its holder keeps rewriting. One that lies still is free."""
+    """A small object or file, which its holder keeps rewriting. One that lies still is free."""
 
     def __init__(self, store: Any, location: str, wait: bool) -> None:
         self._store, self._location = store, location
@@ -82,14 +86,19 @@ class Lease:
     def _rewrite(self, seen: Any, keep: bool = True) -> bool:
         value = f"{self._token} {time.time_ns()}" if keep else None
         stamp = self._store.write(_NAME, value, if_equal=seen.stamp.generation).result()
-        return bool(stamp.generation)  # which is empty if someone else came first
+        # With no generation, another write came first. That may be this very one, if its answer
+        # was lost and the client sent it again.
+        return bool(stamp.generation) or self._is_ours(self._read())
+
+    def _is_ours(self, seen: Any) -> bool:
+        return seen.value.startswith(self._token.encode())
 
     def _renew(self, keep: bool) -> bool:
         with self._turn:
             if self._released:
                 return False
             seen, self._released = self._read(), not keep
-            return seen.value.startswith(self._token.encode()) and self._rewrite(seen, keep)
+            return self._is_ours(seen) and self._rewrite(seen, keep)
 
     def confirm(self) -> None:
         """Raises if this process stood still for so long that another took over."""

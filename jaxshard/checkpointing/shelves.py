@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from jaxshard.checkpointing.locks import FolderLock, Lease, Lock
+from jaxshard.checkpointing.locks import Lease, Lock, lock_folder
 from jaxshard.formats import manifests, stores
 from jaxshard.paths import as_url, local_path
 
@@ -103,7 +103,7 @@ class _Folder(Shelf):
 
     def lock(self, wait: bool) -> Lock:
         self.location.mkdir(parents=True, exist_ok=True)
-        return FolderLock(self.location, wait)
+        return lock_folder(self.location, wait)
 
     def begin(self, step: int) -> None:
         self._path(step, False).mkdir()

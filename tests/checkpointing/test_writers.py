@@ -89,13 +89,28 @@ def test_of_two_fresh_runs_the_slower_is_refused(tmp_path):
             slower.save(10, Tables())
 
 
-def test_a_file_system_without_locks_still_serves(tmp_path, monkeypatch):
+@pytest.mark.parametrize("place", ["gs"], indirect=True)
+def test_a_write_that_succeeds_and_is_retried_is_no_other_writer(place, servers, monkeypatch):
+    monkeypatch.setattr(servers, "loses_answers", True)
+    with js.Checkpoints(saved_steps(place, 1, 2, keep=1)) as checkpoints:
+        assert checkpoints.restore(model := Tables())[0] == 2 and holds(model, 2)
+        checkpoints.save(3, model)
+        with pytest.raises(FileExistsError, match="Another run is writing"):
+            saved_steps(place, 4)
+        assert checkpoints.steps == [2, 3]
+
+
+@pytest.mark.parametrize("place", ["folder"], indirect=True)
+def test_a_file_system_without_locks_keeps_a_second_run_out_too(place, monkeypatch):
     def refuse(*_, **__):
         raise OSError(errno.ENOLCK, "No locks available")
 
     monkeypatch.setattr(locks.filelock.FileLock, "acquire", refuse)
-    with pytest.warns(UserWarning, match="without locks"):
-        assert js.Checkpoints(saved_steps(tmp_path, 1)).steps == [1]
+    with js.Checkpoints(place) as first:
+        first.save(1, Tables(1))
+        with pytest.raises(FileExistsError, match="Another run is writing"):
+            saved_steps(place, 2)
+    assert js.Checkpoints(saved_steps(place, 2)).steps == [1, 2]
 
 
 class Death(BaseException):
