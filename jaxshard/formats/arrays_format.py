@@ -5,6 +5,7 @@ reach S3. Its reader opens what is written here.
 """
 
 import functools
+import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -80,15 +81,13 @@ def write(store: Any, shares: Iterable[Share], process: int, buffer_bytes: int) 
     for name, tensor, regions in shares:
         for region in regions:
             values = tensor.read() if region == tensor.whole else tensor.read_region(region)
-            has_origin = not any(part.start for part in region)
+            place = (tree / f"{name}/").with_transaction(batch)
             array = tensorstore.open(
-                _spec(tensor, values.shape),
-                kvstore=tree / f"{name}/",
-                transaction=batch,
-                create=has_origin,
-                open=True,
-                assume_metadata=not has_origin,
+                _spec(tensor, values.shape), kvstore=place, open=True, assume_metadata=True
             ).result()
+            if not any(part.start for part in region):
+                # Not by `create=True`: if a commit succeeds and is retried, that finds it taken.
+                place["zarr.json"] = json.dumps(array.spec().to_json()["metadata"])
             array[region].write(values, can_reference_source_data_indefinitely=True).result()
             if (buffered := buffered + values.nbytes) > buffer_bytes:
                 batch.commit_sync()

@@ -25,7 +25,7 @@ class Gcs(http.server.BaseHTTPRequestHandler):
                 status = self.server.refusal
             elif "/b/bucket" in bucket:
                 name = urllib.parse.unquote(name) or query.get("name")
-                if self.server.loses_answers and self.command != "GET":
+                if self.command != "GET" and self.server.loses_answer(name):
                     self.of_object(name, query, data)
                 status, body, headers = (
                     self.of_object(name, query, data) if name else self.listing(query)
@@ -82,7 +82,7 @@ def serving():
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Gcs) as gcs:
         gcs.objects, gcs.generations, gcs.turn = {}, itertools.count(1), threading.Lock()
         gcs.refusal = None  # a status for the arrays' files
-        gcs.loses_answers = False  # so each write is done twice, and the retry is answered
+        gcs.loses_answer = lambda name: False  # if so, a write's retry is answered instead
         threading.Thread(target=gcs.serve_forever, args=(0.01,), daemon=True).start()
         s3.start()
         endpoint = f"http://127.0.0.1:{s3.get_host_and_port()[1]}"
