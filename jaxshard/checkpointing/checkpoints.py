@@ -6,27 +6,32 @@ import functools
 import logging
 import operator
 import os
+import secrets
 import warnings
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import jax
 
 from jaxshard.checkpointing import extras, settings
-from jaxshard.checkpointing.fitting import fitted
+from jaxshard.checkpointing.fitting import fitted, unrounded
+from jaxshard.checkpointing.history import History
 from jaxshard.checkpointing.locks import Lock
 from jaxshard.checkpointing.shelves import shelf_at
 from jaxshard.checkpointing.state import State
-from jaxshard.checkpointing.steps import StoredStep, damage_in, write_step
+from jaxshard.checkpointing.steps import FROZEN_WEIGHTS, StoredStep, damage_in
+from jaxshard.checkpointing.writing import Snapshot, write_step
 from jaxshard.errors import DamagedError, printable_errors
-from jaxshard.formats import manifests, stores
-from jaxshard.formats.arrays_format import Share
+from jaxshard.formats import stores
 from jaxshard.parallel.processes import Team
 from jaxshard.text import printable, some
 
 
 class Checkpoints:
     """A folder with a checkpoint for each of the latest `keep` steps, or for all if it is None.
+
+    This object is one run, or goes on with the run that it restores, and prunes only that run's
+    steps. A step with NaNs or infinities never takes the place of one without.
 
     The folder may be a `gs://` or `s3://` URL. From its first save until `close`, or the end of
     the `with` block, this is the folder's only writer. With several processes, all make every
@@ -42,6 +47,8 @@ class Checkpoints:
         self._pending: concurrent.futures.Future | None = None
         self._newest_seen: int | None = None  # in the folder, when we last looked
         self._found_damaged: set[int] = set()
+        self._runs: set[str | None] = set()  # whose steps this has saved or restored
+        self._history = History(self._shelf)  # good while this holds the lock
 
     def __enter__(self) -> Self:
         return self
@@ -88,13 +95,16 @@ class Checkpoints:
         """
         self.wait()
         step, state, team = operator.index(step), State.of(model, optimizer), Team()
-        manifest = manifests.encoded(
-            tensors=state.descriptions(), settings=settings.of(state), extra=extras.encoded(extra)
-        )
-        team.first(functools.partial(self._make_way, step))
-        shares = state.shares()
+        manifest = {
+            "tensors": state.descriptions(),
+            "settings": settings.of(state),
+            "extra": extras.encoded(extra),
+        }
+        manifest["run"], earlier = team.first(functools.partial(self._make_way, step))
+        frozen = [entry.name for entry in state.entries if entry.is_frozen]
+        snapshot = Snapshot(step, manifest, state.shares(), frozen, earlier)
         worker = concurrent.futures.ThreadPoolExecutor(1, "jaxshard-checkpoint")
-        self._pending = worker.submit(self._write, team, step, shares, manifest)
+        self._pending = worker.submit(self._write, team, snapshot)
         worker.shutdown(wait=False)
 
     @printable_errors()
@@ -113,51 +123,66 @@ class Checkpoints:
 
         Args:
             model: An NNX object, or a dict with some or all of those saved. So is `optimizer`.
-            step: By default the newest that is whole. Damaged ones are set aside, with a warning.
+            step: By default the newest that is whole and has not diverged. Passing over another
+                gives a warning, and damaged ones are set aside.
             allow_changes: The settings, such as "max_position_embeddings", that are meant to
-                differ from the saved ones; or True for all.
+                differ from the saved ones; or True for all. "param_dtype" allows rounding to
+                narrower types. "base", which True does not include, lets the model keep its own
+                frozen weights where the stored ones are damaged.
         """
         self.wait()
-        team, damage = Team(), dict[int, str]()
+        team, state, allowed = Team(), State.of(model, optimizer), _as_names(allow_changes)
+        damage, diverged = dict[int, str](), dict[int, str]()
         while True:
             listed, broken = team.first(lambda: self._shelf.survey()[:2])
             # A step that the writer pruned while we read it only looked damaged.
             damage = {n: cause for n, cause in damage.items() if n in listed + broken}
-            left = [n for n in listed + broken if n not in damage and step in (None, n)]
+            left = [n for n in listed + broken if n not in damage | diverged and step in (None, n)]
             if not left:
-                raise self._nothing_to_restore(step, listed, damage)
+                raise self._nothing_to_restore(step, listed, diverged | damage)
+            if step is None and (cause := self._divergence(team, max(left), state)):
+                diverged[max(left)] = cause
+                continue
             try:
-                extra = self._restore(team, max(left), State.of(model, optimizer), allow_changes)
+                extra = self._restore(team, max(left), state, allowed)
                 break
             except DamagedError as error:
                 damage[max(left)] = str(error)
         self._newest_seen = max(listed)
+        notes = list((diverged | damage).values())
         if damage:
             self._found_damaged |= damage.keys()
-            fate = team.first(functools.partial(self._try_setting_aside, damage))
-            warnings.warn(
-                printable(
-                    f"RESTORED THE EARLIER STEP {max(left)}, the newest of {sorted(left)}. "
-                    f"{' '.join(damage.values())} {fate}"
-                ),
-                stacklevel=3,
-            )
+            notes.append(team.first(functools.partial(self._try_setting_aside, damage)))
+        if notes:
+            news = f"RESTORED THE EARLIER STEP {max(left)}, the newest of {sorted(left)}."
+            warnings.warn(printable(" ".join([news, *notes])), stacklevel=3)
         return max(left), extra
 
-    def _restore(self, team: Team, step: int, state: State, allow_changes: Any) -> Any:
-        extra = []
+    def _divergence(self, team: Team, step: int, state: State) -> str | None:
+        names = team.first(lambda: History(self._shelf).diverged(step))
+        trained = {entry.name for entry in state.entries if entry.is_trained}
+        return _not_finite(step, [name for name in names if name in trained])
+
+    def _restore(
+        self, team: Team, step: int, state: State, allowed: Literal[True] | list[str]
+    ) -> Any:
+        opened = []
 
         def fill() -> None:
             stored = StoredStep.open(self._shelf, step)
             tensors = fitted(state, stored)
             saved = stored.manifest.get("settings", {})
-            settings.check(saved, settings.of(state), allow_changes, stored.name)
-            extra.append(extras.decoded(stored.manifest["extra"], stored.name))
-            state.fill(tensors)
+            settings.check(saved, settings.of(state), allowed, stored.name)
+            if allowed is not True and "param_dtype" not in allowed:
+                tensors = unrounded(state, tensors, stored)
+            opened.append((stored.run, extras.decoded(stored.manifest["extra"], stored.name)))
+            state.fill(tensors, stored.bases if allowed is not True and "base" in allowed else ())
 
         with state.undone_on_failure():
             team.each(fill)
-        return extra[0]
+        run, extra = opened[0]
+        self._runs.add(run)
+        return extra
 
     def _nothing_to_restore(
         self, step: int | None, listed: list[int], damage: dict[int, str]
@@ -171,6 +196,11 @@ class Checkpoints:
         cure = "No earlier step exists. Copy a whole one here, or start anew in another folder."
         if earlier:
             cure = f"The earlier steps are {earlier}. Leave out step= for the newest whole one."
+        if any(FROZEN_WEIGHTS in cause for cause in damage.values()):
+            cure += (
+                " If the model has those frozen weights already, as when it is loaded from the "
+                "same source, pass allow_changes=['base'] to restore the rest."
+            )
         return DamagedError(f"{' '.join(damage.values())} {cure}")
 
     def _try_setting_aside(self, steps: Iterable[int]) -> str:
@@ -186,26 +216,37 @@ class Checkpoints:
         except (OSError, ValueError):
             return "What is damaged stays where it is, until a save sets it aside."
 
-    def _make_way(self, step: int) -> None:
-        """Takes the folder, and sets aside what is damaged and in the way."""
+    def _make_way(self, step: int) -> tuple[str | None, int | None]:
+        """Takes the folder, and sets aside what is damaged or diverged and in the way.
+
+        Returns the new step's run, and the step whose bases it may share.
+        """
         had_lock = self._lock is not None
         with stores.writing(self.folder):
             self._lock = self._lock or self._shelf.lock(wait=True)
             self._lock.confirm()
+        if not had_lock:
+            self._history = History(self._shelf)
         try:
-            damage = self._check_way(step, had_lock)
+            in_the_way = self._check_way(step, had_lock)
+            newest = self._history.newest(sorted({*self._shelf.survey()[0]} - {*in_the_way}))
         except BaseException:
             if not had_lock:
                 self.close()
             raise
         with stores.writing(self.folder):
-            self._shelf.discard_unfinished()
-            for number, cause in damage.items():
-                name = self._shelf.set_aside(number)
+            self._discard_unused()
+            for number, (why, cause) in in_the_way.items():
+                name = self._shelf.set_aside(number, why)
                 warnings.warn(printable(f"{cause} It now lies in {name!r}."), stacklevel=5)
         self._found_damaged.clear()
+        self._history.forget(step)
+        run = newest.run if newest and newest.run in self._runs else secrets.token_hex(8)
+        self._runs.add(run)
+        return run, self._history.newest_with_a_base()
 
-    def _check_way(self, step: int, had_lock: bool) -> dict[int, str]:
+    def _check_way(self, step: int, had_lock: bool) -> dict[int, tuple[str, str]]:
+        """The steps to set aside, each with its fault in a word and in a sentence."""
         listed, broken, others = self._shelf.survey()
         for number, names in others.items():
             raise FileExistsError(
@@ -221,23 +262,28 @@ class Checkpoints:
                 f"Another run has saved step {listed[-1]} in {self.folder} since this one was "
                 "there. Restore that step, or use another folder."
             )
-        damage = {}
+        faults = {}
         for number in sorted(listed + broken, reverse=True):
             is_suspect = number >= step or number in broken or number in self._found_damaged
             if step >= 0 and is_suspect and (cause := damage_in(self._shelf, number)):
-                damage[number] = cause
+                faults[number] = "damaged", cause
             elif number >= step:
-                break
-        if step <= max([-1, *(number for number in listed if number not in damage)]):
+                record = self._history.record(number)
+                is_ours = record is not None and record.run in self._runs
+                if not (is_ours and (cause := _not_finite(number, self._history.diverged(number)))):
+                    break
+                faults[number] = "diverged", cause
+        if step <= max([-1, *(number for number in listed if number not in faults)]):
             raise ValueError(
                 f"Cannot save step {step}: steps count up from 0, and {self.folder} holds "
                 f"{listed}. Save a later step, or use another folder."
             )
-        return damage
+        return faults
 
-    def _write(self, team: Team, step: int, shares: list[Share], manifest: bytes) -> None:
+    def _write(self, team: Team, snapshot: Snapshot) -> None:
+        step = snapshot.step
         try:
-            write_step(team, self._shelf, self._lock, step, shares, manifest)
+            write_step(team, self._shelf, self._lock, snapshot)
             team.first(functools.partial(self._publish, step))
         except Exception as error:
             # A program may end without the call that would raise this.
@@ -245,10 +291,10 @@ class Checkpoints:
             if jax.process_index() == 0 and self._lock is not None:
                 with contextlib.suppress(OSError, ValueError):
                     self._lock.confirm()
-                    self._shelf.discard_unfinished()
+                    self._discard_unused()
             raise
         finally:
-            shares.clear()  # an error's traceback would keep the host copy
+            snapshot.shares.clear()  # an error's traceback would keep the host copy
 
     def _publish(self, step: int) -> None:
         assert self._lock is not None
@@ -256,6 +302,27 @@ class Checkpoints:
             self._lock.confirm()
             self._shelf.finish(step)
             self._newest_seen = step
-            for old in self._shelf.survey()[0][: -self.keep] if self.keep else ():
+            for old in self._history.superseded(step, self.keep) if self.keep else ():
                 self._shelf.withdraw(old)
+                self._history.forget(old)
+            self._discard_unused()
+
+    def _discard_unused(self) -> None:
+        """Deletes unfinished and withdrawn steps, and then the bases that no step uses."""
+        assert self._lock is not None
+        self._shelf.discard_unfinished()
+        if unused := self._history.unused_bases():
+            self._lock.confirm()  # a successor's new base is unused too, until its step appears
+            for base in unused:
+                self._shelf.withdraw(base)
             self._shelf.discard_unfinished()
+
+
+def _as_names(allow_changes: bool | str | Iterable[str]) -> Literal[True] | list[str]:
+    if isinstance(allow_changes, str):
+        return [allow_changes]
+    return True if allow_changes is True else list(allow_changes or ())
+
+
+def _not_finite(step: int, names: list[str]) -> str | None:
+    return f"Step {step} has NaNs or infinities in {some(names, 2)}." if names else None

@@ -1,11 +1,14 @@
 """Matching a step's tensors with the state that is to take them, before anything changes."""
 
+import dataclasses
+import functools
+
 import numpy as np
 
 from jaxshard.checkpointing.migration import Migration
 from jaxshard.checkpointing.state import State
 from jaxshard.checkpointing.steps import StoredStep
-from jaxshard.formats.tensors import Tensor
+from jaxshard.formats.tensors import Region, Tensor
 from jaxshard.layers.quantised import method_of
 from jaxshard.text import misfit, some
 
@@ -42,6 +45,32 @@ def fitted(state: State, step: StoredStep) -> dict[str, Tensor]:
                 f"{entry.stored.stored_shape}. Build the model with the same config."
             )
     return tensors
+
+
+def unrounded(state: State, tensors: dict[str, Tensor], step: StoredStep) -> dict[str, Tensor]:
+    """The same tensors, but reading a value that the state's type cannot hold exactly raises."""
+
+    def read_region(name: str, dtype: np.dtype, region: Region) -> np.ndarray:
+        stored = np.asarray(tensors[name].read_region(region), tensors[name].dtype)
+        with np.errstate(over="ignore", invalid="ignore"):
+            cast = stored.astype(dtype)
+            lost = (cast.astype(stored.dtype) != stored) & (stored == stored)  # NaN stays NaN
+        if lost.any():
+            raise ValueError(
+                f"Restoring {step.name} would round {name!r} from {stored.dtype} to {dtype}. "
+                f"Build it in the type that it had, as with param_dtype='{stored.dtype}', or pass "
+                "allow_changes=['param_dtype'] to round it."
+            )
+        return cast
+
+    return tensors | {
+        entry.name: dataclasses.replace(
+            tensor, dtype=dtype, read_region=functools.partial(read_region, entry.name, dtype)
+        )
+        for entry in state.entries
+        if (tensor := tensors.get(entry.name))
+        and not np.can_cast(tensor.dtype, dtype := entry.array.dtype)
+    }
 
 
 def _check_quantised_alike(state: State, step: StoredStep, what: str) -> None:

@@ -36,7 +36,7 @@ class Migration:
             held = self.stored.get(name)
             fits = held is not None and held.shape == shape and self.was.get(name) == entry.bound_to
             if not fits and entry.parameter is not None and (read := self._reader(entry)):
-                self.tensors[name] = _computed(shape, entry.array.dtype, read)
+                self.tensors[name] = _computed(shape, (held or entry.array).dtype, read)
                 self.bounds[name] = entry.bound_to
         self._swap_muon_s_branches(ours, what)
         for name in [name for name in self.stored if ".lora_A." in name and name not in ours]:

@@ -7,8 +7,8 @@ import inspect
 import json
 import re
 import types
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, Literal
 
 import numpy as np
 from flax import nnx
@@ -49,15 +49,14 @@ def of(state: State) -> dict[str, dict[str, Any]]:
     return json.loads(json.dumps(found, default=str))
 
 
-def check(saved: Any, now: Any, allowed: bool | str | Iterable[str], where: str) -> None:
+def check(saved: Any, now: Any, allowed: Literal[True] | Collection[str], where: str) -> None:
     """A setting that one side lacks is passed over: libraries gain and lose some in time."""
     if allowed is True:
         return
-    names = [allowed] if isinstance(allowed, str) else list(allowed or ())
     changes: dict[str, str] = {}
     for prefix, settings in now.items():
         for name, before, after in _differences(saved.get(prefix, {}), settings):
-            if not any(f".{each}." in f".{name}." or each == f"{prefix}.{name}" for each in names):
+            if not any(f".{one}." in f".{name}." or one == f"{prefix}.{name}" for one in allowed):
                 change = f"{prefix}.{name} was {before!r} and is {after!r}"
                 changes.setdefault(name.rpartition(".")[2], change)
     if changes:

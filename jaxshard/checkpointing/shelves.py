@@ -3,6 +3,8 @@
 import abc
 import itertools
 import os
+import re
+import secrets
 import shutil
 import sys
 from collections.abc import Iterable
@@ -18,7 +20,10 @@ _OF_A_STEP = {"state", "about", "_CHECKPOINT_METADATA", "commit_success.txt", ".
 
 
 class Shelf(abc.ABC):
-    """Any process may look. The one that holds the lock may change things."""
+    """Any process may look. The one that holds the lock may change things.
+
+    A base of frozen weights comes and goes as a step does, with a name in place of a number.
+    """
 
     location: Any
 
@@ -27,20 +32,20 @@ class Shelf(abc.ABC):
         """The names in each folder that is finished, with `MANIFEST` if it is there."""
 
     @abc.abstractmethod
-    def store(self, step: int, finished: bool = True) -> Any: ...
+    def store(self, step: int | str, finished: bool = True) -> Any: ...
 
     @abc.abstractmethod
     def lock(self, wait: bool) -> Lock:
         """Raises FileExistsError if another run is writing."""
 
     @abc.abstractmethod
-    def begin(self, step: int) -> None: ...
+    def begin(self, step: int | str) -> None: ...
 
     @abc.abstractmethod
-    def finish(self, step: int) -> None: ...
+    def finish(self, step: int | str) -> None: ...
 
     @abc.abstractmethod
-    def withdraw(self, step: int) -> None:
+    def withdraw(self, step: int | str) -> None:
         """Makes a step unfinished again."""
 
     @abc.abstractmethod
@@ -59,8 +64,8 @@ class Shelf(abc.ABC):
         )
         return listed, broken, {step: names for step, names in others.items() if names}
 
-    def set_aside(self, step: int) -> str:
-        names = (f"{step}.damaged" + f"-{number}" * bool(number) for number in itertools.count())
+    def set_aside(self, step: int, why: str = "damaged") -> str:
+        names = (f"{step}.{why}" + f"-{number}" * bool(number) for number in itertools.count())
         taken = self.contents()
         name = next(name for name in names if name not in taken)
         self.rename(step, name)
@@ -76,6 +81,14 @@ def shelf_at(location: str | os.PathLike) -> Shelf:
     return _Bucket(url.rstrip("/"))
 
 
+def new_base_name() -> str:
+    return f"base-{secrets.token_hex(8)}"
+
+
+def is_base(name: str) -> bool:
+    return re.fullmatch("base-[0-9a-f]{16}", name) is not None
+
+
 def _is_number(name: str) -> bool:
     return name.isdecimal() and name == str(int(name))
 
@@ -86,29 +99,30 @@ class _Folder(Shelf):
     def __init__(self, location: Path) -> None:
         self.location = location
 
-    def _path(self, step: int, finished: bool) -> Path:
+    def _path(self, step: int | str, finished: bool) -> Path:
         return self.location / f"{'' if finished else self._UNFINISHED}{step}"
 
     def contents(self) -> dict[str, set[str]]:
         found = {}
         for folder in _entries(self.location):
             names = {path.name for path in _entries(folder)} if _is_number(folder.name) else set()
-            names |= {MANIFEST} if names and (folder / MANIFEST).exists() else set()
+            exists = Path.exists if names else os.path.exists  # others may be closed to us
+            names |= {MANIFEST} if exists(folder / MANIFEST) else set()
             if folder.is_dir():  # asked last, as the writer may have withdrawn it meanwhile
                 found[folder.name] = names
         return found
 
-    def store(self, step: int, finished: bool = True) -> Any:
+    def store(self, step: int | str, finished: bool = True) -> Any:
         return stores.open_store(self.location) / f"{self._path(step, finished).name}/"
 
     def lock(self, wait: bool) -> Lock:
         self.location.mkdir(parents=True, exist_ok=True)
         return lock_folder(self.location, wait)
 
-    def begin(self, step: int) -> None:
+    def begin(self, step: int | str) -> None:
         self._path(step, False).mkdir()
 
-    def finish(self, step: int) -> None:
+    def finish(self, step: int | str) -> None:
         self._path(step, False).rename(self._path(step, True))
         if sys.platform != "win32":  # so that no power cut keeps the pruning and loses this
             folder = os.open(self.location, os.O_RDONLY)
@@ -117,7 +131,7 @@ class _Folder(Shelf):
             finally:
                 os.close(folder)
 
-    def withdraw(self, step: int) -> None:
+    def withdraw(self, step: int | str) -> None:
         self._path(step, True).rename(self._path(step, False))
 
     def discard_unfinished(self) -> None:
@@ -175,24 +189,24 @@ class _Bucket(Shelf):
             if self._MARKER not in keys
         }
 
-    def store(self, step: int, finished: bool = True) -> Any:
+    def store(self, step: int | str, finished: bool = True) -> Any:
         return self._root / f"{step}/"
 
     def lock(self, wait: bool) -> Lock:
         return Lease(self._root, self.location, wait)
 
-    def begin(self, step: int) -> None:
+    def begin(self, step: int | str) -> None:
         self.store(step)[self._MARKER] = b"jaxshard"
 
     withdraw = begin
 
-    def finish(self, step: int) -> None:
+    def finish(self, step: int | str) -> None:
         del self.store(step)[self._MARKER]
 
     def discard_unfinished(self) -> None:
         for folder, keys in self._keys().items():
-            if _is_number(folder) and self._MARKER in keys:
-                store = self.store(int(folder))
+            if (_is_number(folder) or is_base(folder)) and self._MARKER in keys:
+                store = self.store(folder)
                 _await(store.write(key, None) for key in keys if key != self._MARKER)
                 del store[self._MARKER]
 

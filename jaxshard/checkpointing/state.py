@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, Self
 
 import jax
@@ -15,6 +15,7 @@ from flax import nnx
 from jax.sharding import NamedSharding
 
 from jaxshard.description import Description, described, name_of
+from jaxshard.errors import DamagedError
 from jaxshard.formats.arrays_format import Share
 from jaxshard.formats.tensors import Region, Tensor
 from jaxshard.layers.dropout import DropoutState
@@ -24,6 +25,7 @@ from jaxshard.trees import dotted, is_traced, is_variable
 from jaxshard.weights.parameters import StoredParameter, bounds_of
 
 _SMALL = 2**16  # entries; one process writes such a tensor whole
+_CHANGED_BY_CALLS = (DropoutState, nnx.RngState, nnx.BatchStat)
 
 
 @dataclasses.dataclass
@@ -34,12 +36,23 @@ class Entry:
     path: tuple[Any, ...]
     stored: StoredParameter  # whose variable holds a random key's data
     key_impl: Any
-    may_be_absent: bool  # from a checkpoint, in which case it keeps its value
+    kind: type[nnx.Variable]
     parameter: nnx.Variable | None = None  # if this is an optimizer's state for one
+    is_frozen: bool = False  # by the look of it; it may change all the same
 
     @property
     def name(self) -> str:
         return self.stored.name
+
+    @property
+    def may_be_absent(self) -> bool:
+        """From a checkpoint, in which case it keeps its value."""
+        return issubclass(self.kind, DropoutState | Original)
+
+    @property
+    def is_trained(self) -> bool:
+        """Whether it is a parameter, or an optimizer's state for one."""
+        return issubclass(self.kind, nnx.Param) or self.parameter is not None
 
     @property
     def bound_to(self) -> list[list[int]] | None:
@@ -119,15 +132,14 @@ class State:
         models = _by_prefix(model, "model")
         optimizers = {} if optimizer is None else _by_prefix(optimizer, "optimizer")
         variables = {prefix: dict(_variables(each, prefix)) for prefix, each in models.items()}
-        entries = [
-            _entry(models[prefix], path, each, f"{prefix}.{_name(path, each)}", described(each))
-            for prefix in models
-            for path, each in variables[prefix].items()
-        ]
+        of_optimizers: list[Entry] = []
         for prefix, each in optimizers.items():
             namesake = prefix.replace("optimizer", "model", 1)
             likeliest_first = sorted(variables, key=lambda name: (name != namesake, name))
-            entries += _optimizer_entries(each, prefix, [variables[n] for n in likeliest_first])
+            of_optimizers += _optimizer_entries(
+                each, prefix, [variables[name] for name in likeliest_first]
+            )
+        entries = [*_model_entries(models, variables, of_optimizers), *of_optimizers]
         entries = [entry for entry in entries if entry.array.size]
         if len({entry.name for entry in entries}) < len(entries):
             raise ValueError(
@@ -143,14 +155,19 @@ class State:
             for entry in self.entries
         }
 
-    def shares(self) -> list[Share]:
+    def shares(self) -> dict[str, Share]:
         """The devices need room for a copy of one array, and not of the whole state."""
-        return [entry.share() for entry in self.entries]
+        return {entry.name: entry.share() for entry in self.entries}
 
-    def fill(self, tensors: Mapping[str, Tensor]) -> None:
-        """Replaces one array at a time. The old ones wait on the host, in case of a failure."""
+    def fill(self, tensors: Mapping[str, Tensor], optional: Collection[str]) -> None:
+        """Replaces one array at a time. The old ones wait on the host, in case of a failure.
+
+        An `optional` one keeps its value if its tensor is damaged.
+        """
         for entry in self.entries:
-            if entry.name in tensors:
+            if entry.name not in tensors:
+                continue
+            with contextlib.suppress(*[DamagedError] * (entry.name in optional)):
                 array = entry.read(tensors[entry.name])
                 self._replaced.append((entry, entry.backup()))
                 entry.replace(array)
@@ -179,6 +196,20 @@ def _by_prefix(given: Any, kind: str) -> dict[str, Any]:
         if not isinstance(name, str) or not re.fullmatch(r"[\w -]+", name):
             raise ValueError(f"{name!r} cannot name a {kind}. Use letters, digits, _ and -.")
     return {f"{kind}s.{name}": each for name, each in given.items()}
+
+
+def _model_entries(
+    models: dict[str, Any], variables: dict[str, dict], of_optimizers: list[Entry]
+) -> Iterator[Entry]:
+    """Adapters train, and so does what has optimizer state. Beside those, the rest looks frozen."""
+    held = [each for of_model in variables.values() for each in of_model.values()]
+    trained = {id(entry.parameter) for entry in of_optimizers if entry.parameter is not None}
+    trained |= {id(each) for each in held if isinstance(each, nnx.LoRAParam)}
+    for prefix, model in models.items():
+        for path, each in variables[prefix].items():
+            entry = _entry(model, path, each, f"{prefix}.{_name(path, each)}", described(each))
+            changes = not trained or id(each) in trained or isinstance(each, _CHANGED_BY_CALLS)
+            yield dataclasses.replace(entry, is_frozen=not changes)
 
 
 def _optimizer_entries(optimizer: Any, prefix: str, models: list[dict]) -> Iterator[Entry]:
@@ -226,7 +257,10 @@ def _variables(tree: Any, name: str) -> Iterator[tuple[tuple[Any, ...], nnx.Vari
 def _entry(
     owner: Any, path: Any, variable: nnx.Variable, name: str, about: Description | None = None
 ) -> Entry:
-    array = jnp.asarray(variable.get_value())
+    array = jnp.asarray(value := variable.get_value())
+    is_numpy_s = isinstance(value, np.ndarray | np.generic)
+    if is_numpy_s and value.dtype.kind in "iu" and not np.array_equal(value, np.asarray(array)):
+        raise ValueError(f"{name!r} holds numbers beyond JAX's {array.dtype}. Save them in extra.")
     data = jax.random.key_data(array) if _is_key(array) else array
     about = about or Description(array.shape)
     shape = about.shape + data.shape[array.ndim :]
@@ -234,7 +268,7 @@ def _entry(
     about = Description(shape, transposed=about.transposed, parts=about.parts, groups=about.groups)
     stored = StoredParameter(name, nnx.Variable(data, description=about))
     key_impl = jax.random.key_impl(array) if _is_key(array) else None
-    return Entry(owner, path, stored, key_impl, isinstance(variable, DropoutState | Original))
+    return Entry(owner, path, stored, key_impl, type(variable))
 
 
 def _is_key(array: Any) -> bool:

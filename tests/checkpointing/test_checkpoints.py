@@ -15,7 +15,7 @@ import jaxshard as js
 from jaxshard.checkpointing import extras
 from tests.support import DROPOUT, ROOT, assert_close, shard_shapes, text_batch, tiny
 
-FIXTURES = [ROOT / f"tests/fixtures/checkpoints-v{version}" for version in (1, 2)]
+FIXTURES = [ROOT / f"tests/fixtures/checkpoints-v{version}" for version in (1, 2, 3)]
 CONFIG = DROPOUT | {"n_layer": 3}
 
 
@@ -144,22 +144,33 @@ def test_each_format_version_opens_and_a_newer_one_does_not(fixture, tmp_path):
     assert {float(x) for leaf in jax.tree.leaves(optimizer) for x in leaf.ravel()} == {7}
     assert [layer.mlp_dropout.state[...].tolist() for layer in model.get_stack()] == [[7] * 6] * 2
     newer = shutil.copytree(fixture, tmp_path / "newer")
-    (newer / "7/about/jaxshard.json").write_text('{"format_version": 3}')
-    with pytest.raises(ValueError, match="format version 3.*Upgrade"):
+    (newer / "7/about/jaxshard.json").write_text('{"format_version": 4}')
+    with pytest.raises(ValueError, match="format version 4.*Upgrade"):
         js.Checkpoints(newer).restore(model)
 
 
-def test_orbax_alone_reads_a_step(tmp_path):
+@pytest.mark.parametrize("fixture", FIXTURES[:2])
+def test_an_earlier_release_s_steps_are_pruned_only_by_a_run_that_resumes(fixture, tmp_path):
+    for name, left in (("new", [7, 8]), ("resumed", [8])):
+        with js.Checkpoints(shutil.copytree(fixture, tmp_path / name), keep=1) as checkpoints:
+            if name == "resumed":
+                checkpoints.restore(fixture_trainee()[0])
+            checkpoints.save(8, Own(0))
+            assert checkpoints.steps == left
+
+
+def test_orbax_alone_reads_a_step_and_its_base(tmp_path):
     js.Checkpoints(FIXTURES[0]).restore(model := fixture_trainee()[0])
     with js.Checkpoints(tmp_path) as checkpoints:
         checkpoints.save(7, model)
-    handler = ocp.PyTreeCheckpointer()
-    names = handler.metadata(tmp_path / "7/state").item_metadata.tree
-    as_numpy = dict.fromkeys(names, ocp.RestoreArgs(restore_type=np.ndarray))
-    table = handler.restore(tmp_path / "7/state", restore_args=as_numpy)[
-        "model.transformer.wte.weight"
-    ]
-    assert table.tolist() == np.arange(20).reshape(5, 4).tolist()
+    listed = json.loads((tmp_path / "7/about/jaxshard.json").read_text())["tensors"]
+    handler, found = ocp.PyTreeCheckpointer(), {}
+    for folder in ("7", listed["model.transformer.wte.weight"]["base"]):
+        names = handler.metadata(tmp_path / folder / "state").item_metadata.tree
+        as_numpy = dict.fromkeys(names, ocp.RestoreArgs(restore_type=np.ndarray))
+        found |= handler.restore(tmp_path / folder / "state", restore_args=as_numpy)
+    assert found.keys() == listed.keys()
+    assert found["model.transformer.wte.weight"].tolist() == np.arange(20).reshape(5, 4).tolist()
 
 
 _SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.binary()

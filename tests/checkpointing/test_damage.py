@@ -19,7 +19,7 @@ from jaxshard.checkpointing import state
 from jaxshard.errors import DamagedError
 from jaxshard.formats import arrays_format, stores
 from tests.support import DROPOUT, ROOT, assert_close, tiny
-from tests.support.steps import Tables, flip_a_bit, holds, saved_steps
+from tests.support.steps import Tables, flip_a_bit, holds, resumed_steps, saved_steps
 
 
 def harms(data, random):
@@ -99,7 +99,7 @@ def test_a_step_that_is_pruned_while_it_is_read_is_no_damage(tmp_path, monkeypat
 
     def overtaken(*arguments):
         monkeypatch.setattr(state.State, "fill", fill)
-        saved_steps(tmp_path, 2, keep=1)
+        resumed_steps(tmp_path, 2, keep=1)
         fill(*arguments)
 
     saved_steps(tmp_path, 1)
@@ -113,7 +113,8 @@ def test_a_reader_spares_a_step_that_was_saved_anew_meanwhile(tmp_path, monkeypa
 
     def overtaken(*arguments):
         fill(*arguments)
-        saved_steps(tmp_path, 2, keep=1)
+        monkeypatch.setattr(state.State, "fill", fill)
+        resumed_steps(tmp_path, 2, keep=1)
 
     flip_a_bit(saved_steps(tmp_path, 1, 2), 2)
     monkeypatch.setattr(state.State, "fill", overtaken)
@@ -187,11 +188,11 @@ def test_a_failed_restore_changes_nothing_and_holds_no_second_copy(failure, tmp_
 
     monkeypatch.setattr(state.Entry, "replace", watched)
     # From an accelerator this copies. On a CPU it is a view, as the array is on the host already.
-    monkeypatch.setattr(state, "np", types.SimpleNamespace(asarray=np.array))
+    monkeypatch.setattr(state, "np", types.SimpleNamespace(**vars(np) | {"asarray": np.array}))
     gc.collect()
     start = on_devices()
     with pytest.raises((ValueError, KeyboardInterrupt), match="damaged|65504|^$"):
-        checkpoints.restore(*target)
+        checkpoints.restore(*target, allow_changes="param_dtype")
     assert bits(*target) == before and len(held) > 8
     assert max(held) - start < 0.25 * sum(len(data) for data, *_ in before)
 
@@ -206,7 +207,7 @@ def test_a_save_that_does_not_read_back_prunes_nothing(place, monkeypatch):
     saved_steps(place, 1)
     monkeypatch.setattr(arrays_format, "join", join_and_harm)
     with pytest.raises(OSError, match="does not read back whole"):
-        saved_steps(place, 2, keep=1)
+        resumed_steps(place, 2, keep=1)
     assert js.Checkpoints(place).restore(Tables())[0] == 1
     assert not [key for key in stores.open_store(place).list().result() if b"2/state" in key]
 

@@ -55,10 +55,47 @@ def test_another_model_is_refused_by_name_unless_it_is_meant(change, names, of_q
         assert of_qwen.restore(model, allow_changes=allowed) == (1, None)
 
 
-def test_what_may_differ_freely(of_qwen):
+def test_what_may_differ(of_qwen):
     options = {"remat": True, "dtype": "bfloat16", "param_dtype": "bfloat16", "vocab_multiple": 3}
     options |= {"attention_dropout": 0.1, "pad_token_id": 0, "attention": "reference"}
-    assert of_qwen.restore(qwen(mesh=js.make_mesh(tensor=2), **options)) == (1, None)
+    model = qwen(mesh=js.make_mesh(tensor=2), **options)
+    with pytest.raises(ValueError, match="from float32 to bfloat16.*param_dtype='float32'"):
+        of_qwen.restore(model)
+    assert of_qwen.restore(model, allow_changes="param_dtype") == (1, None)
+
+
+def test_no_bit_is_lost_unless_that_is_meant(tmp_path):
+    def trainee(dtype, mu_dtype):
+        model = nnx.Dict(w=nnx.Param(jax.numpy.zeros(4, dtype)))
+        return model, nnx.Optimizer(model, optax.adam(0.1, mu_dtype=mu_dtype), wrt=nnx.Param)
+
+    def stored(step, dtype, weights, momentum=0.0):
+        model, optimizer = trainee(dtype, "float32")
+        model.w[...] = jax.numpy.array(weights, dtype)
+        optimizer.opt_state[0].mu["w"][...] += momentum
+        with js.Checkpoints(tmp_path / str(step)) as checkpoints:
+            checkpoints.save(step, model, optimizer)
+        return checkpoints
+
+    exact = [1.5, -(2.0**100), np.inf, np.nan]
+    for step, (was, weights, momentum, now, name) in enumerate(
+        [
+            ("float32", [0, 0, 0, 1 + 2**-20], 0, "bfloat16", "'model.w'"),
+            ("float16", [0, 0, 0, 1 + 2**-10], 0, "bfloat16", "'model.w'"),
+            ("bfloat16", [0, 0, 0, 2**-30], 0, "float16", "'model.w'"),
+            ("float32", [0, 0, 0, 1e6], 0, "float16", "'model.w'"),
+            ("float32", exact, 0.1, "float32", r"mu\.w'"),
+        ]
+    ):
+        model, optimizer = trainee(now, "bfloat16")
+        with pytest.raises(ValueError, match=f"would round .*{name}"):
+            stored(step, was, weights, momentum).restore(model, optimizer)
+        assert not model.w[...].any()
+    for step, was, now in ((8, "float32", "bfloat16"), (9, "bfloat16", "float32")):
+        stored(step, was, exact).restore(model := trainee(now, None)[0])
+        np.testing.assert_array_equal(np.asarray(model.w[...], "f"), np.array(exact, "f"))
+    with pytest.raises(ValueError, match="'model.seen' holds numbers beyond JAX's int32"):
+        js.Checkpoints(tmp_path).save(10, nnx.Dict(seen=nnx.Variable(np.array([2**32 + 5]))))
 
 
 def test_dropout_may_be_switched_off(tmp_path):

@@ -1,5 +1,6 @@
 """Two runs in one place, and a run that dies."""
 
+import collections
 import errno
 import itertools
 import os
@@ -13,7 +14,7 @@ from jaxshard.checkpointing import locks, shelves
 from jaxshard.checkpointing.state import State
 from jaxshard.formats import arrays_format, stores
 from tests.support import run_python
-from tests.support.steps import Tables, holds, saved_steps
+from tests.support.steps import Tables, holds, resumed_steps, saved_steps
 
 
 def test_the_second_writer_is_refused_and_readers_are_not(place):
@@ -31,7 +32,7 @@ def test_the_second_writer_is_refused_and_readers_are_not(place):
         saved_steps(place, 8)  # so the refused one holds no lock
         second.restore(model)
         second.save(9, model)
-        assert second.steps == [7, 8, 9]
+        assert second.steps == [5, 7, 8, 9]
 
 
 def test_a_writer_that_is_dropped_gives_way(place):
@@ -91,10 +92,16 @@ def test_of_two_fresh_runs_the_slower_is_refused(tmp_path):
 
 @pytest.mark.parametrize("place", ["gs"], indirect=True)
 def test_a_write_that_succeeds_and_is_retried_is_no_other_writer(place, servers, monkeypatch):
-    monkeypatch.setattr(servers, "loses_answers", True)
+    writes = collections.Counter()
+
+    def loses_answer(name):
+        writes[name] += 1
+        return writes[name] == 1 or name.endswith(locks._NAME)
+
+    monkeypatch.setattr(servers, "loses_answer", loses_answer)
     with js.Checkpoints(saved_steps(place, 1, 2, keep=1)) as checkpoints:
         assert checkpoints.restore(model := Tables())[0] == 2 and holds(model, 2)
-        checkpoints.save(3, model)
+        checkpoints.save(3, Tables(3))
         with pytest.raises(FileExistsError, match="Another run is writing"):
             saved_steps(place, 4)
         assert checkpoints.steps == [2, 3]
@@ -134,6 +141,7 @@ def test_death_at_any_point_of_pruning_leaves_whole_steps(tmp_path, monkeypatch)
             return call
 
         with monkeypatch.context() as patch, js.Checkpoints(folder, keep=1) as checkpoints:
+            checkpoints.restore(Tables())
             checkpoints.save(3, Tables(3))
             for name in ("rename", "unlink"):
                 patch.setattr(os, name, mortal(getattr(os, name)))
@@ -145,7 +153,7 @@ def test_death_at_any_point_of_pruning_leaves_whole_steps(tmp_path, monkeypatch)
                 patch.undo()
         for step in (steps := checkpoints.steps):
             assert checkpoints.restore(model := Tables(), step=step)[0] and holds(model, step)
-        assert steps and saved_steps(folder, 4, keep=1)
+        assert steps and resumed_steps(folder, 4, keep=1)
         assert [name for name in os.listdir(folder) if "writer" not in name] == ["4"]
     assert fatal > 15
 
@@ -159,9 +167,9 @@ def test_a_bucket_unlists_a_step_before_it_deletes_it(place, monkeypatch):
     saved_steps(place, 1)
     with monkeypatch.context() as patch, pytest.raises(Death):
         patch.setattr(shelves, "_await", die_after_one)
-        saved_steps(place, 2, keep=1)
+        resumed_steps(place, 2, keep=1)
     assert js.Checkpoints(place).steps == [2]
-    saved_steps(place, 3, keep=1)
+    resumed_steps(place, 3, keep=1)
     assert {key[:2] for key in stores.open_store(place).list().result()} == {b"3/"}
 
 

@@ -14,16 +14,31 @@ class Tables(nnx.Module):
         self.a, self.b, self.c = (nnx.Param(jnp.asarray(row)) for row in values)
 
 
+class Adapted(Tables):
+    """Frozen `Tables(seed)`, beside an adapter that is full of `step`."""
+
+    def __init__(self, seed=0, step=0):
+        super().__init__(seed)
+        self.adapter = nnx.LoRAParam(jnp.asarray(np.full(4, step, "f")))
+
+
 def holds(model, seed):
-    return all(
-        np.array_equal(model_a[...], getattr(Tables(seed), n)[...])
-        for n, model_a in nnx.state(model).items()
-    )
+    tables = Tables(seed)
+    return all(np.array_equal(getattr(model, n)[...], getattr(tables, n)[...]) for n in "abc")
 
 
 def saved_steps(place, *steps, **options):
     """Step n holds `Tables(n)`."""
     with js.Checkpoints(place, **options) as checkpoints:
+        for step in steps:
+            checkpoints.save(step, Tables(step), extra=f"extra {step}")
+    return place
+
+
+def resumed_steps(place, *steps, **options):
+    """`saved_steps`, by a run that goes on from the newest step there."""
+    with js.Checkpoints(place, **options) as checkpoints:
+        checkpoints.restore(Tables())
         for step in steps:
             checkpoints.save(step, Tables(step), extra=f"extra {step}")
     return place
