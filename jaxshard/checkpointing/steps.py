@@ -25,11 +25,11 @@ class StoredStep:
         with stores.reading(name):
             data = store.read(MANIFEST).result().value
         manifest = manifests.decoded(data, name, FORMAT_VERSION)
-        described, version = manifest.get("tensors"), manifest["format_version"]
-        tensors = arrays_format.read(store / STATE, described, version, name)
+        described, version = manifest.get("tensors", {}), manifest["format_version"]
         bases = {key: str(about["base"]) for key, about in described.items() if "base" in about}
-        if "extra" not in manifest or not all(map(is_base, bases.values())):
+        if not ({"tensors", "extra"} <= manifest.keys() and all(map(is_base, bases.values()))):
             raise DamagedError(f"The {manifests.NAME} of {name} is damaged.")
+        tensors = arrays_format.read(store / STATE, described, version, name)
         for base in set(bases.values()):
             held = {key: described[key] for key in bases if bases[key] == base}
             where = f"{base}, {FROZEN_WEIGHTS} of {name},"

@@ -54,7 +54,7 @@ def write_step(team: Team, shelf: Shelf, lock: Any, snapshot: Snapshot) -> None:
         as_the_writer(arrays_format.join, store, names, jax.process_count())
 
     def write_manifest() -> None:
-        content = snapshot.manifest | {"non_finite": non_finite}
+        content: dict[str, Any] = snapshot.manifest | {"non_finite": non_finite}
         for name, base in places.items():
             content["tensors"][name]["base"] = base
         shelf.store(step, finished=False)[MANIFEST] = manifests.encoded(FORMAT_VERSION, **content)
