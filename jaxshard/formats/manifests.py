@@ -9,15 +9,15 @@ from jaxshard.fields import check_types
 from jaxshard.formats.json_files import json_bytes
 
 NAME = "jaxshard.json"
-FORMAT_VERSION = 2  # of converted folders and of training checkpoints
+FORMAT_VERSION = 2  # of converted folders; training checkpoints have their own
 
 
-def encoded(**content: Any) -> bytes:
-    content["format_version"] = FORMAT_VERSION
+def encoded(version: int = FORMAT_VERSION, **content: Any) -> bytes:
+    content["format_version"] = version
     return json_bytes(content | {"crc32": _checksum(content)})
 
 
-def decoded(data: bytes, where: Any) -> dict[str, Any]:
+def decoded(data: bytes, where: Any, newest: int = FORMAT_VERSION) -> dict[str, Any]:
     damage = DamagedError(f"The {NAME} of {where} is missing or damaged.")
     try:
         content = json.loads(data)
@@ -25,10 +25,10 @@ def decoded(data: bytes, where: Any) -> dict[str, Any]:
     except (ValueError, KeyError, TypeError):
         raise damage from None
     _check_types(content, {"format_version": int}, where)
-    if version > FORMAT_VERSION:
+    if version > newest:
         raise ValueError(
             f"{where} has format version {version}, and this jaxshard reads up to version "
-            f"{FORMAT_VERSION}. Upgrade jaxshard."
+            f"{newest}. Upgrade jaxshard."
         )
     stored = content.pop("crc32", None)
     if stored != (None if version == 1 else _checksum(content)):

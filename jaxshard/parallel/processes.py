@@ -26,12 +26,13 @@ class Team:
 
     def first(self, function: Callable[[], Any]) -> Any:
         """Runs in the first process. All get its result, which must be JSON, or its error."""
-        return self.each(function if jax.process_index() == 0 else lambda: None)
+        results = self.each(function if jax.process_index() == 0 else lambda: None)
+        return results[0] if results else None
 
-    def each(self, function: Callable[[], Any]) -> Any:
-        """Runs in every process, and raises in all if it does in any."""
+    def each(self, function: Callable[[], Any]) -> list[Any]:
+        """Runs in every process. All get the results that are not None, or the error of any."""
         if jax.process_count() == 1:
-            return function()
+            return [] if (result := function()) is None else [result]
         try:
             result = function()
         except Exception as error:
@@ -40,10 +41,10 @@ class Team:
             raise
         return self._exchange(result, None)
 
-    def _exchange(self, result: Any, failure: Any) -> Any:
+    def _exchange(self, result: Any, failure: Any) -> list[Any]:
         client: Any = global_state.client
         name, own = f"{self._name}/{next(self._rounds)}", jax.process_index()
-        if failure or own == 0:
+        if failure or own == 0 or result is not None:
             client.key_value_set(f"{name}/{own}", json.dumps([own, result, failure]))
         client.wait_at_barrier(name, _PATIENCE_MS)
         reports = sorted(json.loads(text) for _, text in client.key_value_dir_get(name))
@@ -52,4 +53,4 @@ class Team:
             process, kind, message = max(failures, key=lambda failed: failed[1])
             if not failure or failure[0] < kind:
                 raise _KINDS[kind](f"{message} (In process {process}.)")
-        return reports[0][1]
+        return [result for _, result, _ in reports if result is not None]

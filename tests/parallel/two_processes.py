@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import jax
+import numpy as np
 import optax
 import pytest
 from flax import nnx
@@ -15,7 +16,7 @@ from jaxshard.checkpointing import state
 from jaxshard.formats import safetensors_format
 from jaxshard.parallel.processes import Team
 from tests.support import text_batch
-from tests.support.steps import flip_a_bit
+from tests.support.steps import Adapted, flip_a_bit
 
 rank, address, folder = int(sys.argv[1]), sys.argv[2], Path(sys.argv[3])
 jax.distributed.initialize(
@@ -25,6 +26,10 @@ batch = text_batch()
 own_rows = {name: rows[4 * rank : 4 * rank + 4] for name, rows in batch.items()}
 state._SMALL = 64  # so that both processes write parts of these tiny tensors
 report = {"read": 0}
+
+
+def on(sharding):
+    return lambda a: jax.make_array_from_callback(a.shape, sharding, np.asarray(a).__getitem__)
 
 
 def counted(tensor):
@@ -75,6 +80,17 @@ with js.Checkpoints(folder / "checkpoints") as checkpoints:
         assert checkpoints.restore(other, unplaced)[0] == 2
     with pytest.raises(FileExistsError, match="Another run"):
         js.Checkpoints(folder / "checkpoints").save(4, other)
+# The second process alone writes the end of a frozen table, which changes and then diverges.
+adapted, everywhere = Adapted(), jax.NamedSharding(mesh, jax.P())
+with js.Checkpoints(folder / "adapted", keep=1) as checkpoints:
+    for number, last in enumerate((1, 1, 2, np.nan)):
+        adapted.c.set_value(np.append(Adapted().c[:-1], np.float32(last)))
+        nnx.update(adapted, jax.tree.map(on(everywhere), nnx.state(adapted)))
+        checkpoints.save(number, adapted)
+    assert checkpoints.steps == [2, 3] and len(list(folder.glob("adapted/base-*"))) == 3
+    with pytest.warns(UserWarning, match="EARLIER STEP 2"):
+        checkpoints.restore(adapted := Adapted(9))
+    assert adapted.c[-1] == 2 and adapted.a[0] == Adapted().a[0]
 report["generated"] = js.generate(model, [[5, 9, 14]], max_new_tokens=3).tolist()
 with pytest.raises(OSError, match="holds no model|first process"):
     js.save_pretrained(model, folder)
