@@ -1,0 +1,82 @@
+"""Scaling an image's values to 8 bits, so that the scene and not its outliers fills the range."""
+
+import numpy as np
+
+ValueRange = tuple[float, float]  # the values that become black and white
+
+_WIDENED = 257  # the factor by which an 8-bit picture is saved in 16 bits
+_TAIL = 0.02  # the share of the pixels, at each end, that may be scattered outliers
+_FILLS = 2  # how many of the values at each end may mark no data, whatever their area
+_FEW = 16  # an image with fewer values than this may be a map of classes
+
+
+def eight_bit(values: np.ndarray, value_range: ValueRange | None = None) -> np.ndarray:
+    """`[height, width, ...]` values from 0 to 255. NaN and masked values are black."""
+    if not np.can_cast(values.dtype, np.float64, "same_kind"):
+        raise ValueError(f"The image is {values.dtype}. Give integers or floats.")
+    if value_range is None:
+        plain = np.ma.filled(values, 0)
+        if plain.dtype == np.uint8:
+            return plain
+        if plain.dtype.str[1:] == "u2" and not (plain % _WIDENED).any():
+            return (plain // _WIDENED).astype(np.uint8)
+    values = np.ma.filled(values.astype(np.float64), np.nan)
+    low, high = _scene_range(values) if value_range is None else _checked_range(value_range)
+    values.clip(low, high, out=values)
+    values -= low
+    values *= 255 / ((high - low) or 1)
+    return np.rint(np.nan_to_num(values, copy=False), out=values).astype(np.uint8)
+
+
+def _scene_range(values: np.ndarray) -> ValueRange:
+    """The least and greatest value that lie no further from the bulk than the bulk is wide."""
+    levels = np.unique(values)
+    levels = levels[np.isfinite(levels)]
+    if not levels.size:
+        raise ValueError("The image has no finite value. Check how it was read.")
+    has_few = len(levels) < _FEW
+    inner = levels[1:-1] if has_few else levels[_FILLS:-_FILLS]
+    if len(inner) < 2:
+        return levels[0], levels[-1]
+    low, high = (inner[0], inner[-1]) if has_few else _bulk(values, inner[0], inner[-1])
+    if low == high:
+        low, high = inner[0], inner[-1]
+    low, high = max(low - (high - low), levels[0]), min(high + (high - low), levels[-1])
+    if has_few:  # an outlying class keeps a grey of its own
+        return low, high
+    kept = levels[(low <= levels) & (levels <= high)]
+    return kept[0], kept[-1]
+
+
+def _bulk(values: np.ndarray, least: float, greatest: float) -> ValueRange:
+    """The range of most of the values from `least` to `greatest`, and of any that cover an area.
+
+    A cell or a star may have as few pixels as a sensor has hot ones, but they lie together.
+    """
+    values = np.where((least <= values) & (values <= greatest), values, np.nan)
+    low, high = np.nanquantile(values, (_TAIL, 1 - _TAIL), method="nearest")
+    return (
+        np.fmin.reduce(_over_blocks(np.maximum, values), None, initial=low),
+        np.fmax.reduce(_over_blocks(np.minimum, values), None, initial=high),
+    )
+
+
+def _over_blocks(function: np.ufunc, values: np.ndarray) -> np.ndarray:
+    """The minimum or maximum of each block of three by three pixels."""
+    for _ in range(2):
+        partial = function(values[:-2], values[1:-1])
+        values = function(partial, values[2:], out=partial).swapaxes(0, 1)
+    return values
+
+
+def _checked_range(value_range: ValueRange) -> ValueRange:
+    try:
+        low, high = map(float, value_range)
+    except (TypeError, ValueError):
+        low = high = np.nan
+    if not (np.isfinite(high - low) and low < high):
+        raise ValueError(
+            f"value_range is {value_range!r}. Give the value for black and a greater one for "
+            "white, like (0, 4095)."
+        )
+    return low, high
