@@ -1,3 +1,6 @@
+import json
+import shutil
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +11,7 @@ from flax import nnx
 from skimage import data
 
 import jaxshard as js
+from jaxshard.weights.load import abstract_model
 from tests.support import assert_close, config_for, loss_and_grads, mesh_of, oracle, shard_shapes
 from tests.support.vision import pixels
 
@@ -15,6 +19,7 @@ PAIRS = {
     "input_ids": np.random.default_rng(0).integers(0, 50, (8, 6)),
     "pixel_values": pixels(8, 14),
 }
+SHORT, PAD = PAIRS["input_ids"][:, :4], {"id": 7, "content": "<pad>"}
 BASE = "google/siglip-base-patch16-224"
 
 
@@ -81,7 +86,9 @@ def test_real_weights_name_the_photographs(optimised):
     photographs = [data.chelsea(), data.astronaut(), data.coffee()]
     processor = transformers.AutoProcessor.from_pretrained(BASE)
     batch = processor(text=captions, images=photographs, padding="max_length", return_tensors="np")
-    found = js.from_pretrained(BASE, mesh=js.make_mesh(tensor=2))(**batch).logits_per_image
+    short = processor(text=captions, images=photographs, padding=True, return_tensors="np")
+    assert short["input_ids"].shape[1] < batch["input_ids"].shape[1]
+    found = js.from_pretrained(BASE, mesh=js.make_mesh(tensor=2))(**short).logits_per_image
     expected = oracle.call(transformers.SiglipModel.from_pretrained(BASE), batch).logits_per_image
     assert_close(found, oracle.numpy(expected))
     assert found.argmax(1).tolist() == [0, 1, 2]
@@ -115,9 +122,48 @@ def test_microbatches_do_not_cut_the_loss_of_a_wrapped_model(model):
     assert loss == pytest.approx(float(model(**PAIRS, return_loss=True).loss), rel=1e-5)
 
 
-def test_unpadded_text_gets_a_warning(model):
-    with pytest.warns(UserWarning, match="4 tokens.*trained on 6.*padding='max_length'"):
-        model.prepare(**PAIRS | {"input_ids": PAIRS["input_ids"][:, :4]})
+def padded(token):
+    return np.pad(SHORT, ((0, 0), (0, 2)), constant_values=token)
+
+
+def files(settings, **tokenizer):
+    contents = {"tokenizer_config.json": settings, "tokenizer.json": tokenizer}
+    return {name: json.dumps(content).encode() for name, content in contents.items()}
+
+
+@pytest.mark.oracle
+def test_short_text_is_padded_by_its_tokenizer_s_token_in_every_call(tmp_path):
+    theirs, folder = oracle.checkpoint("SiglipModel")
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    for name, content in files({"pad_token": "<pad>"}, added_tokens=[PAD]).items():
+        (tmp_path / name).write_bytes(content)
+    expected = oracle.call(theirs, PAIRS | {"input_ids": padded(7)})
+    model = js.from_pretrained(tmp_path, mesh=js.make_mesh(data=2))
+    scores = nnx.jit(lambda model, batch: model(**batch).logits_per_text)
+    assert_close(
+        scores(model, PAIRS | {"input_ids": SHORT}), oracle.numpy(expected.logits_per_text)
+    )
+    pooled = model.get_text_features(SHORT).pooler_output
+    assert_close(pooled, oracle.numpy(expected.text_model_output.pooler_output))
+    tower = js.from_pretrained(tmp_path, cls=js.SiglipTextModel)
+    np.testing.assert_array_equal(tower.prepare(input_ids=SHORT).input_ids, padded(7))
+
+
+def test_the_pad_token_is_known_or_the_text_is_refused():
+    def prepared(files, length=6, **fields):
+        tower = abstract_model(config_for("SiglipTextModel"), **fields)
+        tower.origin.files, tower.trained_length = files, length
+        return tower.prepare(input_ids=SHORT).input_ids
+
+    older = files({"pad_token": PAD, "added_tokens_decoder": {"0": PAD}})
+    np.testing.assert_array_equal(prepared(older, vocab_size=256_000), padded(0))
+    np.testing.assert_array_equal(prepared({}, pad_token_id=3), padded(3))
+    np.testing.assert_array_equal(prepared({}, length=4), SHORT)
+    for unknown in ({"vocab_size": 256_000}, {"pad_token_id": None}):
+        with pytest.raises(ValueError, match="4 tokens.*pad token.*'max_length', max_length=6"):
+            prepared({}, **unknown)
+    with pytest.raises(ValueError, match="does not pad on the right"):
+        prepared(files({"padding_side": "left"}))
 
 
 @pytest.mark.parametrize(
@@ -130,6 +176,8 @@ def test_unpadded_text_gets_a_warning(model):
         ({"pixel_values": pixels(8, 16)}, r"\[batch, 3, 14, 14\].*interpolate_pos_encoding"),
         ({"pixel_values": pixels(8, 14).astype("uint8")}, "normalise"),
         ({"pixel_values": pixels(3, 14), "return_loss": True}, "got 8 for 3"),
+        ({"input_ids": SHORT, "attention_mask": SHORT > 0}, "leave out attention_mask"),
+        ({"input_ids": SHORT, "position_ids": np.arange(4)}, "leave out position_ids"),
     ],
 )
 def test_bad_input(model, change, message):

@@ -63,6 +63,7 @@ class SiglipModel(PretrainedModel):
                 "SiglipModel needs vision_use_head=True. Load cls=js.SiglipVisionModel."
             )
         self.text_model = SiglipTextModel(config, **options)
+        self.text_model.whole = self.origin
         self.vision_model = SiglipVisionModel(config, **options)
         # The paper's start, at which nearly every pair is judged no match.
         self.logit_scale = self.parameter(Constant(math.log(10)), (1,), (None,), options["rngs"])

@@ -1,6 +1,5 @@
 """SigLIP's text tower."""
 
-import warnings
 from typing import Any, Unpack
 
 import numpy as np
@@ -9,24 +8,29 @@ from flax import nnx
 from jaxshard.annotations import Config, Hidden
 from jaxshard.layers import Embedding, LayerNorm, LayerStack, Linear, VocabParallelEmbedding
 from jaxshard.layers.base import Normal
-from jaxshard.models.base import ModelOptions, SingleStack
+from jaxshard.models.base import ModelOptions, Origin, SingleStack
 from jaxshard.models.config_checks import refuse_is_causal
 from jaxshard.models.naming import label_weights
 from jaxshard.models.outputs import NOT_GATHERED, ByLayer, PooledOutput
 from jaxshard.models.samples import Sampler
+from jaxshard.models.siglip.padding import padded_ids
 from jaxshard.models.siglip.table import BUFFERS, LOGITS, TEXT
 from jaxshard.models.siglip.transformer import SiglipEncoderLayer
 from jaxshard.models.siglip.vision import encoder_sizes
-from jaxshard.models.text_inputs import TextInputs, text_inputs
+from jaxshard.models.text_inputs import TextInputs, checked_tokens, text_inputs
 
 
 class SiglipTextModel(SingleStack):
-    """Pools at the last position, padding or not. It also loads from a whole SigLIP."""
+    """Pads shorter text to `trained_length`, and pools at the last position.
+
+    It also loads from a whole SigLIP.
+    """
 
     model_type, sub_config, table = "siglip_text_model", "text_config", TEXT
     base_prefix, file_prefix = "text_model", "text_model."
     unused = (*BUFFERS, *LOGITS, "vision_model.*")
     positional = ("input_ids", "attention_mask")
+    whole: Origin | None = None  # that of the SiglipModel round it, which has the tokenizer's files
 
     def __init__(self, config: Config, **options: Unpack[ModelOptions]) -> None:
         super().__init__(config, **options)
@@ -34,6 +38,7 @@ class SiglipTextModel(SingleStack):
         refuse_is_causal(config, True)
         width, shared = config.hidden_size, self.options(rngs)
         init = Normal(width**-0.5)
+        self.trained_length: int = config.max_position_embeddings
 
         def layer(rngs: nnx.Rngs) -> SiglipEncoderLayer:
             return SiglipEncoderLayer(
@@ -59,17 +64,17 @@ class SiglipTextModel(SingleStack):
 
     def prepare(self, **arguments: Any) -> TextInputs:
         wanted = self.wanted_outputs(arguments, ("input_ids", "attention_mask", "position_ids"))
-        trained = self.config.max_position_embeddings
-        inputs = text_inputs(self.config, trained, **arguments)
-        if (length := inputs.shape[1]) < trained:
-            warnings.warn(
-                f"The text has {length} tokens, but SigLIP was trained on {trained} and pools at "
-                "the last, so accuracy will be poor. Tokenize with padding='max_length'.",
-                stacklevel=3,
-            )
+        ids = checked_tokens(self.config, arguments.pop("input_ids", None), None).input_ids
+        if ids.shape[1] < self.trained_length:
+            beside = [name for name, value in arguments.items() if value is not None]
+            files = (self.whole or self.origin).files
+            ids = padded_ids(ids, self.trained_length, self.config, files, beside)
+        inputs = text_inputs(
+            self.config, self.config.max_position_embeddings, input_ids=ids, **arguments
+        )
         if arguments.get("position_ids") is None:  # here padding has positions too
             inputs = inputs._replace(
-                position_ids=np.broadcast_to(np.arange(length, dtype="i"), inputs.shape)
+                position_ids=np.broadcast_to(np.arange(ids.shape[1], dtype="i"), inputs.shape)
             )
         return inputs._replace(wanted=wanted)
 

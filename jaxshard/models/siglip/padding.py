@@ -1,0 +1,65 @@
+"""Padding SigLIP's text to the length that it was trained on, as its tokenizer would have."""
+
+import functools
+import json
+from collections.abc import Mapping
+
+import jax
+import numpy as np
+
+from jaxshard.annotations import Config
+
+_GEMMA_VOCABULARY = 256_000
+_DEFAULT_PAD = 1  # transformers' value for a config that names none
+
+
+def padded_ids(
+    ids: jax.Array | np.ndarray,
+    trained: int,
+    config: Config,
+    files: Mapping[str, bytes],
+    beside: list[str],
+) -> jax.Array | np.ndarray:
+    """`[batch, length]` ids, padded to the length `trained`.
+
+    Args:
+        files: The checkpoint's, among which may be its tokenizer.
+        beside: The names of the other arguments that have an entry for each token.
+    """
+    length = ids.shape[1]
+
+    def refusal(cause: str, cure: str = "") -> ValueError:
+        return ValueError(
+            f"The text has {length} tokens, but SigLIP was trained on {trained} and pools at the "
+            f"last. It cannot be padded here, as {cause}. Tokenize with padding='max_length', "
+            f"max_length={trained}{cure}."
+        )
+
+    if beside:
+        names = " and ".join(beside)
+        cure = f", or leave out {names}: the published models were trained without"
+        raise refusal(f"the padding's {names} would be a guess", cure)
+    token, side = _tokenizer_padding(
+        files.get("tokenizer_config.json"), files.get("tokenizer.json")
+    )
+    if side != "right":
+        raise refusal("its tokenizer does not pad on the right")
+    # SigLIP 2's configs leave the default, which is the end token of their tokenizer, Gemma's.
+    is_stale = config.pad_token_id == _DEFAULT_PAD and config.vocab_size >= _GEMMA_VOCABULARY
+    token = config.pad_token_id if token is None and not is_stale else token
+    if token is None or not 0 <= token < config.vocab_size:
+        raise refusal("neither a tokenizer nor the config's pad_token_id tells its pad token")
+    widths = ((0, 0), (0, trained - length))
+    return ids.__array_namespace__().pad(ids, widths, constant_values=token)
+
+
+@functools.lru_cache(maxsize=2)  # a tokenizer.json may have 30 MB
+def _tokenizer_padding(config: bytes | None, tokenizer: bytes | None) -> tuple[int | None, str]:
+    """The id that a tokenizer pads with, if its files tell, and on which side."""
+    settings = json.loads(config or "{}")
+    token, side = settings.get("pad_token"), settings.get("padding_side", "right")
+    token = token["content"] if isinstance(token, dict) else token
+    added = settings.get("added_tokens_decoder") or {
+        entry["id"]: entry for entry in json.loads(tokenizer or "{}").get("added_tokens", ())
+    }
+    return next((int(n) for n, entry in added.items() if entry["content"] == token), None), side
