@@ -13,7 +13,7 @@ import jaxshard as js
 from jaxshard.models.sam import post_process_masks
 from jaxshard.models.sam.grid_attention import offset_vectors
 from tests.support import assert_close, loss_and_grads, mesh_of, oracle, shard_shapes
-from tests.support.sam import assert_same_masks, pytorch_loss
+from tests.support.sam import assert_a_mask_alone_keeps_the_spoon, assert_same_masks, pytorch_loss
 from tests.support.vision import pixels
 
 pytestmark = pytest.mark.oracle
@@ -161,3 +161,4 @@ def test_real_weights(optimised):
         assert_same_masks(post_process_masks(output.pred_masks, *sizes)[0], masks)
     clicked = predictor.predict([(290, 150), (330, 320)], [1, 0])
     assert_same_masks(clicked.masks, real_cases()[0][2][0])
+    assert_a_mask_alone_keeps_the_spoon(predictor)

@@ -14,7 +14,7 @@ import jaxshard as js
 from jaxshard.models.sam import post_process_masks, prepare_inputs
 from jaxshard.models.sam.table import FOURIER, POINT_FOURIER
 from tests.support import adapters, assert_close, loss_and_grads, mesh_of, oracle, shard_shapes
-from tests.support.sam import assert_same_masks, pytorch_loss
+from tests.support.sam import assert_a_mask_alone_keeps_the_spoon, assert_same_masks, pytorch_loss
 from tests.support.vision import pixels
 
 pytestmark = pytest.mark.oracle
@@ -172,9 +172,11 @@ def test_real_weights(optimised):
     with torch.no_grad():
         expected = oracle.call(theirs, batch)
     masks = torch.nn.functional.interpolate(expected.pred_masks[0], (400, 600), mode="bilinear") > 0
-    found = js.SamPredictor(model, image).predict(points, labels, box)
+    predictor = js.SamPredictor(model, image)
+    found = predictor.predict(points, labels, box)
     scored = [oracle.numpy(expected[name])[0, 0] for name in SCORED[:2]]
     assert_close([found.logits, found.scores], scored)
     assert_same_masks(found.masks, masks.numpy()[0])
     (again,) = post_process_masks(found.logits[None, None], batch["original_sizes"], None)
     assert (again == found.masks).all()
+    assert_a_mask_alone_keeps_the_spoon(predictor)

@@ -92,6 +92,14 @@ def test_bad_shapes(model, arguments, message):
         model(**{"pixel_values": pixels(1, 64)} | arguments)
 
 
+def test_a_binary_mask_of_any_size_becomes_logits(model):
+    mask = np.broadcast_to(np.arange(113) < 56, (50, 113))
+    inputs = prepare_inputs(model, IMAGE, mask=mask)
+    for given in (inputs["input_masks"], mask[None]):
+        logits = model.prepare(**inputs | {"input_masks": given}).prompts.masks[0, ..., 0]
+        np.testing.assert_allclose(logits[:, [0, 6, 9, 15]], [[10, 10, -10, -10]] * 16, rtol=1e-5)
+
+
 def test_an_image_size_must_suit_the_windows():
     with pytest.raises(ValueError, match="image_size=48 .* multiple of 32"):
         abstract_model(config_for("Sam2Model"), image_size=48)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import transformers
 from flax import nnx
+from PIL import Image
 from skimage import data
 
 import jaxshard as js
@@ -18,6 +19,8 @@ from tests.support.vision import pixels
 
 PHOTOGRAPH = data.chelsea()[::10, ::10]  # 30 high, 46 wide
 EMBEDDINGS = np.random.default_rng(0).normal(size=(2, 32, 5, 5)).astype("f")
+SQUARE = np.pad(np.ones((8, 10), bool), ((4, 8), (6, 4)))
+LOGITS = np.where(SQUARE, 10, -10).astype("f")
 
 
 @pytest.fixture(scope="module")
@@ -107,6 +110,55 @@ def test_a_click_compiles_nothing(model):
     assert (before.masks.shape, after.masks.shape) == ((1, 30, 46), (1, 30, 20))
     refined = predictor.predict((5, 5), mask=after.logits[0], multimask_output=False)
     assert (refined.logits != predictor.predict((5, 5), multimask_output=False).logits).any()
+
+
+def test_each_mask_of_a_batch_is_read_as_what_it_is(model):
+    soft = np.linspace(-4, 4, 400, dtype="f").reshape(20, 20)
+    pairs = [(form, LOGITS) for form in (SQUARE, 255 * SQUARE, 2 * SQUARE - 1, LOGITS)]
+    pairs += [(1 / (1 + np.exp(-soft)), soft), (soft + 5, soft + 5), (0 * soft, 0 * soft)]
+    given, expected = (np.array(each, "f") for each in zip(*pairs, strict=True))
+
+    def read(masks):
+        embeddings = np.repeat(EMBEDDINGS[:1], len(masks), 0)
+        return model.prepare(image_embeddings=embeddings, input_masks=masks).prompts.masks[..., 0]
+
+    for call in (read, jax.jit(read)):
+        np.testing.assert_allclose(call(given), expected, atol=1e-4)
+    for dtype in (bool, "u1"):
+        masks = np.array([SQUARE, SQUARE & False], dtype)
+        np.testing.assert_array_equal(read(masks), [LOGITS, np.full_like(LOGITS, -10)])
+
+
+def test_a_binary_mask_alone_gets_its_box_and_logits_do_not(model):
+    batch = {"image_embeddings": EMBEDDINGS, "labels": np.array([SQUARE, SQUARE])}
+    step = nnx.jit(lambda model, masks: model(**batch, input_masks=masks))
+    found = step(model, np.array([SQUARE, LOGITS], "f"))
+    logits = {"input_masks": np.array([LOGITS, LOGITS])}
+    boxed = model(**batch, **logits, input_boxes=[[(6, 4, 16, 12)], [(-10,) * 4]])
+    assert_close(found.pred_masks[0], boxed.pred_masks[0], 1e-5)
+    assert_close(found.pred_masks[1], model(**batch, **logits).pred_masks[1], 1e-5)
+    assert found.loss_count == 2
+    clicked = model.prepare(**batch, input_masks=batch["labels"], input_points=np.ones((2, 1, 2)))
+    assert not clicked.prompts.has_box.any()
+
+
+def test_a_mask_of_the_image_s_size_lies_over_the_image(model):
+    image, mask = PHOTOGRAPH[:20, :40], np.kron(SQUARE[:10], np.ones((2, 2), bool))
+    expected = SQUARE & (np.arange(20) < 10)[:, None]  # the rest is padding
+
+    def prompts(mask, **more):
+        return model.prepare(**sam.prepare_inputs(model, image, mask=mask, **more)).prompts
+
+    for form in (mask, mask[None], Image.fromarray(mask), 255.0 * mask, 20.0 * mask - 10):
+        for found in (prompts(form), prompts(form, points=[[(9, 9)]])):
+            np.testing.assert_array_equal(found.masks[0, ..., 0] > 0, expected)
+        assert prompts(form).boxes.tolist() == [[[6, 4, 16, 10]]]
+    assert (prompts(mask & False).masks == -10).all()
+    predictor = js.SamPredictor(model, image)
+    boxed = predictor.predict(mask=mask, box=(12, 8, 32, 20))
+    assert_close(predictor.predict(mask=mask).logits, boxed.logits, 1e-5)
+    with pytest.raises(ValueError, match=r"shape \(3, 20, 40\). Give one mask"):
+        predictor.predict(mask=[mask] * 3)
 
 
 def test_several_boxes_give_what_each_gives_alone(model):

@@ -20,3 +20,10 @@ def assert_same_masks(found, expected):
     least = ((found & expected).sum((-1, -2)) / (found | expected).sum((-1, -2))).min()
     print(f"least IoU {least:.5f}")
     assert least >= 0.999
+
+
+def assert_a_mask_alone_keeps_the_spoon(predictor):
+    """For a predictor on scikit-image's photograph of coffee."""
+    spoon = predictor.predict(box=(320, 65, 425, 330)).masks[0]
+    found = predictor.predict(mask=spoon).masks[0]
+    assert (found & spoon).sum() / (found | spoon).sum() > 0.85

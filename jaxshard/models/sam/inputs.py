@@ -4,7 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from jaxshard.arrays import as_array
+from jaxshard.models.sam.mask_prompts import SURE, as_probabilities
+from jaxshard.models.sam.masks import downscale
 from jaxshard.models.sam.preprocessing import Preprocessing
 from jaxshard.models.sam.prompts import pad_prompts
 from jaxshard.models.sam.segmenter import Segmenter
@@ -26,6 +30,40 @@ def scaled(prompts: dict[str, Any], original: Any, reshaped: Any) -> dict[str, A
     }
 
 
+def fitted_mask(
+    model: Segmenter,
+    mask: ArrayLike,
+    original: tuple[int, int],
+    reshaped: tuple[int, int],
+    is_alone: bool,
+) -> np.ndarray:
+    """`input_masks` for one image, from a mask of the image's size or of `pred_masks`'.
+
+    Args:
+        is_alone: The prompt has neither a point nor a box.
+    """
+    values = np.asarray(as_array(mask, "mask"))
+    values = values[0] if values.ndim == 3 and len(values) == 1 else values
+    sizes = (original, model.mask_size)
+    takes_any_size = model.preprocessing.stretches and values.ndim == 2 and values.size
+    if values.shape not in sizes and not takes_any_size:
+        raise ValueError(
+            f"The mask has shape {np.shape(mask)}. Give one mask of the image's size, {original}, "
+            f"or one of a prediction's logits, {model.mask_size}."
+        )
+    shares, is_mask = map(np.asarray, as_probabilities(values))
+    side, low = model.image_shape[1], model.mask_size[0]
+    # Where the two sizes are equal, logits are taken to be the model's own.
+    if is_mask and values.shape == original:
+        # Above zero, because a mask of nothing but zeros would be read as logits.
+        values = downscale(shares, reshaped, side, low, 0).clip(np.finfo(np.float32).eps, 1)
+    elif not is_mask and values.shape == original != model.mask_size:
+        values = downscale(values, reshaped, side, low, -SURE)
+    if is_alone and model.mask_needs_box and not is_mask:
+        values = values > 0  # the model puts a box round a binary mask
+    return values[None, None]
+
+
 def prepare_inputs(
     model: Segmenter,
     image: Any,
@@ -33,6 +71,7 @@ def prepare_inputs(
     points: Sequence[Any] | None = None,
     labels: Sequence[Any] | None = None,
     boxes: Sequence[Any] | None = None,
+    mask: ArrayLike | None = None,
     true_masks: Any = None,
     value_range: Any = None,
 ) -> dict[str, np.ndarray]:
@@ -43,6 +82,7 @@ def prepare_inputs(
         points: For each prompt a list of (x, y) in the image's pixels, which may be empty.
         labels: Nested alike. By default every point is foreground.
         boxes: For each prompt (left, top, right, bottom), or None.
+        mask: One mask for all the prompts, or the only prompt, as for `SamPredictor.predict`.
         true_masks: For each prompt a mask of the image's size. They become the loss's `labels`.
     """
     preprocess = preprocessing_of(model, "prepare_inputs")
@@ -59,12 +99,17 @@ def prepare_inputs(
     if points is not None or boxes is not None:
         nested = (None if each is None else [each] for each in (points, labels, boxes))
         inputs |= scaled(pad_prompts(*nested), original, reshaped)
+    if mask is not None:
+        is_alone = not any(map(len, points if points is not None else ())) and all(
+            box is None for box in (boxes if boxes is not None else ())
+        )
+        inputs["input_masks"] = fitted_mask(model, mask, original, reshaped, is_alone)
     if true_masks is not None:
-        if wrong := [np.shape(mask) for mask in true_masks if np.shape(mask) != original]:
+        if wrong := [np.shape(true) for true in true_masks if np.shape(true) != original]:
             raise ValueError(
                 f"An entry of true_masks has shape {wrong[0]}, but the image is {original}. Give "
                 "a list with a mask of that size for each prompt."
             )
-        small = [preprocess.true_mask(mask, model.mask_size[0]) for mask in true_masks]
+        small = [preprocess.true_mask(true, model.mask_size[0]) for true in true_masks]
         inputs["labels"] = np.stack(small)[None]
     return inputs

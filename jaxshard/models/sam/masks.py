@@ -1,4 +1,4 @@
-"""From SAM's low-resolution logits to masks over the original image, in NumPy."""
+"""Between SAM's low-resolution logits and masks over the original image, in NumPy."""
 
 import functools
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxshard.images import pair, resize_matrix
+from jaxshard.images import pair, resize_matrix, smooth_resize_matrix
 
 
 def post_process_masks(
@@ -59,6 +59,17 @@ def upscale(logits: Any, original: Any, reshaped: Any, padded: Any) -> np.ndarra
         reshaped = padded = logits.shape[-2:]
     down, across = map(_axis_matrix, logits.shape[-2:], padded, reshaped, original)
     return down @ logits @ across.T
+
+
+def downscale(
+    mask: np.ndarray, reshaped: tuple[int, int], padded: int, low: int, outside: float
+) -> np.ndarray:
+    """The reverse of `upscale`: `[low, low]` values, which are `outside` over the padding."""
+    down, across = (
+        smooth_resize_matrix(padded, low)[:, :kept] @ smooth_resize_matrix(full, kept)
+        for full, kept in zip(mask.shape, reshaped, strict=True)
+    )
+    return down @ (mask.astype(np.float32) - outside) @ across.T + outside
 
 
 def stability(logits: np.ndarray) -> float:

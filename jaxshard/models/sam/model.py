@@ -39,7 +39,8 @@ class SamModel(Segmenter, SingleStack):
         input_points: `[batch, prompts, points, 2]`, or `[batch, points, 2]` for one prompt.
         input_labels: For each point 1 (foreground), 0 (background) or -10 (padding).
         input_boxes: `[batch, prompts, 4]`. A box whose numbers are all negative is padding.
-        input_masks: `[batch, 1, height, width]` logits from an earlier call.
+        input_masks: `[batch, 1, height, width]` at the size of `pred_masks`: logits from an
+            earlier call, a binary mask or probabilities.
         multimask_output: Three masks a prompt, the default, or one.
         attention_similarity, target_embedding: PerSAM's guidance, added to the tokens' attention
             scores over the image and to the tokens.
@@ -48,6 +49,7 @@ class SamModel(Segmenter, SingleStack):
     """
 
     model_type, table = "sam", WHOLE
+    mask_needs_box = True
 
     def __init__(self, config: Config, **options: Unpack[ModelOptions]) -> None:
         super().__init__(config, **options)

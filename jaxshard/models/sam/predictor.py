@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxshard.models.sam.inputs import preprocessing_of, scaled
+from jaxshard.models.sam.inputs import fitted_mask, preprocessing_of, scaled
 from jaxshard.models.sam.masks import bounding_box, stability, suppress_overlaps, upscale
 from jaxshard.models.sam.prompts import PADDING, pad_prompts
 from jaxshard.models.sam.segmenter import Segmenter
@@ -52,7 +52,7 @@ class SamPredictor:
 
         Args:
             value_range: The values that become black and white, like (0, 4095). By default the
-                least and the greatest, unless the image has 8 bits.
+                least and the greatest but for hot pixels and no-data, unless the image has 8 bits.
         """
         pixels, original, reshaped = self._preprocess(image, value_range)
         self.image_embeddings = self.model.get_image_embeddings(pixels[None])
@@ -74,7 +74,8 @@ class SamPredictor:
             labels: For each point 1 (foreground, the default) or 0 (background).
             box: (left, top, right, bottom), or a list of boxes. With a list, `points` and `labels`
                 have an entry for each box, and so may `mask`.
-            mask: One of an earlier prediction's `logits`.
+            mask: A binary mask or probabilities of the image's size, or one of an earlier
+                prediction's `logits`.
         """
         self._check_ready()
         if not hasattr(box, "__len__") or (len(box) and np.ndim(box[0]) == 0):
@@ -104,7 +105,8 @@ class SamPredictor:
         points = points[None] if points.shape == (2,) else points
         if not points.ndim:
             raise ValueError("A point is (x, y). With several boxes, give each its own points.")
-        if not len(points) and box is None and mask is None:
+        is_alone = not len(points) and box is None
+        if is_alone and mask is None:
             raise ValueError(
                 "Give points, a box or a mask; or call automatic_masks for everything."
             )
@@ -115,7 +117,9 @@ class SamPredictor:
             widths = [(0, spare * (axis == 2)) for axis in range(prompt[name].ndim)]
             prompt[name] = np.pad(prompt[name], widths, constant_values=PADDING)
         if mask is not None:
-            prompt["input_masks"] = np.asarray(mask, np.float32)[None]
+            prompt["input_masks"] = fitted_mask(
+                self.model, mask, self._original, self._reshaped, is_alone
+            )
         logits, scores = self._decode(prompt, multimask_output)
         return Prediction(self._upscale(logits[0]) > 0, scores[0], logits[0])
 

@@ -167,7 +167,7 @@ class Preprocessing:
     def __call__(self, image: Any, value_range: Any = None) -> Prepared:
         factor = self.factor
         if hasattr(image, "shape"):
-            image = np.asarray(image)
+            image = np.asanyarray(image)  # a masked array stays one
             if self.channels_first and image.ndim == 3 and len(image) in (1, 3, 4):
                 image = np.moveaxis(image, 0, -1)
             if factor is None and image.dtype.kind == "f" and not ((image < 0) | (image > 1)).any():

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -39,12 +40,16 @@ class Prompts(NamedTuple):
     def has_box(self) -> Any:
         return (self.boxes >= 0).any(-1)
 
-    def real(self, batch: int) -> Any:
-        """`[batch, prompts]`: false for a prompt that is only padding."""
-        if self.points is None and self.boxes is None:
-            return jnp.ones((batch, 1), bool)
+    def has_point_or_box(self, batch: int) -> jax.Array:
         by_point = self.points is not None and (self.labels != PADDING).any(-1)
-        return by_point | (self.boxes is not None and self.has_box)
+        by_box = self.boxes is not None and self.has_box
+        return jnp.broadcast_to(by_point | by_box, (batch, self.per_image))
+
+    def real(self, batch: int) -> jax.Array:
+        """`[batch, prompts]`: false for a prompt that is only padding."""
+        is_bare = self.points is None and self.boxes is None
+        is_masked = self.masks is not None and self.per_image == 1
+        return self.has_point_or_box(batch) | is_bare | is_masked
 
 
 def checked_prompts(
@@ -87,8 +92,9 @@ def checked_prompts(
         masks = as_array(input_masks, "input_masks")
         if masks.shape not in ((batch, 1, *mask_size), (batch, *mask_size)):
             raise ValueError(
-                f"input_masks has shape {masks.shape}, but must be {[batch, 1, *mask_size]}: "
-                "logits like one of pred_masks."
+                f"input_masks has shape {masks.shape}, but must be {[batch, 1, *mask_size]}, "
+                "like one of pred_masks. jaxshard.models.sam.prepare_inputs(..., mask=mask) fits a "
+                "mask of the image's size."
             )
         prompts = prompts._replace(masks=masks.reshape(batch, *mask_size, 1).astype(jnp.float32))
     return prompts

@@ -13,6 +13,7 @@ from jaxshard.layers.outputs import loss_fields
 from jaxshard.models.base import PretrainedModel, switch
 from jaxshard.models.sam.losses import prompt_loss
 from jaxshard.models.sam.mask_decoder import MaskDecoder
+from jaxshard.models.sam.mask_prompts import as_logits, with_boxes_round_masks
 from jaxshard.models.sam.preprocessing import Preprocessing
 from jaxshard.models.sam.prompt_encoder import PromptEncoder
 from jaxshard.models.sam.prompts import Prompts, checked_prompts
@@ -39,6 +40,7 @@ class Segmenter(PretrainedModel):
 
     positional = ("pixel_values", *_PROMPTS)
     preprocessing: ClassVar[type[Preprocessing]] = Preprocessing
+    mask_needs_box: ClassVar[bool] = False  # set if a mask alone does not keep its object
     prompt_encoder: PromptEncoder
     mask_decoder: MaskDecoder
 
@@ -62,8 +64,22 @@ class Segmenter(PretrainedModel):
     def _checked_embeddings(self, image_embeddings: Any) -> Any:
         raise NotImplementedError
 
-    def _checked_prompts(self, batch: int, *prompts: Any) -> Prompts:
-        return checked_prompts(batch, self.mask_size, *prompts)
+    def _fitted_logits(self, logits: jax.Array) -> jax.Array:
+        """A prompt's logits at `mask_size`, in a model that takes them at any size."""
+        return logits
+
+    def _checked_prompts(self, batch: int, *given: Any) -> Prompts:
+        (points, labels, boxes, masks), converted = given, None
+        if masks is not None:
+            masks = as_array(masks, "input_masks")
+            if masks.ndim in (3, 4) and masks.size:  # other shapes are refused below
+                masks, converted = as_logits(masks)
+                masks = self._fitted_logits(masks)
+        known = self.prompt_encoder.labels
+        prompts = checked_prompts(batch, self.mask_size, points, labels, boxes, masks, known=known)
+        if converted is None or not self.mask_needs_box:
+            return prompts
+        return with_boxes_round_masks(prompts, converted, self.prompt_encoder.image_size)
 
     def prepare(
         self,

@@ -16,7 +16,6 @@ from jaxshard.models.config_checks import refuse_is_causal
 from jaxshard.models.naming import label_weights
 from jaxshard.models.outputs import Layers
 from jaxshard.models.sam.preprocessing import Stretching
-from jaxshard.models.sam.prompts import Prompts, checked_prompts
 from jaxshard.models.sam.segmenter import Inputs, Segmenter
 from jaxshard.models.sam.table import FOURIER, POINT_FOURIER
 from jaxshard.models.sam2.decoder import Sam2MaskDecoder, Sam2PromptEncoder
@@ -130,16 +129,11 @@ class Sam2Model(Segmenter):
             )
         return levels
 
-    def _checked_prompts(self, batch: int, *prompts: Any) -> Prompts:
-        points, labels, boxes, masks = prompts
-        if masks is not None:
-            masks = as_array(masks, "input_masks")
-            if masks.ndim in (3, 4) and masks.size and masks.shape[-2:] != self.mask_size:
-                down, across = map(smooth_resize_matrix, masks.shape[-2:], self.mask_size)
-                resize = "ih,...hw,jw->...ij"
-                masks = jnp.einsum(resize, down, masks, across, precision="highest")
-        known = Sam2PromptEncoder.labels
-        return checked_prompts(batch, self.mask_size, points, labels, boxes, masks, known=known)
+    def _fitted_logits(self, logits: jax.Array) -> jax.Array:
+        if logits.shape[-2:] == self.mask_size:
+            return logits
+        down, across = map(smooth_resize_matrix, logits.shape[-2:], self.mask_size)
+        return jnp.einsum("ih,...hw,jw->...ij", down, logits, across, precision="highest")
 
     def run(self, inputs: Inputs) -> Sam2Output:
         if inputs.images is None:
