@@ -1,5 +1,6 @@
 """Images as people have them: deep, float, turned or transparent."""
 
+import functools
 import io
 import subprocess
 import sys
@@ -56,8 +57,10 @@ def plain_ppm(path, values):
     path.write_text("P3 9 6 65535\n" + " # a comment\n".join(map(str, values.ravel())) + "\n")
 
 
-def planar(path, values):
-    tifffile.imwrite(path, values.transpose(2, 0, 1), photometric="rgb", planarconfig="separate")
+def planar(path, values, **options):
+    tifffile.imwrite(
+        path, values.transpose(2, 0, 1), photometric="rgb", planarconfig="separate", **options
+    )
 
 
 def tiff(**options):
@@ -113,10 +116,11 @@ def test_deep_images_are_scaled_by_their_range(name, write, picture, dtype, step
         (tiff(photometric="rgb", compression="lerc"), "i2"),
         (tiff(photometric="minisblack", planarconfig="contig"), "u2"),  # as GDAL writes bands
         (planar, "f2"),
+        (functools.partial(planar, bigtiff=True), ">u2"),
     ],
 )
 def test_tiffs_that_pillow_does_not_open(write, dtype, tmp_path):
-    write(tmp_path / "a.tif", COLOUR.astype(dtype) * 4 + 9)
+    write(tmp_path / "a.tif", (COLOUR * 4.0 + 9).astype(dtype))
     assert_shows(tmp_path / "a.tif", COLOUR)
 
 

@@ -9,11 +9,12 @@ import io
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, NamedTuple, cast
 
 import numpy as np
 from PIL import Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 from PIL.ExifTags import Base as Tag
+from PIL.ImageFile import ImageFile
 from PIL.TiffImagePlugin import ImageFileDirectory_v2 as TiffTags
 
 from jaxshard.pictures.levels import eight_bit
@@ -42,15 +43,11 @@ def read_file(path: Path) -> Raster:
         try:
             image = Image.open(file)
         except UnidentifiedImageError:
-            file.seek(0)
-            if (header := file.read(16))[:4] not in TiffImagePlugin.PREFIXES:
-                raise UnidentifiedImageError(f"{path} is in no known format. {_READ_IT}") from None
             # Pillow opens only the kinds of TIFF that it has a mode for.
-            tags = TiffTags(header if header[2:3] == b"+" else header[:8])
-            file.seek(tags.next)
-            tags.load(file)
+            if (tags := _first_tags(file)) is None:
+                raise UnidentifiedImageError(f"{path} is in no known format. {_READ_IT}") from None
             return _read_tiff(file, tags, 0)
-        return _read_deep(file, image) or _as_pillow_shows(image)
+        return _read_deep(image) or _as_pillow_shows(image)
 
 
 def read_opened(image: Image.Image) -> Raster:
@@ -61,8 +58,7 @@ def read_opened(image: Image.Image) -> Raster:
         if again is None:
             _check_held_whole(image)
             return _as_pillow_shows(image)
-        file, is_unread = again.fp, bool(getattr(image, "tile", None))
-        deep = _read_deep(file, again)
+        deep, is_unread = _read_deep(again), bool(getattr(image, "tile", None))
         if deep and (is_unread or again.tobytes() == image.tobytes()):
             return deep
         # Pillow scrambles a turned TIFF that it was given by name.
@@ -70,14 +66,15 @@ def read_opened(image: Image.Image) -> Raster:
 
 
 @contextlib.contextmanager
-def _reopened(image: Image.Image) -> Iterator[Image.Image | None]:
+def _reopened(image: Image.Image) -> Iterator[ImageFile | None]:
     """The same page of the same file, or None if the file is gone."""
     stream = getattr(image, "fp", None) or getattr(image, "_fp", None)  # the second, once read
-    is_open = hasattr(type(stream), "__enter__") and not getattr(stream, "closed", False)
     with contextlib.ExitStack() as stack:
         try:
-            name = getattr(image, "filename", "")
-            again = Image.open(stream if is_open else stack.enter_context(open(name, "rb")))
+            # Closing an image leaves a stand-in that raises for any attribute.
+            if stream is None or not hasattr(type(stream), "__enter__") or stream.closed:
+                stream = stack.enter_context(open(getattr(image, "filename", ""), "rb"))
+            again = Image.open(stream)
             again.seek(image.tell())
         except (OSError, EOFError):
             again = None
@@ -107,8 +104,10 @@ def _as_pillow_shows(image: Image.Image) -> Raster:
     return Raster(np.asarray(upright.convert("RGB")))
 
 
-def _read_deep(file: IO[bytes], image: Image.Image) -> Raster | None:
+def _read_deep(image: ImageFile) -> Raster | None:
     """The values of an image that Pillow has only opened, or None if they have 8 bits."""
+    file = cast(IO[bytes], image.fp)
+    values: np.ndarray | None
     if isinstance(image, TiffImagePlugin.TiffImageFile):
         return _read_tiff(file, image.tag_v2, image.tell()) if _is_deep(image.tag_v2) else None
     file.seek(_PNG_DEPTH)
@@ -127,6 +126,18 @@ def _read_deep(file: IO[bytes], image: Image.Image) -> Raster | None:
     alpha = _opacity(bands[..., -1]) if has_alpha else None
     orientation = image.getexif().get(Tag.Orientation, 1) if image.format == "PNG" else 1
     return Raster(_grey_or_rgb(bands[..., :-1] if has_alpha else bands), alpha, orientation)
+
+
+def _first_tags(file: IO[bytes]) -> TiffTags | None:
+    """The tags of a TIFF's first page, or None for any other file."""
+    file.seek(0)
+    if len(header := file.read(16)) < 16 or header[:4] not in TiffImagePlugin.PREFIXES:
+        return None
+    is_big = b"+" in header[2:4]  # Pillow knows a BigTIFF only by its little-endian signature
+    tags = TiffTags(b"II+\0" + header[4:] if is_big else header[:8], prefix=header[:2])
+    file.seek(tags.next)
+    tags.load(file)
+    return tags
 
 
 def _is_deep(tags: TiffTags) -> bool:
@@ -174,10 +185,11 @@ def _decoded(file: IO[bytes], codec: str, **options: int) -> np.ndarray:
         raise OSError(f"The image is damaged or of a rare kind: {error}. {_READ_IT}") from None
 
 
-def _deep_netpbm(file: IO[bytes], image: Image.Image) -> np.ndarray | None:
+def _deep_netpbm(file: IO[bytes], image: ImageFile) -> np.ndarray | None:
     """A PGM's or PPM's 16-bit values, which follow its header with no encoding."""
     kind, _, start, arguments = image.tile[0]
-    if image.mode != "I" and (image.mode != "RGB" or kind == "raw" or arguments[-1] < 256):
+    greatest = arguments[-1] if isinstance(arguments, tuple) else 255
+    if image.mode != "I" and (image.mode != "RGB" or greatest <= 255):
         return None
     count = image.height * image.width * len(image.getbands())
     file.seek(start)

@@ -20,8 +20,9 @@ def eight_bit(values: np.ndarray, value_range: ValueRange | None = None) -> np.n
             return plain
         if plain.dtype.str[1:] == "u2" and not (plain % _WIDENED).any():
             return (plain // _WIDENED).astype(np.uint8)
-    values = np.ma.filled(values.astype(np.float64), np.nan)
+    values = np.ma.filled(values.astype(np.promote_types(values.dtype, np.float32)), np.nan)
     low, high = _scene_range(values) if value_range is None else _checked_range(value_range)
+    values = values.astype(np.float64, copy=False)
     values.clip(low, high, out=values)
     values -= low
     values *= 255 / ((high - low) or 1)
@@ -31,7 +32,7 @@ def eight_bit(values: np.ndarray, value_range: ValueRange | None = None) -> np.n
 def _scene_range(values: np.ndarray) -> ValueRange:
     """The least and greatest value that lie no further from the bulk than the bulk is wide."""
     levels = np.unique(values)
-    levels = levels[np.isfinite(levels)]
+    levels = levels[np.isfinite(levels)].astype(np.float64)
     if not levels.size:
         raise ValueError("The image has no finite value. Check how it was read.")
     has_few = len(levels) < _FEW
@@ -56,8 +57,8 @@ def _bulk(values: np.ndarray, least: float, greatest: float) -> ValueRange:
     values = np.where((least <= values) & (values <= greatest), values, np.nan)
     low, high = np.nanquantile(values, (_TAIL, 1 - _TAIL), method="nearest")
     return (
-        np.fmin.reduce(_over_blocks(np.maximum, values), None, initial=low),
-        np.fmax.reduce(_over_blocks(np.minimum, values), None, initial=high),
+        float(np.fmin.reduce(_over_blocks(np.maximum, values), None, initial=low)),
+        float(np.fmax.reduce(_over_blocks(np.minimum, values), None, initial=high)),
     )
 
 

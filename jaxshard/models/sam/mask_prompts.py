@@ -24,7 +24,7 @@ def as_probabilities(masks: Array) -> tuple[Array, Array]:
     low, high = masks.min(_PIXELS, keepdims=True), masks.max(_PIXELS, keepdims=True)
     is_share = (low >= 0) & (high > 0) & (high <= 1)
     from_zero = (low == 0) & (high > 0) if is_float else low >= 0
-    is_sign = (abs(masks) == 1).all(_PIXELS, keepdims=True)
+    is_sign = xp.all(abs(masks) == 1, axis=_PIXELS, keepdims=True)
     return xp.where(is_share, masks, masks > 0), is_share | from_zero | is_sign
 
 
