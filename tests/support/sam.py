@@ -24,6 +24,11 @@ def assert_same_masks(found, expected):
 
 def assert_a_mask_alone_keeps_the_spoon(predictor):
     """For a predictor on scikit-image's photograph of coffee."""
-    spoon = predictor.predict(box=(320, 65, 425, 330)).masks[0]
-    found = predictor.predict(mask=spoon).masks[0]
+
+    def best(**prompt):
+        masks, scores, _ = predictor.predict(**prompt)
+        return masks[scores.argmax()]
+
+    spoon = best(box=(320, 65, 425, 330))
+    found = best(mask=spoon)
     assert (found & spoon).sum() / (found | spoon).sum() > 0.85
