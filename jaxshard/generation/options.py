@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -80,9 +79,10 @@ class Options:
                 f"which generate does not support. Pass {name}=None to go without it."
             )
         unused = [name for name in _SAMPLING if given.get(name) not in (None, 0, known[name])]
-        if unused and not options.do_sample:
-            warnings.warn(
-                f"{', '.join(unused)} has no effect without do_sample=True.", stacklevel=3
+        if unused and not options.do_sample and "do_sample" not in passed | given:
+            raise ValueError(
+                f"{', '.join(unused)} has no effect unless the model samples, and by its settings "
+                "it does not. Pass do_sample=True to sample, or do_sample=False not to."
             )
         return options
 

@@ -215,6 +215,7 @@ def test_a_cache_that_cannot_fit_is_refused_at_once():
         ({"do_sample": True, "seed": 0.5}, "seed=0.5 must be an integer"),
         ({"do_sample": True, "temperature": math.nan}, "above 0"),
         ({"forced_eos_token_id": 0}, "does not support forced_eos_token_id"),
+        ({"temperature": 0.7}, "do_sample=True to sample, or do_sample=False"),
         ({"temprature": 0}, "does not support temprature"),
         ({"do_sample": True, "temperature": 0}, "do_sample=False is greedy"),
         ({"do_sample": True, "num_beams": 2}, "does not sample"),
