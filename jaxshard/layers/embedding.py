@@ -10,28 +10,33 @@ from jax.typing import DTypeLike
 
 from jaxshard.arrays import as_array
 from jaxshard.errors import check_count
+from jaxshard.layers.bad_inputs import zero_where_bad
 from jaxshard.layers.base import Initializer, Layer, LayerOptions, Normal
 from jaxshard.layers.lora import active
 from jaxshard.layers.products import against_first_rows, against_table, traits
 from jaxshard.padding import round_up
 from jaxshard.parallel.layout import check_not_explicit
-from jaxshard.trees import inspected, jit_arrays
+from jaxshard.trees import inspected, is_traced, jit_arrays
 
 IGNORED = -100  # the label that counts for nothing
 
 
 def checked_ids(value: Any, size: int, name: str, table: str, *, ignorable: bool = False) -> Any:
-    """Integer ids, checked to lie below `size` unless they are being traced."""
+    """Integer ids, checked to lie below `size`. Traced ones are left to an `InputWatch`."""
     ids = as_array(value, name)
     check_not_explicit(ids, name)
     if not jnp.issubdtype(ids.dtype, jnp.integer):
         raise ValueError(f"{name} is {ids.dtype}, but must hold whole numbers. Cast it to int32.")
+    if is_traced(ids):
+        ids = ids.astype(jnp.int32)
+        outside = (ids < 0) | (ids >= size)
+        return zero_where_bad(ids, outside & (ids != IGNORED) if ignorable else outside)
 
     def extremes(ids: Any) -> tuple[Any, ...]:
         counted = ids * (ids != IGNORED) if ignorable else ids
         return (counted.min(), counted.max()) if ids.size else ()
 
-    for extreme in inspected(extremes, ids) or ():
+    for extreme in inspected(extremes, ids):
         if not 0 <= extreme < size:
             ignore = f" (or {IGNORED}, to ignore)" if ignorable else ""
             raise ValueError(

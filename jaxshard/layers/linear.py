@@ -153,8 +153,10 @@ class Linear(Projection):
         if active(self.adapter):
             y = self._adapted(x, y, kernel, hashes, arrange)
         if self.bias is not None:
-            bias = self._arranged(self.bias, arrange if self.out_axis else None)
-            y += jnp.broadcast_to(bias, y.shape)
+            # Narrowed last: in float16, its gradient's sum over the tokens would stall or overflow.
+            dtype = jnp.float32 if self.dtype == jnp.float16 else self.dtype
+            bias = self._arranged(self.bias, arrange if self.out_axis else None, dtype)
+            y += jnp.broadcast_to(bias, y.shape).astype(self.dtype)
         return (
             self.layout.constrain_features(y, "sequence", *fused, None) if self.gather_output else y
         )

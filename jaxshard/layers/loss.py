@@ -14,6 +14,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxshard.attention.tiles import Softmax, absorb
+from jaxshard.layers.bad_inputs import InputWatch
 from jaxshard.layers.chunks import FEWEST_CHUNKS, Chunk, Factors, Plan, zero_gradients
 from jaxshard.layers.embedding import IGNORED, VocabParallelEmbedding, checked_ids
 from jaxshard.layers.outputs import loss_fields
@@ -56,7 +57,9 @@ def cross_entropy(
             f"cross_entropy(hidden, head, labels) builds its own logits, so head must be a "
             f"VocabParallelEmbedding, not a {type(head).__name__}."
         )
-    labels = checked_ids(labels, head.num_embeddings, "labels", "the vocabulary", ignorable=True)
+    with InputWatch() as watch:
+        size = head.num_embeddings
+        labels = checked_ids(labels, size, "labels", "the vocabulary", ignorable=True)
     if labels.ndim != 2 or hidden.shape != (*labels.shape, head.features):
         raise ValueError(
             f"hidden is {hidden.shape} and labels {labels.shape}, but they must be [batch, length, "
@@ -64,6 +67,17 @@ def cross_entropy(
         )
     if chunk_size is not None and chunk_size < 1:
         raise ValueError(f"chunk_size={chunk_size}: give a positive number of vocabulary rows.")
+    return watch.nan_if_bad(token_loss(hidden, head, labels, shift, chunk_size))
+
+
+def token_loss(
+    hidden: jax.Array,
+    head: VocabParallelEmbedding,
+    labels: jax.Array,
+    shift: bool,
+    chunk_size: int | None = None,
+) -> TokenLoss:
+    """`cross_entropy` for arguments that are checked already."""
     hidden = head.head_inputs(hidden)
     output = _cross_entropy(hidden, head, labels, shift, chunk_size)
     head = jax.tree.map(lambda array: array, head)  # over the same arrays, which updates spare

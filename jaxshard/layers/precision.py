@@ -1,11 +1,11 @@
-"""Floating-point types: naming them, and warning against training in narrow ones."""
+"""Floating-point types: naming them, and refusing to train in narrow ones by accident."""
 
-import warnings
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.custom_derivatives import SymbolicZero
 from jax.typing import DTypeLike
 
 from jaxshard.attention.backends import target_device
@@ -16,30 +16,36 @@ from jaxshard.trees import is_traced
 MIXED = "mixed"  # as a `dtype`: float32 weights, and bfloat16 products where they are faster
 
 
-def warn_if_differentiating_16_bits(model: nnx.Module) -> None:
-    """Warns if autodiff is now tracing a 16-bit parameter of the model."""
-    leaves = jax.tree.leaves(model)
-    if narrow := [leaf for leaf in leaves if is_traced(leaf) and leaf.dtype.itemsize == 2]:
-        _watch(narrow)
+def is_16_bits(array: jax.Array) -> bool:
+    return array.dtype in (jnp.bfloat16, jnp.float16)
 
 
-def warn_16_bits(dtype: DTypeLike) -> None:
-    # From this one line, so that Python shows it once.
-    warnings.warn(
-        f"You are differentiating {dtype} parameters, in which small updates vanish. Load the "
-        f"model with param_dtype=jnp.float32 and dtype=jnp.{dtype}.",
-        stacklevel=1,
+def unasked_16_bits(dtype: DTypeLike) -> ValueError:
+    """The error for training weights that are 16 bits wide only because their checkpoint's are."""
+    return ValueError(
+        f"These weights are {dtype}, as their checkpoint stores them, and training would round "
+        'most updates away. Load the model with dtype="mixed", which holds float32 weights, or '
+        "differentiate only adapters: js.add_lora, and wrt=nnx.LoRAParam. To train in 16 bits all "
+        f'the same, load it with param_dtype="{dtype}".'
     )
 
 
+def refuse_to_differentiate_16_bits(model: nnx.Module) -> None:
+    """Raises once autodiff reaches a 16-bit weight of the model, now or through an outer jit."""
+    if narrow := [leaf for leaf in jax.tree.leaves(model) if is_traced(leaf) and is_16_bits(leaf)]:
+        _watch(narrow)
+
+
 @jax.custom_jvp
-def _watch(arrays: list[jax.Array]) -> list[jax.Array]:
-    return arrays
+def _watch(arrays: list[jax.Array]) -> None:
+    return None
 
 
-def _watch_jvp(primals: Any, tangents: Any) -> Any:
-    warn_16_bits(primals[0][0].dtype)
-    return primals[0], tangents[0]
+def _watch_jvp(primals: Any, tangents: Any) -> tuple[None, None]:
+    for array, tangent in zip(*primals, *tangents, strict=True):
+        if not isinstance(tangent, SymbolicZero):
+            raise unasked_16_bits(array.dtype)
+    return None, None
 
 
 _watch.defjvp(_watch_jvp, symbolic_zeros=True)

@@ -1,5 +1,6 @@
 """What all pretrained models share, and the seam at which a pipeline cuts a single-stack one."""
 
+import contextlib
 import copy
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -14,10 +15,11 @@ from jaxshard.annotations import Config, Hidden
 from jaxshard.capturing import is_captured
 from jaxshard.images import pair
 from jaxshard.layers import dropout
+from jaxshard.layers.bad_inputs import InputWatch
 from jaxshard.layers.base import Layer, LayerOptions
 from jaxshard.layers.contract import own_state
 from jaxshard.layers.outputs import with_sums
-from jaxshard.layers.precision import warn_if_differentiating_16_bits
+from jaxshard.layers.precision import refuse_to_differentiate_16_bits
 from jaxshard.layers.remat import Remat
 from jaxshard.layers.stack import LayerStack
 from jaxshard.models.generation_config import GenerationSettings, settings_among, settings_of
@@ -48,6 +50,13 @@ class Origin(ShownBriefly):
     folder: Path | None = None  # where its files lay
     # Tensors that the model only carries: the shape, the type and the bytes of each.
     carried: dict[str, tuple[tuple[int, ...], Any, bytes]] = dataclasses.field(default_factory=dict)
+    dtype_from_checkpoint: bool = False  # no `param_dtype` was given, so the stored one was taken
+    part_of: "Origin | None" = None  # that of the larger model which holds this one
+
+    @property
+    def has_stored_dtype(self) -> bool:
+        """Whether the checkpoint chose the weights' type, for this model or one around it."""
+        return self.dtype_from_checkpoint or bool(self.part_of and self.part_of.has_stored_dtype)
 
     def __hash__(self) -> int:
         return hash(self.config.model_type)
@@ -105,6 +114,9 @@ class PretrainedModel(Layer):
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, nnx.Module) and getattr(self, "scan_layers", False):
             value.set_attributes(scan_layers=True, raise_if_not_found=False)  # in any family
+        own = vars(self).get("origin")
+        if isinstance(value, PretrainedModel) and value.origin is not own:
+            value.origin.part_of = value.origin.part_of or own
         if name == "generation_config":  # Flax would list the property among the attributes
             object.__setattr__(self, name, value)
         else:
@@ -187,13 +199,22 @@ class PretrainedModel(Layer):
         named = dict(zip(self.positional, args, strict=False))
         if len(args) > len(named):
             raise TypeError(f"Pass the arguments after {', '.join(self.positional)} by name.")
-        inputs = self.prepare(**named, **arguments)
-        warn_if_differentiating_16_bits(self)
+        watch = self.start_call()
+        # With a cache, a bad id stays bad, so that its NaN reaches the later calls too.
+        with watch if arguments.get("cache") is None else contextlib.nullcontext():
+            inputs = self.prepare(**named, **arguments)
         if rngs is None:
-            return self.run(inputs) if self.runs_in_parts(inputs) else self.execute(inputs)
-        output = (seeded := dropout.reseeded(self, rngs)).execute(inputs)
-        _hand_over(changing_state(seeded), self)
-        return output
+            output = self.run(inputs) if self.runs_in_parts(inputs) else self.execute(inputs)
+        else:
+            output = (seeded := dropout.reseeded(self, rngs)).execute(inputs)
+            _hand_over(changing_state(seeded), self)
+        return watch.nan_if_bad(output)
+
+    def start_call(self) -> InputWatch:
+        """Begins a method that users may differentiate, and returns the watch for its inputs."""
+        if self.origin.has_stored_dtype:
+            refuse_to_differentiate_16_bits(self)
+        return InputWatch()
 
     def has_standard_call(self) -> bool:
         """False if a subclass has a `__call__` of its own, which `run` would bypass."""

@@ -11,7 +11,7 @@ from jaxshard.annotations import Hidden
 from jaxshard.description import describe, described
 from jaxshard.layers.base import Initializer, LayerOptions
 from jaxshard.layers.embedding import VocabParallelEmbedding
-from jaxshard.layers.loss import cross_entropy
+from jaxshard.layers.loss import token_loss
 from jaxshard.layers.predictions import check_not_donated
 from jaxshard.models.base import PretrainedModel
 from jaxshard.models.samples import Sampler
@@ -73,7 +73,7 @@ class LanguageHead(PretrainedModel):
             return {"logits": head.attend(shown)}
         # A copy, so that logits read after an update are still this call's.
         logits = functools.partial(_late_logits, jax.tree.map(lambda array: array, head), shown)
-        return {"logits": logits, **vars(cross_entropy(hidden, head, targets, shift=shift))}
+        return {"logits": logits, **vars(token_loss(hidden, head, targets, shift))}
 
 
 def _late_logits(head: VocabParallelEmbedding, hidden: Hidden) -> jax.Array:

@@ -16,6 +16,7 @@ from jaxshard.models.samples import sample_batch
 from jaxshard.overview import summary
 from jaxshard.planning.step import TrainStep
 from jaxshard.planning.workload import Choice, Workload
+from jaxshard.training.runners import why_rows_stay_together
 from jaxshard.trees import named_variables
 
 
@@ -44,6 +45,7 @@ class Outline(NamedTuple):
     has_length: bool  # false if the config fixes every input's size
     quantised: int = 0  # of the parameters
     quantised_bytes: int = 0
+    can_gather_once: bool = True
 
 
 def outline(workload: Workload) -> Outline:
@@ -59,7 +61,10 @@ def outline(workload: Workload) -> Outline:
     short, long = (jax.tree.map(np.shape, sample_batch(model, 1, length)) for length in (1, 2))
     packed = sum(a.size * a.dtype.itemsize for a in jax.tree.leaves(nnx.state(model, Quantised)))
     quantised = _count(model, Quantised), packed
-    return Outline(parameters, trained, tuple(stacks), step.has_loss, short != long, *quantised)
+    apart = not why_rows_stay_together(model)
+    return Outline(
+        parameters, trained, tuple(stacks), step.has_loss, short != long, *quantised, apart
+    )
 
 
 def _stack(stack: LayerStack, tokens: int) -> Stack:

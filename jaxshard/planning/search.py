@@ -36,6 +36,7 @@ def ranked(
         return [
             Guess(choice, _seconds(workload, model, choice), _memory(workload, model, choice))
             for choice in _options(workload, sizes)
+            if model.can_gather_once or not choice.gather_once
         ]
 
     if mesh is not None:

@@ -1,7 +1,6 @@
 """The arithmetic that a train step needs, and what the devices can do, to measure utilisation."""
 
 import math
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from flax.nnx.filterlib import Filter
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 from jax.interpreters import partial_eval
 
@@ -16,8 +16,10 @@ from jaxshard.arrays import as_arrays
 from jaxshard.layers.attention import Attention
 from jaxshard.layers.experts import MixtureOfExperts
 from jaxshard.layers.heads import HeadPlan
+from jaxshard.layers.precision import is_16_bits
 from jaxshard.parallel.layout import Layout, MeshLike
 from jaxshard.training.gradients import value_and_grad
+from jaxshard.training.loss_scale import float16_layers
 
 # Dense bfloat16 TFLOP/s by the makers' data sheets. The first name that a device's kind has counts.
 _PEAKS = {
@@ -50,7 +52,7 @@ def flops_per_step(
     batch: Mapping[str, Any],
     *,
     loss_fn: Callable[[Any, Any], Any] | None = None,
-    wrt: Any = nnx.Param,
+    wrt: Filter = None,
 ) -> int:
     """The FLOPs of the matrix products that `value_and_grad` needs, over all devices.
 
@@ -62,6 +64,8 @@ def flops_per_step(
         model = nnx.clone(model)
         plain: Any = {"layout": Layout(), "remat": False, "microbatches": None}
         model.set_attributes(**plain, raise_if_not_found=False)
+        for layer in float16_layers(model):  # or the step would be a search for its loss scale
+            layer.dtype = jnp.dtype("float32")  # type: ignore[attr-defined]
         for _, layer in nnx.iter_modules(model):
             if isinstance(layer, Attention):
                 layer.implementation = "reference"
@@ -77,10 +81,13 @@ def flops_per_step(
         if name not in switches
     }
     shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(np.shape(a), jnp.result_type(a)), arrays)
-    model = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), model)
-    with warnings.catch_warnings(action="ignore"):  # the step itself gives them
-        jaxpr = jax.make_jaxpr(step)(model, shapes).jaxpr
+    jaxpr = jax.make_jaxpr(step)(jax.tree.map(_trainable_like, model), shapes).jaxpr
     return round(_count(partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0]))
+
+
+def _trainable_like(array: jax.Array) -> jax.ShapeDtypeStruct:
+    """In float32 for 16 bits, which the step may refuse to train. The count is the same."""
+    return jax.ShapeDtypeStruct(array.shape, jnp.float32 if is_16_bits(array) else array.dtype)
 
 
 def _count(jaxpr: Jaxpr) -> float:

@@ -1,6 +1,8 @@
 """Running a step's microbatches one after another."""
 
+import contextlib
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,13 +11,14 @@ from flax import nnx
 
 from jaxshard.description import is_trained
 from jaxshard.layers import dropout
+from jaxshard.layers.bad_inputs import InputWatch
 from jaxshard.layers.linear import add_narrow_kernels
 from jaxshard.layers.lora import Original
 from jaxshard.layers.stack import LayerStack
 from jaxshard.models.naming import WEIGHTS
 from jaxshard.parallel.layout import MeshAxes
 from jaxshard.parallel.microbatches import Microbatches
-from jaxshard.training.objective import Objective, Totals
+from jaxshard.training.objective import Totals
 from jaxshard.training.replicas import Replicas
 
 _UNCHANGING = (*WEIGHTS, Original)
@@ -24,7 +27,7 @@ _UNCHANGING = (*WEIGHTS, Original)
 class Feed(NamedTuple):
     inputs: Microbatches  # for the model
     batch: Microbatches  # for the objective
-    objective: Objective
+    objective: Callable[[Any, Any], Totals]
 
 
 class Summed(NamedTuple):
@@ -46,8 +49,9 @@ class InTurn:
     in_stacks: int | None = None  # microbatches that each stack makes of a call's rows, as GPipe
     strands: int = 1  # the most parts of a call's rows that go through a stack side by side
 
-    def parts(self, model: nnx.Module, replica_axes: MeshAxes) -> list[nnx.Module]:
-        if self.count > 1:
+    def parts(self, model: Any, replica_axes: MeshAxes) -> list[nnx.Module]:
+        gathers_once = replica_axes and replica_axes != model.layout.replica_axes
+        if self.count > 1 or gathers_once:
             add_narrow_kernels(model)
         for _, module in nnx.iter_modules(model):
             if isinstance(module, LayerStack):
@@ -74,10 +78,14 @@ class InTurn:
                     nnx.State({}) if self.prepared else dropout.with_steps_of(sites, ran),
                 )
 
-            output, *after = replicas.call(
-                call, params, number * feed.inputs.size, feed.inputs[number]
-            )
+            watch = InputWatch()
+            with contextlib.nullcontext() if self.prepared else watch:
+                output, *after = replicas.call(
+                    call, params, number * feed.inputs.size, feed.inputs[number]
+                )
             totals = feed.objective(output, feed.batch[number])
+            total, metrics = watch.nan_if_bad((totals.loss, totals.metrics))
+            totals = totals._replace(loss=total, metrics=metrics)
             return totals.loss, (totals, *after)
 
         def step(carry: Any, number: Any) -> Any:

@@ -33,6 +33,15 @@ class Objective:
         summable = jax.tree.map(_summable, metrics[0] if metrics else None)
         return Totals(_summable(total), count, summable)
 
+    def times(self, scale: jax.Array) -> Callable[[Any, Any], Totals]:
+        """The objective, with a loss that is `scale` times as large."""
+
+        def scaled(output: Any, microbatch: Any) -> Totals:
+            totals = self(output, microbatch)
+            return totals._replace(loss=totals.loss * scale)
+
+        return scaled
+
     def _own_loss(self, output: Any) -> tuple[Any, Any]:
         def field(name: str) -> Any:
             return output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)

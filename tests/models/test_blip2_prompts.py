@@ -91,15 +91,16 @@ def test_any_other_count_of_placeholders_is_refused():
     batch = prompts()
     batch["input_ids"][1, 0] = 5
     logits, _ = scores(blip2(), batch | {"labels": batch["input_ids"]})
-    assert np.isnan(logits).any((1, 2)).tolist() == [False, True, False, False]
+    assert np.isnan(logits).all()
 
 
 def test_placeholders_that_the_config_does_not_know_are_refused():
     model, batch = blip2(image_token_index=None, num_query_tokens=8), prompts(placeholders=8)
     with pytest.raises(ValueError, match=f"image_token_index={IMAGE}"):
         model(**batch)
-    batch["attention_mask"][0, :8] = 0  # which makes them padding
-    assert np.isnan(scores(model, batch)[0]).any((1, 2)).tolist() == [False, True, True, True]
+    assert np.isnan(scores(model, batch)[0]).all()
+    batch["attention_mask"][:, :8] = 0  # which makes them padding
+    assert np.isfinite(scores(model, batch)[0]).all()
 
 
 @pytest.mark.parametrize("placeholders", [QUERIES, 0])

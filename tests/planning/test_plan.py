@@ -56,6 +56,7 @@ def test_image_models_get_meshes(architecture):
     choices, _ = search.ranked(work, model, None)
     assert model.has_loss and sum(stack.parameters for stack in model.stacks) < model.parameters
     assert {"data=8", "fsdp=8"} <= set(map(str, choices))
+    assert model.can_gather_once == (architecture != "SiglipModel")  # whose step would refuse it
 
 
 @pytest.mark.h100

@@ -143,6 +143,15 @@ def test_weights_travel_once_a_step_in_16_bits(sizes):
     assert js.compiler_options(model.mesh) and not js.compiler_options(js.make_mesh())
 
 
+@pytest.mark.h100
+def test_gather_once_holds_for_one_microbatch_too():
+    config = config_for("Qwen2ForCausalLM", intermediate_size=1536, num_hidden_layers=1)
+    model = h100.model(config, h100.mesh(fsdp=2), attention="reference")
+    program = h100.gradient_step(model, 2, 8, gather_once=True)
+    large = [c for c in h100.collectives(program) if c.size >= 32 * 1536 // 2]
+    assert {(c.kind == "all-gather", c.dtype) for c in large} == {(True, "bf16"), (False, "f32")}
+
+
 @pytest.mark.each_jax
 @pytest.mark.h100
 def test_a_look_up_on_fsdp_and_context_gathers_no_activations():

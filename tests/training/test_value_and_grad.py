@@ -1,4 +1,4 @@
-import warnings
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -8,9 +8,11 @@ import pytest
 from flax import nnx
 
 import jaxshard as js
+from jaxshard.weights.load import abstract_model
 from tests.support import (
     DROPOUT,
     assert_close,
+    config_for,
     loss_and_grads,
     on_one_device,
     relative_error,
@@ -51,15 +53,35 @@ def test_a_loss_over_pairs_with_extras_and_metrics(mesh):
     assert_close((found, js.state_dict(grads)), (expected, js.state_dict(expected_grads)))
 
 
-def test_a_loss_fn_for_one_size_of_microbatch_warns_that_it_is_all_summed():
-    def loss_fn(output, _):
-        return output.loss_sum, 1, output.token_log_probs.reshape(4, 11).sum(1)
+def metric_of_eight_rows(metric, microbatches):
+    class Rows(nnx.Module):
+        def __init__(self):
+            self.gain = nnx.Param(jnp.ones(()))
 
-    def step(model):
-        return js.value_and_grad(model, text_batch(), microbatches=2, loss_fn=loss_fn, has_aux=True)
+        def __call__(self, x):
+            return x * self.gain[...]
 
-    with pytest.warns(UserWarning, match="takes only 4 rows"):
-        assert nnx.eval_shape(step, tiny())[0][1].shape == (4,)
+    options = {"loss_fn": lambda by_row, _: (by_row.sum(), 1, metric(by_row)), "has_aux": True}
+    return js.value_and_grad(Rows(), {"x": np.arange(8)}, microbatches=microbatches, **options)[0][
+        1
+    ]
+
+
+@pytest.mark.parametrize(
+    ("metric", "message"),
+    [
+        (lambda by_row: by_row.reshape(2, 2).sum(1), "takes only 4 rows"),
+        (lambda by_row: {"all": jnp.outer(by_row, by_row)}, r"\['all'\] has shape \(4, 4\)"),
+    ],
+)
+def test_metrics_that_may_go_by_row_are_never_summed(metric, message):
+    with pytest.raises(ValueError, match=message):
+        metric_of_eight_rows(metric, microbatches=2)
+
+
+def test_a_pair_s_metric_that_is_squeezed_to_a_scalar_is_joined():
+    found = metric_of_eight_rows(lambda by_row: by_row.reshape(-1, 2).sum(1).squeeze(), 4)
+    assert found.tolist() == [1, 5, 9, 13]
 
 
 @pytest.mark.each_jax
@@ -89,18 +111,24 @@ def test_sixteen_bit_compute_over_float32_parameters(dtype, mesh, tolerance):
     assert relative_error(loss, on_one_device()[0]) > 0
 
 
-def test_differentiating_sixteen_bit_parameters_warns_once():
-    model = tiny(param_dtype="bfloat16", config={"n_layer": 1})
-    for gradient in (
-        lambda model: js.value_and_grad(model, text_batch()),
-        nnx.grad(lambda model: model(**text_batch()).loss),
-    ):
-        with pytest.warns(UserWarning, match="param_dtype=jnp.float32") as caught:
-            nnx.eval_shape(gradient, model)
-        assert len([warning for warning in caught if warning.category is UserWarning]) == 1
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
-        nnx.eval_shape(lambda model: model(**text_batch()), model)
+def test_with_adapters_only_they_train_by_default():
+    model, batch = tiny(config={"n_layer": 1}), text_batch(2, 4)
+    js.add_lora(model, rank=2, alpha=4, targets=["c_attn"], rngs=nnx.Rngs(0))
+
+    def step(model, optimizer, **options):
+        _, grads = js.value_and_grad(model, batch, **options)
+        optimizer.update(model, grads)
+        return grads
+
+    def trained(wrt, /, **options):
+        optimizer = nnx.Optimizer(model, optax.sgd(0.1), wrt=wrt)
+        return nnx.eval_shape(functools.partial(step, **options), model, optimizer)
+
+    assert len(jax.tree.leaves(trained(nnx.LoRAParam))) == 2
+    with pytest.raises(ValueError, match="pytree structure error"):  # as the manual quotes it
+        trained(nnx.Param)
+    assert len(jax.tree.leaves(trained(nnx.Param, wrt=nnx.Param))) == len(jax.tree.leaves(model))
+    assert js.flops_per_step(model, batch) == js.flops_per_step(model, batch, wrt=nnx.LoRAParam)
 
 
 @pytest.mark.each_jax
@@ -120,13 +148,34 @@ def test_dropout_moves_on_each_step_unless_given_a_key():
     assert model(**batch).loss == model(**batch).loss
 
 
-def test_a_subclass_keeps_its_own_call():
-    class Doubled(js.GPT2LMHeadModel):
-        def __call__(self, **batch):
-            output = super().__call__(**batch)
-            output.loss_sum *= 2
-            return output
+class Doubled(js.GPT2LMHeadModel):
+    def __call__(self, **batch):
+        output = super().__call__(**batch)
+        output.loss_sum *= 2
+        return output
 
+
+@pytest.mark.parametrize(
+    ("cls", "more", "options", "message"),
+    [
+        (Doubled, {}, {"schedule": "1f1b"}, "__call__ of its own. Pass schedule='gpipe'"),
+        (None, {"output_hidden_states": True}, {"schedule": "interleaved"}, "outputs by layer"),
+        (Doubled, {}, {"gather_once": True}, "__call__ of its own. Leave gather_once out"),
+    ],
+)
+def test_a_way_to_run_that_is_named_is_never_replaced(cls, more, options, message):
+    loading = {"mesh": js.parse_mesh("fsdp=2,pipeline=2"), "cls": cls, "pipeline_chunks": 2}
+    model = abstract_model(config_for("GPT2LMHeadModel", n_layer=4), **loading)
+    with pytest.raises(ValueError, match=message):
+        js.value_and_grad(model, text_batch() | more, microbatches=2, **options)
+
+
+def test_gathering_once_for_one_microbatch_gives_the_same_gradients():
+    found = loss_and_grads(tiny(mesh="fsdp=2"), text_batch(), gather_once=True)
+    assert_close(found, on_one_device())
+
+
+def test_a_subclass_keeps_its_own_call():
     loss, grads = loss_and_grads(tiny(mesh="pipeline=2", cls=Doubled), text_batch(), microbatches=2)
     assert_close((loss, grads), jax.tree.map(lambda value: 2 * value, on_one_device()))
 

@@ -250,9 +250,10 @@ class Blip2ForConditionalGeneration(Blip2Model):
 
     def get_image_features(self, pixel_values: PixelsLike, **arguments: Any) -> ImageFeatures:
         """`pooler_output` is what the language model reads in place of each image."""
-        vision, qformer = self.look(
-            self.prepare_images({"pixel_values": pixel_values, **arguments}, ())
-        )
+        with self.start_call() as watch:
+            images = self.prepare_images({"pixel_values": pixel_values, **arguments}, ())
+        vision, qformer = self.look(images)
         fields = dict(vision.items())
         fields["pooler_output"] = self.language_projection(self.queries_in(qformer))
-        return ImageFeatures(**fields, vision_outputs=vision, qformer_outputs=qformer)
+        features = ImageFeatures(**fields, vision_outputs=vision, qformer_outputs=qformer)
+        return watch.nan_if_bad(features)

@@ -18,6 +18,7 @@ from jaxshard.models.text_inputs import per_token
 from jaxshard.trees import is_traced
 
 _TOO_MANY_ALIKE = 8  # no text starts with one token this many times
+_NO_TOKEN = -1  # under jit, where nothing can raise, a bad prompt counts as bad ids
 
 
 class Prompt(NamedTuple):
@@ -57,12 +58,15 @@ def checked_prompt(
     is_query = ids == (-1 if token is None else token)
     has = None if declared is None else switch(declared, "image_placeholders")
     disguised = _starts_like_placeholders(ids, mask, config)
+    text = ids * ~is_query
     if not is_traced(is_query):
         has = _count_placeholders(is_query, queries, has)
-    elif token is None or ids.shape[1] < queries:
-        has = False
+    else:
+        has = False if token is None or ids.shape[1] < queries else has
+        counts = is_query.sum(1, keepdims=True)
+        text = jnp.where((counts == queries) | ((counts == 0) & (not has)), text, _NO_TOKEN)
     if is_traced(disguised):
-        ids = jnp.where(disguised[:, None], -1, ids)  # which embeds as NaN
+        text = jnp.where(disguised[:, None], _NO_TOKEN, text)
     elif disguised.any():
         first = int(ids[disguised.argmax(), 0])
         raise ValueError(
@@ -70,7 +74,7 @@ def checked_prompt(
             f"config's image_token_index is {token}. Load the model with "
             f"image_token_index={first}; or, if that is padding, pass attention_mask."
         )
-    return Prompt(ids * ~is_query, mask, is_query, has)
+    return Prompt(checked_ids(text, vocab_size, "input_ids", "the vocabulary"), mask, is_query, has)
 
 
 def _count_placeholders(is_query: Any, queries: int, declared: bool | None) -> bool:
@@ -96,14 +100,11 @@ def _starts_like_placeholders(ids: Any, mask: Any, config: Config) -> Any:
 
 
 def with_queries(embeddings: jax.Array, is_query: Any, queries: jax.Array) -> jax.Array:
-    """Puts `[batch, queries, width]` in their places. A row with too few or too many gets NaN."""
+    """Puts `[batch, queries, width]` in their places."""
     number = jnp.where(is_query, jnp.cumsum(is_query, 1) - 1, -1)
     choice = jax.nn.one_hot(number, queries.shape[1], dtype=queries.dtype)
     placed = jnp.einsum("blq,bqe->ble", choice, queries, precision="highest")
-    mixed = jnp.where(is_query[..., None], placed.astype(embeddings.dtype), embeddings)
-    return mixed * jnp.where(is_query.sum(1) == queries.shape[1], 1, jnp.nan)[:, None, None].astype(
-        mixed.dtype
-    )
+    return jnp.where(is_query[..., None], placed.astype(embeddings.dtype), embeddings)
 
 
 def checked_labels(value: Any, vocab_size: int, rows: int, longest: int) -> Any:

@@ -65,8 +65,9 @@ class QueriedImages(PretrainedModel):
 
     def get_qformer_features(self, pixel_values: PixelsLike, **arguments: Any) -> jax.Array:
         """`[batch, queries, hidden]`: what the queries read from each image."""
-        images = self.prepare_images({"pixel_values": pixel_values, **arguments}, ())
-        return self.queries_in(self.look(images)[1])
+        with self.start_call() as watch:
+            images = self.prepare_images({"pixel_values": pixel_values, **arguments}, ())
+        return watch.nan_if_bad(self.queries_in(self.look(images)[1]))
 
     def sample_row(self, draw: Sampler) -> dict[str, np.ndarray]:
         text = draw.tokens(getattr(self.config, self.text_config_name))

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxshard.annotations import Config
 from jaxshard.layers import Embedding, Linear, VocabParallelEmbedding, dropout
 from jaxshard.layers.base import Normal
+from jaxshard.layers.embedding import checked_ids
 from jaxshard.layers.outputs import Output
 from jaxshard.models.base import ModelOptions, switch
 from jaxshard.models.blip2.prompts import checked_prompt
@@ -35,6 +36,7 @@ class _Inputs(NamedTuple):
     images: VisionInputs
     ids: Any
     mask: Any
+    positions: Any
     matching: bool
 
 
@@ -89,17 +91,17 @@ class Blip2ForImageTextRetrieval(QueriedImages):
         limit = self.position_embedding.num_embeddings
         if not 0 < length <= limit + queries * (prompt.had_placeholders is None):
             raise ValueError(f"The text has {length} tokens, but must have from 1 to {limit}.")
-        ids, mask = _text_first(prompt.ids, prompt.mask, prompt.is_query, queries)
-        return _Inputs(images, ids[:, :length], mask[:, :length], matching)
+        ids, mask = (a[:, :length] for a in _text_first(prompt.ids, prompt.mask, prompt.is_query))
+        # Under jit, masked placeholders may reach beyond the table.
+        index = jnp.arange(length)[None]
+        positions = jnp.where(~mask & (index >= limit), 0, index)
+        positions = checked_ids(positions, limit, "The text's length", "the position table")
+        return _Inputs(images, ids, mask, positions, matching)
 
     def run(self, inputs: _Inputs) -> MatchingOutput:
         vision, wanted = self.vision_model.run(inputs.images), inputs.images.wanted
         asking = self.queries_for(vision.last_hidden_state, wanted)
-        positions = jnp.arange(inputs.ids.shape[1])[None]
-        # Under jit, masked placeholders may reach beyond the table.
-        beyond = ~inputs.mask & (positions >= self.position_embedding.num_embeddings)
-        words = self.token_embedding(inputs.ids)
-        words += self.position_embedding(jnp.where(beyond, 0, positions))
+        words = self.token_embedding(inputs.ids) + self.position_embedding(inputs.positions)
         qformer = dropout.forked(self.qformer)
         if inputs.matching:
             text = qformer.run(asking.followed_by(words, inputs.mask))
@@ -120,12 +122,10 @@ class Blip2ForImageTextRetrieval(QueriedImages):
         )
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _text_first(ids: Any, mask: Any, is_query: Any, queries: int) -> tuple[jax.Array, jax.Array]:
-    """Moves padding and placeholders behind the text. A wrong count of them gives NaN later."""
+@jax.jit
+def _text_first(ids: Any, mask: Any, is_query: Any) -> tuple[jax.Array, jax.Array]:
+    """Moves padding and placeholders behind the text."""
     order = jnp.argsort(2 * is_query + ~mask, axis=1, stable=True)
-    count = is_query.sum(1, keepdims=True)
-    ids = jnp.where((count == 0) | (count == queries), ids, -1)
     return jnp.take_along_axis(ids, order, 1), jnp.take_along_axis(mask & ~is_query, order, 1)
 
 

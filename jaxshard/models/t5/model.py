@@ -119,8 +119,9 @@ class T5ForConditionalGeneration(LanguageHead):
         **switches: Any,
     ) -> BaseModelOutput:
         """The encoder alone. A call takes the result as `encoder_outputs`."""
-        source = masked_tokens(self.config, input_ids, inputs_embeds, attention_mask)
-        return self._encode(source, self.wanted_outputs(switches))
+        with self.start_call() as watch:
+            source = masked_tokens(self.config, input_ids, inputs_embeds, attention_mask)
+        return watch.nan_if_bad(self._encode(source, self.wanted_outputs(switches)))
 
     def prepare(self, **arguments: Any) -> Seq2SeqInputs:
         wanted = self.wanted_outputs(arguments, ARGUMENTS)
