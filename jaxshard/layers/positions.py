@@ -8,6 +8,15 @@ import jax.numpy as jnp
 from jaxshard.arrays import as_array
 from jaxshard.attention.front import as_keep_mask
 from jaxshard.attention.masks import HIDDEN
+from jaxshard.layers.bad_inputs import zero_where_bad
+from jaxshard.trees import is_traced
+
+
+def checked_mask(mask: Any, name: str) -> Any:
+    """A mask of zeros and ones as booleans. Traced values are left to an `InputWatch`."""
+    if is_traced(mask) and mask.dtype != bool:
+        mask = zero_where_bad(mask, (mask != 0) & (mask != 1))
+    return as_keep_mask(mask, name)
 
 
 def split_mask(attention_mask: Any) -> tuple[Any, Any]:
@@ -16,7 +25,7 @@ def split_mask(attention_mask: Any) -> tuple[Any, Any]:
         return None, None
     mask = as_array(attention_mask, "attention_mask")
     if mask.ndim == 2:
-        return as_keep_mask(mask, "attention_mask"), None
+        return checked_mask(mask, "attention_mask"), None
     if mask.ndim != 4:
         raise ValueError(
             f"attention_mask has shape {mask.shape}. Give [batch, length] with 1 to keep, or "
@@ -24,7 +33,7 @@ def split_mask(attention_mask: Any) -> tuple[Any, Any]:
         )
     if jnp.issubdtype(mask.dtype, jnp.floating):
         return None, mask
-    return None, jnp.where(as_keep_mask(mask, "attention_mask"), 0.0, -jnp.inf)
+    return None, jnp.where(checked_mask(mask, "attention_mask"), 0.0, -jnp.inf)
 
 
 def positions_from(length: int, key_mask: Any, segment_ids: Any) -> jax.Array:

@@ -48,6 +48,11 @@ def test_ids_labels_and_positions(mesh, step):
     assert_each_is_caught(step, model, batch, input_ids=VOCAB, labels=-1, position_ids=24)
 
 
+def test_an_additive_mask_of_two_axes():
+    batch = TEXT | {"attention_mask": np.ones(IDS.shape, "f")}
+    assert_each_is_caught(js.value_and_grad, tiny(config=ONE_LAYER), batch, attention_mask=-1e9)
+
+
 def test_class_labels():
     model = tiny("GPT2ForSequenceClassification", config=ONE_LAYER)
     batch = TEXT | {"labels": np.array([0, 1, 1, 0], "i")}

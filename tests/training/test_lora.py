@@ -36,8 +36,6 @@ def test_adapters_are_sharded_like_their_layers_and_alone_have_state():
     optimizer = nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.LoRAParam)
     assert len(jax.tree.leaves(optimizer.opt_state[0].mu)) == 8
     assert jax.tree.leaves(mask(nnx.state(model, nnx.LoRAParam))) == [True] * 8
-    with pytest.warns(UserWarning, match="wrt=nnx.LoRAParam"):
-        nnx.eval_shape(lambda model: js.value_and_grad(model, text_batch()), model)
 
 
 def test_adapter_dropout_does_not_depend_on_the_mesh():

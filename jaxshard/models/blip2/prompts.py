@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxshard.annotations import Config
-from jaxshard.attention.front import as_keep_mask
 from jaxshard.layers.embedding import IGNORED, checked_ids
+from jaxshard.layers.positions import checked_mask
 from jaxshard.models.base import switch
 from jaxshard.models.text_inputs import per_token
 from jaxshard.trees import is_traced
@@ -54,7 +54,7 @@ def checked_prompt(
     mask = np.ones(ids.shape, bool)
     if attention_mask is not None:
         name = "attention_mask"
-        mask = as_keep_mask(per_token(attention_mask, name, ids.shape), name)
+        mask = checked_mask(per_token(attention_mask, name, ids.shape), name)
     is_query = ids == (-1 if token is None else token)
     has = None if declared is None else switch(declared, "image_placeholders")
     disguised = _starts_like_placeholders(ids, mask, config)

@@ -5,11 +5,10 @@ from typing import Any, Unpack
 import numpy as np
 
 from jaxshard.annotations import Config
-from jaxshard.attention.front import as_keep_mask
 from jaxshard.layers import Embedding
 from jaxshard.layers.base import Normal
 from jaxshard.layers.embedding import checked_ids
-from jaxshard.layers.positions import positions_from
+from jaxshard.layers.positions import checked_mask, positions_from
 from jaxshard.models.base import ModelOptions
 from jaxshard.models.blip2 import Blip2ForConditionalGeneration, Blip2QFormerModel, Blip2VisionModel
 from jaxshard.models.blip2.qformer import QFormerInputs
@@ -60,7 +59,7 @@ class InstructBlipQFormerModel(Blip2QFormerModel):
                 "for each image, truncated to the Q-Former's positions."
             )
         mask = np.ones(ids.shape, bool) if mask is None else per_token(mask, _MASK, ids.shape)
-        return TextInputs(ids, key_mask=as_keep_mask(mask, _MASK))
+        return TextInputs(ids, key_mask=checked_mask(mask, _MASK))
 
     def run(self, inputs: QFormerInputs) -> PooledOutput:
         if (text := inputs.instruction) is not None:

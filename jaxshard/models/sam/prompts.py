@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxshard.arrays import as_array
-from jaxshard.trees import inspected
+from jaxshard.layers.bad_inputs import zero_where_bad
+from jaxshard.trees import inspected, is_traced
 
 FOREGROUND, BACKGROUND, NO_POINT, PADDING = 1, 0, -1, -10
 LABELS = (FOREGROUND, BACKGROUND, NO_POINT, PADDING)
@@ -117,6 +118,8 @@ def _labels(input_labels: Any, shape: tuple[int, ...], known: Sequence[int]) -> 
             f"input_labels may hold only {', '.join(first)} and {last}, but holds "
             f"{np.unique(labels).tolist()}."
         )
+    if is_traced(labels):
+        labels = zero_where_bad(labels, ~jnp.isin(labels, np.array(known)))
     return labels.reshape(shape).astype(jnp.int32)
 
 

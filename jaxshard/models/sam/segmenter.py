@@ -9,6 +9,7 @@ import numpy as np
 from jaxshard.annotations import PixelsLike
 from jaxshard.arrays import as_array
 from jaxshard.layers import dropout
+from jaxshard.layers.bad_inputs import zero_where_bad
 from jaxshard.layers.outputs import loss_fields
 from jaxshard.models.base import PretrainedModel, switch
 from jaxshard.models.sam.losses import prompt_loss
@@ -18,7 +19,7 @@ from jaxshard.models.sam.preprocessing import Preprocessing
 from jaxshard.models.sam.prompt_encoder import PromptEncoder
 from jaxshard.models.sam.prompts import Prompts, checked_prompts
 from jaxshard.models.samples import Sampler
-from jaxshard.trees import inspected
+from jaxshard.trees import inspected, is_traced
 
 _PROMPTS = ("input_points", "input_labels", "input_boxes", "input_masks")
 _SIZES = ("original_sizes", "reshaped_input_sizes")  # in a processor's output, for post-processing
@@ -124,6 +125,8 @@ class Segmenter(PretrainedModel):
             )
         if (lowest := inspected(lambda masks: masks.min(), labels) or 0) < 0:
             raise ValueError(f"labels holds {lowest}. Use 0 for background and 1 for foreground.")
+        if is_traced(labels):
+            labels = zero_where_bad(labels, labels < 0)
         return labels.reshape(expected) > 0
 
     def _segment(self, inputs: Inputs, *embeddings: jax.Array) -> dict[str, Any]:

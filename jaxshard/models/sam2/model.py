@@ -94,6 +94,7 @@ class Sam2Model(Segmenter):
 
     def get_image_embeddings(self, pixel_values: PixelsLike, **arguments: Any) -> Any:
         """Three levels of features, to pass as `image_embeddings` with any number of prompts."""
+        self.start_call()
         self.wanted_outputs(arguments)
         inputs = self.vision_encoder.prepare(self._sized(pixel_values))._replace(wanted=Wanted())
         embeddings = _encode(self, inputs)

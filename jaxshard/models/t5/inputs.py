@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from jaxshard.annotations import Config
-from jaxshard.attention.front import as_keep_mask
 from jaxshard.layers.cache import KVCache
 from jaxshard.layers.embedding import IGNORED, checked_ids
+from jaxshard.layers.positions import checked_mask
 from jaxshard.models.text_inputs import TextInputs, checked_tokens, per_token
 
 ARGUMENTS = (
@@ -37,7 +37,7 @@ def masked_tokens(config: Config, ids: Any, embeds: Any, mask: Any, prefix: str 
     if mask is None:
         return tokens
     name = f"{prefix}attention_mask"
-    return tokens._replace(key_mask=as_keep_mask(per_token(mask, name, tokens.shape), name))
+    return tokens._replace(key_mask=checked_mask(per_token(mask, name, tokens.shape), name))
 
 
 def seq2seq_inputs(config: Config, wanted: Any, arguments: dict[str, Any]) -> Seq2SeqInputs:
