@@ -25,6 +25,7 @@ from jaxshard.layers.stack import LayerStack
 from jaxshard.models.generation_config import GenerationSettings, settings_among, settings_of
 from jaxshard.models.naming import WEIGHTS, WeightTable
 from jaxshard.models.outputs import NOT_GATHERED, ByLayer
+from jaxshard.models.provenance import Provenance
 from jaxshard.models.samples import Sampler
 from jaxshard.text import ShownBriefly
 from jaxshard.trees import is_traced, jit_arrays
@@ -50,6 +51,7 @@ class Origin(ShownBriefly):
     folder: Path | None = None  # where its files lay
     # Tensors that the model only carries: the shape, the type and the bytes of each.
     carried: dict[str, tuple[tuple[int, ...], Any, bytes]] = dataclasses.field(default_factory=dict)
+    provenance: Provenance = dataclasses.field(default_factory=Provenance)
     dtype_from_checkpoint: bool = False  # no `param_dtype` was given, so the stored one was taken
     part_of: "Origin | None" = None  # that of the larger model which holds this one
 

@@ -1,6 +1,6 @@
 """The families that can be loaded, and finding the class for a config."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxshard.annotations import Config
@@ -11,6 +11,17 @@ ModelClass = type[PretrainedModel]
 
 CLASSES: dict[str, ModelClass] = {}  # by the name in a config's `architectures`
 MAIN_CLASSES: dict[str, ModelClass] = {}  # by `model_type`, for a config that names none
+# Classes that wrap a model in training, and may be saved in its name's place.
+_WRAPPERS = (
+    *("DataParallel", "DistributedDataParallel", "FullyShardedDataParallel", "DeepSpeedEngine"),
+    *("OptimizedModule", "PeftModel", "LoraModel"),
+)
+_PEFT_TASKS = {
+    "PeftModelForCausalLM": "CAUSAL_LM",
+    "PeftModelForSeq2SeqLM": "SEQ_2_SEQ_LM",
+    "PeftModelForSequenceClassification": "SEQ_CLS",
+    "PeftModelForTokenClassification": "TOKEN_CLS",
+}
 
 
 def register(
@@ -60,14 +71,35 @@ def model_class(config: Config, cls: Any = None) -> ModelClass:
     check_supported(getattr(config, "model_type", None), getattr(config, "architectures", None))
     if isinstance(cls, type) and issubclass(cls, PretrainedModel):
         return cls
-    wanted = cls or (config.architectures or [MAIN_CLASSES[config.model_type].__name__])[0]
+    named = config.architectures or [MAIN_CLASSES[config.model_type].__name__]
+    wanted = cls or unwrapped_architecture(config.to_dict(), tuple) or named[0]
     if wanted not in CLASSES:
         family = [f"js.{each.__name__}" for each in classes_of(config.model_type)]
+        where = "given as cls" if cls else "in the config's architectures"
         raise ValueError(
-            f"The architecture {wanted!r} is not supported. Pass one of these as cls: "
+            f"The architecture {wanted!r}, {where}, is not supported. Pass one of these as cls: "
             f"{', '.join(family)}."
         )
     return CLASSES[wanted]
+
+
+def unwrapped_architecture(
+    config: Mapping[str, Any], tensor_names: Callable[[], Iterable[str]]
+) -> str | None:
+    """The model's own class, if a wrapper such as FSDP put its name in `architectures`."""
+    named = config.get("architectures")
+    name = named[0] if isinstance(named, list) and named else None
+    if not isinstance(name, str) or name in CLASSES or config.get("auto_map"):  # which is new code
+        return None
+    family = classes_of(config["model_type"])
+    found = [cls for cls in family if name.endswith(cls.__name__)]
+    found += [cls for cls in family if name in _PEFT_TASKS and cls.peft_task == _PEFT_TASKS[name]]
+    # These say nothing of the head, and a classifier's could be of either kind.
+    if name in _WRAPPERS and not any(
+        {"score", "classifier"} & {*n.split(".")} for n in tensor_names()
+    ):
+        found.append(MAIN_CLASSES[config["model_type"]])
+    return found[0].__name__ if found else None
 
 
 def classes_of(model_type: str) -> list[ModelClass]:

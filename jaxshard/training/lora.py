@@ -3,7 +3,6 @@
 import dataclasses
 import math
 import numbers
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
@@ -11,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxshard.description import described, name_of
+from jaxshard.description import name_of
 from jaxshard.errors import check_count
 from jaxshard.layers.lora import Adapter
 from jaxshard.layers.stack import adopt
@@ -74,7 +73,8 @@ def add_lora(
         alpha_pattern: Likewise for `alpha`.
         use_dora: Also trains the length of each output's weights.
         trainable_token_indices: Tokens whose rows train, in the embedding and a head tied to it.
-            Or a dict of such lists, by module name.
+            Or a dict of such lists, by module name. Tokens that `resize_token_embeddings` added
+            train too, unless this is an empty list.
         ensure_weight_tying: Whether a tied table in `modules_to_save` stays one table. By default
             it does, unless the head is named.
     """
@@ -93,20 +93,20 @@ def add_lora(
         ensure_weight_tying = not any(f"{h.name}.weight" in whole for _, h in tied_ends(model))
     tokens = lora_tokens.tokens_by_site(model, trainable_token_indices)
     recipe = Recipe(adapters, dropout, use_dora, frozenset(whole), tokens, ensure_weight_tying)
-    attach(model, recipe, rngs)
-    _warn_if_added_tokens_are_frozen(model)
+    if trainable_token_indices is None or len(trainable_token_indices):
+        trained = {*adapters, *_whole_tables(model, recipe)}
+        tokens = lora_tokens.with_added_tokens(model, tokens, trained)
+    attach(model, dataclasses.replace(recipe, tokens=tokens), rngs)
 
 
-def _warn_if_added_tokens_are_frozen(model: nnx.Module) -> None:
-    for site in sites_of(model):
-        is_frozen = site.is_vocabulary and not nnx.state(site.layer, nnx.LoRAParam)
-        if is_frozen and described(site.weight).resized:
-            module = str(described(site.weight).name).split(".")[-2]
-            warnings.warn(
-                f"{module} was resized but is frozen, so added tokens learn nothing there. To "
-                f"train it, pass modules_to_save=[{module!r}].",
-                stacklevel=3,
-            )
+def _whole_tables(model: nnx.Module, recipe: Recipe) -> set[str]:
+    """The modules that train whole, with both ends of a table that stays tied."""
+    saved = {name.removesuffix(".weight") for name in recipe.whole}
+    others = lora_whole.aliases(model)
+    for embedding, head in tied_ends(model) if recipe.stays_tied else ():
+        if any(others.get(name, name) == f"{embedding.name}.weight" for name in recipe.whole):
+            saved |= {embedding.name, head.name}
+    return saved
 
 
 def attach(model: nnx.Module, recipe: Recipe, rngs: nnx.Rngs) -> None:
@@ -175,6 +175,20 @@ def without_lora(model: T) -> T:
     return view
 
 
+def as_base_model(view: T) -> T | None:
+    """The plain model that a result of `without_lora` stands for; None for any other model."""
+    if not (called := [site for site in adapted(view) if site.is_called]):
+        return None
+    if any(site.adapter.enabled for site in called):
+        return None
+    base = nnx.clone(view)
+    for site in lora_tokens.with_tokens(base):
+        site.layer.tokens = nnx.data(None)
+    unquantise(base)
+    merge_sites(base, adapted(base))
+    return base
+
+
 def merge_lora(model: nnx.Module) -> None:
     """Adds each adapter into its weight and removes it, in place.
 
@@ -185,9 +199,10 @@ def merge_lora(model: nnx.Module) -> None:
         raise ValueError("The model has no adapters to merge. Add some, or call js.load_lora.")
     for site in lora_tokens.with_tokens(model):
         lora_tokens.merge_tokens(site.layer)
-    lora_whole.settle_whole(model)
+    lora_tokens.forget_added_tokens(model)
     unquantise(model)
     merge_sites(model, sites)
+    lora_whole.settle_whole(model)  # last, so that what trained in float32 is rounded once
 
 
 def merge_sites(model: nnx.Module, sites: list[Site]) -> None:

@@ -10,6 +10,7 @@ from flax import nnx
 
 from jaxshard.layers.lora import TokenRows
 from jaxshard.training.lora_sites import Site, is_named, sites_of, tied_ends
+from jaxshard.training.vocabulary import FIRST_ADDED
 from jaxshard.trees import jit_arrays
 
 TokenIndices = Sequence[int] | Mapping[str, Sequence[int]] | None
@@ -34,6 +35,37 @@ def tokens_by_site(model: nnx.Module, indices: TokenIndices) -> dict[str, tuple[
         if _ties_rows(model) and found.get(head.name, 0) == found.get(embedding.name):
             del found[head.name]
     return found
+
+
+def with_added_tokens(
+    model: nnx.Module, tokens: Mapping[str, tuple[int, ...]], trained: Collection[str]
+) -> dict[str, tuple[int, ...]]:
+    """`tokens`, and the added ones in each table that is not `trained` in another way."""
+    found = dict(tokens)
+    tables = [site for site in sites_of(model) if site.is_vocabulary]
+    for site in (site for site in tables if site.name not in trained):
+        size = site.layer.num_embeddings
+        if not (added := range(site.weight.get_metadata().get(FIRST_ADDED, size), size)):
+            continue
+        if ends := [s.name for s in tables if s.layer is site.layer and s.name in trained]:
+            both = [name.rpartition(".")[2] for name in (*ends, site.name)]
+            raise ValueError(
+                f"{ends[0]} trains, but the added tokens would learn nothing in {site.name}, which "
+                f"is tied to it. Name both, as in modules_to_save={both}, or neither."
+            )
+        given = tokens.get(site.name, ())
+        for embedding, head in tied_ends(model) if _ties_rows(model) else ():
+            if head.name == site.name:  # it follows the embedding's rows, unless it has its own
+                given = given or tokens.get(embedding.name, ())
+        found[site.name] = tuple(dict.fromkeys((*given, *added)))
+    return tokens_by_site(model, found)
+
+
+def forget_added_tokens(model: nnx.Module) -> None:
+    """Once they are trained, later adapters leave them alone like any others."""
+    for site in sites_of(model):
+        if FIRST_ADDED in site.weight.get_metadata():
+            site.weight.del_metadata(FIRST_ADDED)
 
 
 def _ties_rows(model: nnx.Module) -> bool:

@@ -38,11 +38,11 @@ def aliases(model: nnx.Module) -> dict[str, str]:
 
 
 def keep_whole(model: nnx.Module, names: Collection[str]) -> None:
-    """Makes the named weights train with the adapters, and be saved with them."""
+    """Makes the named weights train with the adapters, in float32, and be saved with them."""
     for module, attribute, weight, name in variables_of_type(model, nnx.Param):
         if name in names:
             value, about = weight.get_value(), weight.get_metadata()
-            setattr(module, attribute, WholeParam(value, **about))
+            setattr(module, attribute, WholeParam(value.astype(jnp.float32), **about))
             # A copy, since a step cannot donate one buffer twice.
             setattr(module, ORIGINAL + attribute, Original(jnp.copy(value), **about))
 
@@ -50,7 +50,8 @@ def keep_whole(model: nnx.Module, names: Collection[str]) -> None:
 def settle_whole(model: nnx.Module) -> None:
     """Makes the trained values the base model's."""
     for module, attribute, weight, _ in variables_of_type(model, WholeParam):
-        setattr(module, attribute, nnx.Param(weight.get_value(), **weight.get_metadata()))
+        value = weight.get_value().astype(getattr(module, ORIGINAL + attribute).dtype)
+        setattr(module, attribute, nnx.Param(value, **weight.get_metadata()))
         delattr(module, ORIGINAL + attribute)
 
 

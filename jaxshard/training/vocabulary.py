@@ -1,6 +1,7 @@
 """Changing the size of a model's vocabulary."""
 
 import copy
+import json
 from typing import Any
 
 import jax
@@ -14,11 +15,14 @@ from jaxshard.padding import pad_axis
 from jaxshard.parallel.layout import Layout
 from jaxshard.trees import jit_arrays, named_variables
 
+FIRST_ADDED = "first_added"  # in a table's metadata: the first token that no training has seen
+
 
 def resize_token_embeddings(model: nnx.Module, size: int) -> None:
     """Gives the embedding and the head `size` rows, in place. Do it before building an optimizer.
 
     New rows start at the mean of the old ones, so an added token begins as an unremarkable one.
+    A later `add_lora` trains them.
     """
     tables = [m for _, m in nnx.iter_modules(model) if isinstance(m, VocabParallelEmbedding)]
     if not tables:
@@ -28,8 +32,15 @@ def resize_token_embeddings(model: nnx.Module, size: int) -> None:
     for table in tables:
         if table.adapter or table.lookup_adapter or table.tokens:
             raise ValueError("A table has an adapter of the old size. Resize before add_lora.")
+        is_frozen = nnx.state(model, nnx.LoRAParam) and not nnx.state(table, nnx.LoRAParam)
+        if is_frozen and size > table.num_embeddings:
+            raise ValueError(
+                "The model has adapters, beside which added tokens would never train. Resize "
+                "before add_lora, or call js.merge_lora first."
+            )
         if (table.padding_idx or 0) >= size:
             raise ValueError(f"{size} tokens would cut off pad_token_id={table.padding_idx}.")
+    known = _tokenizer_size(model) or size
     for table in tables:
         old, table.num_embeddings = table.num_embeddings, size
         for name, weight in list(named_variables(table)):  # LoRA may keep the original beside it
@@ -37,6 +48,8 @@ def resize_token_embeddings(model: nnx.Module, size: int) -> None:
             value = _resized(weight[...], old, size, table.held_rows()[0], table.layout, about.axes)
             setattr(table, name, new := type(weight)(value, **weight.get_metadata()))
             describe(new, shape=(size, table.features), resized=about.resized or size != old)
+            if (first := min(old, known, new.get_metadata().get(FIRST_ADDED, size))) < size:
+                new.set_metadata(**{FIRST_ADDED: first})
     for _, module in nnx.iter_modules(model):
         if isinstance(module, PretrainedModel):
             if hasattr(module.config, "vocab_size"):
@@ -45,6 +58,18 @@ def resize_token_embeddings(model: nnx.Module, size: int) -> None:
                 text = copy.deepcopy(getattr(module.config, name))
                 text.vocab_size = size
                 module.reconfigure(**{name: text})
+
+
+def _tokenizer_size(model: nnx.Module) -> int | None:
+    """How many tokens the checkpoint's tokenizer has. Qwen's tables have spare rows beyond them."""
+    files = model.origin.files if isinstance(model, PretrainedModel) else {}
+    try:
+        content = json.loads(files["tokenizer.json"])
+        return max(
+            [len(content["model"]["vocab"]), *(t["id"] + 1 for t in content["added_tokens"])]
+        )
+    except (KeyError, TypeError, ValueError):
+        return None
 
 
 @jit_arrays

@@ -1,14 +1,16 @@
 """Writing a model's adapters as a PEFT folder."""
 
+import dataclasses
 import os
 import statistics
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from flax import nnx
 
 from jaxshard.description import described
+from jaxshard.errors import printable_errors
 from jaxshard.formats import peft_format, safetensors_format
 from jaxshard.formats.json_files import json_bytes
 from jaxshard.formats.tensors import Tensor
@@ -16,21 +18,40 @@ from jaxshard.layers.lora import Original
 from jaxshard.layers.quantised import Codes
 from jaxshard.models.base import PretrainedModel
 from jaxshard.models.naming import InputsFirst
+from jaxshard.models.provenance import Provenance
 from jaxshard.models.registry import architecture_of
 from jaxshard.paths import local_path
 from jaxshard.training.lora import merge_sites
 from jaxshard.training.lora_sites import Site, adapted, is_named, sites_of, tied_ends
 from jaxshard.training.lora_tokens import with_tokens
 from jaxshard.training.lora_whole import WholeParam, aliases, variables_of_type
-from jaxshard.weights import expert_adapters
+from jaxshard.weights import base_record, expert_adapters
+from jaxshard.weights.adapter_base import find_base
+from jaxshard.weights.companions import read_files
 from jaxshard.weights.folders import ADAPTER, write_folder
 from jaxshard.weights.parameters import StoredParameter, stored_parameters
+from jaxshard.weights.saved_files import TokenizerOption, digest, files_of_model
+from jaxshard.weights.source import Source, holds_model
 
 
-def save_lora(model: nnx.Module, folder: str | os.PathLike, *, overwrite: bool = False) -> None:
+@printable_errors()
+def save_lora(
+    model: nnx.Module,
+    folder: str | os.PathLike,
+    *,
+    overwrite: bool = False,
+    base: str | os.PathLike | Literal[False] | None = None,
+    tokenizer: TokenizerOption = None,
+) -> None:
     """Writes the adapters as PEFT does, with what trains beside them and any resized embedding.
 
-    With several processes all must call this, and the first one writes.
+    The folder names the checkpoint that holds the frozen weights, which is read again to be sure
+    of that: the model's source, or else a folder that `save_pretrained` wrote for it. If neither
+    holds them, nothing is written. With several processes all must call this, and the first writes.
+
+    Args:
+        base: Another folder or hub id to name. False names none, and compares nothing.
+        tokenizer: A tokenizer or processor to save in place of the source's. False saves none.
     """
     if not (sites := adapted(model)):
         raise ValueError("The model has no adapters. Call js.add_lora, or use js.save_pretrained.")
@@ -44,8 +65,51 @@ def save_lora(model: nnx.Module, folder: str | os.PathLike, *, overwrite: bool =
     def write(new: Path, tensors: Mapping[str, Tensor]) -> None:
         safetensors_format.write_file(new / ADAPTER.weights[0], tensors)
 
-    files = {ADAPTER.config: json_bytes(_config(model, modules))}
-    write_folder(local_path(folder), ADAPTER, files, tensors, write, overwrite)
+    target, found = local_path(folder), None
+    if isinstance(model, PretrainedModel):
+        found = find_base(model, _frozen(model, modules), target, base)
+    config = _config(model, modules, found.provenance if found else Provenance())
+
+    def files() -> dict[str, bytes]:
+        if not isinstance(model, PretrainedModel):
+            return read_files(target) | {ADAPTER.config: json_bytes(config)}
+        record = json_bytes(dataclasses.asdict(_record(model, found, target)))
+        if holds_model(target) and tokenizer is None:  # these are its base's
+            companions = read_files(target)
+        else:
+            companions = files_of_model(model, target, tokenizer, overwrite)
+        return companions | {ADAPTER.config: json_bytes(config), base_record.NAME: record}
+
+    write_folder(target, ADAPTER, files, tensors, write, overwrite)
+
+
+def _frozen(model: nnx.Module, modules: list[str]) -> list[str]:
+    """The names of the weights that the adapter's file will not hold."""
+    return [
+        each.name
+        for each in stored_parameters(model)
+        if not (isinstance(each.variable, nnx.LoRAParam) or _differs_from_its_source(each.variable))
+        if not _inside(each.name, modules)
+    ]
+
+
+def _record(model: PretrainedModel, base: Source | None, folder: Path) -> base_record.BaseRecord:
+    record = base_record.BaseRecord(source_tokenizer=digest(model.origin.files))
+    if base is None:
+        return record
+    how = base.provenance
+    if how.revision is None:
+        relative = Path(os.path.relpath(str(how.name), folder.resolve())).as_posix()
+        checksum = base_record.checksum(base.tensors)
+        record = dataclasses.replace(record, relative_path=relative, checksum=checksum)
+    return dataclasses.replace(
+        record,
+        subfolder=how.subfolder,
+        overrides=how.overrides,
+        ignore_tensors=list(how.ignore_tensors),
+        quantize=how.quantize,
+        rounded_to=how.rounded_to,
+    )
 
 
 def _also_whole(model: nnx.Module) -> list[Site]:
@@ -104,7 +168,7 @@ def _differs_from_its_source(variable: nnx.Variable) -> bool:
     return described(variable).resized or described(variable).from_adapter
 
 
-def _config(model: nnx.Module, modules: list[str]) -> dict[str, Any]:
+def _config(model: nnx.Module, modules: list[str], base: Provenance) -> dict[str, Any]:
     sites, parameters = adapted(model), _by_every_name(model)
     ranks = {site.peft_name: site.adapter.down.shape[-1] for site in sites}
     alphas = {site.peft_name: _plain(site.adapter.scale * ranks[site.peft_name]) for site in sites}
@@ -120,7 +184,8 @@ def _config(model: nnx.Module, modules: list[str]) -> dict[str, Any]:
         "peft_type": "LORA",
         "task_type": task,
         "auto_mapping": auto_mapping if isinstance(model, PretrainedModel) and not task else None,
-        "base_model_name_or_path": getattr(getattr(model, "origin", None), "name", None),
+        "base_model_name_or_path": base.name,
+        "revision": base.revision,
         "r": rank,
         "lora_alpha": alpha,
         "rank_pattern": {f"^{name}": own for name, own in ranks.items() if own != rank},

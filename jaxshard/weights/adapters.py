@@ -107,7 +107,7 @@ def _fill(
 
 def _fitted(model: nnx.Module, source: Path) -> _Fit:
     config, contents = peft_format.read_config(source), peft_format.read_tensors(source)
-    peft_format.warn_of_unknown_keys(config, source)
+    peft_format.check_known_keys(config, source)
     sites = sites_of(model)
     _check_parameter_targets(sites, config, source)
     config, contents.adapters = expert_adapters.from_peft(sites, config, contents.adapters, source)
@@ -248,10 +248,12 @@ def fit_vocabulary(model: nnx.Module, folder: Path) -> None:
     size = tensors[f"{held[0].name}.weight"].shape[0] if held else None
     if size is None or size == held[0].layer.num_embeddings:
         return
-    resize_token_embeddings(model, size)
-    if lacking := [s.name for s in tables if not any(s.layer is each.layer for each in held)]:
-        warnings.warn(
-            f"{folder} has {size} tokens, but no rows for the added ones in {lacking[0]}, which "
-            "start at the mean. Save it in PEFT with save_embedding_layers=True.",
-            stacklevel=4,
+    lacking = [s.name for s in tables if not any(s.layer is each.layer for each in held)]
+    if lacking and size > held[0].layer.num_embeddings:
+        raise ValueError(
+            f"{folder} has {size} tokens, but no rows for the added ones in {lacking[0]}. Save it "
+            "in PEFT with save_embedding_layers=True. To start those rows at the mean instead, "
+            f"load the base model, and call js.resize_token_embeddings(model, {size}) and "
+            "js.load_lora."
         )
+    resize_token_embeddings(model, size)

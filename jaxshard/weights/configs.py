@@ -49,7 +49,36 @@ _LARGEST = {
     r"vocab_size|intermediate_size|_dim$|^n_(inner|positions)$|num_query_tokens": 2**26,
 }
 _POSITIVE = r"^n_(head|embd)$|^num_.*heads$|^(patch|hidden)_size$|^d_(model|kv)$"
-_OUR_SPELLING = {"torch_dtype": "dtype", "attn_implementation": "attention", "device_map": "mesh"}
+# Keywords of transformers' `from_pretrained`, by what does their job here.
+_INSTEAD = {
+    "Did you mean 'dtype'?": ("torch_dtype", "bnb_4bit_compute_dtype"),
+    "Did you mean 'attention'?": ("attn_implementation", "use_flash_attention_2"),
+    "Did you mean 'remat'?": ("gradient_checkpointing",),
+    "Did you mean 'token'?": ("use_auth_token",),
+    "Pass quantize='nf4'.": ("load_in_4bit", "bnb_4bit_quant_type"),
+    "Pass quantize='int8'.": ("load_in_8bit",),
+    "Pass quantize='nf4' or quantize='int8'.": ("quantization_config",),
+    "Pass mesh=js.make_mesh(...), which says where the weights lie.": (
+        *("device_map", "device", "device_mesh", "distributed_config", "tp_plan", "tp_size"),
+        *("max_memory", "offload_folder", "offload_buffers", "offload_state_dict"),
+    ),
+    "Pass each field as a keyword, such as num_labels=3.": ("config",),
+    "Assign model.generation_config after loading.": ("generation_config",),
+    "Call js.load_state_dict after loading.": ("state_dict",),
+    "Give the path of the weight file.": ("variant",),
+    "Pass num_labels=... for a new head, or ignore_tensors=[...].": ("ignore_mismatched_sizes",),
+    "Leave it out: remote code is never run.": ("trust_remote_code", "code_revision"),
+    "Leave it out: loading needs no such switch.": (
+        *("low_cpu_mem_usage", "use_safetensors", "weights_only", "use_kernels", "_fast_init"),
+        *("experts_implementation", "output_loading_info", "force_download", "from_pt"),
+    ),
+}
+_HINTS = {keyword: hint for hint, keywords in _INSTEAD.items() for keyword in keywords}
+# These say what was saved, or follow from the tensors of the adapter that `changes` is for.
+_NOT_CHANGES = (
+    *("architectures", "dtype", "model_type", "transformers_version", "_name_or_path"),
+    *("vocab_size", "tie_word_embeddings", "separate_head"),
+)
 
 
 def build_config(content: Mapping[str, Any], overrides: Mapping[str, Any]) -> Any:
@@ -102,42 +131,70 @@ def _construct(content: Mapping[str, Any]) -> Any:
 def _overridden(content: Mapping[str, Any], config: Config, overrides: Mapping[str, Any]) -> dict:
     if "image_size" in overrides and (family := MAIN_CLASSES.get(type(config).model_type)):
         others = {key: value for key, value in overrides.items() if key != "image_size"}
-        overrides = _merged(family.fields_for_image_size(config, overrides["image_size"]), others)
+        overrides = merged(family.fields_for_image_size(config, overrides["image_size"]), others)
     rotary = hasattr(config, "rope_parameters")
     known = {*config.to_dict(), *config.attribute_map, *_OPTIONAL_KEYS, "num_labels"}
     known |= {"output_attentions", *(_ROPE_KEYS if rotary else ())}
-    merged = dict(content)
+    result = dict(content)
     for key, value in overrides.items():
-        if key in _OUR_SPELLING or key not in known:
-            near = [_OUR_SPELLING.get(key), *difflib.get_close_matches(key, sorted(known), 1)]
-            hint = next((f" Did you mean {name!r}?" for name in near if name), "")
+        if key in _HINTS or key not in known:
+            near = difflib.get_close_matches(key, sorted(known), 1)
+            hint = _HINTS.get(key) or next((f"Did you mean {name!r}?" for name in near), "")
             raise UnknownOptionError(
-                f"{key!r} is no option, nor a field of {type(config).__name__}.{hint}"
+                f"{key!r} is no option, nor a field of {type(config).__name__}. {hint}".rstrip()
             )
         if key in config.sub_configs and isinstance(value, Mapping):
             value = _overridden(content.get(key) or {}, getattr(config, key), value)
-        merged.pop(key, None)
-        merged[config.attribute_map.get(key, key)] = value
+        result.pop(key, None)
+        result[config.attribute_map.get(key, key)] = value
     # What the file derived from the old values must be derived again.
     if overrides.get("num_labels", config.num_labels) != config.num_labels:
-        merged |= {key: overrides.get(key) for key in ("id2label", "label2id")}
+        result |= {key: overrides.get(key) for key in ("id2label", "label2id")}
     if "layer_types" not in overrides and overrides.keys() & _WINDOW_KEYS:
-        merged.pop("layer_types", None)
+        result.pop("layer_types", None)
     if overrides.keys() & _ROPE_KEYS:
         given = (overrides[key] or {} for key in _ROPE_KEYS[1:] if key in overrides)
         rope = {"rope_theta": config.rope_parameters["rope_theta"]}
         rope |= next(given, config.rope_parameters)
         rope |= {key: overrides[key] for key in _ROPE_KEYS[:1] if key in overrides}
-        merged = {k: v for k, v in merged.items() if k not in _ROPE_KEYS} | {
-            "rope_parameters": rope
-        }
-    return merged
+        result = {k: v for k, v in result.items() if k not in _ROPE_KEYS}
+        result["rope_parameters"] = rope
+    return result
 
 
-def _merged(fields: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
-    """`fields | later`, part by part."""
+def merged(fields: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
+    """`fields | later`, and so inside each sub-config."""
     parts = [key for key in later if all(isinstance(f.get(key), Mapping) for f in (fields, later))]
-    return {**fields, **later} | {key: _merged(fields[key], later[key]) for key in parts}
+    inner = {key: merged(fields[key], later[key]) for key in parts if key.endswith("_config")}
+    return {**fields, **later} | inner
+
+
+def as_json(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy in JSON's types, with a dict for any config in it."""
+
+    def simple(value: Any) -> Any:
+        if hasattr(value, "to_dict"):
+            return value.to_dict()
+        return value.tolist() if hasattr(value, "tolist") else str(value)
+
+    return json.loads(json.dumps(dict(overrides), default=simple))
+
+
+def changes(before: Config, now: Config) -> dict[str, Any]:
+    """The overrides that give a config the fields that `now` has, such as a `pad_token_id`."""
+    old, new = (as_json(config.to_dict()) for config in (before, now))
+    found = {}
+    for key in (new.keys() & {*old, *_OPTIONAL_KEYS}) - {*_NOT_CHANGES, *_HINTS}:
+        if key in now.sub_configs and new[key] and old[key]:
+            if inner := changes(getattr(before, key), getattr(now, key)):
+                found[key] = inner
+        elif new[key] != old.get(key):
+            found[key] = new[key]
+    return found
+
+
+def resizes_images(overrides: Mapping[str, Any]) -> bool:
+    return "image_size" in overrides or "image_size" in (overrides.get("vision_config") or ())
 
 
 def config_content(config: Config, architecture: str, dtype: Any) -> dict[str, Any]:

@@ -27,11 +27,11 @@ from jaxshard.weights.configs import (
     with_dtype,
 )
 from jaxshard.weights.folders import MODEL, check_target, write_folder
-from jaxshard.weights.generation_settings import with_generation_settings
+from jaxshard.weights.generation_settings import check_fetched, with_generation_settings
 from jaxshard.weights.load import abstract_model, from_pretrained
-from jaxshard.weights.matching import match_tensors, without_ignored
-from jaxshard.weights.save import files_for
-from jaxshard.weights.source import CONFIG, Source
+from jaxshard.weights.matching import match_tensors, rounded, stored_dtype, without_ignored
+from jaxshard.weights.saved_files import digest, files_for, with_source_tokenizer
+from jaxshard.weights.source import CONFIG, SOURCE_TOKENIZER, Source
 
 
 def convert(source: str | os.PathLike, folder: str | os.PathLike, **options: Any) -> None:
@@ -70,20 +70,26 @@ def _rewrite(
 ) -> None:
     dtype, overrides = None if dtype is None else float_type(dtype), overrides or {}
     target, found = local_path(folder), Source.find(source, overrides, layout, **hub_options)
-    for own in (found.folder, found.adapter):
-        check_target(target, MODEL, overwrite, own)
+    for each in (found.folder, found.adapter):
+        check_target(target, MODEL, overwrite, each)
     converted = (target / orbax_format.MANIFEST).exists()
     if not overwrite and (target / CONFIG).exists() and converted != (write is orbax_format.write):
         raise FileExistsError(
             f"{target} holds a model in the other format. Are SRC and OUT swapped? To replace it, "
             "pass --overwrite."
         )
-    read = _merged if found.adapter else _checked
+    read = functools.partial(_merged, dtype=dtype) if found.adapter else _checked
     model, content, tensors = read(found, overrides, ignore_tensors)
     tensors = tensors if spell is None else spell(model, tensors)
-    files = with_generation_settings(found.files, found.config, overrides)
-    files = files_for(target, files, content, overwrite, found.folder)
-    files |= {CONFIG: json_bytes(with_dtype(content, dtype))}
+    check_fetched(model, found.files, found.provenance)
+    own = with_generation_settings(found.files, found.config, overrides)
+    config = json_bytes(with_dtype(content, dtype) | {SOURCE_TOKENIZER: digest(own)})
+
+    def files() -> dict[str, bytes]:
+        source = found.adapter or found.folder
+        chosen = files_for(target, own, content, overwrite, source, found.name)
+        return with_source_tokenizer(chosen, model, found.provenance) | {CONFIG: config}
+
     write_folder(target, MODEL, files, cast(tensors, dtype), write, overwrite)
 
 
@@ -105,10 +111,16 @@ def _checked(
 
 
 def _merged(
-    found: Source, overrides: Mapping[str, Any], ignore: Sequence[str] | str
+    found: Source,
+    overrides: Mapping[str, Any],
+    ignore: Sequence[str] | str,
+    dtype: DTypeLike | None,
 ) -> tuple[Any, dict, dict[str, Tensor]]:
     """An adapter is added into its base model, which takes the whole model in memory."""
-    model = from_pretrained(found, ignore_tensors=ignore, **overrides)
+    stored = stored_dtype(rounded(found.tensors, found.provenance.rounded_to, ()))
+    # So that the sum is rounded once, to the type that was asked for.
+    wide = None if dtype is None or dtype == stored else "float32"
+    model = from_pretrained(found, param_dtype=wide, ignore_tensors=ignore, **overrides)
     merge_lora(model)
     content = config_content(model.config, architecture_of(model), model.param_dtype)
     return model, content, exported_tensors(model.config, tensors_to_save(model))

@@ -10,13 +10,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from packaging.version import Version
 
+from jaxshard.formats import peft_format
 from jaxshard.formats.tensors import Tensor
 from jaxshard.layers.experts import EXPERT_PARTS
 from jaxshard.text import some
 from jaxshard.training.lora_sites import Site, is_named
 
 _A, _B = "lora_A.weight", "lora_B.weight"
+# Before it, PEFT took an expert's outputs for its inputs, so A and B changed places.
+_TURNED_UNTIL = Version("0.19.1")
 
 
 def for_peft(sites: list[Site], tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -36,12 +40,16 @@ def from_peft(
     """The config and the adapters' tensors, as they would be for our modules."""
     tensors, by_name = dict(stored), {site.name: site for site in sites if site.experts}
     named = [name for name in by_name if is_named(name, config.get("target_parameters") or ())]
-    for name, wrapper in _wrappers(named).items():
+    wrappers = _wrappers(named)
+    for name, wrapper in wrappers.items():
         if not {f"{wrapper}.{leaf}" for leaf in (_A, _B)} <= tensors.keys():
             raise ValueError(
                 f"{source} lacks the adapter of {name}, which target_parameters names. Save the "
                 "adapter again."
             )
+    downs = [(by_name[name], tensors[f"{wrapper}.{_A}"]) for name, wrapper in wrappers.items()]
+    turned = _is_turned(downs, config, source)
+    for name, wrapper in wrappers.items():
         down, up = (tensors.pop(f"{wrapper}.{leaf}") for leaf in (_A, _B))
         experts = by_name[name].experts
         rank = down.shape[0] // experts
@@ -50,10 +58,10 @@ def from_peft(
                 f"{source} has an adapter for {name} that does not fit {experts} experts. Load the "
                 "model that it was trained on."
             )
-        tensors[f"{name}.{_A}"] = _made((experts, rank, *down.shape[1:]), lambda a: a, down)
-        tensors[f"{name}.{_B}"] = _made(
-            (experts, up.shape[0], rank), lambda b, n=experts: b.reshape(-1, n).T, up
-        )
+        down = _made((experts, rank, *down.shape[1:]), lambda a: a, down)
+        up = _made((experts, up.shape[0], rank), lambda b, n=experts: b.reshape(-1, n).T, up)
+        down, up = (_transposed(up), _transposed(down)) if turned else (down, up)
+        tensors[f"{name}.{_A}"], tensors[f"{name}.{_B}"] = down, up
     widened = {n: _gather_separate(site, config, tensors, source) for n, site in by_name.items()}
     if any(widened.values()) and config.get("lora_dropout"):
         warnings.warn(
@@ -69,6 +77,28 @@ def from_peft(
             patterns = config.get(f"{key}_pattern") or {}
             config = config | {f"{key}_pattern": patterns | {f"^{name}": value}}
     return config, tensors
+
+
+def _is_turned(downs: list[tuple[Site, Tensor]], config: dict[str, Any], source: Path) -> bool:
+    """Whether A is on the side of the outputs. Only for square experts must the version tell."""
+    for site, down in downs:
+        _, inputs, outputs = site.kernel.shape
+        if inputs != outputs:
+            return down.shape[1:] == (outputs,)
+    if not downs or (version := peft_format.version_of(config)) is None:
+        return False
+    if version.is_prerelease and version.release == _TURNED_UNTIL.release:
+        raise ValueError(
+            f"{source} comes from PEFT {version}, which may have put the factors of its experts' "
+            f"adapters either way round. Set peft_version in {peft_format.CONFIG} to 0.19.0 or "
+            "0.19.1, whichever gives its outputs."
+        )
+    return version < _TURNED_UNTIL
+
+
+def _transposed(factor: Tensor) -> Tensor:
+    experts, rows, columns = factor.shape
+    return _made((experts, columns, rows), lambda each: each.swapaxes(1, 2), factor)
 
 
 def _gather_separate(

@@ -18,8 +18,9 @@ from jaxshard.formats.arrays_format import described
 from jaxshard.formats.progress import progress
 from jaxshard.formats.tensors import Tensor
 from jaxshard.text import some
-from jaxshard.weights import staging
-from jaxshard.weights.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, COMPANIONS, CONFIG
+from jaxshard.weights import base_record, staging
+from jaxshard.weights.companions import COMPANIONS
+from jaxshard.weights.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG
 
 
 class Kind(NamedTuple):
@@ -28,7 +29,6 @@ class Kind(NamedTuple):
     name: str
     config: str
     weights: tuple[str, ...]  # globs
-    companions: tuple[str, ...] = ()  # globs for files that leave with the weights
 
 
 MODEL = Kind(
@@ -40,27 +40,30 @@ MODEL = Kind(
         "pytorch_model-?????-of-?????.bin",
         orbax_format.MANIFEST,
     ),
-    COMPANIONS,
 )
 ADAPTER = Kind("adapter", ADAPTER_CONFIG, ADAPTER_WEIGHTS)
+_OF_AN_ADAPTER = (*ADAPTER_WEIGHTS, ADAPTER_CONFIG, base_record.NAME)
 
 
 def write_folder(
     folder: Path,
     kind: Kind,
-    files: Mapping[str, bytes],
+    files: Callable[[], Mapping[str, bytes]],
     tensors: Mapping[str, Tensor],
     write_weights: Callable[[Path, Mapping[str, Tensor]], None],
     overwrite: bool,
     source: Path | None = None,
 ) -> None:
-    """Writes `files` and the tensors in place of what is there. Every process must call this."""
+    """Writes the tensors and `files()` in place of a model or an adapter, and of its companions.
+
+    Every process must call this. Only the first, which writes, calls `files`.
+    """
 
     def write(tensors: Mapping[str, Tensor]) -> None:
         check_target(folder, kind, overwrite, source)
-        leaving = functools.partial(_leaving, folder, kind)
+        contents, leaving = files(), functools.partial(_leaving, folder, kind)
         with stores.writing(folder), staging.replacing(folder, kind.config, leaving) as new:
-            for name, content in files.items():
+            for name, content in contents.items():
                 (new / name).parent.mkdir(parents=True, exist_ok=True)
                 (new / name).write_bytes(content)
             write_weights(new, tensors)
@@ -106,7 +109,7 @@ def _write_on_first_process(write: Callable[..., None], tensors: Mapping[str, Te
     if jax.process_index() == 0:
         try:
             write({name: tracked(name, tensor) for name, tensor in tensors.items()})
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, TypeError) as error:
             failure = error
     for tensor in unread.values():
         try:
@@ -142,12 +145,9 @@ def check_target(folder: Path, kind: Kind, overwrite: bool, source: Path | None 
 
 def _leaving(folder: Path, kind: Kind) -> list[str]:
     """The old model's generation settings and tokenizer must not pass as the new one's."""
-    names = _weights_in(folder, kind)
-    for pattern in kind.companions if names else ():
-        names += [path.relative_to(folder).parts[0] for path in folder.glob(pattern)]
-    if kind is MODEL and (folder / ADAPTER.config).exists():
-        names += [ADAPTER.config, *_weights_in(folder, ADAPTER)]
-    return names
+    names = _weights_in(folder, kind) + [*_OF_AN_ADAPTER] * (folder / ADAPTER.config).exists()
+    paths = (path for pattern in COMPANIONS for path in folder.glob(pattern))
+    return names + [path.relative_to(folder).parts[0] for path in paths]
 
 
 def _set_adapter_aside(folder: Path, new: Path) -> None:
@@ -157,8 +157,11 @@ def _set_adapter_aside(folder: Path, new: Path) -> None:
     names = (f"adapter-{number}" if number else "adapter" for number in itertools.count())
     aside = next(name for name in names if not (folder / name).exists())
     (new / aside).mkdir()
-    for name in (*_weights_in(folder, ADAPTER), ADAPTER.config):
-        shutil.copy2(folder / name, new / aside)
+    for path in (
+        path for pattern in (*_OF_AN_ADAPTER, *COMPANIONS) for path in folder.glob(pattern)
+    ):
+        (target := new / aside / path.relative_to(folder)).parent.mkdir(exist_ok=True)
+        shutil.copy2(path, target)
     warnings.warn(
         f"Moved the adapter in {folder} to {folder / aside}, so that it is not applied twice.",
         stacklevel=2,

@@ -1,9 +1,12 @@
 """Taking over a live PyTorch model."""
 
+import contextlib
 from typing import Any
 
 from jaxshard.formats.pytorch_format import from_state_dict
+from jaxshard.models.provenance import Provenance
 from jaxshard.models.registry import CLASSES
+from jaxshard.weights.companions import GENERATION_CONFIG
 from jaxshard.weights.load import from_pretrained
 from jaxshard.weights.source import Source
 
@@ -11,7 +14,8 @@ from jaxshard.weights.source import Source
 def from_torch(module: Any, **options: Any) -> Any:
     """A copy of a transformers model, with the options of `from_pretrained`.
 
-    It may be wrapped by `torch.compile` or `DistributedDataParallel`, and lie on any device.
+    It may be wrapped by `torch.compile` or `DistributedDataParallel`, and lie on any device. The
+    tokenizer of the checkpoint that it was loaded from follows it when it is saved.
     """
     while (inner := getattr(module, "_orig_mod", getattr(module, "module", None))) is not None:
         module = inner
@@ -28,9 +32,16 @@ def from_torch(module: Any, **options: Any) -> Any:
     names = [cls.__name__ for cls in type(module).__mro__]
     architecture = next((name for name in names if name in CLASSES), names[0])
     config = module.config.to_dict() | {"architectures": [architecture]}
-    files = {}
-    if (settings := getattr(module, "generation_config", None)) is not None:
-        files["generation_config.json"] = settings.to_json_string().encode()
     name = getattr(module, "name_or_path", None) or None
-    source = Source(name, config, lambda: from_state_dict(module.state_dict()), files)
+    files, provenance = dict[str, bytes](), Provenance()
+    with contextlib.suppress(OSError, ValueError):  # it may come from no checkpoint that we read
+        if name is not None:
+            commit = getattr(module.config, "_commit_hash", None)
+            loaded_from = Source.reopen(Provenance(name, commit), local_files_only=True)
+            files, provenance = loaded_from.files, loaded_from.provenance
+    if (settings := getattr(module, "generation_config", None)) is not None:
+        files[GENERATION_CONFIG] = settings.to_json_string().encode()
+    source = Source(
+        name, config, lambda: from_state_dict(module.state_dict()), files, provenance=provenance
+    )
     return from_pretrained(source, **options)

@@ -1,7 +1,6 @@
 """A model's generation settings, into and out of its checkpoint's files."""
 
 import json
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,11 +8,22 @@ from jaxshard.formats.json_files import json_bytes
 from jaxshard.models.base import PretrainedModel
 from jaxshard.models.generation_config import new_config, settings_among, settings_of
 from jaxshard.models.language_head import LanguageHead
+from jaxshard.models.provenance import Provenance
+from jaxshard.weights.companions import GENERATION_CONFIG
 
-GENERATION_CONFIG = "generation_config.json"
 _TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
 # Under the first, transformers 4 may put config.json's values in place of the file's.
 _NOT_WRITTEN = ("_from_model_config", "compile_config")
+
+
+def check_fetched(model: PretrainedModel, files: Mapping[str, bytes], source: Provenance) -> None:
+    """Refuses a model whose end tokens may be in a file that could not be fetched."""
+    if _generates(model) and GENERATION_CONFIG in {*source.unfetched} - files.keys():
+        raise FileNotFoundError(
+            f"The {GENERATION_CONFIG} of {source.name!r}, which names its end tokens, is not in "
+            "the cache, and the hub is out of reach. Load it once online. If it has no such file, "
+            "give the path of its cached folder instead."
+        )
 
 
 def restore_generation_settings(
@@ -30,26 +40,34 @@ def with_generation_settings(
     """A checkpoint's other files, for a copy whose config.json is written anew."""
     stored, changes = _stored(files, stored_config), _overridden(PretrainedModel, overrides)
     if changes if GENERATION_CONFIG in files else stored.keys() - {*_TOKENS}:
-        return {**files, GENERATION_CONFIG: _file(stored | changes)}
+        files = {**files, GENERATION_CONFIG: _file(stored | changes)}
+    if GENERATION_CONFIG in files:
+        _check_opens(files[GENERATION_CONFIG], "the source's file")
     return dict(files)
 
 
 def generation_files(model: PretrainedModel) -> dict[str, bytes]:
     """The model's generation_config.json, unless it has no use for one."""
-    generates = isinstance(model.text_part(), LanguageHead)
-    if not generates and GENERATION_CONFIG not in model.origin.files:
+    if not _generates(model) and GENERATION_CONFIG not in model.origin.files:
         return {}
     # A null keeps config.json's token from standing in when the folder is loaded.
     content = _file(dict.fromkeys(_tokens(model)) | settings_of(model.generation_config))
+    _check_opens(content, "model.generation_config")
+    return {GENERATION_CONFIG: content}
+
+
+def _generates(model: PretrainedModel) -> bool:
+    return isinstance(model.text_part(), LanguageHead)
+
+
+def _check_opens(content: bytes, where: str) -> None:
     try:
         type(new_config({})).from_dict(json.loads(content))
-    except (ValueError, TypeError) as error:  # no reason to lose a trained model
-        warnings.warn(
-            f"transformers will refuse the saved {GENERATION_CONFIG}: {error} Correct "
-            "model.generation_config, and save again.",
-            stacklevel=3,
-        )
-    return {GENERATION_CONFIG: content}
+    except (ValueError, TypeError, AttributeError) as error:
+        raise ValueError(
+            f"transformers would refuse this {GENERATION_CONFIG}, and the model with it, so "
+            f"nothing was saved: {error} Correct {where}, and save again."
+        ) from None
 
 
 def with_end_token(content: dict[str, Any], model: PretrainedModel) -> dict[str, Any]:
@@ -72,11 +90,10 @@ def _stored(files: Mapping[str, bytes], stored_config: Mapping[str, Any]) -> dic
         try:
             return {**json.loads(files[GENERATION_CONFIG])}
         except (ValueError, TypeError) as error:
-            warnings.warn(
-                f"The checkpoint's {GENERATION_CONFIG} is no JSON object ({error}), so config.json "
-                "stands in. Mend it, or fetch it again.",
-                stacklevel=2,
-            )
+            raise ValueError(
+                f"The checkpoint's {GENERATION_CONFIG}, which names its end tokens, is no JSON "
+                f"object ({error}). Mend it, fetch it again, or delete it to go by config.json."
+            ) from None
     return {name: v for name, v in settings_among(stored_config).items() if v is not None}
 
 

@@ -3,11 +3,10 @@
 import contextlib
 import glob
 import http.client
-import warnings
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import huggingface_hub
 from huggingface_hub import errors
@@ -18,6 +17,7 @@ from jaxshard.paths import local_path
 
 HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only")
 _DOWNLOADS_AT_ONCE = 8
+_KNOWN_TO_BE_ABSENT = ".no_exist"  # the cache's folder of empty files for these
 
 
 def could_be_repository(source: str) -> bool:
@@ -28,32 +28,42 @@ def could_be_repository(source: str) -> bool:
     return True
 
 
+class Snapshot(NamedTuple):
+    """A repository's small files, in the cache."""
+
+    folder: Path
+    commit: str
+    unfetched: tuple[str, ...]  # those that it may have, though the cache does not
+
+
 def download(
     repository: str,
     needed: list[str],
     wanted: list[str],
+    watched: tuple[str, ...],
     subfolder: str | None = None,
     **options: Any,
-) -> Path:
-    """The folder that then holds the matching files, or at least those that are `needed`.
+) -> Snapshot:
+    """Fetches the matching files from one commit. With the hub out of reach, the cache serves.
 
-    Those come in their order, so a cache that has the last has the others too.
+    The `needed` ones come in their order, so a cache that has the last has the others too. Of the
+    `watched` names, the cache also learns which the repository lacks.
     """
     if options.get("cache_dir") is not None:
         options["cache_dir"] = local_path(options["cache_dir"])
-    found, trouble = dict[str, Path](), None
     try:
-        listed = _listed(repository, options)
-    except OSError as error:
-        listed, trouble = [], error
-    for pattern in _inside(subfolder, needed):
-        found |= _fetched(repository, listed, [pattern], options)
-    try:
-        found |= _fetched(repository, listed, _inside(subfolder, wanted), options)
-    except (ConnectionError, FileNotFoundError) as error:
-        trouble = error
-    root = next((path.parents[name.count("/")] for name, path in found.items()), None)
-    if root is None:  # the cache may serve
+        commit, listed = _listed(repository, options)
+    except OSError:
+        commit, listed = None, None
+    found, pinned = dict[str, Path](), options | {"revision": commit}
+    for patterns in (wanted, *([pattern] for pattern in needed)) if listed else ():
+        found |= _fetched(repository, listed or [], _inside(subfolder, patterns), pinned)
+    if found:
+        name, path = found.popitem()
+        root = path.parents[name.count("/")]
+        with contextlib.suppress(OSError):  # only so does the cache learn the branch's commit
+            _fetched(repository, [name], ["*"], options)
+    else:
         with _explained(repository, options):
             patterns = _inside(subfolder, needed)
             root = Path(
@@ -61,29 +71,31 @@ def download(
                     repository, allow_patterns=patterns, tqdm_class=ProgressBar, **options
                 )
             )
-    if (answer := _answer_in(trouble)) or (trouble and listed):
-        warnings.warn(
-            f"The hub answered {answer or 'nothing'} for {repository!r}, so this uses what is "
-            "cached. Tokenizer or generation files may be missing.",
-            stacklevel=2,
-        )
-    return root / (subfolder or "")
+    folder = root / (subfolder or "")
+    absent = root.parents[1] / _KNOWN_TO_BE_ABSENT / root.name / (subfolder or "")
+    unknown = [n for n in watched if not ((folder / n).exists() or (absent / n).exists())]
+    for name in unknown if listed is not None else ():
+        with contextlib.suppress(OSError):  # a shared cache may be read-only
+            absent.mkdir(parents=True, exist_ok=True)
+            (absent / name).touch()
+    return Snapshot(folder, root.name, () if listed is not None else tuple(unknown))
 
 
 def fetch(
     repository: str, patterns: list[str], subfolder: str | None = None, **options: Any
 ) -> None:
     """Caches the matching files, or raises."""
-    _fetched(repository, _listed(repository, options), _inside(subfolder, patterns), options)
+    _fetched(repository, _listed(repository, options)[1], _inside(subfolder, patterns), options)
 
 
-def _listed(repository: str, options: dict[str, Any]) -> list[str]:
+def _listed(repository: str, options: dict[str, Any]) -> tuple[str | None, list[str]]:
+    """The revision's commit, and its files."""
     with _explained(repository, options):
         if options.get("local_files_only"):
             raise errors.LocalEntryNotFoundError("local_files_only is set")
         access: Any = {key: options.get(key) for key in ("revision", "token")}
-        files = huggingface_hub.HfApi().model_info(repository, **access).siblings or ()
-    return [file.rfilename for file in files]
+        about = huggingface_hub.HfApi().model_info(repository, **access)
+    return about.sha or access["revision"], [file.rfilename for file in about.siblings or ()]
 
 
 def _fetched(

@@ -1,5 +1,6 @@
 """Building models: from a checkpoint, from a config, or with no weights at all."""
 
+import dataclasses
 import os
 import warnings
 from collections.abc import Callable, Sequence
@@ -25,10 +26,23 @@ from jaxshard.text import some
 from jaxshard.trees import named_variables
 from jaxshard.weights.adapters import adapter_tensors, fit_vocabulary, for_adapter, load_lora
 from jaxshard.weights.carried import carry
-from jaxshard.weights.configs import build_config, settle, with_image_size
-from jaxshard.weights.generation_settings import restore_generation_settings
+from jaxshard.weights.configs import (
+    as_json,
+    build_config,
+    merged,
+    resizes_images,
+    settle,
+    with_image_size,
+)
+from jaxshard.weights.generation_settings import check_fetched, restore_generation_settings
 from jaxshard.weights.hub import HUB_OPTIONS
-from jaxshard.weights.matching import match_tensors, stored_dtype, without_ignored
+from jaxshard.weights.matching import (
+    globs_in,
+    match_overridden,
+    rounded,
+    stored_dtype,
+    without_ignored,
+)
 from jaxshard.weights.parameters import load_all, state_dict, stored_parameters
 from jaxshard.weights.quantising import empty_stacks, load_quantised
 from jaxshard.weights.source import Source
@@ -61,7 +75,8 @@ def from_pretrained(
 
     Args:
         source: A hub id, a Hugging Face folder or its weight file, a PEFT adapter, a folder from
-            `jaxshard convert`, or a checkpoint in a layout that `convert` recognises.
+            `jaxshard convert`, or a checkpoint in a layout that `convert` recognises. An adapter's
+            base is loaded with the options that it was trained with, unless you pass others.
         cls: The model class; by default the one that the config names.
         dtype: The type to compute in; by default `param_dtype`. For training, "mixed" holds
             float32 weights, and computes in bfloat16 on an accelerator that has that type.
@@ -88,7 +103,13 @@ def from_pretrained(
         mesh, rules=rules, sequence_parallel=sequence_parallel, pipeline_chunks=pipeline_chunks
     )
     hub_options = {key: more.pop(key) for key in HUB_OPTIONS if key in more}
-    found = Source.find(source, more, **hub_options)
+    found, asked = Source.find(source, more, **hub_options), more
+    recorded = found.provenance  # with an adapter, how its base was loaded
+    more, ignore = (
+        merged(recorded.overrides, asked),
+        recorded.ignore_tensors + globs_in(ignore_tensors),
+    )
+    check_method(quantize := quantize or recorded.quantize)
     if found.adapter is not None:
         cls, more = for_adapter(found.adapter, found.config, cls, more)
     config = build_config(found.config, more)
@@ -109,15 +130,14 @@ def from_pretrained(
     settle(config, lambda: found.tensors, found.config, more)
     if config.to_dict() != unsettled:
         model = _abstract(build)
-    resized = "image_size" in more or "image_size" in (more.get("vision_config") or ())
-    relabelled = "num_labels" in more
-    tensors = match_tensors(model, found.tensors, resized, relabelled, ignore=ignore_tensors)
+    exact = match_overridden(model, found.tensors, more, ignore)
+    tensors = rounded(exact, recorded.rounded_to, model.float32_parts)
     stored = stored_dtype(tensors, model.float32_parts)
     if param_dtype is None and stored != model.param_dtype:
         options["param_dtype"] = stored
         model = _abstract(build)
     _check_attention(model)
-    quantised = load_quantised(model, quantize, tensors) if quantize else ()
+    quantised = load_quantised(model, quantize, exact) if quantize else ()
     parameters = [p for p in stored_parameters(model) if p.name not in quantised]
     types = {p.name: p.variable.get_value().dtype for p in parameters}
     tensors = {
@@ -134,11 +154,16 @@ def from_pretrained(
     _initialise_rest(model, build, nnx.Rngs(0) if rngs is None else rngs)
     model.origin.files, model.origin.name = dict(found.files), found.name
     model.origin.folder = found.folder and found.folder.absolute()
+    model.origin.dtype_from_checkpoint = param_dtype is None
+    model.origin.provenance = dataclasses.replace(
+        recorded, overrides=as_json(more), ignore_tensors=ignore, quantize=quantize, exports=[]
+    )
     if model.carried:
-        carry(model, without_ignored(found.tensors, ignore_tensors))
-    if resized:
+        carry(model, without_ignored(found.tensors, ignore))
+    if resizes_images(more):
         model.origin.files = with_image_size(found.files, model)
-    restore_generation_settings(model, found.config, more)
+    check_fetched(model, found.files, recorded)
+    restore_generation_settings(model, found.config, asked)
     if found.adapter is not None:
         fit_vocabulary(model, found.adapter)
         load_lora(model, found.adapter, rngs=rngs)

@@ -7,16 +7,28 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxshard.formats.tensors import Tensor, unwrapped
+from jaxshard.formats.tensors import Tensor, cast, unwrapped
+from jaxshard.layers.precision import float_type
 from jaxshard.models.base import PretrainedModel
 from jaxshard.models.registry import architecture_of
 from jaxshard.text import misfit, some
-from jaxshard.weights import experts
+from jaxshard.weights import experts, prequantised
+from jaxshard.weights.configs import resizes_images
 from jaxshard.weights.parameters import stored_parameters
 
 _OTHER_HEADS = ("lm_head.*", "score.*", "classifier.*", "qa_outputs.*", "multiple_choice_head.*")
 _SHAPE_CURE = "Correct the sizes in config.json, or drop the override that changes them."
-_QUANTISED = (".qweight", ".absmax", ".SCB", ".weight_scale", ".weight_scale_inv", ".weight_packed")
+
+
+def match_overridden(
+    model: PretrainedModel,
+    stored: Mapping[str, Tensor],
+    overrides: Mapping[str, Any],
+    ignore: Sequence[str] | str,
+) -> dict[str, Tensor]:
+    """`match_tensors`, for a model that was built with these config overrides."""
+    relabelled = "num_labels" in overrides
+    return match_tensors(model, stored, resizes_images(overrides), relabelled, ignore=ignore)
 
 
 def match_tensors(
@@ -38,7 +50,7 @@ def match_tensors(
         return name.removeprefix(f"{model.base_prefix}.")
 
     kept = without_ignored(stored, ignore, model.base_prefix)
-    if packed := [name for name in kept if name.endswith(_QUANTISED)]:
+    if packed := prequantised.packed(kept):
         raise ValueError(
             f"The checkpoint is quantised ({some(packed, 2)}). Use unquantised weights."
         )
@@ -84,13 +96,19 @@ def match_tensors(
     return found
 
 
+def globs_in(ignore: Sequence[str] | str) -> tuple[str, ...]:
+    """The option `ignore_tensors`, checked."""
+    globs: Any = [ignore] if isinstance(ignore, str) else () if ignore is None else ignore
+    if not isinstance(globs, Collection) or not all(isinstance(glob, str) for glob in globs):
+        raise TypeError(f"ignore_tensors is {ignore!r}. Give names or globs, like ['v_head.*'].")
+    return tuple(globs)
+
+
 def without_ignored(
     stored: Mapping[str, Tensor], ignore: Sequence[str] | str, base_prefix: str = ""
 ) -> dict[str, Tensor]:
     """The tensors whose names match no glob. The base prefix is optional on both sides."""
-    globs: Any = [ignore] if isinstance(ignore, str) else () if ignore is None else ignore
-    if not isinstance(globs, Collection) or not all(isinstance(glob, str) for glob in globs):
-        raise TypeError(f"ignore_tensors is {ignore!r}. Give names or globs, like ['v_head.*'].")
+    globs = globs_in(ignore)
 
     def is_ignored(name: str) -> bool:
         bare = name.removeprefix(f"{base_prefix}.")
@@ -154,6 +172,17 @@ def check_tensor(name: str, tensor: Tensor, shape: tuple[int, ...], cure: str) -
             f"{name!r} has shape {tensor.shape} in the checkpoint, but the config makes it "
             f"{shape}. {cure}"
         )
+
+
+def rounded(
+    tensors: Mapping[str, Tensor], dtype: str | None, float32_parts: Sequence[str]
+) -> dict[str, Tensor]:
+    """The tensors as a model holds them under `param_dtype=dtype`."""
+    narrow = None if dtype is None else float_type(dtype)
+    wide = [
+        n for glob in float32_parts if narrow == np.float16 for n in fnmatch.filter(tensors, glob)
+    ]
+    return cast(tensors, narrow) | {name: tensors[name] for name in wide}
 
 
 def stored_dtype(tensors: Mapping[str, Tensor], float32_parts: Sequence[str] = ()) -> Any:

@@ -53,6 +53,22 @@ class StoredParameter:
             shards += jax.block_until_ready([jax.device_put(shard, device) for device in devices])
         return jax.make_array_from_single_device_arrays(shape, sharding, shards)
 
+    def holds(self, tensor: Tensor) -> bool:
+        """Whether this process's shards have the tensor's values, in their own type."""
+        if tensor.shape != self.stored_shape:
+            return False
+        array = jnp.asarray(self.variable.get_value())
+        for shard in (shard for shard in array.addressable_shards if shard.replica_id == 0):
+            bounds = bounds_of(shard.index, array.shape)
+            ends = zip(bounds, self.about.shape, strict=True)
+            true: Any = (*(slice(max(extent - start, 0)) for (start, _), extent in ends), ...)
+            held, stored = np.asarray(shard.data[...])[true], self._read_shard(tensor, bounds)[true]
+            # By their bits first, since NumPy is slow with 16-bit floats.
+            other = held.view(f"u{held.itemsize}") != stored.view(f"u{held.itemsize}")
+            if other.any() and (held[other] != stored[other]).any():  # zero has two signs
+                return False
+        return True
+
     def _read_shard(self, tensor: Tensor, bounds: Any) -> np.ndarray:
         shape = tuple(stop - start for start, stop in bounds)
         dtype = self.variable.get_value().dtype

@@ -46,15 +46,21 @@ def load_quantised(model: nnx.Module, method: str, tensors: Mapping[str, Tensor]
             raise ValueError(
                 f"The checkpoint has no {codes.name!r} to quantise. Leave out quantize."
             )
-        source, packing = (
-            _finite(tensors[codes.name], codes.name),
-            cast(Packing, codes.about.packing),
-        )
-        per_code, per_scale = spans(packing)
-        packed[codes.name] = _encoded(source, packing, codes, per_code, codes_of)
-        packed[scales.name] = _encoded(source, packing, scales, per_scale, scales_of)
+        packed[codes.name], packed[scales.name] = encoded(codes, scales, tensors[codes.name])
     load_all([part for pair in pairs for part in pair], packed)
     return {codes.name for codes, _ in pairs}
+
+
+def encoded(
+    codes: StoredParameter, scales: StoredParameter, tensor: Tensor
+) -> tuple[Tensor, Tensor]:
+    """What the two parameters hold for an unquantised tensor."""
+    source, packing = _finite(tensor, codes.name), cast(Packing, codes.about.packing)
+    per_code, per_scale = spans(packing)
+    return (
+        _encoded(source, packing, codes, per_code, codes_of),
+        _encoded(source, packing, scales, per_scale, scales_of),
+    )
 
 
 def _finite(tensor: Tensor, name: str) -> Tensor:

@@ -2,37 +2,28 @@
 
 import functools
 import os
-import warnings
-from pathlib import Path
 
 import jax
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jaxshard.annotations import Config
 from jaxshard.formats import safetensors_format
-from jaxshard.formats.json_files import json_bytes, read_json
+from jaxshard.formats.json_files import json_bytes
 from jaxshard.formats.tensors import cast
 from jaxshard.layers.precision import float_type
 from jaxshard.layers.quantised import method_of
 from jaxshard.models.base import PretrainedModel
 from jaxshard.models.registry import architecture_of
 from jaxshard.paths import local_path
-from jaxshard.training.lora import adapted
-from jaxshard.weights import staging
+from jaxshard.training.lora import adapted, as_base_model
 from jaxshard.weights.carried import tensors_to_save
 from jaxshard.weights.configs import config_content, exported_tensors
 from jaxshard.weights.experts import fused, separate
-from jaxshard.weights.folders import MODEL, is_same, write_folder
-from jaxshard.weights.generation_settings import generation_files, has_new_settings, with_end_token
+from jaxshard.weights.folders import MODEL, write_folder
+from jaxshard.weights.generation_settings import with_end_token
 from jaxshard.weights.matching import stored_dtype
-from jaxshard.weights.source import (
-    COMPANIONS,
-    CONFIG,
-    TOKENIZER_FILES,
-    read_files,
-    with_other_files,
-)
+from jaxshard.weights.saved_files import TokenizerOption, digest, files_of_model
+from jaxshard.weights.source import CONFIG, SOURCE_TOKENIZER
 
 
 def save_pretrained(
@@ -43,13 +34,15 @@ def save_pretrained(
     max_shard_size: int | str = "5GB",
     overwrite: bool = False,
     fused_experts: bool = False,
+    tokenizer: TokenizerOption = None,
 ) -> None:
     """Writes a folder that transformers opens, with the model's `generation_config`, and the
     source's tokenizer and other files.
 
-    A model that is there already is replaced, but a tokenizer that was saved there stays. It takes
-    `overwrite=True` to write over the model's source or into a folder of other
-    things. Outside the source, that replaces the tokenizer too.
+    A model that is there already is replaced, but a tokenizer that you saved there for this one
+    stays. It takes `overwrite=True` to write over the model's source, into a folder of other
+    things, or over a tokenizer whose owner is unclear. A `tokenizer` or processor that you pass is
+    saved in place of any other; False saves none.
 
     Each expert of a mixture gets tensors of its own, which transformers 4 and 5 read. With
     `fused_experts`, a layer's share two, which only version 5 reads.
@@ -61,6 +54,8 @@ def save_pretrained(
             f"A {type(model).__name__} has no transformers class to open it. Save the jaxshard "
             "model inside it, or take js.state_dict(model)."
         )
+    if (base := as_base_model(model)) is not None:
+        model = base
     if adapted(model):
         raise ValueError(
             "The model has LoRA adapters, which a transformers folder cannot hold. Call "
@@ -84,34 +79,11 @@ def save_pretrained(
     config = with_end_token(config_content(model.config, architecture_of(model), stored), model)
 
     write = functools.partial(safetensors_format.write, max_bytes=max_bytes)
-    settings = generation_files(model)
-    files = files_for(target, model.origin.files | settings, config, overwrite, model.origin.folder)
-    if has_new_settings(model):  # otherwise a file that was put in a fresh folder stays
-        files |= settings
-    files |= {CONFIG: json_bytes(config)}
+    config[SOURCE_TOKENIZER] = digest(model.origin.files)
+
+    def files() -> dict[str, bytes]:
+        return files_of_model(model, target, tokenizer, overwrite) | {CONFIG: json_bytes(config)}
+
     write_folder(target, MODEL, files, tensors, write, overwrite, model.origin.folder)
-
-
-def files_for(
-    folder: Path, files: dict[str, bytes], config: Config, overwrite: bool, source: Path | None
-) -> dict[str, bytes]:
-    """A tokenizer in the folder is the user's own, unless it came with another kind of model."""
-    staging.finish_interrupted(folder)
-    if overwrite and not is_same(folder, source):
-        return dict(files)
-    there, tokenizer = read_files(folder, COMPANIONS), read_files(folder, TOKENIZER_FILES)
-    if (folder / CONFIG).is_file():
-        try:
-            before = read_json(folder / CONFIG)
-        except ValueError:
-            return dict(files)
-        if before.get("model_type") != config["model_type"]:
-            return dict(files)
-        there = tokenizer
-        if not overwrite and any(files.get(name) != content for name, content in there.items()):
-            warnings.warn(
-                f"Kept the tokenizer in {folder}, which differs from the one that the model came "
-                "with. To replace it, pass --overwrite (overwrite=True in Python).",
-                stacklevel=3,
-            )
-    return with_other_files(files, there)
+    if (saved := os.path.abspath(target)) not in model.origin.provenance.exports:
+        model.origin.provenance.exports.append(saved)  # where `save_lora` may find its base

@@ -1,42 +1,30 @@
 """Finding a checkpoint: in a folder, in a file, or on the Hugging Face hub."""
 
+import contextlib
 import dataclasses
-import fnmatch
 import functools
 import glob
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from jaxshard.formats import orbax_format, peft_format, weight_files
 from jaxshard.formats.json_files import read_json
 from jaxshard.formats.tensors import Tensor
-from jaxshard.models.registry import check_supported
+from jaxshard.models.provenance import Provenance
+from jaxshard.models.registry import check_supported, unwrapped_architecture
 from jaxshard.paths import local_path
-from jaxshard.weights import foreign, hub, staging
+from jaxshard.weights import base_record, companions, foreign, hub, prequantised, staging
+from jaxshard.weights.companions import COMPANIONS, read_files, with_other_files
+from jaxshard.weights.configs import merged
 
 CONFIG, ADAPTER_CONFIG, ADAPTER_WEIGHTS = "config.json", peft_format.CONFIG, peft_format.WEIGHTS
-_TOKENIZER = (
-    "added_tokens.json",
-    "chat_template.*",
-    "additional_chat_templates/*.jinja",
-    "merges.txt",
-    "special_tokens_map.json",
-    "spiece.model",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "vocab.json",
-    "vocab.txt",
-)
-_TOKENIZERS = (_TOKENIZER, tuple(f"qformer_tokenizer/{name}" for name in _TOKENIZER))
-TOKENIZER_FILES = tuple(name for names in _TOKENIZERS for name in names)
-# The files that follow a model when it is saved.
-COMPANIONS = (*TOKENIZER_FILES, "generation_config.json", "*processor_config.json")
+SOURCE_TOKENIZER = "_source_tokenizer"  # in a config.json of ours; see `saved_files`
 # Whether each is there says what to load.
-_DECISIVE = [ADAPTER_CONFIG, orbax_format.MANIFEST, CONFIG]
+_DECISIVE = [base_record.NAME, ADAPTER_CONFIG, orbax_format.MANIFEST, CONFIG]
 _OTHER_SMALL = [*weight_files.STANDARD[1::2], *COMPANIONS]
+_WATCHED = (companions.GENERATION_CONFIG, companions.TOKENIZER_CONFIG)
 
 
 @dataclasses.dataclass
@@ -50,15 +38,19 @@ class Source:
     folder: Path | None = None
     adapter: Path | None = None  # the folder of a PEFT adapter that belongs on top
     is_standard: bool = False  # the folder's usual files are the model, with nothing to translate
+    provenance: Provenance = dataclasses.field(default_factory=Provenance)
 
     def __post_init__(self) -> None:
         check_supported(self.config.get("model_type"), self.config.get("architectures"))
-        if method := self.config.get("quantization_config"):
-            method = method.get("quant_method") if isinstance(method, dict) else None
-            raise ValueError(
-                f"{self.name or 'The model'} is quantised ({method or 'bitsandbytes'!r}). Use the "
-                "model's unquantised checkpoint."
+        self.config = dict(self.config)
+        self.config.pop(SOURCE_TOKENIZER, None)
+        if claim := self.config.pop(prequantised.FIELD, None):
+            self.is_standard = False
+            self.read_tensors = prequantised.if_stale(
+                claim, self.read_tensors, self.name, self.folder
             )
+        if name := unwrapped_architecture(self.config, lambda: self.tensors):
+            self.config["architectures"] = [name]
 
     @functools.cached_property
     def tensors(self) -> dict[str, Tensor]:
@@ -78,17 +70,29 @@ class Source:
         place = _Place.of(source, hub_options)
         if place.file is not None or not (place.folder / ADAPTER_CONFIG).is_file():
             return place.model(overrides or {}, layout)
-        adapter = place.fetch_first(ADAPTER_WEIGHTS)
-        base = place if (place.folder / CONFIG).is_file() else place.base_of_adapter()
-        if base.config().get("quantization_config"):
-            raise ValueError(
-                f"{source} is an adapter for {base.repository or base.folder}, which is quantised. "
-                "Load the unquantised base model with js.from_pretrained, then call "
-                f"js.load_lora(model, {str(source)!r})."
-            )
-        model = base.model(overrides or {}, layout)
-        files = with_other_files(model.files, read_files(place.folder, COMPANIONS))
-        return dataclasses.replace(model, files=files, adapter=adapter, is_standard=False)
+        adapter, record = (
+            place.fetch_first(ADAPTER_WEIGHTS),
+            base_record.BaseRecord.read(place.folder),
+        )
+        base = _base_of(place, record, merged(record.overrides, overrides or {}), layout)
+        provenance = dataclasses.replace(
+            base.provenance,
+            overrides=record.overrides,
+            ignore_tensors=tuple(record.ignore_tensors),
+            quantize=record.quantize,
+            rounded_to=record.rounded_to,
+        )
+        files = with_other_files(base.files, read_files(place.folder))
+        return dataclasses.replace(
+            base, files=files, adapter=adapter, is_standard=False, provenance=provenance
+        )
+
+    @classmethod
+    def reopen(cls, provenance: Provenance, local_files_only: bool) -> "Source":
+        """The model that lies there now, without any adapter beside it."""
+        options = {key: getattr(provenance, key) for key in ("revision", "subfolder", "cache_dir")}
+        place = _Place.of(provenance.name or "", options | {"local_files_only": local_files_only})
+        return place.model(provenance.overrides, None)
 
 
 @dataclasses.dataclass
@@ -97,6 +101,7 @@ class _Place:
     hub_options: dict[str, Any]
     file: Path | None = None  # the weights, if they were named
     repository: str | None = None
+    unfetched: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, source: str | os.PathLike, hub_options: dict[str, Any]) -> "_Place":
@@ -120,8 +125,9 @@ class _Place:
                 return cls(folder, hub_options)
             source = folder
         elif isinstance(source, str) and hub.could_be_repository(source):
-            folder = hub.download(source, _DECISIVE, _OTHER_SMALL, **hub_options)
-            return cls(folder, hub_options, None, source)
+            found = hub.download(source, _DECISIVE, _OTHER_SMALL, _WATCHED, **hub_options)
+            pinned = hub_options | {"revision": found.commit}  # a branch may move meanwhile
+            return cls(found.folder, pinned, None, source, found.unfetched)
         raise FileNotFoundError(
             f"There is no folder {str(source)!r}. Give the folder that holds {CONFIG}, or a hub id "
             "like 'openai-community/gpt2'."
@@ -145,18 +151,14 @@ class _Place:
                 break
         return self.folder
 
-    def base_of_adapter(self) -> "_Place":
-        config = peft_format.read_config(self.folder)
-        options = self.hub_options | {"subfolder": None, "revision": config.get("revision")}
-        cure = "Load the base model, then call js.load_lora(model, folder)."
-        if not (base := config.get("base_model_name_or_path")):
-            raise ValueError(f"The adapter in {self.folder} does not name its base model. {cure}")
-        try:
-            return _Place.of(base, options)
-        except FileNotFoundError as error:
-            raise FileNotFoundError(
-                f"{self.folder} is an adapter, and its base model is missing. {error} Or: {cure}"
-            ) from None
+    def provenance(self) -> Provenance:
+        if self.repository is None:
+            return Provenance(os.path.abspath(self.file or self.folder))
+        revision, subfolder, cache = map(
+            self.hub_options.get, ("revision", "subfolder", "cache_dir")
+        )
+        cache = cache and os.path.abspath(local_path(cache))
+        return Provenance(self.repository, revision, subfolder, cache, unfetched=self.unfetched)
 
     def config(self) -> dict[str, Any]:
         return read_json(self.folder / CONFIG) if (self.folder / CONFIG).is_file() else {}
@@ -164,7 +166,7 @@ class _Place:
     def model(self, overrides: Mapping[str, Any], layout: str | None) -> Source:
         folder, name = self.folder, self.repository or str(self.file or self.folder)
         config = self.config()
-        files, ranks = read_files(folder, COMPANIONS), foreign.rank_files(self.file or folder)
+        files, ranks = read_files(folder), foreign.rank_files(self.file or folder)
         read: Callable[[], dict[str, Tensor]] = functools.cache(self.tensors)
         # Another library's weights show only in their names, and then decide the config.
         lone_weights = not config and bool(self.file or weight_files.candidates(folder))
@@ -180,7 +182,8 @@ class _Place:
                 f"{self.repository or folder} has no {CONFIG}. Give the folder that "
                 "save_pretrained or jaxshard convert wrote, or put the model's config there."
             )
-        return Source(name, config, read, files, folder, None, not (layout or ranks or suspect))
+        is_standard = not (layout or ranks or suspect)
+        return Source(name, config, read, files, folder, None, is_standard, self.provenance())
 
     def tensors(self) -> dict[str, Tensor]:
         if self.file is not None:
@@ -196,6 +199,55 @@ class _Place:
         return weight_files.read(path)
 
 
+def holds_model(folder: Path) -> bool:
+    """A config.json alone, which some trainers put beside an adapter, is no model."""
+    if not (folder / CONFIG).is_file():
+        return False
+    return (folder / orbax_format.MANIFEST).exists() or bool(weight_files.candidates(folder))
+
+
+def _base_of(
+    adapter: _Place,
+    record: base_record.BaseRecord,
+    overrides: Mapping[str, Any],
+    layout: str | None,
+) -> Source:
+    """The model that an adapter was trained on. One that lies beside it may have it merged in."""
+    config, folder = peft_format.read_config(adapter.folder), adapter.folder
+    name = config.get("base_model_name_or_path")
+    beside = (folder / CONFIG).is_file() if adapter.repository else holds_model(folder)
+    cure = "Load the base model, then call js.load_lora(model, folder)."
+    if record.checksum is not None:
+        paths = [name, record.relative_path and folder / record.relative_path]
+        local = [_Place.of(path, {}) for path in paths if path and os.path.exists(path)]
+        for place in [adapter] * beside + local:
+            with contextlib.suppress(FileNotFoundError):
+                found = place.model(overrides, layout)
+                if base_record.checksum(found.tensors) == record.checksum:
+                    return found
+        if name and os.path.exists(name):
+            raise ValueError(
+                f"{folder} is an adapter for {name}, which no longer holds the weights that it was "
+                f"trained on. {cure}"
+            )
+    if beside and name in (None, "", adapter.repository):
+        return adapter.model(overrides, layout)
+    if not name:
+        raise ValueError(f"The adapter in {folder} does not name its base model. {cure}")
+    options = {"subfolder": record.subfolder, "revision": config.get("revision")}
+    try:
+        return _Place.of(name, adapter.hub_options | options).model(overrides, layout)
+    except FileNotFoundError as error:
+        if beside:
+            cure = (
+                "The model beside the adapter may have it merged in. Move the adapter's files to "
+                "another folder, load that model and, if it is the base, call js.load_lora."
+            )
+        raise FileNotFoundError(
+            f"{folder} is an adapter, and its base model is missing. {error} Or: {cure}"
+        ) from None
+
+
 def adapter_folder(source: str | os.PathLike, **hub_options: Any) -> Path:
     """Where an adapter's files lie, once they are fetched."""
     if unknown := hub_options.keys() - hub.HUB_OPTIONS:
@@ -203,18 +255,3 @@ def adapter_folder(source: str | os.PathLike, **hub_options: Any) -> Path:
     place = _Place.of(source, hub_options)
     peft_format.read_config(place.folder)  # before the weights are fetched
     return place.fetch_first(ADAPTER_WEIGHTS)
-
-
-def read_files(folder: Path, patterns: tuple[str, ...]) -> dict[str, bytes]:
-    paths = (path for pattern in patterns for path in folder.glob(pattern))
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
-
-
-def with_other_files(files: dict[str, bytes], others: dict[str, bytes]) -> dict[str, bytes]:
-    """`files | others`, except that two tokenizers' files never mix."""
-
-    def among(names: Iterable[str], patterns: tuple[str, ...]) -> set[str]:
-        return {name for pattern in patterns for name in fnmatch.filter(names, pattern)}
-
-    replaced = {name for own in _TOKENIZERS if among(others, own) for name in among(files, own)}
-    return {name: content for name, content in files.items() if name not in replaced} | others

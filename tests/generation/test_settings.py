@@ -12,6 +12,7 @@ from transformers import GenerationConfig
 
 import jaxshard as js
 from jaxshard.generation.options import Options
+from jaxshard.weights.convert import export
 from jaxshard.weights.generation_settings import with_generation_settings
 from jaxshard.weights.load import abstract_model
 from tests.support import compilations, config_for, oracle, tiny
@@ -141,8 +142,12 @@ def test_a_value_of_the_wrong_type_is_named(folder, tmp_path):
     with pytest.raises(TypeError, match="is a dict. Give a transformers.GenerationConfig"):
         model.generation_config = {"top_k": 5}
     model.generation_config.max_new_tokens = 0
-    with pytest.warns(UserWarning, match="transformers will refuse.*max_new_tokens"):
+    with pytest.raises(ValueError, match="transformers would refuse.*max_new_tokens"):
         js.save_pretrained(model, tmp_path / "saved")
-    (folder / FILE).write_text("{")
-    with pytest.warns(UserWarning, match="generation_config.json is no JSON object"):
-        assert js.from_pretrained(folder).generation_config.eos_token_id == 2
+    (folder / FILE).write_text('{"num_return_sequences": 3}')
+    with pytest.raises(ValueError, match="transformers would refuse.*num_return_sequences"):
+        export(folder, tmp_path / "saved")
+    assert not (tmp_path / "saved").exists()
+    (folder / FILE).write_text('{"eos_token_id": [2, 7],}')
+    with pytest.raises(ValueError, match="generation_config.json.* is no JSON object"):
+        js.from_pretrained(folder)

@@ -81,7 +81,7 @@ def test_layers_that_differ(mesh, loading, options):
 
 
 def test_an_adapter_for_some_layers_is_saved_and_loaded_as_such(tmp_path):
-    js.save_lora(model := adapted(), tmp_path)
+    js.save_lora(model := adapted(), tmp_path, base=False)
     other = tiny(config=DEEP)
     js.load_lora(other, tmp_path)
     assert_close(*(js.state_dict(nnx.state(m, nnx.LoRAParam)) for m in (other, model)), 0)

@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 
 import jaxshard as js
 from jaxshard.weights.convert import convert, export
-from tests.support import adapters, assert_close, bytes_by_device, mesh_of, oracle, text_batch
+from tests.support import adapters, assert_close, bytes_by_device, mesh_of, oracle, text_batch, tiny
 
 pytestmark = pytest.mark.oracle
 
@@ -152,6 +152,26 @@ def test_peft_adapts_no_more_than_we_saved(targets, tmp_path):
     assert len(adapters.trained(theirs)) == len(load_file(tmp_path / "adapter_model.safetensors"))
     merged = {name: oracle.numpy(a) for name, a in theirs.merge_and_unload().state_dict().items()}
     assert_close(js.state_dict(model), merged, 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("version", "targets"),
+    [("0.18.1", ["gate_up_proj"]), ("0.19.0", ["gate_up_proj"]), (None, None)],
+)
+def test_experts_whose_factors_an_earlier_peft_turned(version, targets, tmp_path):
+    square = tiny(QWEN2, config={"moe_intermediate_size": 16, "num_hidden_layers": 1})
+    model = adapters.with_lora(nnx.clone(square), targets=targets)
+    js.save_lora(model, tmp_path, base=False)
+    tensors = load_file(tmp_path / "adapter_model.safetensors")
+    for a in [name for name in tensors if ".experts." in name and "lora_A" in name]:
+        b = a.replace("lora_A", "lora_B")  # 5 experts, of rank 2
+        down, up = tensors[a].reshape(5, 2, -1), tensors[b].reshape(-1, 2, 5)
+        tensors[a], tensors[b] = up.T.reshape(10, -1).copy(), down.T.reshape(-1, 10).copy()
+    save_file(tensors, tmp_path / "adapter_model.safetensors")
+    config = json.loads((tmp_path / "adapter_config.json").read_text())
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config | {"peft_version": version}))
+    js.load_lora(square, tmp_path)
+    assert_close(js.state_dict(square), js.state_dict(model), 0)
 
 
 def test_an_adapter_for_each_expert_as_peft_wrote_it_under_transformers_4(tmp_path):

@@ -58,7 +58,7 @@ def test_merging_saving_and_switching_off(tmp_path):
     assert_close(logits(js.without_lora(model)), logits(plain))
     with pytest.raises(ValueError, match="merge_lora.*save_lora"):
         js.save_pretrained(model, tmp_path)
-    js.save_lora(model, tmp_path)
+    js.save_lora(model, tmp_path, base=False)
     clone = nnx.clone(model)
     js.merge_lora(model)
     assert clone.config.tie_word_embeddings
@@ -109,9 +109,8 @@ def test_added_tokens_survive_both_kinds_of_saving(tmp_path):
     for name in ("lm_head.weight", "model.embed_tokens.weight"):
         assert_close(new[name], np.vstack([old[name], *[old[name].mean(0)] * 29]), 1e-6)
     model.get_input_embeddings().embedding[...] *= 2
-    with pytest.warns(UserWarning, match="lm_head was resized but is frozen"):
-        with_lora(model, targets="v_proj", modules_to_save=["embed_tokens"])
-    js.save_lora(model, tmp_path / "adapter")
+    with_lora(model, targets="v_proj", modules_to_save=["embed_tokens"])
+    js.save_lora(model, tmp_path / "adapter")  # on "whole", since the file holds both tables
     too_small, fitting = tiny("Qwen2ForCausalLM"), resized()
     with pytest.raises(ValueError, match=r"\(130, 32\).*resize_token_embeddings"):
         js.load_lora(too_small, tmp_path / "adapter")
@@ -128,7 +127,7 @@ def test_whole_modules_survive_saving_twice(tmp_path):
     nnx.update(model, jax.tree.map(lambda value: value + 1, nnx.state(model, nnx.LoRAParam)))
     expected = js.state_dict(model)
     for _ in range(2):
-        js.save_lora(model, tmp_path)
+        js.save_lora(model, tmp_path, base=False)
         model = tiny(config=DROPOUT)
         js.load_lora(model, tmp_path)
     assert_close(js.state_dict(model), expected, 0)
@@ -144,7 +143,7 @@ def test_bad_targets_and_folders(tmp_path):
     ):
         with pytest.raises(ValueError, match=message):
             js.add_lora(model, rank=2, alpha=2, targets=targets, rngs=nnx.Rngs(0))
-    js.save_lora(with_lora(model, targets="c_fc"), tmp_path)
+    js.save_lora(with_lora(model, targets="c_fc"), tmp_path, base=False)
     with pytest.raises(ValueError, match="has adapters already"):
         js.load_lora(model, tmp_path)
     with pytest.raises(ValueError, match="which Qwen2ForCausalLM does not have"):
@@ -161,6 +160,7 @@ def test_bad_targets_and_folders(tmp_path):
         ({"rank_pattern": {"c_fc": 10**9}}, "give it rank 1000000000"),
         ({"alpha_pattern": {"(": 1}}, "no regular expression"),
         ({"trainable_token_indices": [101]}, "the vocabulary has 101 tokens"),
+        ({"later": 1, "peft_version": "0.23.0"}, "sets 'later', which PEFT 0.22 does not know"),
     ):
         (tmp_path / "adapter_config.json").write_text(json.dumps(config | change))
         with pytest.raises(ValueError, match=message):
@@ -168,13 +168,14 @@ def test_bad_targets_and_folders(tmp_path):
     assert not nnx.state(plain, nnx.LoRAParam)
     with pytest.raises(ValueError, match="lm_head is a target.*trainable_token_indices"):
         with_lora(plain, targets=["lm_head"], trainable_token_indices=[3])
-    (tmp_path / "adapter_config.json").write_text(json.dumps(config | {"later": 1}))
-    with pytest.warns(UserWarning, match="'later'.*ignored"):
-        js.load_lora(plain, tmp_path)
+    ignored = {"mine": 1, "peft_version": "0.18.1", "auto_mapping": {"unsloth_fixed": True}}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config | ignored))
+    js.load_lora(plain, tmp_path)
+    assert_close(js.state_dict(plain), js.state_dict(model), 0)
 
 
 def test_an_adapter_for_a_quantised_base_names_the_cure(tmp_path):
-    js.save_lora(with_lora(model := tiny(), targets="c_fc"), tmp_path / "adapter")
+    js.save_lora(with_lora(model := tiny(), targets="c_fc"), tmp_path / "adapter", base=False)
     model.config.quantization_config = {"quant_method": "bitsandbytes", "load_in_4bit": True}
     model.config.save_pretrained(tmp_path / "4bit")
     path = tmp_path / "adapter" / "adapter_config.json"
@@ -205,7 +206,10 @@ def test_checkpoints_keep_the_base_model_s_values(tmp_path):
 
 def test_adapters_stay_float32_over_a_narrow_base():
     model = tiny(param_dtype=jnp.bfloat16)
-    js.add_lora(model, rank=2, alpha=2, targets="c_fc", use_dora=True, rngs=nnx.Rngs(0))
+    js.resize_token_embeddings(model, 103)
+    options = {"targets": "c_fc", "use_dora": True, "modules_to_save": ["ln_f", "c_attn", "wpe"]}
+    js.add_lora(model, rank=2, alpha=2, **options, rngs=nnx.Rngs(0))
+    assert nnx.eval_shape(lambda model: model(**IDS).logits, model).dtype == jnp.bfloat16
     _, grads = nnx.eval_shape(
         lambda model: js.value_and_grad(
             model, IDS | {"labels": IDS["input_ids"]}, wrt=nnx.LoRAParam
@@ -213,3 +217,5 @@ def test_adapters_stay_float32_over_a_narrow_base():
         model,
     )
     assert {grad.dtype.name for grad in jax.tree.leaves(grads)} == {"float32"}
+    js.merge_lora(model)
+    assert {weight.dtype.name for weight in js.state_dict(model).values()} == {"bfloat16"}

@@ -143,10 +143,10 @@ def test_t5_has_one_embedding_for_both_towers(tmp_path):
         js.from_pretrained(tmp_path)
 
 
-def test_added_rows_that_peft_left_out_are_reported(tmp_path):
+def test_added_rows_that_peft_left_out_are_refused(tmp_path):
     base = adapters.grown(base_model(QWEN, tie_word_embeddings=False))
     adapters.with_noise(base, target_modules=[EMBEDDING]).save_pretrained(tmp_path)
-    with pytest.warns(UserWarning, match="no rows for the added ones in lm_head"):
+    with pytest.raises(ValueError, match="no rows for the added ones in lm_head"):
         js.from_pretrained(tmp_path)
 
 

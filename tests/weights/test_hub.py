@@ -17,7 +17,7 @@ from jaxshard.weights.source import Source
 from tests.support import assert_close, tiny
 from tests.support.adapters import with_lora
 
-COMMIT = "c" * 40
+COMMIT, LATER = "c" * 40, "d" * 40
 REFUSALS = {"gated": (403, "GatedRepo"), "misspelt": (404, "RepoNotFound")}
 
 
@@ -26,7 +26,10 @@ class Hub(http.server.BaseHTTPRequestHandler):
         self.do_GET()
 
     def do_GET(self):
-        files, path = self.server.files, urllib.parse.unquote(self.path.partition("?")[0])
+        path = urllib.parse.unquote(self.path.partition("?")[0])
+        commit, files = COMMIT, self.server.files
+        if self.server.later and self.server.fetched and COMMIT not in path:
+            commit, files = LATER, self.server.later
         name = path.partition("/resolve/")[2].partition("/")[2]
         status, error = next((r for kind, r in REFUSALS.items() if kind in path), (200, ""))
         if "/tree/" in path:
@@ -34,12 +37,12 @@ class Hub(http.server.BaseHTTPRequestHandler):
                 {"type": "file", "path": n, "size": len(c), "oid": tag(c)} for n, c in files.items()
             ]
         else:
-            listing = {"id": "a/b", "sha": COMMIT, "siblings": [{"rfilename": n} for n in files]}
+            listing = {"id": "a/b", "sha": commit, "siblings": [{"rfilename": n} for n in files]}
         body = files[name] if name else json.dumps(listing).encode()
         if self.server.fails(path):
             status, body = self.server.status, json.dumps({"error": "\x1b[2Jslow down"}).encode()
         self.send_response(status)
-        headers = {"X-Error-Code": error, "X-Repo-Commit": COMMIT, "ETag": tag(body)}
+        headers = {"X-Error-Code": error, "X-Repo-Commit": commit, "ETag": tag(body)}
         for header, value in (headers | {"Content-Length": len(body)}).items():
             self.send_header(header, value)
         self.end_headers()
@@ -61,6 +64,7 @@ def hub(saved, tmp_path, monkeypatch):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.files = {path.name: path.read_bytes() for path in (tmp_path / "served").iterdir()}
         server.fails = lambda path: False
+        server.later = {}  # the files of a commit that is pushed during the first download
         server.fetched, address = [], f"http://127.0.0.1:{server.server_port}"
         template = address + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "ENDPOINT", address)
@@ -85,7 +89,7 @@ def test_only_what_is_needed_is_fetched_and_then_opens_offline(hub, saved, tmp_p
 
 
 def test_an_adapter_by_its_hub_id(hub, tmp_path):
-    js.save_lora(model := with_lora(tiny(), targets="c_fc"), tmp_path / "adapter")
+    js.save_lora(model := with_lora(tiny(), targets="c_fc"), tmp_path / "adapter", base=False)
     hub.files = {path.name: path.read_bytes() for path in (tmp_path / "adapter").iterdir()}
     js.load_lora(other := tiny(), "a/b", revision="main")
     assert_close(js.state_dict(other), js.state_dict(model), 0)
@@ -145,11 +149,42 @@ def test_a_mirror_that_cannot_list_the_commit_still_serves(hub, saved):
     assert_close(js.state_dict(js.from_pretrained("a/b")), saved[1], 0)
 
 
-def test_a_tokenizer_that_fails_to_come_is_reported(hub, monkeypatch):
+@pytest.mark.parametrize("name", ["tokenizer.json", "generation_config.json"])
+def test_a_companion_that_fails_to_come_is_an_error(name, hub, monkeypatch):
     monkeypatch.setattr(time, "sleep", lambda _: None)
-    hub.status, hub.fails = 503, lambda path: path.endswith("tokenizer.json")
-    with pytest.warns(UserWarning, match="answered 503.*Tokenizer"):
+    hub.status, hub.fails = 503, lambda path: path.endswith(name)
+    with pytest.raises(ConnectionError, match="answered 503"):
         js.from_pretrained("a/b")
+
+
+def test_all_files_and_an_adapter_s_base_come_from_one_commit(hub, saved, tmp_path):
+    hub.later = {name: content + b" " for name, content in hub.files.items()}
+    model = with_lora(js.from_pretrained("a/b"), targets="c_fc")
+    js.save_lora(model, tmp_path / "adapter")
+    assert json.loads((tmp_path / "adapter/adapter_config.json").read_text())["revision"] == COMMIT
+    assert_close(js.state_dict(js.from_pretrained(tmp_path / "adapter")), js.state_dict(model), 0)
+    assert model.origin.files["tokenizer.json"] == b'{"mine": true}'
+
+
+def test_what_the_cache_lacks_is_not_taken_to_be_absent(hub, tmp_path, monkeypatch):
+    hub.files["tokenizer_config.json"] = b"{}"
+    js.from_pretrained("a/b")
+    (cached,) = tmp_path.glob("cache/*/snapshots/*")
+    for path in cached.glob("tokenizer*"):
+        path.unlink()
+    with monkeypatch.context() as offline:
+        offline.setattr(constants, "HF_HUB_OFFLINE", True)
+        model = js.from_pretrained("a/b")
+        with pytest.raises(FileNotFoundError, match="tokenizer of 'a/b' is not in the cache"):
+            js.save_pretrained(model, tmp_path / "out")
+    js.save_pretrained(model, tmp_path / "out")
+    assert (tmp_path / "out/tokenizer.json").read_text() == '{"mine": true}'
+    (cached / "generation_config.json").unlink()
+    with pytest.raises(FileNotFoundError, match="generation_config.json of 'a/b'"):
+        js.from_pretrained("a/b", local_files_only=True)
+    del hub.files["generation_config.json"]
+    for is_offline in (False, True):  # the first tells the cache that there is none
+        js.from_pretrained("a/b", local_files_only=is_offline)
 
 
 def test_a_converted_folder_on_the_hub_opens_and_then_opens_offline(hub, saved, tmp_path):

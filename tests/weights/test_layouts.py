@@ -116,3 +116,13 @@ def test_a_wrong_type_beside_foreign_weights_is_named(source, config, key, tmp_p
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(ValueError, match=f"has {key} = "):
         js.from_pretrained(shutil.copy(FIXTURES / source, tmp_path), num_attention_heads=3)
+
+
+@pytest.mark.parametrize("prefix", ["", "module.model."])
+def test_a_file_of_meta_s_sam2_is_named_as_such(prefix, tmp_path):
+    import torch
+
+    name = f"{prefix}sam_prompt_encoder.pe_layer.positional_encoding_gaussian_matrix"
+    torch.save({"model": {name: torch.zeros(2, 8)}}, tmp_path / "tuned.pt")
+    with pytest.raises(ValueError, match="SAM 2 checkpoint in Meta's layout"):
+        js.from_pretrained(tmp_path / "tuned.pt")

@@ -67,6 +67,33 @@ def test_a_config_saved_on_windows_with_no_architecture(saved, folder, encoding,
 
 
 @pytest.mark.parametrize(
+    "name", ["FSDPGPT2LMHeadModel", "PeftModelForCausalLM", "DistributedDataParallel"]
+)
+def test_a_wrapper_s_name_and_a_stale_quantization_config(saved, folder, name):
+    reconfigure(folder, architectures=[name], quantization_config={"load_in_4bit": True})
+    assert_close(js.state_dict(js.from_pretrained(folder)), saved[1], 0)
+    export(folder, folder / "out")
+    config = json.loads((folder / "out/config.json").read_text())
+    assert config["architectures"] == ["GPT2LMHeadModel"] and "quantization_config" not in config
+
+
+@pytest.mark.parametrize(
+    ("fields", "extra"),
+    [
+        ({"quantization_config": {"quant_method": "gptq"}}, "h.0.mlp.c_fc.qweight"),
+        ({"quantization_config": {"quant_method": "bitnet"}}, BIAS),
+        ({"architectures": ["DistributedDataParallel"]}, "score.weight"),
+        ({"architectures": ["MyGPT2LMHeadModel"], "auto_map": {"AutoModel": "my.Model"}}, BIAS),
+    ],
+)
+def test_what_is_not_stale_is_refused_by_its_field(folder, fields, extra):
+    reconfigure(folder, **fields)
+    rewrite(folder, lambda t: t | {extra: t[BIAS]})
+    with pytest.raises(ValueError, match=next(iter(fields))):
+        js.from_pretrained(folder)
+
+
+@pytest.mark.parametrize(
     ("change", "message"),
     [
         (lambda t: {n: v for n, v in t.items() if n != BIAS}, f"lacks '{BIAS}'"),
@@ -203,6 +230,9 @@ def test_types(folder):
     [
         ({"n_layers": 1}, "Did you mean 'n_layer'"),
         ({"torch_dtype": "float16"}, "Did you mean 'dtype'"),
+        ({"load_in_4bit": True}, "Pass quantize='nf4'"),
+        ({"device_map": "auto"}, "Pass mesh="),
+        ({"trust_remote_code": True}, "Leave it out"),
         ({"remat": "all"}, "'attention' or 'mlp'"),
         ({"dtype": "int8"}, "float32, bfloat16 or float16"),
         ({"cls": js.Qwen2Model}, "type 'qwen2', but got 'gpt2'"),

@@ -103,8 +103,7 @@ def test_death_between_any_two_renames_leaves_the_old_model_or_the_new(
 def test_convert_keeps_a_tokenizer_that_was_there_alone(saved, tmp_path):
     (tmp_path / "tokenizer.json").write_text("added tokens")
     export(saved[0], tmp_path)
-    with pytest.warns(UserWarning, match="Kept the tokenizer"):
-        export(saved[0], tmp_path)
+    export(saved[0], tmp_path)
     assert (tmp_path / "tokenizer.json").read_text() == "added tokens"
 
 

@@ -32,7 +32,7 @@ def test_any_path_works_for_every_format(name, saved, adapted, tmp_path, monkeyp
     for rewrite in (convert, convert, export):
         rewrite(folder, folder, overwrite=True)
         assert_close(js.state_dict(model := js.from_pretrained(folder)), saved[1], 0)
-    js.save_lora(adapted, f"{name}/adapter")
+    js.save_lora(adapted, f"{name}/adapter", base=folder)
     js.load_lora(model, f"{name}/adapter")
     saved_steps(f"{name}/steps", 1, 2, keep=1)
     assert js.Checkpoints(f"{name}/steps").restore(tables := Tables())[0] == 2 and holds(tables, 2)

@@ -74,11 +74,10 @@ def test_saving_again_leaves_no_stale_shard_and_keeps_other_files(saved, folder)
 def test_whose_tokenizer_and_generation_settings_stay(saved, folder, tmp_path):
     model, own = js.from_pretrained(saved[0]), tmp_path / "own"
     own.mkdir()
-    (own / "tokenizer_config.json").write_text("added tokens")
+    (own / "vocab.json").write_text("added tokens")
     js.save_pretrained(model, own)
-    with pytest.warns(UserWarning, match="Kept the tokenizer"):
-        js.save_pretrained(model, own)
-    assert (own / "tokenizer_config.json").read_text() == "added tokens"
+    js.save_pretrained(model, own)
+    assert (own / "vocab.json").read_text() == "added tokens"
     assert "generation_config.json" in names_in(own) and "tokenizer.json" not in names_in(own)
     js.save_pretrained(tiny("Qwen2Model"), folder)
     assert names_in(folder) == ["config.json", "model.safetensors"]

@@ -17,6 +17,7 @@ def translated(found: Foreign, layout: str | None) -> Translated | None:
         raise ValueError(f"Unknown layout {layout!r}. Choose from {', '.join(LAYOUTS)}.")
     found = found._replace(parts=[unwrapped(part) for part in found.parts])
     names = found.parts[0].keys()
+    sam.refuse_sam2(names)
     for name, reader in LAYOUTS.items():
         if layout in (None, name) and any(key.endswith(reader.TELLTALE) for key in names):
             try:

@@ -1,5 +1,6 @@
 """Meta's original SAM files, such as sam_vit_b_01ec64.pth."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from jaxshard.fields import check_types
@@ -39,6 +40,16 @@ _PROCESSOR = {
     "image_processor_type": "SamImageProcessor",
     "processor_class": "SamProcessor",
 }
+
+
+def refuse_sam2(names: Iterable[str]) -> None:
+    """Meta's SAM 2 files have the telltale tensor too, under another prefix."""
+    if any({"sam_prompt_encoder", "sam_mask_decoder"} & {*name.split(".")} for name in names):
+        raise ValueError(
+            "This is a SAM 2 checkpoint in Meta's layout, which jaxshard does not read. Use one in "
+            "transformers' layout, such as 'facebook/sam2.1-hiera-tiny', or convert yours with "
+            "transformers' convert_sam2_to_hf.py."
+        )
 
 
 def translate(found: Foreign) -> Translated:

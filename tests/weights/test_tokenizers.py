@@ -1,0 +1,57 @@
+"""Whose tokenizer a saved model or adapter has."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+import jaxshard as js
+from jaxshard.weights.convert import export
+from tests.support.adapters import with_lora
+
+FILE = "tokenizer.json"
+
+
+class Tokenizer:
+    def save_pretrained(self, folder):
+        Path(folder, "vocab.txt").write_text("passed")
+
+
+def save_model(source, target, **options):
+    js.save_pretrained(js.from_pretrained(source), target, **options)
+
+
+def save_adapter(source, target, **options):
+    js.save_lora(with_lora(js.from_pretrained(source), targets="c_fc"), target, **options)
+
+
+@pytest.mark.parametrize("save", [save_model, save_adapter, export])
+def test_another_model_s_tokenizer_leaves_and_the_user_s_stays(save, saved, folder, tmp_path):
+    (folder / FILE).write_text("another model's")
+    save(folder, out := tmp_path / "out")
+    save(saved[0], out)
+    assert (out / FILE).read_text() == '{"mine": true}'
+    (out / FILE).write_text("added tokens")
+    save(saved[0], out)
+    with pytest.raises(FileExistsError, match="another tokenizer.*overwrite=True"):
+        save(folder, out)
+    assert (out / FILE).read_text() == "added tokens"
+    save(folder, out, overwrite=True)
+    assert (out / FILE).read_text() == "another model's"
+
+
+def test_a_tokenizer_that_is_passed_is_the_only_one(saved, folder):
+    save_model(saved[0], folder, tokenizer=Tokenizer())
+    assert (folder / "vocab.txt").read_text() == "passed" and not (folder / FILE).exists()
+    with pytest.raises(TypeError, match="tokenizer is a str"):
+        save_model(saved[0], folder, tokenizer="gpt2")
+
+
+def test_an_adapter_s_chat_template_joins_its_base_s_tokenizer(saved, tmp_path):
+    save_adapter(saved[0], adapter := tmp_path / "adapter", tokenizer=False)
+    (adapter / "chat_template.jinja").write_text("mine")
+    shutil.copy(saved[0] / "config.json", adapter)  # as some trainers do
+    assert not (adapter / FILE).exists()
+    export(adapter, tmp_path / "out")
+    assert (tmp_path / "out/chat_template.jinja").read_text() == "mine"
+    assert (tmp_path / "out" / FILE).read_text() == '{"mine": true}'
