@@ -72,7 +72,7 @@ def model_class(config: Config, cls: Any = None) -> ModelClass:
     if isinstance(cls, type) and issubclass(cls, PretrainedModel):
         return cls
     named = config.architectures or [MAIN_CLASSES[config.model_type].__name__]
-    wanted = cls or unwrapped_architecture(config.to_dict(), tuple) or named[0]
+    wanted = cls or unwrapped_architecture(config.to_dict()) or named[0]
     if wanted not in CLASSES:
         family = [f"js.{each.__name__}" for each in classes_of(config.model_type)]
         where = "given as cls" if cls else "in the config's architectures"
@@ -84,7 +84,7 @@ def model_class(config: Config, cls: Any = None) -> ModelClass:
 
 
 def unwrapped_architecture(
-    config: Mapping[str, Any], tensor_names: Callable[[], Iterable[str]]
+    config: Mapping[str, Any], tensor_names: Callable[[], Iterable[str]] | None = None
 ) -> str | None:
     """The model's own class, if a wrapper such as FSDP put its name in `architectures`."""
     named = config.get("architectures")
@@ -94,11 +94,10 @@ def unwrapped_architecture(
     family = classes_of(config["model_type"])
     found = [cls for cls in family if name.endswith(cls.__name__)]
     found += [cls for cls in family if name in _PEFT_TASKS and cls.peft_task == _PEFT_TASKS[name]]
-    # These say nothing of the head, and a classifier's could be of either kind.
-    if name in _WRAPPERS and not any(
-        {"score", "classifier"} & {*n.split(".")} for n in tensor_names()
-    ):
-        found.append(MAIN_CLASSES[config["model_type"]])
+    if name in _WRAPPERS and tensor_names is not None:  # it says nothing of the head
+        modules = {module for tensor in tensor_names() for module in tensor.split(".")}
+        if not modules & {"score", "classifier"}:  # which could be for rows or for tokens
+            found.append(MAIN_CLASSES[config["model_type"]])
     return found[0].__name__ if found else None
 
 

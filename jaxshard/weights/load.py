@@ -1,6 +1,7 @@
 """Building models: from a checkpoint, from a config, or with no weights at all."""
 
 import dataclasses
+import functools
 import os
 import warnings
 from collections.abc import Callable, Sequence
@@ -20,7 +21,8 @@ from jaxshard.layers.precision import MIXED
 from jaxshard.layers.quantised import check_method
 from jaxshard.layers.remat import Remat
 from jaxshard.models.base import PretrainedModel
-from jaxshard.models.registry import check_supported, model_class
+from jaxshard.models.config_checks import naming_fields
+from jaxshard.models.registry import ModelClass, check_supported, model_class
 from jaxshard.parallel.layout import Layout, MeshLike, Rules
 from jaxshard.text import some
 from jaxshard.trees import named_variables
@@ -122,9 +124,7 @@ def from_pretrained(
     options |= {"dtype": dtype, "param_dtype": param_dtype}
     options |= {"scan_layers": True} if scan_layers else {}  # a subclass may not take it
 
-    def build(rngs: nnx.Rngs) -> Any:
-        return cls(config, mesh=layout, rngs=rngs, **options)
-
+    build = functools.partial(_built, cls, config, layout, options)
     model = _abstract(build)  # before the download, so that a bad option fails at once
     unsettled = config.to_dict()
     settle(config, lambda: found.tensors, found.config, more)
@@ -212,7 +212,14 @@ def _builder(config: Config, mesh: MeshLike, cls: Any, more: dict[str, Any]) -> 
     options = {key: more.pop(key) for key in _MODEL_OPTIONS if key in more}
     config = build_config(config.to_dict(), more) if more else config
     cls = model_class(config, cls)
-    return lambda rngs: cls(config, mesh=layout, rngs=rngs, **options)
+    return functools.partial(_built, cls, config, layout, options)
+
+
+def _built(
+    cls: ModelClass, config: Config, layout: Layout, options: dict[str, Any], rngs: nnx.Rngs
+) -> PretrainedModel:
+    with naming_fields(config):
+        return cls(config, mesh=layout, rngs=rngs, **options)
 
 
 def _abstract(build: Callable[[nnx.Rngs], Any]) -> Any:

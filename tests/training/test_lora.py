@@ -112,7 +112,7 @@ def test_added_tokens_survive_both_kinds_of_saving(tmp_path):
     with_lora(model, targets="v_proj", modules_to_save=["embed_tokens"])
     js.save_lora(model, tmp_path / "adapter")  # on "whole", since the file holds both tables
     too_small, fitting = tiny("Qwen2ForCausalLM"), resized()
-    with pytest.raises(ValueError, match=r"\(130, 32\).*resize_token_embeddings"):
+    with pytest.raises(ValueError, match="has 101 tokens.*resize_token_embeddings"):
         js.load_lora(too_small, tmp_path / "adapter")
     assert js.state_dict(too_small).keys() == old.keys()
     js.load_lora(fitting, tmp_path / "adapter")

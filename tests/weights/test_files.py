@@ -187,8 +187,9 @@ def test_shards(saved, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"quantization_config": {"quant_method": "gptq"}}, "quantised .'gptq'.*unquantised"),
-        ({"quantization_config": {"load_in_4bit": True}}, "quantised .'bitsandbytes'"),
+        ({"activation_function": "prelu"}, "activation_function = 'prelu'.* Choose from"),
+        ({"attn_pdrop": 1}, "attn_pdrop = 1"),
+        ({"n_layer": 0}, "n_layer = 0"),
         ({"n_layer": 10**9}, "claims 'n_layer' = 1000000000"),
         ({"n_embd": 2**40}, "claims 'n_embd'"),
         ({"num_labels": 10**10}, "claims 'num_labels'"),

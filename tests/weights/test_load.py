@@ -217,6 +217,8 @@ def test_types(folder):
     rewrite(folder, lambda t: {name: value.astype(jnp.bfloat16) for name, value in t.items()})
     model = js.from_pretrained(folder)
     assert model.dtype == model.model.norm.scale.dtype == jnp.bfloat16
+    assert model.origin.dtype_from_checkpoint
+    assert not js.from_pretrained(folder, param_dtype="bfloat16").origin.dtype_from_checkpoint
     model = js.from_pretrained(folder, param_dtype=jnp.float32, dtype="fp16")
     assert (model.dtype, model.model.norm.scale.dtype) == (jnp.float16, jnp.float32)
     rewrite(folder, lambda t: t | {BIAS: np.full(32, 1e6, "f")})
