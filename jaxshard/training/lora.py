@@ -30,6 +30,7 @@ from jaxshard.training.lora_sites import (
 from jaxshard.trees import eval_view, jit_arrays, named_variables
 
 T = TypeVar("T")
+M = TypeVar("M", bound=nnx.Module)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -175,7 +176,7 @@ def without_lora(model: T) -> T:
     return view
 
 
-def as_base_model(view: T) -> T | None:
+def as_base_model(view: M) -> M | None:
     """The plain model that a result of `without_lora` stands for; None for any other model."""
     if not (called := [site for site in adapted(view) if site.is_called]):
         return None

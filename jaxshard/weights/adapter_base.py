@@ -50,8 +50,8 @@ def find_base(
     if named is None:
         candidates = [own] * (own.name is not None) + [Provenance(n) for n in own.exports[::-1]]
     else:  # the source in another place, or a saved copy of the model
-        place = {"revision": None, "subfolder": None, "name": os.fspath(named)}
-        candidates = [dataclasses.replace(own, **place), Provenance(os.fspath(named))]
+        moved = dataclasses.replace(own, name=os.fspath(named), revision=None, subfolder=None)
+        candidates = [moved, Provenance(moved.name)]
     for candidate in candidates:
         try:
             return _checked(model, frozen, candidate, team, is_cached=named is None)
@@ -83,8 +83,10 @@ def _checked(
         if not isinstance(parameter := held[name], QuantisedParameter):
             pairs = [(parameter, values[name])]
         elif how.quantize:
-            parts = [StoredParameter(name, each) for each in (parameter.variable, parameter.scales)]
-            pairs = list(zip(parts, encoded(*parts, tensors[name]), strict=True))
+            codes, scales = (
+                StoredParameter(name, v) for v in (parameter.variable, parameter.scales)
+            )
+            pairs = list(zip((codes, scales), encoded(codes, scales, tensors[name]), strict=True))
         else:
             weight = unquantised(parameter.variable, parameter.scales, model.layout)
             pairs = [(StoredParameter(name, weight), values[name])]

@@ -1,17 +1,20 @@
 """The files that lie beside a model's weights: its tokenizer, processor and generation settings."""
 
+import contextlib
 import fnmatch
+import json
 from collections.abc import Mapping
 from pathlib import Path
 
 GENERATION_CONFIG, TOKENIZER_CONFIG = "generation_config.json", "tokenizer_config.json"
+_TOKEN_MAP = "special_tokens_map.json"
 _VOCABULARIES = (
     *("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model"),
     *("vocab.json", "vocab.txt", "tekken.json", "*.tiktoken"),
 )
 _TOKENIZER = (
     *(*_VOCABULARIES, TOKENIZER_CONFIG, "merges.txt", "added_tokens.json"),
-    *("special_tokens_map.json", "chat_template.*", "additional_chat_templates/*.jinja"),
+    *(_TOKEN_MAP, "chat_template.*", "additional_chat_templates/*.jinja"),
 )
 _TOKENIZER_FOLDERS = ("", "qformer_tokenizer/")
 TOKENIZER_FILES = tuple(folder + name for folder in _TOKENIZER_FOLDERS for name in _TOKENIZER)
@@ -37,6 +40,19 @@ def with_other_files(files: Mapping[str, bytes], others: Mapping[str, bytes]) ->
     folders = [folder for folder in _TOKENIZER_FOLDERS if has_vocabulary(others, folder)]
     replaced = {name for folder in folders for name in _matching(files, _TOKENIZER, folder)}
     return {name: content for name, content in files.items() if name not in replaced} | {**others}
+
+
+def without_spare_map(files: Mapping[str, bytes]) -> dict[str, bytes]:
+    """Leaves out a map of special tokens that the tokenizer's config makes needless.
+
+    transformers 5 writes none, but prefers one to what it did write. So the map would undo a new
+    pad token, if the user's tokenizer were saved into the same folder.
+    """
+    with contextlib.suppress(KeyError, ValueError, TypeError):
+        config, tokens = ({**json.loads(files[name])} for name in (TOKENIZER_CONFIG, _TOKEN_MAP))
+        if "added_tokens_decoder" in config or tokens.items() <= config.items():
+            return {name: content for name, content in files.items() if name != _TOKEN_MAP}
+    return dict(files)
 
 
 def _matching(

@@ -17,7 +17,13 @@ from jaxshard.models.base import PretrainedModel
 from jaxshard.models.provenance import Provenance
 from jaxshard.weights import companions
 from jaxshard.weights.base_record import BaseRecord
-from jaxshard.weights.companions import has_vocabulary, read_files, tokenizer_in, with_other_files
+from jaxshard.weights.companions import (
+    has_vocabulary,
+    read_files,
+    tokenizer_in,
+    with_other_files,
+    without_spare_map,
+)
 from jaxshard.weights.folders import is_same
 from jaxshard.weights.generation_settings import generation_files, has_new_settings
 from jaxshard.weights.source import CONFIG, SOURCE_TOKENIZER, Source
@@ -35,7 +41,7 @@ TokenizerOption = Saveable | Literal[False] | None
 def digest(files: Mapping[str, bytes]) -> str:
     """Of the tokenizer among the files."""
     found = hashlib.sha256()
-    for name, content in sorted(tokenizer_in(files).items()):
+    for name, content in sorted(tokenizer_in(without_spare_map(files)).items()):
         found.update(name.encode() + hashlib.sha256(content).digest())
     return found.hexdigest()[:16]
 
@@ -48,7 +54,7 @@ def files_of_model(
     if tokenizer is None:
         config, source = model.config.to_dict(), origin.folder
         files = files_for(folder, origin.files | settings, config, overwrite, source, origin.name)
-        files = with_source_tokenizer(files, model, origin.provenance)
+        files = without_spare_map(with_source_tokenizer(files, model, origin.provenance))
     else:
         own = {n: c for n, c in origin.files.items() if n not in tokenizer_in(origin.files)}
         files = own | settings | (_files_of_tokenizer(tokenizer) if tokenizer is not False else {})

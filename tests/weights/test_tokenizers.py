@@ -4,6 +4,8 @@ import shutil
 from pathlib import Path
 
 import pytest
+import tokenizers
+from transformers import PreTrainedTokenizerFast
 
 import jaxshard as js
 from jaxshard.weights.convert import export
@@ -55,3 +57,15 @@ def test_an_adapter_s_chat_template_joins_its_base_s_tokenizer(saved, tmp_path):
     export(adapter, tmp_path / "out")
     assert (tmp_path / "out/chat_template.jinja").read_text() == "mine"
     assert (tmp_path / "out" / FILE).read_text() == '{"mine": true}'
+
+
+def test_a_tokenizer_saved_afterwards_keeps_its_new_pad_token(folder, tmp_path):
+    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel({"old": 0, "new": 1}, "old"))
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=inner, pad_token="old")
+    tokenizer.save_pretrained(folder)
+    (folder / "special_tokens_map.json").write_text('{"pad_token": "old"}')  # of transformers 4
+    save_adapter(folder, out := tmp_path / "out")
+    assert PreTrainedTokenizerFast.from_pretrained(out).pad_token == "old"
+    tokenizer.pad_token = "new"
+    tokenizer.save_pretrained(out)
+    assert PreTrainedTokenizerFast.from_pretrained(out).pad_token == "new"
