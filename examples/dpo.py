@@ -67,6 +67,7 @@ def main() -> None:
     model = js.from_pretrained(args.model, dtype="mixed", **loading)
     tokenizer, random = AutoTokenizer.from_pretrained(args.model), np.random.default_rng(0)
     js.add_lora(model, rank=8, alpha=16, targets=["q_proj", "v_proj"], rngs=nnx.Rngs(0))
+    js.check_output_folder(model, args.out)
     optimizer = js.place(nnx.Optimizer(model, optax.adamw(2e-3), wrt=nnx.LoRAParam), mesh)
 
     def draw(pairs: int) -> dict[str, Any]:

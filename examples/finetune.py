@@ -115,6 +115,7 @@ def main(args: argparse.Namespace) -> None:
     if not paragraphs:
         raise ValueError(f"{args.text} is empty.")
     model = js.from_pretrained(args.model, mesh=mesh, param_dtype="float32", dtype=args.dtype)
+    js.check_output_folder(model, args.out)  # now, and not after the training
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
     documents = [ids + end for ids in tokenizer(paragraphs, verbose=False)["input_ids"]]
@@ -125,6 +126,7 @@ def main(args: argparse.Namespace) -> None:
     wrt = nnx.LoRAParam if args.lora else nnx.Param
     if args.lora:
         js.add_lora(model, rank=args.lora, alpha=2 * args.lora, rngs=nnx.Rngs(0))
+        js.check_output_folder(model, f"{args.out}-lora")
     peak = args.learning_rate or (2e-3 if args.lora else 2e-4)
     rate = optax.linear_schedule(peak, peak / 10, args.steps)
     adamw = optax.adamw(rate, weight_decay=0.01, mask=js.decay_mask(model))

@@ -53,6 +53,7 @@ def main() -> None:
     processor = AutoProcessor.from_pretrained(args.model)
     batch = js.shard_batch(as_batch(model, processor, *examples()), mesh)
     wrt = js.select("qformer.*", "query_tokens", "language_projection.*")
+    js.check_output_folder(model, args.out)
     optimizer = js.place(nnx.Optimizer(model, optax.adamw(args.learning_rate), wrt=wrt), mesh)
     model.qformer.train()  # the frozen towers keep their dropout off
 

@@ -50,6 +50,7 @@ def main() -> None:
     rows = [encoded(*example(random)) for _ in range(args.images)]
     batch = jax.tree.map(lambda *arrays: np.concatenate(arrays), *rows)
     wrt = js.select("mask_decoder.*")
+    js.check_output_folder(model, args.out)
     optimizer = nnx.Optimizer(model, optax.adamw(1e-4), wrt=wrt)
     model.train()  # in eval mode, SAM 2 swaps an unstable mask for another
 

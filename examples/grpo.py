@@ -91,6 +91,7 @@ def main() -> None:
     tokenizer, random = AutoTokenizer.from_pretrained(args.model), np.random.default_rng(0)
     sample_from_the_policy_itself(model)
     js.add_lora(model, rank=8, alpha=16, targets=["q_proj", "v_proj"], rngs=nnx.Rngs(0))
+    js.check_output_folder(model, args.out)
     optimizer = js.place(nnx.Optimizer(model, optax.adamw(2e-3), wrt=nnx.LoRAParam), mesh)
 
     def draw() -> list:

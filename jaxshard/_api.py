@@ -72,6 +72,7 @@ from jaxshard.weights.adapter_saving import save_lora
 from jaxshard.weights.adapters import load_lora
 from jaxshard.weights.from_torch import from_torch
 from jaxshard.weights.load import from_config, from_pretrained
+from jaxshard.weights.output_check import check_output_folder
 from jaxshard.weights.parameters import state_dict
 from jaxshard.weights.save import save_pretrained
 from jaxshard.weights.state_dicts import load_state_dict
@@ -124,6 +125,7 @@ __all__ = [
     "T5ForConditionalGeneration",
     "VisionTransformer",
     "add_lora",
+    "check_output_folder",
     "compiler_options",
     "copy_model",
     "decay_mask",

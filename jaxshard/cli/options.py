@@ -49,6 +49,9 @@ Simulate = Annotated[
 def start_devices(mesh: str | None, simulate: int | None) -> Any:
     import jax
 
+    from jaxshard.compilation_cache import enable_compilation_cache
+
+    enable_compilation_cache()
     if simulate is not None:
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_num_cpu_devices", simulate)

@@ -65,9 +65,8 @@ def save_lora(
     def write(new: Path, tensors: Mapping[str, Tensor]) -> None:
         safetensors_format.write_file(new / ADAPTER.weights[0], tensors)
 
-    target, found = local_path(folder), None
-    if isinstance(model, PretrainedModel):
-        found = find_base(model, _frozen(model, modules), target, base)
+    target = local_path(folder)
+    found = base_of(model, target, base) if isinstance(model, PretrainedModel) else None
     config = _config(model, modules, found.provenance if found else Provenance())
 
     def files() -> dict[str, bytes]:
@@ -83,14 +82,18 @@ def save_lora(
     write_folder(target, ADAPTER, files, tensors, write, overwrite)
 
 
-def _frozen(model: nnx.Module, modules: list[str]) -> list[str]:
-    """The names of the weights that the adapter's file will not hold."""
-    return [
+def base_of(
+    model: PretrainedModel, folder: Path, base: str | os.PathLike | Literal[False] | None = None
+) -> Source | None:
+    """The checkpoint with the weights that an adapter's file in `folder` will not hold."""
+    modules = _saved_modules(model)
+    frozen = [
         each.name
         for each in stored_parameters(model)
         if not (isinstance(each.variable, nnx.LoRAParam) or _differs_from_its_source(each.variable))
         if not _inside(each.name, modules)
     ]
+    return find_base(model, frozen, folder, base)
 
 
 def _record(model: PretrainedModel, base: Source | None, folder: Path) -> base_record.BaseRecord:

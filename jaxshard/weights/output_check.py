@@ -1,0 +1,36 @@
+"""Learning before a long run, and not after it, that its folder cannot be saved into."""
+
+import os
+import tempfile
+
+from jaxshard.formats import stores
+from jaxshard.models.base import PretrainedModel
+from jaxshard.parallel.processes import Team
+from jaxshard.paths import local_path
+from jaxshard.training.lora import adapted
+from jaxshard.weights.adapter_saving import base_of
+from jaxshard.weights.folders import ADAPTER, MODEL, check_target
+from jaxshard.weights.saved_files import files_of_model
+from jaxshard.weights.source import holds_model
+
+
+def check_output_folder(model: PretrainedModel, folder: str | os.PathLike) -> None:
+    """Raises now what saving the model there would raise after the training. It saves nothing.
+
+    That is `save_lora` for a model with adapters, whose base it also looks for, and else
+    `save_pretrained`, with their defaults. With several processes all must call this.
+    """
+    target, has_adapters = local_path(folder), bool(adapted(model))
+    if has_adapters:
+        base_of(model, target)
+
+    def check() -> None:
+        kind, source = (ADAPTER, None) if has_adapters else (MODEL, model.origin.folder)
+        check_target(target, kind, False, source)
+        if not (has_adapters and holds_model(target)):  # whose tokenizer stays
+            files_of_model(model, target, None, False)
+        nearest = next(path for path in (target, *target.absolute().parents) if path.exists())
+        with stores.writing(target):
+            tempfile.TemporaryFile(dir=nearest).close()
+
+    Team().first(check)
