@@ -8,14 +8,18 @@ import jax
 _MOST_BYTES = 8 * 10**9
 
 
-def enable_compilation_cache() -> str:
+def enable_compilation_cache() -> str | None:
     """Keeps compiled programs on disk, so that the next run starts sooner. Returns the folder.
 
     Call it before anything compiles. A folder that JAX was given already, as by
     `JAX_COMPILATION_CACHE_DIR`, stays. Otherwise it is `~/.cache/jaxshard/compiled`, where the
-    least recently used programs give way at 8 GB.
+    least recently used programs give way at 8 GB. Several processes get no such default: only
+    the first writes, so they need a folder that all of them share.
     """
-    if jax.config.values["jax_compilation_cache_dir"] is None:
+    if (
+        jax.config.values["jax_compilation_cache_dir"] is None
+        and not jax.distributed.is_initialized()
+    ):
         caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(caches / "jaxshard" / "compiled"))
         jax.config.update("jax_compilation_cache_max_size", _MOST_BYTES)

@@ -1,8 +1,10 @@
 """`jit` for a train step: it updates modules in place, without walking them at every call."""
 
+import collections
 import functools
 import itertools
 import operator
+import types
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, overload
@@ -12,7 +14,7 @@ import jax.extend
 from flax import nnx
 
 from jaxshard.parallel import options
-from jaxshard.trees import is_variable
+from jaxshard.trees import is_array, is_variable
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -57,11 +59,19 @@ class Step(Generic[P, R]):
     def __init__(
         self, function: Callable[P, R], static_argnames: tuple[str, ...], compiler_options: _Options
     ) -> None:
+        if _is_node(getattr(function, "__self__", function)):
+            raise ValueError(
+                "js.jit of a module, or of its method, would keep the weights that it has now. "
+                "Pass the module as an argument: js.jit(lambda model, x: model(x))."
+            )
         functools.update_wrapper(self, function)
         self._function, self._static, self._options = function, static_argnames, compiler_options
         self._splits: dict[tuple[int, ...], _Split] = {}  # by the identities of the modules
         self._programs: dict[Hashable, _Program] = {}
-        self._structures: dict[Hashable, Hashable] = {}
+        self._structures: list[tuple[Any, list[Any]]] = []
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if jax.extend.core.get_opaque_trace_state() != _outside_any_trace():
@@ -90,7 +100,7 @@ class Step(Generic[P, R]):
         split = self._split(list(itertools.compress(leaves, is_node)))
         inputs = [leaf for leaf, node in zip(leaves, is_node, strict=True) if not node]
         values = list(map(_read, split.variables))
-        key = (id(split.structure), tree, is_node, static)
+        key = (id(split.structure), tree, is_node, static, *(type(value) for _, value in static))
         if (program := self._programs.get(key)) is None:
 
             def call(nodes: Iterable[_Node], inputs: Iterable[Any]) -> R:
@@ -110,9 +120,13 @@ class Step(Generic[P, R]):
         if (split := self._splits.get(key)) is not None and split.is_current():
             return split
         structure, leaves = _flatten(nodes)
-        # Equal structures become one object, so that a call need not compare them.
-        structure = self._structures.setdefault(structure, structure)
-        views = list(_contents(nodes, set()))
+        plain: list[Any] = []
+        views = list(_contents(nodes, set(), plain))
+        # Equal structures become one object, so that a call need not compare them. A list or a dict
+        # among the attributes has no hash and may be edited in place, so its items are kept too.
+        if (structure, plain) not in self._structures:
+            self._structures.append((structure, plain))
+        structure, _ = self._structures[self._structures.index((structure, plain))]
         split = _Split(structure, leaves, views, [*itertools.chain(*views), _END])
         if all(isinstance(node, nnx.Pytree) for node in nodes):  # a variable has no weak reference
             # Forgotten with any of the modules, or a deleted model's weights would stay.
@@ -155,8 +169,8 @@ def _outside_any_trace() -> object:
         return jax.extend.core.get_opaque_trace_state()
 
 
-def _contents(parts: Iterable[Any], visited: set[int]) -> Iterator[Iterable[Any]]:
-    """Live views of every attribute and item in these parts, at any depth."""
+def _contents(parts: Iterable[Any], visited: set[int], plain: list[Any]) -> Iterator[Iterable[Any]]:
+    """Live views of every attribute and item in these parts. `plain` gets the lists' and dicts'."""
     for part in parts:
         view: Iterable[Any]
         if id(part) in visited:
@@ -171,13 +185,26 @@ def _contents(parts: Iterable[Any], visited: set[int]) -> Iterator[Iterable[Any]
             view = part.raw_mapping.values()
         elif isinstance(part, dict):
             view = part.values()
+            plain.append([*part])
+            yield part.keys()
         elif isinstance(part, list | tuple):
             view = part
         else:
             continue
+        if isinstance(part, dict | list):
+            plain.append([each for each in view if _holds_no_array(each)])
         if not isinstance(view, tuple):
             yield view
-        yield from _contents(view, visited)
+        yield from _contents(view, visited, plain)
+
+
+def _holds_no_array(tree: Any) -> bool:
+    return not any(is_array(leaf) or _is_node(leaf) for leaf in jax.tree.leaves(tree, _is_node))
+
+
+def _same_arrays(first: Any, second: Any) -> bool:
+    pairs = itertools.zip_longest(jax.tree.leaves(first), jax.tree.leaves(second))
+    return all(itertools.starmap(operator.is_, pairs))
 
 
 def _flatten(nodes: list[_Node]) -> tuple[Any, list[Any]]:
@@ -203,17 +230,29 @@ def _compile(
         result = call(nodes, inputs)
         after, leaves = _flatten(nodes)
         new = [_read(leaf) if is_variable(leaf) else leaf for leaf in leaves]
-        changed = {i: a for i, (a, b) in enumerate(zip(new, values, strict=False)) if a is not b}
+        pairs = enumerate(zip(new, values, strict=False))
+        changed = {index: now for index, (now, was) in pairs if not _same_arrays(now, was)}
         if after != structure or not all(is_variable(leaves[index]) for index in changed):
             raise ValueError(
                 f"{call.__name__} sets an attribute of a module, as model.train() or adding a "
                 "layer does, and js.jit keeps only what changes in variables. Do that outside "
                 "the function or on an nnx.clone, or use nnx.jit."
             )
+        if {*map(id, nodes)} & {*map(id, jax.tree.leaves(result, _is_node))}:
+            raise ValueError(
+                f"{call.__name__} returns a module that it was given, which would come back as a "
+                "copy. js.jit updates it in place, so leave it out of the result."
+            )
         return changed, result
 
     changed = changes.eval_shape(values, inputs)[0]
     donates = [index in changed for index in range(len(values))]
+    holders = collections.Counter(id(value) for value in values if isinstance(value, jax.Array))
+    if any(holders[id(values[index])] > 1 for index in changed):
+        raise ValueError(
+            f"{call.__name__} changes an array that two variables share, as after nnx.clone, and "
+            "donating it would delete both. Make the copy with js.copy_model."
+        )
 
     def step(donated: list[Any], kept: list[Any], inputs: list[Any]) -> Any:
         sources = iter(kept), iter(donated)

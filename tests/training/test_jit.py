@@ -19,6 +19,7 @@ class Counter(nnx.Module):
     def __init__(self):
         self.count, self.frozen = nnx.Variable(jnp.zeros(2)), nnx.Param(jnp.ones(2))
         self.table, self.gain, self.parts = jnp.ones(2), 1.0, nnx.List([])
+        self.steps = [{"more": 0}]
 
 
 def counting():
@@ -28,6 +29,7 @@ def counting():
     def step(counter, by, twice=False):
         traces.append(True)
         more = sum(part[...] for part in counter.parts) + getattr(counter.frozen, "bonus", 0)
+        more += sum(each["more"] for each in counter.steps)
         gain = counter.gain * counter.table * counter.frozen[...]
         counter.count[...] += by * gain * (1 + twice) + more
         return counter.count[0]
@@ -67,6 +69,8 @@ def test_only_what_changes_is_donated():
         lambda counter: setattr(counter, "frozen", nnx.Param(jnp.full(2, 5.0))),
         lambda counter: counter.frozen.set_value(jnp.full(2, 5.0)),
         lambda counter: counter.frozen.set_metadata(bonus=4),
+        lambda counter: counter.steps[0].update(more=4),
+        lambda counter: counter.steps.append({"more": 4}),
         lambda counter: counter.parts.append(nnx.Param(jnp.full(2, 4.0))),
     ],
 )
@@ -118,6 +122,32 @@ def test_inside_another_transform_it_is_the_plain_function():
 def test_a_change_that_would_be_lost_is_refused(name, value):
     with pytest.raises(ValueError, match="sets an attribute.*use nnx.jit"):
         js.jit(lambda counter: setattr(counter, name, value))(Counter())
+
+
+def test_what_would_go_stale_or_be_deleted_is_refused():
+    (step, _), counter = counting(), Counter()
+    for stale in (counter, counter.train):
+        with pytest.raises(ValueError, match="Pass the module as an argument"):
+            js.jit(stale)
+    with pytest.raises(ValueError, match="leave it out of the result"):
+        js.jit(lambda counter: (counter, 0))(counter)
+    with pytest.raises(ValueError, match="js.copy_model"):
+        js.jit(lambda first, _: step(first, 1.0))(counter, nnx.clone(counter))
+
+
+def test_a_method_with_a_static_argument_that_reads_a_variable_of_several_arrays():
+    class Pair(nnx.Module):
+        def __init__(self):
+            self.both = nnx.Variable((jnp.ones((), int), jnp.ones((), int)))
+
+        @js.jit(static_argnames="times")
+        def total(self, times):
+            return times * sum(self.both.get_value())
+
+    pair = Pair()
+    before = pair.both.get_value()
+    assert [pair.total(times=each).dtype for each in (1, 1.0)] == [jnp.int32, jnp.float32]
+    assert not before[0].is_deleted()
 
 
 def test_it_does_not_keep_a_deleted_model_s_weights():
