@@ -6,6 +6,7 @@ It needs no network, and ends within nine minutes. Run it again to go on where i
 import argparse
 import functools
 import os
+import signal
 import sys
 import time
 from collections.abc import Callable
@@ -52,17 +53,18 @@ def _experts(run: Run) -> None:
 
 def _compile(run: Run) -> None:
     """A smoke run's shapes are tiny, so this shows that the real ones compile and fit."""
-    for case, job in (jobs.MAIN | jobs.MORE).items() if run.smoke else ():
+    for case, job in jobs.ALL.items() if run.smoke else ():
         if job.trains:
             run.measure("compile", case, "auto", functools.partial(ours.compiled_for_h100, job))
 
 
 SECTIONS: dict[str, Callable[[Run], None]] = {
     "kernels": lambda run: run.tests("kernels"),
-    "train": lambda run: _models(run, "train", jobs.MAIN, "auto", *theirs.WAYS),
+    "train": lambda run: _models(run, "train", jobs.SMALL, "auto", *theirs.WAYS),
     "attention": _attention,
+    "train-3b": lambda run: _models(run, "train-3b", jobs.LARGE, "auto", *theirs.WAYS),
     "models": lambda run: run.tests("models", whole_model=True),
-    "hopper": lambda run: _models(run, "hopper", jobs.MAIN, "hopper"),
+    "hopper": lambda run: _models(run, "hopper", jobs.SMALL | jobs.LARGE, "hopper"),
     "jobs": lambda run: _models(run, "jobs", jobs.MORE, "auto", *theirs.WAYS),
     "experts": _experts,
     "compile": _compile,
@@ -96,6 +98,7 @@ def main() -> None:
     os.environ.update(PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True")
     if args.smoke:
         os.environ.update(JAX_PLATFORMS="cpu", PJRT_NPROC="16", OMP_NUM_THREADS="1")
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped."))  # so that no process stays
     record, left = Record(args.out, args.match, args.retry), [*args.only]
     run = Run(record, args.smoke, _STARTED + args.seconds)
     try:

@@ -76,10 +76,8 @@ def _qwen(width: int, inner: int, layers: int, heads: int, kv_heads: int, **more
 
 _HALF_B, _3B = _qwen(896, 4864, 24, 14, 2), _qwen(2048, 11_008, 36, 16, 2)
 _7B = _qwen(3584, 18_944, 28, 28, 4, vocab_size=152_064, tie_word_embeddings=False)
-MAIN = {
-    "Qwen2.5-0.5B, 8 x 2,048": Job(QWEN2, _HALF_B, 8, 2048),
-    "Qwen2.5-3B, 4 x 4,096": Job(QWEN2, _3B, 4, 4096, remat="mlp"),
-}
+SMALL = {"Qwen2.5-0.5B, 8 x 2,048": Job(QWEN2, _HALF_B, 8, 2048)}
+LARGE = {"Qwen2.5-3B, 4 x 4,096": Job(QWEN2, _3B, 4, 4096, remat="mlp")}
 MORE = {
     "LoRA on Qwen2.5-7B, 1 x 4,096": Job(QWEN2, _7B, 1, 4096, lora=16),
     "Qwen2.5-0.5B, 8 x 2,048 padded": Job(QWEN2, _HALF_B, 8, 2048, rows="padded"),
@@ -87,6 +85,7 @@ MORE = {
     "Qwen2.5-0.5B decoding, 8 x 32": Job(QWEN2, _HALF_B, 8, 128, 32),
     "SAM ViT-B encoder, 4 images": Job(SAM, {}, 4),
 }
+ALL = SMALL | LARGE | MORE
 
 
 def tiny(job: Job) -> Job:

@@ -1,12 +1,14 @@
 """A folder's results, a JSON line each, which later calls read to know what is left."""
 
 import dataclasses
+import itertools
 import json
 import re
 from pathlib import Path
 from typing import Any
 
 OK, FAILED, SKIPPED = "ok", "failed", "skipped"
+_NAMED_BACK_ENDS = ("hopper", "mma", "triton", "cudnn")  # `auto` and PyTorch always run
 
 
 @dataclasses.dataclass
@@ -22,9 +24,20 @@ class Record:
         self.path = self.folder / "results.jsonl"
         self.path.touch()
 
+    def _lines(self) -> list[dict[str, Any]]:
+        return list(map(json.loads, self.path.read_text().split("\n")[:-1]))  # whole ones
+
     def rows(self) -> dict[tuple[str, str, str], dict[str, Any]]:
-        rows = map(json.loads, self.path.read_text().splitlines())
-        return {(row["section"], row["case"], row["contender"]): row for row in rows}
+        return {(row["section"], row["case"], row["contender"]): row for row in self._lines()}
+
+    def given_up(self, label: str) -> str | None:
+        """Why a case is not run: its back end hangs, and would use up this call's time."""
+        latest = itertools.takewhile(lambda row: row["section"] != "machine", self._lines()[::-1])
+        hung = [f"{row['case']} {row['contender']}" for row in latest if row.get("hung")]
+        for name in _NAMED_BACK_ENDS:
+            if name in label and sum(name in each for each in hung) >= 2:
+                return f"not run, as {name} has hung or crashed twice in this call"
+        return None
 
     def is_open(self, section: str, case: str, contender: str) -> bool:
         row = self.rows().get((section, case, contender))

@@ -87,6 +87,10 @@ class Run:
         """Kernels take turns on the card. A whole model fills it, and so runs alone."""
         repeats, rounds = (1, 1) if self.smoke else (4, 3) if whole_model else (20, 5)
         names = [name for name in builders if self.record.wants(section, case, name)]
+        for name in names[:]:
+            if cause := self.record.given_up(name):
+                self._add(section, case, name, Result(error=cause), {})
+                names.remove(name)
         groups: Sequence[list[str]] = [[name] for name in names] if whole_model else [names]
         for group in groups:
             contenders: Any = {n: functools.partial(builders[n], repeats=repeats) for n in group}
@@ -126,7 +130,7 @@ class Run:
         self, section: str, case: str, name: str, result: Result, figures: dict[str, Any]
     ) -> None:
         status = FAILED if result.error else SKIPPED if result.unavailable else OK
-        figures |= (result.output or {}) if status == OK else {}
+        figures |= (result.output or {}) if status == OK else {"hung": result.error == OUT_OF_TIME}
         self.record.add(section, case, name, status, result.problem or _text(figures), **figures)
         self.show()
 

@@ -20,6 +20,7 @@ from benchmarks.gpu.record import FAILED, OK, SKIPPED, Record
 ROOT = Path(__file__).parents[2]
 _SETTINGS = "JAXSHARD_GPU_RECORD"  # how the plugin learns of them, in each of pytest's processes
 _MOST_PROCESSES = 8  # they share the card
+_CUDA_ERRORS: set[str] = set()  # the tests that failed with one
 
 
 class _Settings(NamedTuple):
@@ -66,9 +67,13 @@ def _settings() -> _Settings:
     return _Settings(*json.loads(os.environ[_SETTINGS]))
 
 
-def _add(node: str, status: str, text: str) -> None:
-    folder, section, *_ = _settings()
-    Record(Path(folder)).add(section, _case(node), "pytest", status, " ".join(text.split())[-500:])
+def _record() -> Record:
+    return Record(Path(_settings().folder))
+
+
+def _add(node: str, status: str, text: str, **facts: bool) -> None:
+    line = " ".join(text.split())[-500:]
+    _record().add(_settings().section, _case(node), "pytest", status, line, **facts)
 
 
 def _in_worker() -> bool:
@@ -96,13 +101,27 @@ def pytest_runtest_protocol() -> Iterator[None]:
         faulthandler.cancel_dump_traceback_later()
 
 
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    if cause := _record().given_up(item.name):
+        pytest.fail(cause, pytrace=False)
+
+
+def pytest_runtest_teardown(item: pytest.Item) -> None:
+    if item.nodeid in _CUDA_ERRORS:  # which every later test in this process would get too
+        os._exit(1)
+
+
 def pytest_runtest_logreport(report: pytest.TestReport) -> None:
-    if _in_worker():
+    is_explained = report.nodeid in _CUDA_ERRORS
+    if report.failed and re.search("CUDA.error", report.longreprtext, re.IGNORECASE):
+        _CUDA_ERRORS.add(report.nodeid)
+    if _in_worker() or is_explained:
         return
-    if report.failed:
-        crash = getattr(report.longrepr, "reprcrash", None)
+    if report.failed and (crash := getattr(report.longrepr, "reprcrash", None)):
+        _add(report.nodeid, FAILED, crash.message[:500])
+    elif report.failed:
         ended = f"its process crashed, or passed {_settings().limit} s; see tests.log"
-        _add(report.nodeid, FAILED, crash.message[:500] if crash else ended)
+        _add(report.nodeid, FAILED, ended, hung=True)
     elif report.skipped:
         _add(report.nodeid, SKIPPED, report.longrepr[2])  # type: ignore[index]
     elif report.when == "call":
@@ -113,8 +132,7 @@ def pytest_collectreport(report: pytest.CollectReport) -> None:
     if report.failed and not _in_worker():
         _add(report.nodeid, FAILED, report.longreprtext)
     elif report.passed and report.nodeid.endswith(".py"):  # a retry has mended the file
-        folder, section, *_ = _settings()
-        row = Record(Path(folder)).rows().get((section, _case(report.nodeid), "pytest"))
+        row = _record().rows().get((_settings().section, _case(report.nodeid), "pytest"))
         if row and row["status"] == FAILED:
             _add(report.nodeid, OK, "")
 

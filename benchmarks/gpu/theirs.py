@@ -41,7 +41,7 @@ def timed(job: Job, way: str, repeats: int) -> Callable[[], dict[str, Any]]:
         model = build(job, getattr(torch, job.param_dtype))
     batch = {name: torch.tensor(array, device=device) for name, array in inputs(job).items()}
     if job.trains:
-        once = _TrainStep(torch, model, batch, compiles=way == "compiled")
+        once = _TrainStep(torch, job, model, batch, compiles=way == "compiled")
     else:
         once = _inference(torch, job, model, batch, compiles=way == "compiled")
 
@@ -49,7 +49,10 @@ def timed(job: Job, way: str, repeats: int) -> Callable[[], dict[str, Any]]:
         last = [once() for _ in range(repeats)][-1]
         wait()
         figures = {"device_bytes": torch.cuda.max_memory_allocated() if device == "cuda" else None}
-        return figures | ({"loss": float(last), "microbatches": once.parts} if job.trains else {})
+        if job.trains:
+            figures |= {"loss": float(last), "microbatches": once.parts}
+            figures |= {"recomputes": model.is_gradient_checkpointing}
+        return figures
 
     return work
 
@@ -69,10 +72,16 @@ def _inference(torch: Any, job: Job, model: Any, batch: Any, compiles: bool) -> 
 
 
 class _TrainStep:
-    """It accumulates gradients over the fewest parts of the batch that fit on the card."""
+    """It accumulates gradients over the fewest parts of the batch that fit on the card.
 
-    def __init__(self, torch: Any, model: Any, batch: dict[str, Any], compiles: bool) -> None:
-        self.torch, self.model, self.batch, self.parts = torch, model, batch, 1
+    If a single row does not fit, it recomputes the layers too.
+    """
+
+    def __init__(
+        self, torch: Any, job: Job, model: Any, batch: dict[str, Any], compiles: bool
+    ) -> None:
+        self.torch, self.model, self.batch = torch, model, batch
+        self.parts = job.batch if job.remat else 1  # each try that fails would compile anew
         weights = [weight for weight in model.parameters() if weight.requires_grad]
         self.optimizer = torch.optim.AdamW(weights, 1e-5, fused=True)
         if compiles:  # each layer and the loss, as torchtitan does, so one layer's code serves all
@@ -86,9 +95,12 @@ class _TrainStep:
             try:
                 return self._step()
             except self.torch.OutOfMemoryError:
-                if self.parts == len(self.batch["labels"]):
+                if self.model.is_gradient_checkpointing:
                     raise
-            self.parts *= 2
+            if self.parts < len(self.batch["labels"]):
+                self.parts *= 2
+            else:
+                self.model.gradient_checkpointing_enable({"use_reentrant": False})
             self.optimizer.zero_grad()
             gc.collect()
             self.torch.cuda.empty_cache()

@@ -46,18 +46,25 @@ import os, time, pytest
 def test_hangs(): time.sleep(600)
 def test_crashes(): os.abort()
 def test_fails(): assert 1 == 2
+def test_poisons(): raise RuntimeError("CUDA_ERROR_ILLEGAL_ADDRESS")
+def test_mma(): pass
 def test_skips(): pytest.skip("no card")
 def test_passes(): pass
 def test_done_before(): assert False
 """)
     record = Record(tmp_path / "out")
     record.add("tests", "test_all.py::test_done_before", "pytest", OK, "")
+    for number in "12":
+        record.add("earlier", number, "mma", FAILED, "", hung=True)
     assert suite.run(record, "tests", [str(tmp_path)], False, 1, time.monotonic() + 100)
-    found = {case.split("test_")[-1]: row["status"] for (_, case, _), row in record.rows().items()}
-    expected = dict.fromkeys(("hangs", "crashes", "fails", "broken.py"), FAILED)
-    assert found == expected | dict.fromkeys(("passes", "done_before", "all"), OK) | {
-        "skips": SKIPPED
+    rows = {
+        key[1].split("test_")[-1]: row for key, row in record.rows().items() if key[0] == "tests"
     }
+    expected = dict.fromkeys(("hangs", "crashes", "fails", "poisons", "mma", "broken.py"), FAILED)
+    expected |= dict.fromkeys(("passes", "done_before", "all"), OK) | {"skips": SKIPPED}
+    assert {name: row["status"] for name, row in rows.items()} == expected
+    assert "ILLEGAL_ADDRESS" in rows["poisons"]["text"] and "not run" in rows["mma"]["text"]
+    assert (tmp_path / "out/tests.log").read_text().count("node down") == 3
 
 
 def test_a_crash_or_a_hang_costs_only_its_own_result():

@@ -10,7 +10,6 @@ from benchmarks.gpu import jobs, ours, theirs
 from tests.support import adapters, assert_close, oracle
 
 ON_GPU = jax.default_backend() == "gpu"
-JOBS = jobs.MAIN | jobs.MORE
 TOLERANCE = 5e-2  # of bfloat16 beside float32
 
 pytestmark = pytest.mark.oracle
@@ -31,11 +30,11 @@ def joined(arrays, names):
 
 
 @pytest.mark.parametrize("attention", ["auto", "hopper"] if ON_GPU else ["auto"])
-@pytest.mark.parametrize("case", list(JOBS)[not ON_GPU :])  # the first two are alike when tiny
+@pytest.mark.parametrize("case", list(jobs.ALL)[not ON_GPU :])  # the first two are alike when tiny
 def test_it_matches_pytorch(case, attention):
     import torch
 
-    job = shallow(JOBS[case])
+    job = shallow(jobs.ALL[case])
     try:
         model = ours.build(job, attention)
     except UnavailableError as reason:
