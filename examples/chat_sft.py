@@ -88,10 +88,14 @@ def main() -> None:
     )
     passes = (batch for _ in itertools.count() for batch in batches(training, args.rows, random))
     report()
+    losses: list[jax.Array] = []
     for number, batch in enumerate(itertools.islice(passes, steps), start=1):
-        loss = step(model, optimizer, js.shard_batch(batch, mesh))
-        if number % 5 == 0:  # reading a loss waits for the device
-            print(f"step {number}: {loss:.4f}", flush=True)
+        losses.append(step(model, optimizer, js.shard_batch(batch, mesh)))
+        if number % 5 == 0 or number == steps:  # reading a loss waits for the device
+            if not np.isfinite(mean := np.mean(jax.device_get(losses))):
+                raise SystemExit('The loss is not finite. See "A loss of NaN" in docs/training.md.')
+            print(f"step {number}: {mean:.4f}", flush=True)
+            losses.clear()
     report()
     js.save_lora(model, args.out)
     print(f"wrote {args.out}")

@@ -89,10 +89,14 @@ def main() -> None:
 
     held_out = draw(8 * args.pairs)
     report()
+    losses: list[jax.Array] = []
     for number in range(1, args.steps + 1):
-        loss = step(model, optimizer, draw(args.pairs))
-        if number % 5 == 0:  # reading a loss waits for the device
-            print(f"step {number}: {loss:.4f}", flush=True)
+        losses.append(step(model, optimizer, draw(args.pairs)))
+        if number % 5 == 0 or number == args.steps:  # reading a loss waits for the device
+            if not np.isfinite(mean := np.mean(jax.device_get(losses))):
+                raise SystemExit('The loss is not finite. See "A loss of NaN" in docs/training.md.')
+            print(f"step {number}: {mean:.4f}", flush=True)
+            losses.clear()
     report()
     js.save_lora(model, args.out)
     print(f"wrote {args.out}")

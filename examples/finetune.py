@@ -45,6 +45,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     add("--mesh", help="like data=2,tensor=2; by default pairs of devices share each layer")
     add("--out", type=local_path, default="out/finetuned", help="the folder to write")
+    add("--overwrite", action="store_true", help="even if that is the source, or has other files")
     add("--checkpoints", help="a folder, gs:// or s3:// URL to save progress in and resume from")
     add("--save-every", type=int, default=5, metavar="STEPS")
     add("--log-every", type=int, default=5, metavar="STEPS")
@@ -108,14 +109,17 @@ def read_text(path: Path | None) -> str:
 
 
 def main(args: argparse.Namespace) -> None:
-    js.enable_compilation_cache()
     mesh = start_devices(args.mesh, join_other_processes(args))
+    js.enable_compilation_cache()
     log = print if jax.process_index() == 0 else lambda *_, **__: None
     paragraphs = [part for part in re.split(r"\n\s*\n", read_text(args.text)) if part.strip()]
     if not paragraphs:
         raise ValueError(f"{args.text} is empty.")
     model = js.from_pretrained(args.model, mesh=mesh, param_dtype="float32", dtype=args.dtype)
-    js.check_output_folder(model, args.out)  # now, and not after the training
+    # Now, and not after the training. A run that resumes has passed this check before.
+    resumes = args.checkpoints and js.Checkpoints(args.checkpoints).latest_step is not None
+    overwrite = args.overwrite or bool(resumes)
+    js.check_output_folder(model, args.out, overwrite=overwrite)
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
     documents = [ids + end for ids in tokenizer(paragraphs, verbose=False)["input_ids"]]
@@ -126,7 +130,7 @@ def main(args: argparse.Namespace) -> None:
     wrt = nnx.LoRAParam if args.lora else nnx.Param
     if args.lora:
         js.add_lora(model, rank=args.lora, alpha=2 * args.lora, rngs=nnx.Rngs(0))
-        js.check_output_folder(model, f"{args.out}-lora")
+        js.check_output_folder(model, f"{args.out}-lora", overwrite=overwrite)
     peak = args.learning_rate or (2e-3 if args.lora else 2e-4)
     rate = optax.linear_schedule(peak, peak / 10, args.steps)
     adamw = optax.adamw(rate, weight_decay=0.01, mask=js.decay_mask(model))
@@ -174,6 +178,10 @@ def main(args: argparse.Namespace) -> None:
             pace = speed((time.perf_counter() - started) / len(losses))
             for each, loss in losses.items():
                 log(f"  step {each}: loss {loss:.9g}, {pace}", flush=True)
+                if not np.isfinite(loss):
+                    raise ValueError(
+                        'The loss is not finite. See "A loss of NaN" in docs/training.md.'
+                    )
             if checkpoints and saves:
                 checkpoints.save(number, model, optimizer, extra=random.bit_generator.state)
             if evaluates:
@@ -190,10 +198,10 @@ def main(args: argparse.Namespace) -> None:
                 log(f"resumed after step {done}")
             train(done, checkpoints)
     if args.lora:
-        js.save_lora(model, f"{args.out}-lora")
+        js.save_lora(model, f"{args.out}-lora", overwrite=True)
         js.merge_lora(model)
         log(f"wrote {args.out}-lora")
-    js.save_pretrained(model, args.out)
+    js.save_pretrained(model, args.out, overwrite=True)  # logs or checkpoints may have come since
     log(f"wrote {args.out}")
 
 

@@ -33,11 +33,10 @@ def reward(completion: str, ended: bool, answer: int) -> float:
     return (re.findall(r"\d+", completion)[:1] == [str(answer)]) / 2 + ended / 2
 
 
-def sample_from_the_policy_itself(model: Any) -> None:
-    """Drops the checkpoint's temperature, filters and penalties, which the loss does not know."""
-    own = model.generation_config
+def of_the_policy_itself(own: GenerationConfig) -> GenerationConfig:
+    """Without the checkpoint's temperature, filters and penalties, which the loss does not know."""
     tokens = {"eos_token_id": own.eos_token_id, "pad_token_id": own.pad_token_id}
-    model.generation_config = GenerationConfig(do_sample=True, top_k=0, **tokens)
+    return GenerationConfig(do_sample=True, top_k=0, **tokens)
 
 
 def roll_out(model: Any, tokenizer: Any, questions: list, seed: int) -> tuple[Any, np.ndarray]:
@@ -68,11 +67,12 @@ def grpo_loss(output: Any, batch: dict) -> tuple[jax.Array, jax.Array]:
 
 
 @js.jit
-def step(model: Any, optimizer: nnx.Optimizer, batch: dict, sampled: Any, advantages: Any) -> None:
+def step(model: Any, optimizer: nnx.Optimizer, batch: dict, sampled: Any, advantages: Any) -> Any:
     reference = js.without_lora(model)(**batch).token_log_probs
     batch = batch | {"extra": (sampled, reference, advantages)}
-    _, grads = js.value_and_grad(model, batch, loss_fn=grpo_loss, wrt=nnx.LoRAParam)
+    loss, grads = js.value_and_grad(model, batch, loss_fn=grpo_loss, wrt=nnx.LoRAParam)
     optimizer.update(model, grads)
+    return loss
 
 
 def main() -> None:
@@ -89,7 +89,8 @@ def main() -> None:
     loading = {"mesh": mesh, "quantize": args.quantize, "scan_layers": True}
     model = js.from_pretrained(args.model, dtype="mixed", **loading)
     tokenizer, random = AutoTokenizer.from_pretrained(args.model), np.random.default_rng(0)
-    sample_from_the_policy_itself(model)
+    own_settings = model.generation_config
+    model.generation_config = of_the_policy_itself(own_settings)
     js.add_lora(model, rank=8, alpha=16, targets=["q_proj", "v_proj"], rngs=nnx.Rngs(0))
     js.check_output_folder(model, args.out)
     optimizer = js.place(nnx.Optimizer(model, optax.adamw(2e-3), wrt=nnx.LoRAParam), mesh)
@@ -106,9 +107,12 @@ def main() -> None:
     for number in range(1, args.steps + 1):
         rollout, rewards = roll_out(model, tokenizer, draw(), seed=100 + number)
         batch = js.shard_batch(rollout.batch, mesh)
-        step(model, optimizer, batch, rollout.log_probs, advantages_of(rewards))
+        loss = step(model, optimizer, batch, rollout.log_probs, advantages_of(rewards))
+        if not np.isfinite(loss):
+            raise SystemExit('The loss is not finite. See "A loss of NaN" in docs/training.md.')
         print(f"step {number}: reward {rewards.mean():.3f}", flush=True)
     report()
+    model.generation_config = own_settings  # which are saved with the adapter
     js.save_lora(model, args.out)
     print(f"wrote {args.out}")
 

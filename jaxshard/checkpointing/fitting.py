@@ -28,9 +28,12 @@ def fitted(state: State, step: StoredStep) -> dict[str, Tensor]:
         tensors |= _counters(prefix, missing, tensors)
     if (missing := missing - tensors.keys()) or unknown:
         problems = misfit(sorted(missing), sorted(unknown), 4)
+        lacks_rows = any(".token_adapter." in name for name in missing)
         raise ValueError(
             f"{what} does not fit: {problems}. Build the model and the optimizer as "
             "they were saved, with the same adapters and wrt."
+            + " To leave added tokens frozen, give add_lora trainable_token_indices=[]."
+            * lacks_rows
         )
     for name in sorted(ours.keys() & tensors.keys()):
         entry = ours[name]

@@ -7,11 +7,26 @@ from flax.nnx.filterlib import Filter
 from jaxshard.layers.precision import is_16_bits, unasked_16_bits
 from jaxshard.layers.quantised import Quantised
 from jaxshard.models.base import PretrainedModel
+from jaxshard.text import some
+from jaxshard.trees import named_variables
 
 
 def default_wrt(model: nnx.Module) -> Filter:
     """The adapters, if the model has any, and otherwise all its parameters."""
-    return nnx.LoRAParam if nnx.state(model, nnx.LoRAParam) else nnx.Param
+    if not nnx.state(model, nnx.LoRAParam):
+        return nnx.Param
+    parts = (part for _, part in nnx.iter_modules(model) if isinstance(part, PretrainedModel))
+    pretrained = {id(variable) for part in parts for _, variable in named_variables(part)}
+    others = named_variables(nnx.state(model, nnx.All(nnx.Param, nnx.Not(nnx.LoRAParam))))
+    if pretrained and (
+        own := [path for path, variable in others if id(variable) not in pretrained]
+    ):
+        raise ValueError(
+            f"The model has adapters, and weights of its own, {some(own, 2)}, which may or may not "
+            "be meant to train. Pass wrt=nnx.LoRAParam for the adapters alone, or a filter such as "
+            "(nnx.LoRAParam, nnx.PathContains('head')). Give the optimizer the same."
+        )
+    return nnx.LoRAParam
 
 
 def check_trainable(model: nnx.Module, params: nnx.State, wrt: Filter) -> None:

@@ -14,11 +14,13 @@ from jaxshard.weights.saved_files import files_of_model
 from jaxshard.weights.source import holds_model
 
 
-def check_output_folder(model: PretrainedModel, folder: str | os.PathLike) -> None:
+def check_output_folder(
+    model: PretrainedModel, folder: str | os.PathLike, *, overwrite: bool = False
+) -> None:
     """Raises now what saving the model there would raise after the training. It saves nothing.
 
     That is `save_lora` for a model with adapters, whose base it also looks for, and else
-    `save_pretrained`, with their defaults. With several processes all must call this.
+    `save_pretrained`. With several processes all must call this.
     """
     target, has_adapters = local_path(folder), bool(adapted(model))
     if has_adapters:
@@ -26,9 +28,9 @@ def check_output_folder(model: PretrainedModel, folder: str | os.PathLike) -> No
 
     def check() -> None:
         kind, source = (ADAPTER, None) if has_adapters else (MODEL, model.origin.folder)
-        check_target(target, kind, False, source)
+        check_target(target, kind, overwrite, source)
         if not (has_adapters and holds_model(target)):  # whose tokenizer stays
-            files_of_model(model, target, None, False)
+            files_of_model(model, target, None, overwrite)
         nearest = next(path for path in (target, *target.absolute().parents) if path.exists())
         with stores.writing(target):
             tempfile.TemporaryFile(dir=nearest).close()

@@ -8,6 +8,7 @@ import pytest
 from flax import nnx
 
 import jaxshard as js
+from jaxshard.training.trainable import default_wrt
 from jaxshard.weights.load import abstract_model
 from tests.support import (
     DROPOUT,
@@ -239,3 +240,16 @@ def test_decay_mask_spares_norms_and_biases():
 def test_bad_arguments(batch, options, message):
     with pytest.raises(ValueError, match=message):
         js.value_and_grad(tiny(mesh="data=2"), batch, **options)
+
+
+def test_a_head_of_the_users_beside_adapters_is_not_frozen_in_silence():
+    class Wrapper(nnx.Module):
+        def __init__(self):
+            self.inner = tiny(config={"n_layer": 1})
+            js.add_lora(self.inner, rank=2, alpha=2, rngs=nnx.Rngs(0))
+
+    wrapper = Wrapper()
+    assert default_wrt(wrapper) is nnx.LoRAParam
+    wrapper.head = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+    with pytest.raises(ValueError, match="weights of its own, 'head.bias'"):
+        js.value_and_grad(wrapper, text_batch())
