@@ -1,6 +1,5 @@
 """`js.jit` does what `nnx.jit` with donation does, and never runs a stale program."""
 
-import gc
 import weakref
 
 import jax.numpy as jnp
@@ -155,7 +154,6 @@ def test_it_does_not_keep_a_deleted_model_s_weights():
     step(counter, 1.0)
     weights = weakref.ref(counter.frozen.get_value())
     del counter
-    gc.collect()
     assert weights() is None
 
 
