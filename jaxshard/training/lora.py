@@ -9,14 +9,17 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import DTypeLike
 
 from jaxshard.description import name_of
 from jaxshard.errors import check_count
+from jaxshard.layers.base import Layer
 from jaxshard.layers.lora import Adapter
+from jaxshard.layers.precision import float_type
 from jaxshard.layers.stack import adopt
 from jaxshard.models.naming import WEIGHTS, recatalogue
 from jaxshard.rng import check_rate
-from jaxshard.training import lora_tokens, lora_whole
+from jaxshard.training import lora_sums, lora_tokens, lora_whole
 from jaxshard.training.lora_sites import (
     CLASSIFIER_HEADS,
     Site,
@@ -190,14 +193,32 @@ def as_base_model(view: M) -> M | None:
     return base
 
 
-def merge_lora(model: nnx.Module) -> None:
+def merge_lora(model: nnx.Module, *, dtype: DTypeLike | None = None) -> None:
     """Adds each adapter into its weight and removes it, in place.
 
-    A quantised model becomes an ordinary one, with all its weights in `param_dtype`.
+    A quantised model becomes an ordinary one, with all its weights in `param_dtype`. If that is a
+    16-bit type which the checkpoint chose, and it would round much of the update away, this raises
+    and changes nothing.
+
+    Args:
+        dtype: "float32" keeps the whole update: a 16-bit model then holds its weights, and
+            computes, in float32. The weights' own type accepts the rounding.
     """
     sites = adapted(model)
     if not sites:
         raise ValueError("The model has no adapters to merge. Add some, or call js.load_lora.")
+    if dtype is None:
+        lora_sums.check_rounding(model, sites)
+    elif (dtype := float_type(dtype)) == jnp.float32:
+        unquantise(model)
+        lora_sums.widen(model, dtype)
+    elif all(
+        dtype != each.param_dtype for _, each in nnx.iter_modules(model) if isinstance(each, Layer)
+    ):
+        raise ValueError(
+            f"dtype={dtype.name!r} is neither float32 nor the weights' type. Merge in float32, and "
+            f"pass dtype={dtype.name!r} to js.save_pretrained."
+        )
     for site in lora_tokens.with_tokens(model):
         lora_tokens.merge_tokens(site.layer)
     lora_tokens.forget_added_tokens(model)
@@ -215,19 +236,5 @@ def merge_sites(model: nnx.Module, sites: list[Site]) -> None:
             lora_whole.untie(model, head.owner)
     for site in sites_of(model):
         if (adapter := adapters.get(site.name)) is not None:
-            site.weight.set_value(_merged(site.weight, adapter, site.owner is not None))
+            site.weight.set_value(lora_sums.merged(site.weight, adapter, site.owner is not None))
     recatalogue(model)
-
-
-@jit_arrays
-def _merged(weight: nnx.Variable, adapter: Adapter, outputs_first: bool) -> jax.Array:
-    def padded(array: jax.Array) -> jax.Array:
-        return jnp.pad(array, [(0, a - b) for a, b in zip(kernel.shape, array.shape, strict=True)])
-
-    kernel, down, up = weight[...].T if outputs_first else weight[...], adapter.down, adapter.up
-    total = kernel + padded(jnp.matmul(down[...], up[...], precision="highest")) * adapter.scale
-    if adapter.magnitude is not None:
-        lengths = jnp.linalg.norm(total, axis=0, keepdims=True)
-        total *= padded(adapter.magnitude[...][None])[:1] / jnp.where(lengths > 0, lengths, 1)
-    merged = weight.replace((total.T if outputs_first else total).astype(weight.dtype))
-    return adapter.layout.pin_variables(merged)[...]

@@ -27,10 +27,11 @@ from jaxshard.training.lora_tokens import with_tokens
 from jaxshard.training.lora_whole import WholeParam, aliases, variables_of_type
 from jaxshard.weights import base_record, expert_adapters
 from jaxshard.weights.adapter_base import find_base
-from jaxshard.weights.companions import read_files
+from jaxshard.weights.added_tokens import warn_of_short_tokenizer, warn_of_untrained_tokens
+from jaxshard.weights.companions import digest, read_files
 from jaxshard.weights.folders import ADAPTER, write_folder
 from jaxshard.weights.parameters import StoredParameter, stored_parameters
-from jaxshard.weights.saved_files import TokenizerOption, digest, files_of_model
+from jaxshard.weights.saved_files import TokenizerOption, files_of_model
 from jaxshard.weights.source import Source, holds_model
 
 
@@ -80,6 +81,10 @@ def save_lora(
         return companions | {ADAPTER.config: json_bytes(config), base_record.NAME: record}
 
     write_folder(target, ADAPTER, files, tensors, write, overwrite)
+    if isinstance(model, PretrainedModel):
+        warn_of_untrained_tokens(model, target)
+        if tokenizer is None:
+            warn_of_short_tokenizer(model, target)
 
 
 def base_of(
@@ -99,7 +104,7 @@ def base_of(
 def _record(model: PretrainedModel, base: Source | None, folder: Path) -> base_record.BaseRecord:
     record = base_record.BaseRecord(source_tokenizer=digest(model.origin.files))
     if base is None:
-        return record
+        return dataclasses.replace(record, overrides=model.origin.provenance.overrides)
     how = base.provenance
     if how.revision is None:
         relative = Path(os.path.relpath(str(how.name), folder.resolve())).as_posix()

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from jaxshard.description import describe
 from jaxshard.errors import printable_errors
 from jaxshard.formats import peft_format
 from jaxshard.formats.tensors import Tensor
+from jaxshard.models.base import PretrainedModel
 from jaxshard.models.registry import classes_of
 from jaxshard.text import some
 from jaxshard.training import lora
@@ -29,8 +30,11 @@ from jaxshard.training.lora_sites import (
 )
 from jaxshard.training.lora_tokens import tokens_by_site
 from jaxshard.training.lora_whole import aliases
-from jaxshard.training.vocabulary import resize_token_embeddings
-from jaxshard.weights import expert_adapters
+from jaxshard.training.vocabulary import resize_token_embeddings, trust_tokenizer
+from jaxshard.weights import configs, expert_adapters
+from jaxshard.weights.base_record import BaseRecord
+from jaxshard.weights.companions import has_vocabulary, read_files, with_other_files
+from jaxshard.weights.generation_settings import settings_after
 from jaxshard.weights.matching import check_tensor
 from jaxshard.weights.parameters import StoredParameter, stored_parameters, stored_tensors
 from jaxshard.weights.source import adapter_folder
@@ -56,15 +60,54 @@ def load_lora(
     folder: str | os.PathLike,
     *,
     rngs: nnx.Rngs | None = None,
+    allow_changes: bool | Collection[str] = False,
     **hub_options: Any,
 ) -> None:
     """Adds the adapters of a PEFT folder, or of a hub id, to the model in place.
 
+    The model also takes on the folder's tokenizer, processor and generation settings.
+
     Args:
         rngs: Seeds the adapters' dropout.
+        allow_changes: Config fields, such as "rope_theta", that may differ from the overrides
+            with which the adapter was trained; or True for all.
         **hub_options: `revision`, `token`, `cache_dir`, `subfolder` and `local_files_only`.
     """
     source = adapter_folder(folder, **hub_options)
+    if not isinstance(model, PretrainedModel):
+        put_adapter(model, source, rngs)
+        return
+    if allow_changes is not True:
+        _check_overrides(model, source, allow_changes or ())
+    files = with_other_files(model.origin.files, read_files(source))
+    if configs.resizes_images(model.origin.provenance.overrides):
+        files = configs.with_image_size(files, model)
+    settings = settings_after(model, files)
+    put_adapter(model, source, rngs)
+    model.generation_config = settings  # first, since this parts its origin from its clones'
+    model.origin.files = files
+
+
+def _check_overrides(model: PretrainedModel, source: Path, allowed: Collection[str]) -> None:
+    if not (overrides := BaseRecord.read(source).overrides):
+        return
+    allowed = [allowed] if isinstance(allowed, str) else allowed
+    changes = {
+        name: f"{name} was {trained!r} and is {own!r}"
+        for name, (trained, own) in configs.unmet(model.config, overrides).items()
+        if not any(f".{each}." in f".{name}." for each in allowed)
+    }
+    if changes:
+        names = sorted({*allowed, *(name.rpartition(".")[2] for name in changes)})
+        raise ValueError(
+            f"{source} was trained with another config: {'; '.join(changes.values())}. Load the "
+            "base model with those values, or open the adapter with js.from_pretrained. If the "
+            f"change is meant, pass allow_changes={names}."
+        )
+
+
+def put_adapter(model: nnx.Module, source: Path, rngs: nnx.Rngs | None) -> None:
+    """Adds the tensors of a PEFT folder to the model."""
     fit, arrays = _fitted(model, source), dict[int, jax.Array]()
 
     def read_once(parameter: StoredParameter, tensor: Tensor) -> jax.Array:
@@ -87,6 +130,8 @@ def load_lora(
         if lacking := new - before - fit.trained.keys():
             raise ValueError(f"{source} lacks {some(sorted(lacking))}. Save the adapter again.")
         _fill(each, _without_copies(each, fit.trained, source), read_once, source)
+    if has_vocabulary(read_files(source)):
+        trust_tokenizer(model)
 
 
 def _fill(

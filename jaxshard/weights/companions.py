@@ -2,6 +2,7 @@
 
 import contextlib
 import fnmatch
+import hashlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -28,6 +29,19 @@ def read_files(folder: Path, patterns: tuple[str, ...] = COMPANIONS) -> dict[str
 
 def tokenizer_in(files: Mapping[str, bytes]) -> dict[str, bytes]:
     return _matching(files, TOKENIZER_FILES)
+
+
+def main_tokenizer_in(files: Mapping[str, bytes]) -> dict[str, bytes]:
+    """Without a Q-Former's."""
+    return _matching(files, _TOKENIZER)
+
+
+def digest(files: Mapping[str, bytes]) -> str:
+    """Of the tokenizer among the files."""
+    found = hashlib.sha256()
+    for name, content in sorted(tokenizer_in(without_spare_map(files)).items()):
+        found.update(name.encode() + hashlib.sha256(content).digest())
+    return found.hexdigest()[:16]
 
 
 def has_vocabulary(files: Mapping[str, bytes], folder: str = "") -> bool:

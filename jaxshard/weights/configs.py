@@ -1,10 +1,11 @@
 """Building transformers configs from files and overrides, and writing them back."""
 
+import contextlib
 import copy
 import difflib
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from huggingface_hub.errors import StrictDataclassError
@@ -78,6 +79,12 @@ _HINTS = {keyword: hint for hint, keywords in _INSTEAD.items() for keyword in ke
 _NOT_CHANGES = (
     *("architectures", "dtype", "model_type", "transformers_version", "_name_or_path"),
     *("vocab_size", "tie_word_embeddings", "separate_head"),
+)
+# Fields that leave a loaded model's arithmetic as it is, dropout aside.
+FREE_FIELDS = re.compile(
+    r"drop|dtype|init|label|^_|^(output|return|summary|chunk_size)_|(bos|eos|pad|sep)_token_id"
+    r"|^(architectures|transformers_version|use_cache|task_specific_params|n_ctx|type)$"
+    r"|^(gradient_checkpointing|pretraining_tp|reorder_and_upcast_attn)$"
 )
 
 
@@ -191,6 +198,34 @@ def changes(before: Config, now: Config) -> dict[str, Any]:
         elif new[key] != old.get(key):
             found[key] = new[key]
     return found
+
+
+def unmet(config: Config, overrides: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """The fields of its arithmetic that the overrides would change, with their value and its own.
+
+    A nested field has a dotted name. Overrides that this kind of config lacks are passed over.
+    """
+    content, known = config.to_dict(), {}
+    for key, value in overrides.items():
+        with contextlib.suppress(UnknownOptionError):
+            _overridden(content, config, {key: value})
+            known[key] = value
+    wanted, own = (
+        dict(_arithmetic(as_json({"is_causal": True} | build_config(content, each).to_dict())))
+        for each in (known, {})
+    )
+    pairs = {name: (wanted.get(name), own.get(name)) for name in sorted(wanted | own)}
+    return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
+
+
+def _arithmetic(fields: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in fields.items():
+        if FREE_FIELDS.search(key) or key in (*_NOT_CHANGES, "problem_type"):
+            continue
+        if isinstance(value, Mapping):
+            yield from _arithmetic(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
 
 
 def resizes_images(overrides: Mapping[str, Any]) -> bool:

@@ -16,7 +16,9 @@ from jaxshard.models.registry import architecture_of
 from jaxshard.paths import local_path
 from jaxshard.training.lora import merge_lora
 from jaxshard.weights import experts
+from jaxshard.weights.added_tokens import warn_of_short_tokenizer, without_short_tokenizer
 from jaxshard.weights.carried import tensors_to_save
+from jaxshard.weights.companions import digest
 from jaxshard.weights.configs import (
     build_config,
     config_content,
@@ -30,7 +32,7 @@ from jaxshard.weights.folders import MODEL, check_target, write_folder
 from jaxshard.weights.generation_settings import check_fetched, with_generation_settings
 from jaxshard.weights.load import abstract_model, from_pretrained
 from jaxshard.weights.matching import match_tensors, rounded, stored_dtype, without_ignored
-from jaxshard.weights.saved_files import digest, files_for, with_source_tokenizer
+from jaxshard.weights.saved_files import files_for, with_source_tokenizer
 from jaxshard.weights.source import CONFIG, SOURCE_TOKENIZER, Source
 
 
@@ -88,9 +90,11 @@ def _rewrite(
     def files() -> dict[str, bytes]:
         source = found.adapter or found.folder
         chosen = files_for(target, own, content, overwrite, source, found.name)
-        return with_source_tokenizer(chosen, model, found.provenance) | {CONFIG: config}
+        chosen = with_source_tokenizer(chosen, model, found.provenance)
+        return without_short_tokenizer(chosen, model, target) | {CONFIG: config}
 
     write_folder(target, MODEL, files, cast(tensors, dtype), write, overwrite)
+    warn_of_short_tokenizer(model, target)
 
 
 def _checked(
@@ -121,6 +125,6 @@ def _merged(
     # So that the sum is rounded once, to the type that was asked for.
     wide = None if dtype is None or dtype == stored else "float32"
     model = from_pretrained(found, param_dtype=wide, ignore_tensors=ignore, **overrides)
-    merge_lora(model)
+    merge_lora(model, dtype=None if dtype is None else model.param_dtype)
     content = config_content(model.config, architecture_of(model), model.param_dtype)
     return model, content, exported_tensors(model.config, tensors_to_save(model))

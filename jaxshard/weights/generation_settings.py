@@ -34,6 +34,13 @@ def restore_generation_settings(
     model.generation_config = new_config(_tokens(model) | stored | _overridden(model, overrides))
 
 
+def settings_after(model: PretrainedModel, files: Mapping[str, bytes]) -> Any:
+    """The `GenerationConfig` for a model that takes on these files. What its user set stays."""
+    now, came_with = settings_of(model.generation_config), _came_with(model)
+    changed = {n: now.get(n) for n in now.keys() | came_with if now.get(n) != came_with.get(n)}
+    return new_config(_tokens(model) | _stored(files, {}) | changed)
+
+
 def with_generation_settings(
     files: Mapping[str, bytes], stored_config: Mapping[str, Any], overrides: Mapping[str, Any]
 ) -> dict[str, bytes]:
@@ -80,8 +87,11 @@ def with_end_token(content: dict[str, Any], model: PretrainedModel) -> dict[str,
 
 def has_new_settings(model: PretrainedModel) -> bool:
     """Whether they differ from its config's tokens and the generation_config.json it came with."""
-    came_with = new_config(_tokens(model) | _stored(model.origin.files, {}))
-    return settings_of(model.generation_config) != settings_of(came_with)
+    return settings_of(model.generation_config) != _came_with(model)
+
+
+def _came_with(model: PretrainedModel) -> dict[str, Any]:
+    return settings_of(new_config(_tokens(model) | _stored(model.origin.files, {})))
 
 
 def _stored(files: Mapping[str, bytes], stored_config: Mapping[str, Any]) -> dict[str, Any]:

@@ -26,7 +26,7 @@ from jaxshard.models.registry import ModelClass, check_supported, model_class
 from jaxshard.parallel.layout import Layout, MeshLike, Rules
 from jaxshard.text import some
 from jaxshard.trees import named_variables
-from jaxshard.weights.adapters import adapter_tensors, fit_vocabulary, for_adapter, load_lora
+from jaxshard.weights.adapters import adapter_tensors, fit_vocabulary, for_adapter, put_adapter
 from jaxshard.weights.carried import carry
 from jaxshard.weights.configs import (
     as_json,
@@ -166,7 +166,7 @@ def from_pretrained(
     restore_generation_settings(model, found.config, asked)
     if found.adapter is not None:
         fit_vocabulary(model, found.adapter)
-        load_lora(model, found.adapter, rngs=rngs)
+        put_adapter(model, found.adapter, rngs)
     model.eval()
     return model
 

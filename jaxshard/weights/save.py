@@ -16,13 +16,15 @@ from jaxshard.models.base import PretrainedModel
 from jaxshard.models.registry import architecture_of
 from jaxshard.paths import local_path
 from jaxshard.training.lora import adapted, as_base_model
+from jaxshard.weights.added_tokens import warn_of_short_tokenizer
 from jaxshard.weights.carried import tensors_to_save
+from jaxshard.weights.companions import digest
 from jaxshard.weights.configs import config_content, exported_tensors
 from jaxshard.weights.experts import fused, separate
 from jaxshard.weights.folders import MODEL, write_folder
 from jaxshard.weights.generation_settings import with_end_token
 from jaxshard.weights.matching import stored_dtype
-from jaxshard.weights.saved_files import TokenizerOption, digest, files_of_model
+from jaxshard.weights.saved_files import TokenizerOption, files_of_model
 from jaxshard.weights.source import CONFIG, SOURCE_TOKENIZER
 
 
@@ -87,3 +89,5 @@ def save_pretrained(
     write_folder(target, MODEL, files, tensors, write, overwrite, model.origin.folder)
     if (saved := os.path.abspath(target)) not in model.origin.provenance.exports:
         model.origin.provenance.exports.append(saved)  # where `save_lora` may find its base
+    if tokenizer is None:
+        warn_of_short_tokenizer(model, target)

@@ -5,7 +5,6 @@ them apart, each save notes a digest of the tokenizer that its model came with.
 """
 
 import contextlib
-import hashlib
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,8 +15,10 @@ from jaxshard.formats.json_files import read_json
 from jaxshard.models.base import PretrainedModel
 from jaxshard.models.provenance import Provenance
 from jaxshard.weights import companions
+from jaxshard.weights.added_tokens import without_short_tokenizer
 from jaxshard.weights.base_record import BaseRecord
 from jaxshard.weights.companions import (
+    digest,
     has_vocabulary,
     read_files,
     tokenizer_in,
@@ -38,14 +39,6 @@ class Saveable(Protocol):
 TokenizerOption = Saveable | Literal[False] | None
 
 
-def digest(files: Mapping[str, bytes]) -> str:
-    """Of the tokenizer among the files."""
-    found = hashlib.sha256()
-    for name, content in sorted(tokenizer_in(without_spare_map(files)).items()):
-        found.update(name.encode() + hashlib.sha256(content).digest())
-    return found.hexdigest()[:16]
-
-
 def files_of_model(
     model: PretrainedModel, folder: Path, tokenizer: TokenizerOption, overwrite: bool
 ) -> dict[str, bytes]:
@@ -55,6 +48,7 @@ def files_of_model(
         config, source = model.config.to_dict(), origin.folder
         files = files_for(folder, origin.files | settings, config, overwrite, source, origin.name)
         files = without_spare_map(with_source_tokenizer(files, model, origin.provenance))
+        files = without_short_tokenizer(files, model, folder)
     else:
         own = {n: c for n, c in origin.files.items() if n not in tokenizer_in(origin.files)}
         files = own | settings | (_files_of_tokenizer(tokenizer) if tokenizer is not False else {})
