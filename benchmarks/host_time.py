@@ -38,9 +38,9 @@ def steps(layers: int, wrt: type) -> dict[str, Callable[[], jax.Array]]:
 
     def returned(flatten: Callable[[Any], Any], unflatten: Callable[[Any], Any]) -> Any:
         def pure(state: Any, ids: jax.Array) -> Any:
-            both = nnx.clone(unflatten(state))
-            loss = step(*both, ids)
-            return flatten(both), loss
+            model, optimizer = nnx.clone(unflatten(state))
+            loss = step(model, optimizer, ids)
+            return flatten((model, optimizer)), loss
 
         jitted, state = jax.jit(pure, donate_argnums=0), flatten(js.copy_model(trainee))
 
@@ -51,11 +51,11 @@ def steps(layers: int, wrt: type) -> dict[str, Callable[[], jax.Array]]:
 
         return call
 
-    graphdef = nnx.graphdef(trainee)
+    graphdef, tree = nnx.graphdef(trainee), jax.tree.structure(trainee)
     return {
         "js.jit": in_place(js.jit(step)),
         "jax.jit, a list of arrays": returned(
-            jax.tree.leaves, jax.tree.structure(trainee).unflatten
+            jax.tree.leaves, lambda a: jax.tree.unflatten(tree, a)
         ),
         "jax.jit, nnx.split's state": returned(nnx.state, lambda s: nnx.merge(graphdef, s)),
         "jax.jit, the modules": returned(lambda both: both, lambda both: both),

@@ -95,5 +95,4 @@ def tiny(job: Job) -> Job:
         fields = sizes | {"image_size": 64, "window_size": 2, "global_attn_indexes": [1]}
         return job._replace(fields=fields | {"output_channels": 8}, batch=1)
     fields = job.fields | _qwen(32, 32, 1, 2, 1, vocab_size=64)
-    sizes = {"batch": 2, "length": 8, "new_tokens": min(job.new_tokens, 2)}
-    return job._replace(fields=fields, **sizes)
+    return job._replace(fields=fields, batch=2, length=8, new_tokens=min(job.new_tokens, 2))

@@ -35,7 +35,7 @@ def trained(job: Job) -> type[nnx.Param]:
 
 
 def decode(job: Job, model: Any, ids: Any, **more: Any) -> Any:
-    lengths = {"max_new_tokens": job.new_tokens, "min_new_tokens": job.new_tokens}
+    lengths: Any = {"max_new_tokens": job.new_tokens, "min_new_tokens": job.new_tokens}
     return js.generate(model, ids, **lengths, **more)
 
 

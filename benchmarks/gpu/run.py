@@ -48,7 +48,7 @@ class Run:
             sys.exit(f"{self.record.folder} would mix a smoke run with a real one. Name another.")
         installed = importlib.metadata.distributions()
         versions = {each.name: each.version for each in installed if each.name in _PACKAGES}
-        text = ", ".join([kind, *map(" ".join, sorted(versions.items()))])
+        text = ", ".join([str(kind), *map(" ".join, sorted(versions.items()))])
         now = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
         facts = {"device": kind, "versions": versions, "smoke": self.smoke}
         self.record.add("machine", now, "", OK, text, **facts)

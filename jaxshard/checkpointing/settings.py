@@ -23,12 +23,8 @@ from jaxshard.layers.quantised import method_of
 from jaxshard.layers.rotary import Rotary
 from jaxshard.models.base import PretrainedModel
 from jaxshard.trees import dotted, named_variables
+from jaxshard.weights.configs import FREE_FIELDS
 
-_FREE_IN_CONFIG = re.compile(
-    r"drop|dtype|init|label|^_|^(output|return|summary|chunk_size)_|(bos|eos|pad|sep)_token_id"
-    r"|^(architectures|transformers_version|use_cache|task_specific_params|n_ctx|type)$"
-    r"|^(gradient_checkpointing|pretraining_tp|reorder_and_upcast_attn)$"
-)
 _OF_LAYERS = (
     *("head_dim", "causal", "window", "scale", "rotary", "epsilon", "activation"),
     *("residual_after_norm", "norm_last"),
@@ -100,9 +96,9 @@ def _of_config(config: Config, prefix: str) -> Iterator[tuple[str, Any]]:
     for name, value in ({"is_causal": True} | config.to_dict()).items():
         if name in config.sub_configs and value is not None:
             yield from _of_config(getattr(config, name), f"{prefix}{name}.")
-        elif not _FREE_IN_CONFIG.search(name):
+        elif not FREE_FIELDS.search(name):
             if isinstance(value, Mapping):
-                value = {k: v for k, v in value.items() if not _FREE_IN_CONFIG.search(str(k))}
+                value = {k: v for k, v in value.items() if not FREE_FIELDS.search(str(k))}
             yield prefix + name, value
 
 

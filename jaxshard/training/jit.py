@@ -100,12 +100,13 @@ class Step(Generic[P, R]):
         split = self._split(list(itertools.compress(leaves, is_node)))
         inputs = [leaf for leaf, node in zip(leaves, is_node, strict=True) if not node]
         values = list(map(_read, split.variables))
-        key = (id(split.structure), tree, is_node, static, *(type(value) for _, value in static))
+        kinds = tuple(type(value) for _, value in static)  # since 1 == 1.0
+        key: Any = (id(split.structure), tree, is_node, static, kinds)
         if (program := self._programs.get(key)) is None:
 
             def call(nodes: Iterable[_Node], inputs: Iterable[Any]) -> R:
                 sources = iter(inputs), iter(nodes)
-                args, kwargs = tree.unflatten(next(sources[node]) for node in is_node)
+                args, kwargs = jax.tree.unflatten(tree, (next(sources[node]) for node in is_node))
                 return self._function(*args, **kwargs, **dict(static))
 
             call.__name__ = getattr(self._function, "__name__", "step")

@@ -111,6 +111,8 @@ def files_for(
     same_type, same_size = (before.get(k) == config.get(k) for k in ("model_type", "vocab_size"))
     if is_same(folder, source) or (same_type and same_size and came_with == digest(own)):
         return with_other_files(files, there)  # it was saved for an earlier state of this model
+    if overwrite and same_type and same_size and came_with != digest(there):
+        return with_other_files(files, there)  # it fits, and this model has none to put there
     if overwrite or came_with == digest(there) or not same_type:
         return dict(files)
     raise FileExistsError(

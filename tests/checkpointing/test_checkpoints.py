@@ -31,13 +31,12 @@ def trainee(mesh=None, transform=None, **options):
 
 @nnx.jit(donate_argnums=(0, 1))
 def step(model, optimizer):
-    loss, grads = js.value_and_grad(model, text_batch(4))
+    loss, grads = js.value_and_grad(model, text_batch(4), wrt=nnx.Param)
     optimizer.update(model, grads)
     return loss
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:The model has LoRA")
 def test_training_goes_on_as_it_would_have_on_another_mesh(tmp_path):
     first, extra = trainee(), {"epoch": 3, "key": np.arange(2)}
     with js.Checkpoints(tmp_path, keep=2) as checkpoints:

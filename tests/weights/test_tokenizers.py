@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import tokenizers
+from flax import nnx
 from transformers import PreTrainedTokenizerFast
 
 import jaxshard as js
@@ -40,6 +41,13 @@ def test_another_model_s_tokenizer_leaves_and_the_user_s_stays(save, saved, fold
     assert (out / FILE).read_text() == "added tokens"
     save(folder, out, overwrite=True)
     assert (out / FILE).read_text() == "another model's"
+
+
+def test_overwriting_with_a_model_that_has_no_tokenizer_keeps_one_that_fits(folder):
+    before, model = (folder / FILE).read_text(), js.from_pretrained(folder)
+    (folder / FILE).write_text(before + " ")
+    js.save_pretrained(js.from_config(model.config, rngs=nnx.Rngs(0)), folder, overwrite=True)
+    assert (folder / FILE).read_text() == before + " "
 
 
 def test_a_tokenizer_that_is_passed_is_the_only_one(saved, folder):
