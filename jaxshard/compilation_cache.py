@@ -1,5 +1,6 @@
 """JAX's persistent compilation cache, in a folder of the user's own."""
 
+import contextlib
 import os
 from pathlib import Path
 
@@ -21,6 +22,9 @@ def enable_compilation_cache() -> str | None:
         and not jax.distributed.is_initialized()
     ):
         caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        jax.config.update("jax_compilation_cache_dir", str(caches / "jaxshard" / "compiled"))
-        jax.config.update("jax_compilation_cache_max_size", _MOST_BYTES)
+        folder = caches / "jaxshard" / "compiled"
+        with contextlib.suppress(OSError):  # as in a container whose home is read-only
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+            jax.config.update("jax_compilation_cache_dir", str(folder))
+            jax.config.update("jax_compilation_cache_max_size", _MOST_BYTES)
     return jax.config.values["jax_compilation_cache_dir"]
