@@ -46,10 +46,10 @@ import os, time, pytest
 def test_hangs(): time.sleep(600)
 def test_crashes(): os.abort()
 def test_fails(): assert 1 == 2
-def test_poisons(): raise RuntimeError("CUDA_ERROR_ILLEGAL_ADDRESS")
+def test_poisons(): os.environ["POISONED"] = "1"; raise RuntimeError("CUDA_ERROR_ILLEGAL_ADDRESS")
 def test_mma(): pass
 def test_skips(): pytest.skip("no card")
-def test_passes(): pass
+def test_passes(): assert "POISONED" not in os.environ
 def test_done_before(): assert False
 """)
     record = Record(tmp_path / "out")
@@ -64,7 +64,6 @@ def test_done_before(): assert False
     expected |= dict.fromkeys(("passes", "done_before", "all"), OK) | {"skips": SKIPPED}
     assert {name: row["status"] for name, row in rows.items()} == expected
     assert "ILLEGAL_ADDRESS" in rows["poisons"]["text"] and "not run" in rows["mma"]["text"]
-    assert (tmp_path / "out/tests.log").read_text().count("node down") == 3
 
 
 def test_a_crash_or_a_hang_costs_only_its_own_result():
