@@ -53,8 +53,10 @@ def mistakes(installed: dict[str, str], driver: Driver | None, platform: str | N
     for text in importlib.metadata.requires("jaxshard") or () if "jaxshard" in installed else ():
         wanted = Requirement(text)
         version = installed.get(wanted.name)
-        if version and not wanted.marker and not wanted.specifier.contains(version, True):
-            found.append(f"jaxshard does not support {wanted.name} {version}: pip install '{text}'")
+        applies = wanted.marker is None or wanted.marker.evaluate({"extra": ""})
+        if version and applies and not wanted.specifier.contains(version, True):
+            cure = f"pip install '{wanted.name}{wanted.specifier}'"
+            found.append(f"jaxshard does not support {wanted.name} {version}: {cure}")
     for name, version in installed.items():
         if name.startswith("jax-cuda") and version != (jaxlib := installed.get("jaxlib", version)):
             found.append(
