@@ -27,7 +27,7 @@ from jaxshard.weights.companions import (
 )
 from jaxshard.weights.folders import is_same
 from jaxshard.weights.generation_settings import generation_files, has_new_settings
-from jaxshard.weights.source import CONFIG, SOURCE_TOKENIZER, Source
+from jaxshard.weights.source import CONFIG, SOURCE_TOKENIZER, Source, holds_model
 
 
 class Saveable(Protocol):
@@ -104,6 +104,8 @@ def files_for(
     replaces = overwrite and not is_same(folder, source)
     if not (folder / CONFIG).exists() and not (folder / peft_format.CONFIG).exists():
         return with_other_files(there, files) if replaces else with_other_files(files, there)
+    if (folder / CONFIG).exists() and not holds_model(folder):  # so no old model takes these along
+        files = {n: c for n, c in there.items() if n not in tokenizer_in(there)} | {**files}
     there = tokenizer_in(there)
     if there.items() <= own.items() or (replaces and own):
         return dict(files)

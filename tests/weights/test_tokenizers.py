@@ -50,6 +50,13 @@ def test_overwriting_with_a_model_that_has_no_tokenizer_keeps_one_that_fits(fold
     assert (folder / FILE).read_text() == before + " "
 
 
+def test_a_processor_that_was_saved_with_only_a_config_stays(saved, tmp_path):
+    (model := js.from_pretrained(saved[0])).config.save_pretrained(tmp_path)
+    (tmp_path / "preprocessor_config.json").write_text("{}")
+    js.save_pretrained(model, tmp_path, overwrite=True)
+    assert (tmp_path / "preprocessor_config.json").read_text() == "{}"
+
+
 def test_a_tokenizer_that_is_passed_is_the_only_one(saved, folder):
     save_model(saved[0], folder, tokenizer=Tokenizer())
     assert (folder / "vocab.txt").read_text() == "passed" and not (folder / FILE).exists()
