@@ -209,7 +209,7 @@ def _same_arrays(first: Any, second: Any) -> bool:
 
 
 def _flatten(nodes: list[_Node]) -> tuple[Any, list[Any]]:
-    """A hashable structure, and the variables and bare arrays in it. Shared ones appear once."""
+    """The structure, and the variables and bare arrays in it. Shared ones appear once."""
     graphdef, state = nnx.split(nodes)
     leaves = jax.tree.leaves(state, is_leaf=is_variable)
     return (graphdef, jax.tree.structure(state)), leaves
