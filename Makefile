@@ -24,7 +24,7 @@ demo: .venv-demo/$(VARIANT)
 	.venv-demo/bin/python examples/finetune.py $(ARGS)
 
 test: .venv/ready
-	.venv/bin/python $(PYTEST) -m "not package and not slow and ($(ON_THIS_SYSTEM))" $(ARGS)
+	.venv/bin/python $(PYTEST) -m "not package and not slow and not wide and ($(ON_THIS_SYSTEM))" $(ARGS)
 
 # What can differ on the newest supported JAX, with no PyTorch.
 LATEST_TESTS = -m "(each_jax or slow) and not oracle and ($(ON_THIS_SYSTEM))"
@@ -44,9 +44,9 @@ test-gpu:
 	$(PYTHON) -m benchmarks.gpu --out "$(OUT)" $(ARGS)
 
 # The oldest release of each dependency that pyproject.toml allows. Run it after changing a floor.
-FLOOR_TESTS = tests/gpu tests/cli/test_commands.py tests/checkpointing/test_checkpoints.py \
-  tests/training/test_jit.py tests/training/test_chats.py tests/weights/test_load.py \
-  tests/weights/test_hub.py tests/test_pictures.py
+FLOOR_TESTS = tests/gpu tests/tools/test_commands.py tests/checkpointing/test_checkpoints.py \
+  tests/training/test_jit.py tests/data/test_chats.py tests/io/test_load.py \
+  tests/io/test_hub.py tests/core/test_images.py
 test-floors:
 	$(PYTHON) -m venv --clear .venv-floors
 	.venv-floors/bin/pip install --quiet uv

@@ -15,7 +15,7 @@ from jaxshard.generation import loop
 from jaxshard.generation.options import Options
 from jaxshard.generation.sampling import Filters
 from jaxshard.generation.searches import Sampler
-from jaxshard.layers.decoding import cast_once
+from jaxshard.io.load import abstract_model
 from jaxshard.models.text_inputs import TextInputs
 from jaxshard.planning import measure, roofline
 from jaxshard.planning.hardware import absent_devices, lowered_for
@@ -23,7 +23,7 @@ from jaxshard.planning.program import Program
 from jaxshard.planning.results import Candidate
 from jaxshard.planning.step import TrainStep
 from jaxshard.planning.workload import Choice, Workload
-from jaxshard.weights.load import abstract_model
+from jaxshard.stack.decoding import cast_once
 
 
 def _decoder(kind: Any, *sizes: int, **more: Any) -> Any:

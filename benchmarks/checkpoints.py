@@ -20,7 +20,7 @@ import transformers
 from flax import nnx
 
 import jaxshard as js
-from jaxshard.formats import arrays_format
+from jaxshard.io.formats import arrays_format
 
 Actions = dict[str, Callable[[], Any]]
 

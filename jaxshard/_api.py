@@ -3,12 +3,23 @@
 import jaxshard.drawing as drawing
 import jaxshard.layers as layers
 import jaxshard.models as models
-from jaxshard.attention import FactoredBias, flash_attention
 from jaxshard.checkpointing.checkpoints import Checkpoints
-from jaxshard.compilation_cache import enable_compilation_cache
+from jaxshard.core.compilation_cache import enable_compilation_cache
+from jaxshard.data.chats.tokenize import tokenize_chats
+from jaxshard.data.packing import pack
 from jaxshard.generation.generate import generate
+from jaxshard.io.adapters.load import load_lora
+from jaxshard.io.adapters.save import save_lora
+from jaxshard.io.from_torch import from_torch
+from jaxshard.io.load import from_config, from_pretrained
+from jaxshard.io.output_check import check_output_folder
+from jaxshard.io.parameters import state_dict
+from jaxshard.io.save import save_pretrained
+from jaxshard.io.state_dicts import load_state_dict
+from jaxshard.kernels.attention import FactoredBias, flash_attention
 from jaxshard.layers import GPTBlock, KVCache, Qwen2DecoderLayer
-from jaxshard.layers.predictions import token_kl
+from jaxshard.lora.adapters import add_lora, merge_lora, without_lora
+from jaxshard.losses.predictions import token_kl
 from jaxshard.models.blip2 import (
     Blip2ForConditionalGeneration,
     Blip2ForImageTextRetrieval,
@@ -53,29 +64,19 @@ from jaxshard.models.siglip import (
     VisionTransformer,
 )
 from jaxshard.models.t5 import T5ForConditionalGeneration
-from jaxshard.overview import summary
-from jaxshard.parallel import Layout, Schedule
-from jaxshard.parallel.mesh import make_mesh, parse_mesh
-from jaxshard.parallel.options import compiler_options
-from jaxshard.parallel.placement import place, shard_batch, shardings
+from jaxshard.models.vocabulary import resize_token_embeddings
 from jaxshard.planning.planner import plan
-from jaxshard.training.chats import tokenize_chats
+from jaxshard.sharding.layout import Layout
+from jaxshard.sharding.mesh import make_mesh, parse_mesh
+from jaxshard.sharding.options import compiler_options
+from jaxshard.sharding.placement import place, shard_batch, shardings
+from jaxshard.stack.pipeline.schedule import Schedule
+from jaxshard.tools.summary import summary
 from jaxshard.training.copies import copy_model
 from jaxshard.training.filters import decay_mask, select
 from jaxshard.training.flops import flops_per_step, peak_flops
 from jaxshard.training.gradients import value_and_grad
 from jaxshard.training.jit import jit
-from jaxshard.training.lora import add_lora, merge_lora, without_lora
-from jaxshard.training.packing import pack
-from jaxshard.training.vocabulary import resize_token_embeddings
-from jaxshard.weights.adapter_saving import save_lora
-from jaxshard.weights.adapters import load_lora
-from jaxshard.weights.from_torch import from_torch
-from jaxshard.weights.load import from_config, from_pretrained
-from jaxshard.weights.output_check import check_output_folder
-from jaxshard.weights.parameters import state_dict
-from jaxshard.weights.save import save_pretrained
-from jaxshard.weights.state_dicts import load_state_dict
 
 __all__ = [
     "Blip2ForConditionalGeneration",

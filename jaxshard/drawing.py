@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
-from jaxshard.parallel.schedule import Schedule
-from jaxshard.pictures import as_picture
-from jaxshard.text import printable
-from jaxshard.weights.parameters import stored_parameters
+from jaxshard.core.images.files import as_picture
+from jaxshard.core.text import printable
+from jaxshard.io.parameters import stored_parameters
+from jaxshard.stack.pipeline.schedule import Schedule
 
 __all__ = ["masks", "schedule", "shards"]
 

@@ -17,7 +17,7 @@ _STARTED = time.monotonic()  # before the slow imports
 from benchmarks.gpu import devices, experts, jobs, kernels, ours, theirs  # noqa: E402
 from benchmarks.gpu.record import OK, Record, line_of  # noqa: E402
 from benchmarks.gpu.run import OutOfTimeError, Run  # noqa: E402
-from jaxshard.grouped.backends import GPU_ORDER  # noqa: E402
+from jaxshard.kernels.ragged_dot.backends import GPU_ORDER  # noqa: E402
 
 _UNFINISHED = 3  # the exit status if nothing failed, but work is left
 
@@ -102,7 +102,7 @@ def main() -> None:
     record, left = Record(args.out, args.match, args.retry), [*args.only]
     run = Run(record, args.smoke, _STARTED + args.seconds)
     try:
-        run.describe(devices.described)
+        run.describe(devices.spec_of)
         while left:
             SECTIONS[left[0]](run)
             del left[0]

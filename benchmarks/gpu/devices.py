@@ -10,7 +10,7 @@ import jaxshard as js
 from benchmarks.contest import UnavailableError
 
 
-def described() -> Callable[[], tuple[str, str, float | None]]:
+def spec_of() -> Callable[[], tuple[str, str, float | None]]:
     """The work gives the platform, the device's kind and its nominal FLOP/s."""
     return lambda: (jax.devices()[0].platform, jax.devices()[0].device_kind, js.peak_flops())
 

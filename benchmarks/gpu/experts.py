@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.contest import UnavailableError
-from jaxshard.grouped import backends, routes, trial
-from jaxshard.grouped.tiles import Tiles
+from jaxshard.kernels.ragged_dot import backends, routes, self_test
+from jaxshard.kernels.ragged_dot.tiles import Tiles
 
 _DTYPE = "bfloat16"
 
@@ -55,7 +55,7 @@ def timed(product: Product, name: str, repeats: int) -> Callable[[], None]:
     if name != "ragged_dot":
         backend, height = routes.route(name, _device_for(name), product.tile)
         owners = np.repeat(np.arange(groups, dtype=np.int32), -(-sizes // height))
-        step, rows = functools.partial(trial.products, backend), len(owners) * height
+        step, rows = functools.partial(self_test.products, backend), len(owners) * height
         grouping = Tiles(jnp.asarray(owners), jnp.int32(len(owners)))
     shapes = (rows, inputs), (rows, outputs), (groups, inputs, outputs)
     arrays = [jax.random.normal(jax.random.key(0), shape, _DTYPE) for shape in shapes]

@@ -7,17 +7,21 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from jaxshard.checkpointing.shelves import Shelf
 from jaxshard.checkpointing.steps import StoredStep
-from jaxshard.errors import DamagedError
-from jaxshard.formats.arrays_format import Share
-from jaxshard.parallel.processes import Team
+from jaxshard.checkpointing.storage import CheckpointStorage
+from jaxshard.core.errors import DamagedError
+from jaxshard.io.formats.arrays_format import Share
+from jaxshard.sharding.processes import ProcessGroup
 
 _NEGLIGIBLE = 0.1  # of a step's size; so little is not worth a step that cannot stand alone
 
 
 def already_stored(
-    team: Team, shelf: Shelf, earlier: int | None, shares: Mapping[str, Share], frozen: list[str]
+    team: ProcessGroup,
+    shelf: CheckpointStorage,
+    earlier: int | None,
+    shares: Mapping[str, Share],
+    frozen: list[str],
 ) -> dict[str, str]:
     """The base of each frozen tensor that the `earlier` step has there, with the same bits.
 

@@ -17,14 +17,14 @@ from jaxshard.checkpointing import extras, settings
 from jaxshard.checkpointing.fitting import fitted, unrounded
 from jaxshard.checkpointing.history import History
 from jaxshard.checkpointing.locks import Lock
-from jaxshard.checkpointing.shelves import shelf_at
 from jaxshard.checkpointing.state import State
 from jaxshard.checkpointing.steps import FROZEN_WEIGHTS, StoredStep, damage_in
+from jaxshard.checkpointing.storage import shelf_at
 from jaxshard.checkpointing.writing import Snapshot, write_step
-from jaxshard.errors import DamagedError, printable_errors
-from jaxshard.formats import stores
-from jaxshard.parallel.processes import Team
-from jaxshard.text import printable, some
+from jaxshard.core.errors import DamagedError, printable_errors
+from jaxshard.core.text import printable, some
+from jaxshard.io.formats import stores
+from jaxshard.sharding.processes import ProcessGroup
 
 
 class Checkpoints:
@@ -94,7 +94,7 @@ class Checkpoints:
             extra: Numbers, text, arrays and random keys, in lists, tuples and dicts.
         """
         self.wait()
-        step, state, team = operator.index(step), State.of(model, optimizer), Team()
+        step, state, team = operator.index(step), State.of(model, optimizer), ProcessGroup()
         manifest = {
             "tensors": state.descriptions(),
             "settings": settings.of(state),
@@ -131,7 +131,7 @@ class Checkpoints:
                 frozen weights where the stored ones are damaged.
         """
         self.wait()
-        team, state, allowed = Team(), State.of(model, optimizer), _as_names(allow_changes)
+        team, state, allowed = ProcessGroup(), State.of(model, optimizer), _as_names(allow_changes)
         damage, diverged = dict[int, str](), dict[int, str]()
         while True:
             listed, broken = team.first(lambda: self._shelf.survey()[:2])
@@ -158,13 +158,13 @@ class Checkpoints:
             warnings.warn(printable(" ".join([news, *notes])), stacklevel=3)
         return max(left), extra
 
-    def _divergence(self, team: Team, step: int, state: State) -> str | None:
+    def _divergence(self, team: ProcessGroup, step: int, state: State) -> str | None:
         names = team.first(lambda: History(self._shelf).diverged(step))
         trained = {entry.name for entry in state.entries if entry.is_trained}
         return _not_finite(step, [name for name in names if name in trained])
 
     def _restore(
-        self, team: Team, step: int, state: State, allowed: Literal[True] | list[str]
+        self, team: ProcessGroup, step: int, state: State, allowed: Literal[True] | list[str]
     ) -> Any:
         opened = []
 
@@ -280,7 +280,7 @@ class Checkpoints:
             )
         return faults
 
-    def _write(self, team: Team, snapshot: Snapshot) -> None:
+    def _write(self, team: ProcessGroup, snapshot: Snapshot) -> None:
         step = snapshot.step
         try:
             write_step(team, self._shelf, self._lock, snapshot)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxshard.errors import DamagedError
+from jaxshard.core.errors import DamagedError
 
 
 def encoded(value: Any, where: str = "extra") -> Any:

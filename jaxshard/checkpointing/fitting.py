@@ -8,16 +8,16 @@ import numpy as np
 from jaxshard.checkpointing.migration import Migration
 from jaxshard.checkpointing.state import State
 from jaxshard.checkpointing.steps import StoredStep
-from jaxshard.formats.tensors import Region, Tensor
-from jaxshard.layers.quantised import method_of
-from jaxshard.text import misfit, some
+from jaxshard.core.text import misfit, some
+from jaxshard.io.formats.tensors import Region, Tensor
+from jaxshard.layers.quantized import method_of
 
 
 def fitted(state: State, step: StoredStep) -> dict[str, Tensor]:
     """The tensors for the state's entries. Only dropout's and originals may be left without."""
     ours = {entry.name: entry for entry in state.entries}
     tensors, what = _of_parts(state, step), step.name[0].upper() + step.name[1:]
-    _check_quantised_alike(state, step, what)
+    _check_quantized_alike(state, step, what)
     bounds = {name: step.manifest["tensors"].get(name, {}).get("bound_to") for name in tensors}
     Migration(tensors, bounds).fit(ours, what)
     # A rate of zero has no random state, a constant learning rate no counter, and an earlier
@@ -76,7 +76,7 @@ def unrounded(state: State, tensors: dict[str, Tensor], step: StoredStep) -> dic
     }
 
 
-def _check_quantised_alike(state: State, step: StoredStep, what: str) -> None:
+def _check_quantized_alike(state: State, step: StoredStep, what: str) -> None:
     for prefix, model in state.models.items():
         saved = step.manifest.get("settings", {}).get(prefix, {}).get("quantize")
         if saved != (now := method_of(model)):

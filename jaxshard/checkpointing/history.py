@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from jaxshard.checkpointing.shelves import MANIFEST, Shelf, is_base
 from jaxshard.checkpointing.steps import StoredStep
-from jaxshard.errors import DamagedError
+from jaxshard.checkpointing.storage import MANIFEST, CheckpointStorage, is_base
+from jaxshard.core.errors import DamagedError
 
 
 class Record(NamedTuple):
@@ -18,7 +18,7 @@ class Record(NamedTuple):
 class History:
     """Reads each step's manifest when it is first needed. Make a new one after another's writes."""
 
-    def __init__(self, shelf: Shelf) -> None:
+    def __init__(self, shelf: CheckpointStorage) -> None:
         self._shelf = shelf
         self._records: dict[int, Record | None] = {}
 

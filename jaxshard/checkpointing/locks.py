@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 import filelock
 
-from jaxshard.formats import stores
+from jaxshard.io.formats import stores
 
 _NAME = ".jaxshard-writer"
 _GRACE_SECONDS = 1.0  # a reader holds the lock for an instant, to set a damaged step aside

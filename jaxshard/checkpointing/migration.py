@@ -12,8 +12,8 @@ from collections.abc import Callable
 import numpy as np
 
 from jaxshard.checkpointing.state import Entry
-from jaxshard.description import described, without_numbers
-from jaxshard.formats.tensors import Tensor
+from jaxshard.core.param_spec import spec_of, without_numbers
+from jaxshard.io.formats.tensors import Tensor
 
 Bound = list[list[int]] | None  # the parameter's shape in memory, and the layer in each slot
 
@@ -75,7 +75,7 @@ class Migration:
     def _mean_squares(self, entry: Entry) -> Callable[[], np.ndarray] | None:
         """Adafactor's estimate for one layer, from its rows and columns or as it was stored."""
         row, whole = (_ADAFACTOR.sub(field, entry.name, 1) for field in (".v_row.", ".v."))
-        about, found = described(entry.parameter), self._source(row, entry.layer)  # type: ignore[arg-type]
+        about, found = spec_of(entry.parameter), self._source(row, entry.layer)  # type: ignore[arg-type]
         if found is None or (bound := self.was[found[0]]) is None:
             if (full := self.stored.get(whole)) is None or full.shape == (1,):
                 return None

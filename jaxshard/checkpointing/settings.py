@@ -13,17 +13,17 @@ from typing import Any, Literal
 import numpy as np
 from flax import nnx
 
-from jaxshard.annotations import Config
 from jaxshard.checkpointing.state import State
-from jaxshard.description import name_of
-from jaxshard.formats.peft_format import module_of
+from jaxshard.core.annotations import Config
+from jaxshard.core.param_spec import name_of
+from jaxshard.core.trees import dotted, named_variables
+from jaxshard.io.configs import FREE_FIELDS
+from jaxshard.io.formats.peft_format import module_of
 from jaxshard.layers.base import Layer
 from jaxshard.layers.lora import Adapter, TokenRows
-from jaxshard.layers.quantised import method_of
+from jaxshard.layers.quantized import method_of
 from jaxshard.layers.rotary import Rotary
 from jaxshard.models.base import PretrainedModel
-from jaxshard.trees import dotted, named_variables
-from jaxshard.weights.configs import FREE_FIELDS
 
 _OF_LAYERS = (
     *("head_dim", "causal", "window", "scale", "rotary", "epsilon", "activation"),

@@ -14,15 +14,15 @@ import numpy as np
 from flax import nnx
 from jax.sharding import NamedSharding
 
-from jaxshard.description import Description, described, name_of
-from jaxshard.errors import DamagedError
-from jaxshard.formats.arrays_format import Share
-from jaxshard.formats.tensors import Region, Tensor
+from jaxshard.core.errors import DamagedError
+from jaxshard.core.param_spec import ParamSpec, name_of, spec_of
+from jaxshard.core.trees import dotted, is_traced, is_variable
+from jaxshard.io.formats.arrays_format import Share
+from jaxshard.io.formats.tensors import Region, Tensor
+from jaxshard.io.parameters import StoredParameter, bounds_of
 from jaxshard.layers.dropout import DropoutState
 from jaxshard.layers.lora import Original
-from jaxshard.parallel.layout import partition
-from jaxshard.trees import dotted, is_traced, is_variable
-from jaxshard.weights.parameters import StoredParameter, bounds_of
+from jaxshard.sharding.layout import partition
 
 _SMALL = 2**16  # entries; one process writes such a tensor whole
 _CHANGED_BY_CALLS = (DropoutState, nnx.RngState, nnx.BatchStat)
@@ -207,7 +207,7 @@ def _model_entries(
     trained |= {id(each) for each in held if isinstance(each, nnx.LoRAParam)}
     for prefix, model in models.items():
         for path, each in variables[prefix].items():
-            entry = _entry(model, path, each, f"{prefix}.{_name(path, each)}", described(each))
+            entry = _entry(model, path, each, f"{prefix}.{_name(path, each)}", spec_of(each))
             changes = not trained or id(each) in trained or isinstance(each, _CHANGED_BY_CALLS)
             yield dataclasses.replace(entry, is_frozen=not changes)
 
@@ -223,10 +223,10 @@ def _optimizer_entries(optimizer: Any, prefix: str, models: list[dict]) -> Itera
             continue
         cut, parameter = min(found, key=lambda f: (f[0], f[1].get_value().shape != shape))
         name = f"{prefix}.{dotted(path[:cut])}.{name_of(dotted(path[cut:]), parameter)}"
-        about = described(parameter)
+        about = spec_of(parameter)
         if shape != parameter.get_value().shape:  # such as Adafactor's rows and columns
             grouped = shape[-1:] == about.shape[-1:]
-            about = Description(shape, parts=about.parts, groups=about.groups if grouped else 1)
+            about = ParamSpec(shape, parts=about.parts, groups=about.groups if grouped else 1)
         yield dataclasses.replace(_entry(optimizer, path, state, name, about), parameter=parameter)
 
 
@@ -255,18 +255,18 @@ def _variables(tree: Any, name: str) -> Iterator[tuple[tuple[Any, ...], nnx.Vari
 
 
 def _entry(
-    owner: Any, path: Any, variable: nnx.Variable, name: str, about: Description | None = None
+    owner: Any, path: Any, variable: nnx.Variable, name: str, about: ParamSpec | None = None
 ) -> Entry:
     array = jnp.asarray(value := variable.get_value())
     is_numpy_s = isinstance(value, np.ndarray | np.generic)
     if is_numpy_s and value.dtype.kind in "iu" and not np.array_equal(value, np.asarray(array)):
         raise ValueError(f"{name!r} holds numbers beyond JAX's {array.dtype}. Save them in extra.")
     data = jax.random.key_data(array) if _is_key(array) else array
-    about = about or Description(array.shape)
+    about = about or ParamSpec(array.shape)
     shape = about.shape + data.shape[array.ndim :]
     # Without what would make each array's `_as_stored` a program of its own.
-    about = Description(shape, transposed=about.transposed, parts=about.parts, groups=about.groups)
-    stored = StoredParameter(name, nnx.Variable(data, description=about))
+    about = ParamSpec(shape, transposed=about.transposed, parts=about.parts, groups=about.groups)
+    stored = StoredParameter(name, nnx.Variable(data, spec=about))
     key_impl = jax.random.key_impl(array) if _is_key(array) else None
     return Entry(owner, path, stored, key_impl, type(variable))
 
@@ -288,6 +288,6 @@ def _spread(shape: tuple[int, ...], mesh: Any) -> NamedSharding | None:
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _as_stored(array: jax.Array, about: Description, sharding: NamedSharding | None) -> jax.Array:
+def _as_stored(array: jax.Array, about: ParamSpec, sharding: NamedSharding | None) -> jax.Array:
     value = jnp.copy(about.as_stored(array))  # the next step may donate the original meanwhile
     return value if sharding is None else jax.lax.with_sharding_constraint(value, sharding)

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxshard.checkpointing import bases
-from jaxshard.checkpointing.shelves import MANIFEST, STATE, Shelf, new_base_name
 from jaxshard.checkpointing.steps import FORMAT_VERSION, StoredStep
-from jaxshard.errors import DamagedError
-from jaxshard.formats import arrays_format, manifests, stores
-from jaxshard.formats.arrays_format import Share
-from jaxshard.parallel.processes import Team
+from jaxshard.checkpointing.storage import MANIFEST, STATE, CheckpointStorage, new_base_name
+from jaxshard.core.errors import DamagedError
+from jaxshard.io.formats import arrays_format, manifests, stores
+from jaxshard.io.formats.arrays_format import Share
+from jaxshard.sharding.processes import ProcessGroup
 
 _BUFFER_BYTES = 2**29
 
@@ -31,7 +31,7 @@ class Snapshot:
     earlier: int | None  # a step whose bases may hold them already
 
 
-def write_step(team: Team, shelf: Shelf, lock: Any, snapshot: Snapshot) -> None:
+def write_step(team: ProcessGroup, shelf: CheckpointStorage, lock: Any, snapshot: Snapshot) -> None:
     """Leaves the step unfinished, but read back and found whole. Every process calls this.
 
     The first has the lock. In a bucket it may lose it, and must then leave its successor's step be.
@@ -82,7 +82,7 @@ def _non_finite(shares: Iterable[Share]) -> list[str]:
     ]
 
 
-def _read_back(shelf: Shelf, step: int, shares: Iterable[Share]) -> None:
+def _read_back(shelf: CheckpointStorage, step: int, shares: Iterable[Share]) -> None:
     try:
         stored = StoredStep.open(shelf, step, finished=False).tensors
         for name, _, regions in shares:

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxshard.annotations import EmbedsLike, IdsLike, MaskLike
-from jaxshard.capturing import check_not_captured
+from jaxshard.core.annotations import EmbedsLike, IdsLike, MaskLike
+from jaxshard.core.capturing import check_not_captured
+from jaxshard.core.padding import round_up
+from jaxshard.core.trees import remade
 from jaxshard.generation import loop
 from jaxshard.generation.bans import Bans
 from jaxshard.generation.options import Options, listed
@@ -21,11 +23,9 @@ from jaxshard.generation.sampling import Filters
 from jaxshard.generation.searches import BeamSearch, Sampler
 from jaxshard.generation.seeds import key_data
 from jaxshard.generation.stop_strings import StopStrings
-from jaxshard.layers.decoding import cast_once, check_cache_fits
 from jaxshard.models.generation_config import new_config
 from jaxshard.models.text_inputs import TextInputs
-from jaxshard.padding import round_up
-from jaxshard.trees import remade
+from jaxshard.stack.decoding import cast_once, check_cache_fits
 
 _FIRST_ROOM = 256  # for new tokens, at least
 

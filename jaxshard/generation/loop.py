@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxshard.core.trees import Static
 from jaxshard.layers.cache import KVCache
-from jaxshard.layers.decoding import empty_cache
 from jaxshard.layers.programs import compiled_for, jit_recent
 from jaxshard.models.base import changing_state
 from jaxshard.models.text_inputs import TextInputs
-from jaxshard.trees import Static
+from jaxshard.stack.decoding import empty_cache
 
 
 class Progress(NamedTuple):

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxshard.core.trees import hide_static, show_static
 from jaxshard.generation.options import listed
-from jaxshard.trees import hide_static, show_static
 
 _CURE = "Write it in JAX, as a function of (input_ids, scores) that returns the new scores."
 

@@ -6,12 +6,12 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jaxshard.annotations import Config
-from jaxshard.attention.front import as_keep_mask
+from jaxshard.core.annotations import Config
+from jaxshard.core.padding import round_up
+from jaxshard.core.trees import is_traced
 from jaxshard.generation.options import Options
+from jaxshard.kernels.attention.front import as_keep_mask
 from jaxshard.models.text_inputs import TextInputs, checked_tokens, per_token
-from jaxshard.padding import round_up
-from jaxshard.trees import is_traced
 
 _SMALLEST_BUCKET, _LARGEST_STEP = 16, 512
 ANY = -1  # in front of a pattern that is shorter than its table; it matches anything

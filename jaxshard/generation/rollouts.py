@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxshard.arrays import as_array
+from jaxshard.core.arrays import as_array
 from jaxshard.generation.options import Options
 from jaxshard.generation.prompts import on_host
 from jaxshard.generation.requests import Request

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxshard.kernels.card import Card
+from jaxshard.kernels.gpu_info import GpuInfo
 
 _HALVES = ("bfloat16", "float16")
 _MOSAIC_JAX, _MOSAIC_INTERPRETER_JAX = (0, 11, 2), (0, 12, 1)
@@ -15,7 +15,7 @@ _INTERPRETER_THREADS = 8  # each of Hopper's warpgroups blocks one of XLA's whil
 
 
 def input_obstacle(name: str, device: Any, dtype: Any, interpret: bool) -> str | None:
-    card = Card() if interpret else Card.of(device)
+    card = GpuInfo() if interpret else GpuInfo.of(device)
     if card is None:
         return f"it needs an NVIDIA GPU (or interpret=True), and this is a {device.device_kind}"
     major, minor = card.capability
@@ -47,7 +47,7 @@ def jax_obstacle(name: str, module: str, interpret: bool) -> str | None:
 
 def cure(device: Any, dtype: Any) -> str:
     """What to do when no kernel serves."""
-    card = Card.of(device)
+    card = GpuInfo.of(device)
     if card is None or card.capability < (8, 0):
         return "The kernels need an NVIDIA GPU from Ampere on."
     if jnp.dtype(dtype).name not in _HALVES:

@@ -3,6 +3,9 @@
 Each takes plain sizes, then `rngs` and optionally `mesh`, `dtype` and `param_dtype`.
 """
 
+import importlib
+from typing import TYPE_CHECKING
+
 from jaxshard.layers.attention import Attention
 from jaxshard.layers.base import Layer
 from jaxshard.layers.block import TransformerBlock
@@ -14,11 +17,29 @@ from jaxshard.layers.dropout import Dropout
 from jaxshard.layers.embedding import Embedding, VocabParallelEmbedding
 from jaxshard.layers.experts import MixtureOfExperts
 from jaxshard.layers.linear import ColumnParallelLinear, Linear, RowParallelLinear
-from jaxshard.layers.loss import TokenLoss, cross_entropy
 from jaxshard.layers.mlp import MLP
 from jaxshard.layers.norm import LayerNorm, RMSNorm
 from jaxshard.layers.rotary import Rotary
-from jaxshard.layers.stack import LayerStack
+
+if TYPE_CHECKING:
+    from jaxshard.losses.cross_entropy import TokenLoss, cross_entropy
+    from jaxshard.stack.layer_stack import LayerStack
+else:
+    # These are built on the layers, so importing them now would go in a circle.
+    _ABOVE = {
+        "LayerStack": "jaxshard.stack.layer_stack",
+        "TokenLoss": "jaxshard.losses.cross_entropy",
+        "cross_entropy": "jaxshard.losses.cross_entropy",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _ABOVE:
+            raise AttributeError(f"module 'jaxshard.layers' has no attribute {name!r}")
+        return getattr(importlib.import_module(_ABOVE[name]), name)
+
+    def __dir__() -> list[str]:
+        return __all__
+
 
 __all__ = [
     "MLP",

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxshard.annotations import Heads, Hidden
-from jaxshard.attention.backends import check_name
-from jaxshard.attention.factored import FactoredBias
-from jaxshard.attention.front import attend, checked_masks
+from jaxshard.core.annotations import Heads, Hidden
+from jaxshard.kernels.attention.backends import check_name
+from jaxshard.kernels.attention.factored import FactoredBias
+from jaxshard.kernels.attention.front import attend, checked_masks
 from jaxshard.layers.base import Initializer, Layer, LayerOptions
 from jaxshard.layers.cache import LayerCache
 from jaxshard.layers.dropout import Dropout

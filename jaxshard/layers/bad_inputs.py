@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import get_opaque_trace_state
 
+from jaxshard.core.trees import is_array
 from jaxshard.layers.outputs import Output
-from jaxshard.trees import is_array
 
 T = TypeVar("T")
 

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jaxshard.capturing import SowsActivations
-from jaxshard.description import Description, described, inherit_names
+from jaxshard.core.capturing import SowsActivations
+from jaxshard.core.param_spec import ParamSpec, inherit_names, spec_of
+from jaxshard.core.rng import normal
+from jaxshard.core.trees import jit_arrays
 from jaxshard.layers.precision import compute_type, float_type
-from jaxshard.parallel.layout import Layout, LogicalAxes, MeshLike
-from jaxshard.rng import normal
-from jaxshard.trees import jit_arrays
+from jaxshard.sharding.layout import Layout, LogicalAxes, MeshLike
 
 Initializer = Callable[[jax.Array, tuple[int, ...], Any], jax.Array]
 
@@ -108,11 +108,11 @@ class Layer(SowsActivations):
         value = _initialise(
             rngs.params(), init, sizes, padded or sizes, tuple(axes), self.param_dtype, self.layout
         )
-        return nnx.Param(value, description=Description(sizes, tuple(axes)))
+        return nnx.Param(value, spec=ParamSpec(sizes, tuple(axes)))
 
     def read(self, parameter: nnx.Variable, dtype: DTypeLike | None = None) -> jax.Array:
         """A parameter ready for use: in the compute type, and gathered over the FSDP axis."""
-        value, about = parameter[...], described(parameter)
+        value, about = parameter[...], spec_of(parameter)
         axes, stored = about.axes or (), self.layout.storage_of(parameter) or ()
         # Pinned on both sides of the cast, so that the narrow copy is the one that travels.
         value = self.layout.pin(value, *stored).astype(dtype or self.dtype)

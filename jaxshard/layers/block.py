@@ -6,7 +6,7 @@ import jax
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxshard.annotations import Hidden, MaskLike
+from jaxshard.core.annotations import Hidden, MaskLike
 from jaxshard.layers.base import Layer, LayerOptions
 from jaxshard.layers.contract import LayerResult
 from jaxshard.layers.dropout import Dropout

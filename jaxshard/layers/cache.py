@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxshard.attention.masks import HIDDEN
+from jaxshard.core.padding import pad_axis
+from jaxshard.core.trees import is_traced, jit_arrays
+from jaxshard.kernels.attention.masks import HIDDEN
 from jaxshard.layers.products import traits
-from jaxshard.padding import pad_axis
-from jaxshard.parallel.layout import Layout
-from jaxshard.trees import is_traced, jit_arrays
+from jaxshard.sharding.layout import Layout
 
 Entries = Float[Array, "batch kv_heads capacity head_dim"]
 

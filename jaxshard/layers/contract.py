@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxshard.description import is_trained
+from jaxshard.core.param_spec import is_trained
 from jaxshard.layers.dropout import DropoutState
 from jaxshard.layers.lora import Original
 

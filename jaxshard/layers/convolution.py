@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxshard.images import pair
+from jaxshard.core.images.pixels import pair
+from jaxshard.core.padding import pad_axis
 from jaxshard.layers.base import Layer, LayerOptions, Normal
-from jaxshard.padding import pad_axis
 
 
 class _Convolution(Layer):

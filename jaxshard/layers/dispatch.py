@@ -15,13 +15,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxshard.attention.backends import target_device
-from jaxshard.grouped import backends, loop, reference
-from jaxshard.grouped.front import grouped_product
-from jaxshard.grouped.sorting import Sorting, tiles_for
-from jaxshard.grouped.tiles import Backend
-from jaxshard.padding import pad_axis, round_up
-from jaxshard.parallel.layout import Layout, MeshAxes, partition, psum
+from jaxshard.core.padding import pad_axis, round_up
+from jaxshard.kernels.attention.backends import target_device
+from jaxshard.kernels.ragged_dot import backends, loop, reference
+from jaxshard.kernels.ragged_dot.front import grouped_product
+from jaxshard.kernels.ragged_dot.sorting import Sorting, tiles_for
+from jaxshard.kernels.ragged_dot.tiles import Backend
+from jaxshard.sharding.layout import Layout, MeshAxes, partition, psum
 
 _HEADROOM = 1.25  # times a device's even share of the choices, which one round takes
 _SMALLEST_ROUND = 512  # choices

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxshard.capturing import check_not_captured
-from jaxshard.description import Description
+from jaxshard.core.capturing import check_not_captured
+from jaxshard.core.param_spec import ParamSpec
+from jaxshard.core.rng import check_rate, coordinate_hashes, fold, keeps, seed_from
+from jaxshard.core.trees import jit_arrays, map_variables, named_variables
 from jaxshard.layers.remat import recomputed
-from jaxshard.parallel.layout import Layout, MeshLike
-from jaxshard.rng import check_rate, coordinate_hashes, fold, keeps, seed_from
-from jaxshard.trees import jit_arrays, map_variables, named_variables
+from jaxshard.sharding.layout import Layout, MeshLike
 
 T = TypeVar("T")
 
@@ -35,7 +35,7 @@ class Dropout(nnx.Module):
         if rate:
             key = rngs.dropout() if "dropout" in rngs else rngs.params()
             first = _first_state(key, Layout.of(mesh))
-            state = DropoutState(first, description=Description(first.shape, (None,)))
+            state = DropoutState(first, spec=ParamSpec(first.shape, (None,)))
         self.state: Any = nnx.data(state)
 
     def set_view(self, deterministic: bool | None = None) -> None:

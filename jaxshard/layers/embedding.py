@@ -8,15 +8,15 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jaxshard.arrays import as_array
-from jaxshard.errors import check_count
+from jaxshard.core.arrays import as_array
+from jaxshard.core.errors import check_count
+from jaxshard.core.padding import round_up
+from jaxshard.core.trees import inspected, is_traced, jit_arrays
 from jaxshard.layers.bad_inputs import zero_where_bad
 from jaxshard.layers.base import Initializer, Layer, LayerOptions, Normal
 from jaxshard.layers.lora import active
 from jaxshard.layers.products import against_first_rows, against_table, traits
-from jaxshard.padding import round_up
-from jaxshard.parallel.layout import check_not_explicit
-from jaxshard.trees import inspected, is_traced, jit_arrays
+from jaxshard.sharding.layout import check_not_explicit
 
 IGNORED = -100  # the label that counts for nothing
 

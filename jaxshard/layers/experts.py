@@ -7,20 +7,20 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxshard.annotations import Hidden
-from jaxshard.description import describe, described
-from jaxshard.errors import check_count
+from jaxshard.core.annotations import Hidden
+from jaxshard.core.errors import check_count
+from jaxshard.core.padding import round_up
+from jaxshard.core.param_spec import spec_of, update_spec
 from jaxshard.layers.base import Initializer, Layer, LayerOptions, Normal
 from jaxshard.layers.contract import Sums
 from jaxshard.layers.dispatch import Dispatch, Factors
 from jaxshard.layers.linear import Fused, Linear, Projection
 from jaxshard.layers.lora import active
 from jaxshard.layers.mlp import MLP, Activation, get_activation
-from jaxshard.layers.products import standing_in
+from jaxshard.layers.products import straight_through
 from jaxshard.layers.remat import recomputed
 from jaxshard.layers.routing import Routing, balance_sums
-from jaxshard.padding import round_up
-from jaxshard.parallel.layout import partition
+from jaxshard.sharding.layout import partition
 
 # In files a kernel is `[experts, outputs, inputs]`, with these one after the other in its outputs.
 EXPERT_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
@@ -30,7 +30,7 @@ class Router(Linear):
     """Scores the experts for each token."""
 
     is_module_in_torch = False
-    quantisable = False
+    quantizable = False
 
 
 class ExpertProjection(Projection):
@@ -54,13 +54,13 @@ class ExpertProjection(Projection):
         self.kernel = self.parameter(
             fused, shape, ("experts", *axes), options["rngs"], padded=padded
         )
-        describe(self.kernel, parts=parts, groups=fused.groups)
+        update_spec(self.kernel, parts=parts, groups=fused.groups)
 
     def factors(self, x: jax.Array) -> tuple[jax.Array, Factors]:
         """The weights for use, which are not made before `x` is there."""
         x, kernel = self.read_kernel(x)
         if self.narrow is not None:
-            kernel = standing_in(kernel, self.read(self.narrow))
+            kernel = straight_through(kernel, self.read(self.narrow))
         if not (adapter := active(self.adapter)):
             return x, (kernel,)
         return x, (kernel, self.read(adapter.down), adapter.scale * self.read(adapter.up))
@@ -132,7 +132,9 @@ class MixtureOfExperts(Layer):
         if self.normalize:
             weights /= weights.sum(-1, keepdims=True)
         # Else gathered tokens and weights, and the sorted rows, would wait for the backward pass.
-        run = recomputed(type(self)._through_experts, surely=True, keeping="mlp_hidden", of=self)
+        run = recomputed(
+            type(self)._through_experts, prevent_cse=True, keeping="mlp_hidden", of=self
+        )
         y = run(self, x, chosen, weights)
         if self.shared is not None:
             y += jax.nn.sigmoid(self.shared_gate(x)) * self.shared(x)
@@ -152,7 +154,7 @@ class MixtureOfExperts(Layer):
         return checkpoint_name(checkpoint_name(best(probabilities), "routing"), "mlp_hidden")
 
     def _through_experts(self, x: jax.Array, chosen: jax.Array, weights: jax.Array) -> jax.Array:
-        layout, about = self.layout, described(self.experts_in.kernel)
+        layout, about = self.layout, spec_of(self.experts_in.kernel)
         x, first = self.experts_in.factors(x)
         x, second = self.experts_out.factors(x)
         homes, stages = layout.axes("experts"), layout.axes("layers")

@@ -5,7 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from jaxshard.padding import pad_axis
+from jaxshard.core.padding import pad_axis
 
 
 @dataclasses.dataclass(frozen=True)

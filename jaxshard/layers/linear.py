@@ -10,11 +10,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jaxshard.description import Description, describe, described, is_trained
+from jaxshard.core.param_spec import ParamSpec, is_trained, spec_of, update_spec
 from jaxshard.layers.base import Initializer, Layer, LayerOptions, Normal
 from jaxshard.layers.lora import active
-from jaxshard.layers.products import not_before, project, project_cast, standing_in
-from jaxshard.layers.quantised import dequantise, unquantised
+from jaxshard.layers.products import not_before, project, project_cast, straight_through
+from jaxshard.layers.quantized import dequantize, unquantized
 from jaxshard.layers.remat import recomputed
 
 # Rearranges one axis of a weight for use; attention pads its heads with it.
@@ -44,7 +44,7 @@ class Projection(Layer):
     """The base of layers whose `kernel` may be quantised, cast once a step, and adapted."""
 
     is_module_in_torch: ClassVar[bool] = True  # else PEFT adapts it as a bare parameter
-    quantisable: ClassVar[bool] = True
+    quantizable: ClassVar[bool] = True
     kernel: nnx.Param
     adapter: Any
     narrow: nnx.Param | None = None  # the kernel in the compute type, inside some steps
@@ -54,9 +54,9 @@ class Projection(Layer):
         """The kernel or, if that is quantised, a new parameter with its values."""
         if self.scales is None:
             return self.kernel
-        return unquantised(self.kernel, self.scales, self.layout)
+        return unquantized(self.kernel, self.scales, self.layout)
 
-    def unquantise(self) -> None:
+    def unquantize(self) -> None:
         """Holds the kernel in `param_dtype` from now on."""
         if self.scales is not None:
             self.kernel = self.plain_kernel()
@@ -66,9 +66,9 @@ class Projection(Layer):
         """The product's two sides. A quantised kernel travels as codes, and is expanded last."""
         if self.scales is None:
             return rows, self.read(self.kernel)
-        about, held = described(self.kernel), (self.kernel, self.scales)
+        about, held = spec_of(self.kernel), (self.kernel, self.scales)
         rows, arrays = not_before(rows, [self.read(each, each.dtype) for each in held])
-        kernel = dequantise(*arrays, about.packing).astype(self.dtype)
+        kernel = dequantize(*arrays, about.packing).astype(self.dtype)
         if not about.over_stages:
             axes = (None if axis == "embed" else axis for axis in about.axes or ())
             kernel = self.layout.constrain(kernel, *axes)
@@ -110,7 +110,7 @@ class Linear(Projection):
         )
         for parameter in (self.kernel, self.bias):
             if parameter is not None:
-                describe(parameter, parts=parts, groups=init.groups)
+                update_spec(parameter, parts=parts, groups=init.groups)
 
     def __call__(self, x: jax.Array, arrange: Arrange | None = None) -> jax.Array:
         if arrange is None and x.shape[-1] != self.in_features:
@@ -122,12 +122,12 @@ class Linear(Projection):
         hashes = adapter and adapter.draw(x, arrange if self.in_axis else None)
         # Else a gathered or dequantised weight would be kept until the backward pass.
         project = functools.partial(type(self)._project, arrange=arrange)
-        surely = bool(self.layout.axes("embed")) or self.scales is not None
-        return recomputed(project, surely=surely, of=self)(self, x, hashes)
+        prevent_cse = bool(self.layout.axes("embed")) or self.scales is not None
+        return recomputed(project, prevent_cse=prevent_cse, of=self)(self, x, hashes)
 
     def _project(self, x: jax.Array, hashes: Any, arrange: Arrange | None) -> jax.Array:
         x, layout = x.astype(self.dtype), self.layout
-        fused = (None,) * (described(self.kernel).parts is not None)
+        fused = (None,) * (spec_of(self.kernel).parts is not None)
         # With the length first, its gather and scatter need no transposed copy of the activations.
         turned = x.ndim == 3 and layout.exchanges_sequence
 
@@ -140,14 +140,16 @@ class Linear(Projection):
         if self.in_axis or self.out_axis:
             rows = placed(rows, "length", self.in_axis)
         rows, kernel = self.read_kernel(rows)
-        kernel = self._laid_out(kernel, described(self.kernel), arrange)
+        kernel = self._laid_out(kernel, spec_of(self.kernel), arrange)
         if self.narrow is None:
             y = project(rows, kernel, layout)
         elif is_trained((), self.kernel) and not layout.axes("embed"):  # else it travels narrow
             wide = self._arranged(self.kernel, arrange, self.kernel.dtype)
             y = project_cast(rows, wide, self._arranged(self.narrow, arrange), layout)
         else:
-            y = project(rows, standing_in(kernel, self._arranged(self.narrow, arrange)), layout)
+            y = project(
+                rows, straight_through(kernel, self._arranged(self.narrow, arrange)), layout
+            )
         y = placed(y, "sequence" if self.out_axis is None else "length", *fused, self.out_axis)
         x, y = (rows.swapaxes(0, 1), y.swapaxes(0, 1)) if turned else (rows, y)
         if active(self.adapter):
@@ -179,9 +181,9 @@ class Linear(Projection):
 
     def _arranged(self, parameter: Any, arrange: Arrange | None, dtype: Any = None) -> jax.Array:
         """A weight for use, with `arrange` applied to the axis that the tensor axis splits."""
-        return self._laid_out(self.read(parameter, dtype), described(parameter), arrange)
+        return self._laid_out(self.read(parameter, dtype), spec_of(parameter), arrange)
 
-    def _laid_out(self, value: jax.Array, about: Description, arrange: Arrange | None) -> jax.Array:
+    def _laid_out(self, value: jax.Array, about: ParamSpec, arrange: Arrange | None) -> jax.Array:
         axes = [None if axis == "embed" else axis for axis in about.axes or ()]
         if about.parts is not None:
             value, axes = about.by_part(value), [*axes[:-1], None, axes[-1]]
@@ -253,7 +255,7 @@ def add_narrow_kernels(module: nnx.Module) -> None:
             continue
         if part.narrow is None and part.kernel.dtype != part.dtype:
             value = jax.lax.stop_gradient(part.kernel.get_value()).astype(part.dtype)
-            narrow = nnx.Param(value, description=described(part.kernel))
+            narrow = nnx.Param(value, spec=spec_of(part.kernel))
             part.narrow = nnx.data(part.layout.pin_variables(narrow))
 
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxshard.description import Description, describe
+from jaxshard.core.param_spec import ParamSpec, update_spec
 from jaxshard.layers.base import Layer, LayerOptions, Normal
 from jaxshard.layers.dropout import Dropout
 
@@ -27,7 +27,7 @@ class Adapter(Layer):
 
     def __init__(
         self,
-        kernel: Description,
+        kernel: ParamSpec,
         rank: int,
         scale: float,
         dropout: float,
@@ -94,7 +94,7 @@ class TokenRows(Layer):
     """Rows that stand in for those of some tokens in a frozen table."""
 
     def __init__(
-        self, table: Description, ids: tuple[int, ...], **options: Unpack[LayerOptions]
+        self, table: ParamSpec, ids: tuple[int, ...], **options: Unpack[LayerOptions]
     ) -> None:
         super().__init__(**options)
         self.ids, self.enabled = ids, True
@@ -116,6 +116,6 @@ def active(part: Any) -> Any:
     return part if part is not None and part.enabled else None
 
 
-def _trainable(weight: nnx.Param, module: Description, leaf: str, **more: Any) -> nnx.LoRAParam:
-    describe(weight, name=f"{module.name}.{leaf}", wrapped_in=module.wrapped_in, **more)
+def _trainable(weight: nnx.Param, module: ParamSpec, leaf: str, **more: Any) -> nnx.LoRAParam:
+    update_spec(weight, name=f"{module.name}.{leaf}", wrapped_in=module.wrapped_in, **more)
     return nnx.LoRAParam(weight[...], **weight.get_metadata())

@@ -93,8 +93,8 @@ class MLP(Layer):
         if stateless and not self.dropout.active and traits(self.layout).slow_to_allocate:
             # Activating again costs less than keeping the result for the backward pass.
             narrowed = recomputed(
-                lambda down, *inputs: down(activate(*inputs)), surely=True, of=self.down
+                lambda down, *inputs: down(activate(*inputs)), prevent_cse=True, of=self.down
             )
             return narrowed(self.down, *inputs)
-        surely = not self.layout.axes("layers")  # a pipeline's loop is a barrier already
-        return self.down(self.dropout(recomputed(activate, surely)(*inputs)))
+        prevent_cse = not self.layout.axes("layers")  # a pipeline's loop is a barrier already
+        return self.down(self.dropout(recomputed(activate, prevent_cse)(*inputs)))

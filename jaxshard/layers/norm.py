@@ -19,8 +19,8 @@ class _Norm(Layer):
             return norm._normalise(wide).astype(norm.dtype)
 
         # A barrier would hold up a sequence's exchanges, and a pipeline's loop is one already.
-        surely = not (self.layout.exchanges_sequence or self.layout.axes("layers"))
-        return recomputed(run, surely, of=self)(self, x)
+        prevent_cse = not (self.layout.exchanges_sequence or self.layout.axes("layers"))
+        return recomputed(run, prevent_cse, of=self)(self, x)
 
     def _normalise(self, x: jax.Array) -> jax.Array:
         return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.epsilon)

@@ -8,8 +8,8 @@ from typing import Any, Self, dataclass_transform
 import jax
 import jax.numpy as jnp
 
+from jaxshard.core.trees import is_traced
 from jaxshard.layers.routing import balance, balance_loss_sum
-from jaxshard.trees import is_traced
 
 _TOTALS = ("loss_sum", "loss_count")
 

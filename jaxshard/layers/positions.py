@@ -5,11 +5,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxshard.arrays import as_array
-from jaxshard.attention.front import as_keep_mask
-from jaxshard.attention.masks import HIDDEN
+from jaxshard.core.arrays import as_array
+from jaxshard.core.trees import is_traced
+from jaxshard.kernels.attention.front import as_keep_mask
+from jaxshard.kernels.attention.masks import HIDDEN
 from jaxshard.layers.bad_inputs import zero_where_bad
-from jaxshard.trees import is_traced
 
 
 def checked_mask(mask: Any, name: str) -> Any:

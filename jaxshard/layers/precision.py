@@ -8,10 +8,10 @@ from flax import nnx
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import DTypeLike
 
-from jaxshard.attention.backends import target_device
-from jaxshard.kernels.card import Card
-from jaxshard.parallel.layout import Layout
-from jaxshard.trees import is_traced
+from jaxshard.core.trees import is_traced
+from jaxshard.kernels.attention.backends import target_device
+from jaxshard.kernels.gpu_info import GpuInfo
+from jaxshard.sharding.layout import Layout
 
 MIXED = "mixed"  # as a `dtype`: float32 weights, and bfloat16 products where they are faster
 
@@ -56,7 +56,7 @@ def compute_type(dtype: DTypeLike, layout: Layout) -> jnp.dtype:
     if str(dtype) != MIXED:
         return float_type(dtype)
     device = target_device(layout)
-    card = Card.of(device)
+    card = GpuInfo.of(device)
     emulated = card.capability < (8, 0) if card else device.platform == "cpu"
     return jnp.dtype("float32" if emulated else "bfloat16")
 

@@ -10,10 +10,10 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import DTypeLike
 
-from jaxshard.attention.backends import target_device
-from jaxshard.padding import pad_axis
-from jaxshard.parallel.layout import Layout
-from jaxshard.platforms import Traits, traits_of
+from jaxshard.core.padding import pad_axis
+from jaxshard.core.platforms import Traits, traits_of
+from jaxshard.kernels.attention.backends import target_device
+from jaxshard.sharding.layout import Layout
 
 _FEW_ROWS, _SHORT_PROMPT, _STRIP = 16, 128, 2048
 
@@ -47,7 +47,7 @@ def against_first_rows(
         return lax.dynamic_update_slice_in_dim(result, strip(start), start, -1)
 
     whole = against_table(x, table[:count], dtype, layout)  # only its derivative runs
-    return standing_in(whole, lax.fori_loop(1, strips, write, pad_axis(strip(0), -1, count)))
+    return straight_through(whole, lax.fori_loop(1, strips, write, pad_axis(strip(0), -1, count)))
 
 
 def project(x: jax.Array, kernel: jax.Array, layout: Layout) -> jax.Array:
@@ -61,12 +61,12 @@ def project(x: jax.Array, kernel: jax.Array, layout: Layout) -> jax.Array:
 
 
 @jax.custom_jvp
-def standing_in(weight: jax.Array, copy: jax.Array) -> jax.Array:
+def straight_through(weight: jax.Array, copy: jax.Array) -> jax.Array:
     """Reads `copy`, and gives its gradient to `weight`, which need then never be computed."""
     return copy
 
 
-standing_in.defjvps(lambda tangent, *_: tangent, None)
+straight_through.defjvps(lambda tangent, *_: tangent, None)
 
 
 def not_before(x: jax.Array, frozen: Any) -> tuple[jax.Array, Any]:
@@ -75,7 +75,7 @@ def not_before(x: jax.Array, frozen: Any) -> tuple[jax.Array, Any]:
     Else the compiler may expand every quantised weight at the start, or lift that out of a loop.
     """
     copy, frozen = lax.optimization_barrier(lax.stop_gradient((x, frozen)))
-    return standing_in(x, copy), frozen
+    return straight_through(x, copy), frozen
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))

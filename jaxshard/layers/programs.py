@@ -10,8 +10,8 @@ from typing import Any
 
 import jax
 
-from jaxshard.capturing import is_captured
-from jaxshard.trees import F, arrays_and_rest
+from jaxshard.core.capturing import is_captured
+from jaxshard.core.trees import F, arrays_and_rest
 
 KEPT = 32  # programs, the most recently used
 

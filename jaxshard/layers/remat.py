@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxshard.attention.backends import target_device
-from jaxshard.capturing import is_captured
-from jaxshard.parallel.layout import Layout
+from jaxshard.core.capturing import is_captured
+from jaxshard.kernels.attention.backends import target_device
+from jaxshard.sharding.layout import Layout
 
 Policy = Callable[..., bool]
 Remat = bool | str | Policy | None
@@ -54,18 +54,21 @@ def policy_of(remat: Remat) -> Policy | None:
 
 
 def recomputed(
-    function: Callable[..., Any], surely: bool = False, keeping: str | None = None, of: Any = None
+    function: Callable[..., Any],
+    prevent_cse: bool = False,
+    keeping: str | None = None,
+    of: Any = None,
 ) -> Callable[..., Any]:
     """Keeps only a function's arguments for the backward pass, and results named `keeping`.
 
-    The compiler may keep a result all the same, unless `surely` puts a barrier in its way.
+    The compiler may keep a result all the same, unless `prevent_cse` puts a barrier in its way.
     `of` is the module that the function takes, if any: a capture must see its calls.
     """
     if is_captured(of):
         return function
     policy = None if keeping is None else _keeping((keeping,))
-    again = jax.checkpoint(function, prevent_cse=surely, policy=policy)
-    if surely and policy is None and of is not None and _loses_barriers(of.layout):
+    again = jax.checkpoint(function, prevent_cse=prevent_cse, policy=policy)
+    if prevent_cse and policy is None and of is not None and _loses_barriers(of.layout):
         return functools.partial(_behind_a_branch, again)
     return again
 

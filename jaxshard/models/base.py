@@ -11,9 +11,11 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jaxshard.annotations import Config, Hidden
-from jaxshard.capturing import is_captured
-from jaxshard.images import pair
+from jaxshard.core.annotations import Config, Hidden
+from jaxshard.core.capturing import is_captured
+from jaxshard.core.images.pixels import pair
+from jaxshard.core.text import ShownBriefly
+from jaxshard.core.trees import is_traced, jit_arrays
 from jaxshard.layers import dropout
 from jaxshard.layers.bad_inputs import InputWatch
 from jaxshard.layers.base import Layer, LayerOptions
@@ -21,14 +23,12 @@ from jaxshard.layers.contract import own_state
 from jaxshard.layers.outputs import with_sums
 from jaxshard.layers.precision import refuse_to_differentiate_16_bits
 from jaxshard.layers.remat import Remat
-from jaxshard.layers.stack import LayerStack
 from jaxshard.models.generation_config import GenerationSettings, settings_among, settings_of
 from jaxshard.models.naming import WEIGHTS, WeightTable
 from jaxshard.models.outputs import NOT_GATHERED, ByLayer
 from jaxshard.models.provenance import Provenance
 from jaxshard.models.samples import Sampler
-from jaxshard.text import ShownBriefly
-from jaxshard.trees import is_traced, jit_arrays
+from jaxshard.stack.layer_stack import LayerStack
 
 
 class ModelOptions(LayerOptions):

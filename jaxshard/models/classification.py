@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxshard.annotations import Config
-from jaxshard.arrays import as_array
+from jaxshard.core.annotations import Config
+from jaxshard.core.arrays import as_array
 from jaxshard.layers.embedding import IGNORED, checked_ids
 from jaxshard.layers.outputs import loss_fields
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from jaxshard.annotations import Config
+from jaxshard.core.annotations import Config
 from jaxshard.layers.mlp import ACTIVATIONS
 
 

@@ -5,17 +5,17 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from jaxshard.annotations import Hidden
+from jaxshard.core.annotations import Hidden
 from jaxshard.layers.cache import KVCache
 from jaxshard.layers.contract import Sums
-from jaxshard.layers.decoding import empty_cache, run_cached
 from jaxshard.layers.embedding import VocabParallelEmbedding, checked_ids
 from jaxshard.layers.outputs import with_sums
 from jaxshard.layers.routing import Routing
-from jaxshard.layers.stack import LayerStack
 from jaxshard.models.base import SingleStack, switch
 from jaxshard.models.outputs import NOT_GATHERED, BaseModelOutput, ByLayer
 from jaxshard.models.text_inputs import TextInputs, text_inputs
+from jaxshard.stack.decoding import empty_cache, run_cached
+from jaxshard.stack.layer_stack import LayerStack
 
 
 class DecoderModel(SingleStack):

@@ -5,7 +5,8 @@ from typing import Any, ClassVar, Unpack
 import jax.numpy as jnp
 import numpy as np
 
-from jaxshard.annotations import Config, Hidden
+from jaxshard.core.annotations import Config, Hidden
+from jaxshard.core.trees import is_traced
 from jaxshard.layers.base import LayerOptions, Normal
 from jaxshard.layers.contract import Sums
 from jaxshard.layers.dropout import Dropout
@@ -21,7 +22,6 @@ from jaxshard.models.next_token import at_labels
 from jaxshard.models.outputs import CausalLMOutput, ClassifierOutput
 from jaxshard.models.samples import Sampler
 from jaxshard.models.text_inputs import TextInputs, per_token
-from jaxshard.trees import is_traced
 
 
 class DecoderWithHead(DecoderModel):

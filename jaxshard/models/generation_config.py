@@ -6,7 +6,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any, Self
 
-from jaxshard.annotations import Config
+from jaxshard.core.annotations import Config
 
 # A model's config has these too, but means its ordinary calls by them.
 _OF_CALLS = ("use_cache", "output_attentions", "output_hidden_states", "transformers_version")

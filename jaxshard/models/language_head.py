@@ -7,15 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxshard.annotations import Hidden
-from jaxshard.description import describe, described
+from jaxshard.core.annotations import Hidden
+from jaxshard.core.param_spec import spec_of, update_spec
+from jaxshard.core.trees import named_variables
 from jaxshard.layers.base import Initializer, LayerOptions
 from jaxshard.layers.embedding import VocabParallelEmbedding
-from jaxshard.layers.loss import token_loss
-from jaxshard.layers.predictions import check_not_donated
+from jaxshard.losses.cross_entropy import token_loss
+from jaxshard.losses.predictions import check_not_donated
 from jaxshard.models.base import PretrainedModel
 from jaxshard.models.samples import Sampler
-from jaxshard.trees import named_variables
 
 
 class LanguageHead(PretrainedModel):
@@ -41,7 +41,7 @@ class LanguageHead(PretrainedModel):
 
     @property
     def embedding_name(self) -> str:
-        return str(described(self.get_input_embeddings().embedding).name)
+        return str(spec_of(self.get_input_embeddings().embedding).name)
 
     @property
     def head_name(self) -> str:
@@ -56,8 +56,8 @@ class LanguageHead(PretrainedModel):
         table = self.get_input_embeddings()
         self.lm_head = jax.tree.map(jnp.copy, table)  # a step cannot donate one buffer twice
         for _, variable in named_variables(self.lm_head):
-            if described(variable).name == self.embedding_name:
-                describe(variable, name=f"{self.head_name}.weight")
+            if spec_of(variable).name == self.embedding_name:
+                update_spec(variable, name=f"{self.head_name}.weight")
         self.tied = False
         self.reconfigure(tie_word_embeddings=False)
 

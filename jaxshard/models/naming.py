@@ -11,8 +11,8 @@ from typing import Any
 
 from flax import nnx
 
-from jaxshard.description import describe, described, name_of, without_numbers
-from jaxshard.trees import named_variables
+from jaxshard.core.param_spec import name_of, spec_of, update_spec, without_numbers
+from jaxshard.core.trees import named_variables
 
 WeightTable = Mapping[str, str]
 
@@ -52,16 +52,16 @@ def label_weights(model: nnx.Module, table: WeightTable) -> None:
             (variable, name, parts[-1] == "kernel" and not isinstance(entry, InputsFirst))
         )
     for variable, name, transposed in labels:
-        describe(variable, name=name, wrapped_in=0, transposed=transposed)
+        update_spec(variable, name=name, wrapped_in=0, transposed=transposed)
     recatalogue(model)
 
 
 def recatalogue(model: nnx.Module) -> None:
     """Tells every labelled weight the names that the model has now."""
-    labelled = [(path, v) for path, v in named_variables(model) if described(v).name is not None]
+    labelled = [(path, v) for path, v in named_variables(model) if spec_of(v).name is not None]
     all_names = frozenset(name_of(*each) for each in labelled)
     for _, variable in labelled:
-        describe(variable, all_names=all_names)
+        update_spec(variable, all_names=all_names)
 
 
 def nested(table: WeightTable, name_prefix: str, path_prefix: str) -> dict[str, Any]:

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxshard.layers.outputs import Output
-from jaxshard.layers.predictions import ScoredOutput
 from jaxshard.layers.routing import Routed
+from jaxshard.losses.predictions import ScoredOutput
 
 Layers = tuple[jax.Array, ...] | None
 

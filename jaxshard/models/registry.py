@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from jaxshard.annotations import Config
+from jaxshard.core.annotations import Config
 from jaxshard.models.base import PretrainedModel
-from jaxshard.parallel.layout import add_axes
+from jaxshard.sharding.layout import add_axes
 
 ModelClass = type[PretrainedModel]
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxshard.images import pair
+from jaxshard.core.images.pixels import pair
 
 
 class Sampler:

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxshard.annotations import Config, EmbedsLike, IdsLike, MaskLike
-from jaxshard.arrays import as_array
+from jaxshard.core.annotations import Config, EmbedsLike, IdsLike, MaskLike
+from jaxshard.core.arrays import as_array
+from jaxshard.core.trees import jit_arrays
 from jaxshard.layers.embedding import checked_ids
 from jaxshard.layers.positions import document_starts, positions_from, split_mask
 from jaxshard.models.next_token import targets_from
-from jaxshard.trees import jit_arrays
 
 
 class TextInputs(NamedTuple):

@@ -6,13 +6,13 @@ from typing import Any
 import jax
 
 from jaxshard.models.decoder import DecoderModel
-from jaxshard.parallel.mesh import make_mesh
 from jaxshard.planning import roofline
 from jaxshard.planning.collectives import collectives
 from jaxshard.planning.hardware import GPUS, absent_devices, lowered_for
 from jaxshard.planning.program import Program
 from jaxshard.planning.step import TrainStep, compile_quickly
 from jaxshard.planning.workload import Choice, Workload
+from jaxshard.sharding.mesh import make_mesh
 
 
 def stored(workload: Workload, choice: Choice) -> dict[str, Any]:

@@ -7,17 +7,17 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jaxshard.description import described
+from jaxshard.core.param_spec import spec_of
+from jaxshard.core.trees import named_variables
+from jaxshard.io.parameters import stored_parameters
 from jaxshard.layers.attention import Attention
 from jaxshard.layers.experts import MixtureOfExperts
-from jaxshard.layers.quantised import Quantised, Scales
-from jaxshard.layers.stack import LayerStack
+from jaxshard.layers.quantized import Quantized, Scales
 from jaxshard.models.samples import sample_batch
-from jaxshard.overview import summary
 from jaxshard.planning.step import TrainStep
 from jaxshard.planning.workload import Choice, Workload
+from jaxshard.stack.layer_stack import LayerStack
 from jaxshard.training.runners import why_rows_stay_together
-from jaxshard.trees import named_variables
 
 
 class Stack(NamedTuple):
@@ -43,8 +43,8 @@ class Outline(NamedTuple):
     stacks: tuple[Stack, ...]
     has_loss: bool
     has_length: bool  # false if the config fixes every input's size
-    quantised: int = 0  # of the parameters
-    quantised_bytes: int = 0
+    quantized: int = 0  # of the parameters
+    quantized_bytes: int = 0
     can_gather_once: bool = True
 
 
@@ -56,23 +56,23 @@ def outline(workload: Workload) -> Outline:
     for path, module in nnx.iter_modules(model):
         if isinstance(module, LayerStack):
             stacks.append(_stack(module, model.tokens_in(str(path[0]), workload.length)))
-    parameters = summary(model).parameters
+    parameters = sum(math.prod(each.stored_shape) for each in stored_parameters(model))
     trained = min(parameters, _count(model, step.wrt))
     short, long = (jax.tree.map(np.shape, sample_batch(model, 1, length)) for length in (1, 2))
-    packed = sum(a.size * a.dtype.itemsize for a in jax.tree.leaves(nnx.state(model, Quantised)))
-    quantised = _count(model, Quantised), packed
+    packed = sum(a.size * a.dtype.itemsize for a in jax.tree.leaves(nnx.state(model, Quantized)))
+    quantized = _count(model, Quantized), packed
     apart = not why_rows_stay_together(model)
     return Outline(
-        parameters, trained, tuple(stacks), step.has_loss, short != long, *quantised, apart
+        parameters, trained, tuple(stacks), step.has_loss, short != long, *quantized, apart
     )
 
 
 def _stack(stack: LayerStack, tokens: int) -> Stack:
     attention = next(m for _, m in nnx.iter_modules(stack) if isinstance(m, Attention))
     width = next(
-        described(variable).unpacked().shape[axes.index("embed")]
+        spec_of(variable).unpacked().shape[axes.index("embed")]
         for _, variable in named_variables(stack)
-        if "embed" in (axes := described(variable).axes or ()) and not isinstance(variable, Scales)
+        if "embed" in (axes := spec_of(variable).axes or ()) and not isinstance(variable, Scales)
     )
     heads = attention.head_plan.heads, attention.head_plan.kv_heads
     dense = Stack(len(stack), _count(stack, nnx.Param), width, *heads, tokens)
@@ -88,4 +88,4 @@ def _stack(stack: LayerStack, tokens: int) -> Stack:
 def _count(module: Any, kind: Any) -> int:
     """Codes count as the weights that they stand for."""
     held = (v for _, v in named_variables(nnx.state(module, kind)) if not isinstance(v, Scales))
-    return sum(math.prod((described(v).packing or v).shape) for v in held)
+    return sum(math.prod((spec_of(v).packing or v).shape) for v in held)

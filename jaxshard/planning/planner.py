@@ -7,18 +7,18 @@ from typing import Any
 
 from jax.typing import DTypeLike
 
-from jaxshard.errors import check_count, printable_errors
-from jaxshard.formats.json_files import read_json
+from jaxshard.core.errors import check_count, printable_errors
+from jaxshard.core.paths import local_path
+from jaxshard.core.worker import Worker, WorkerError
+from jaxshard.io.configs import build_config
+from jaxshard.io.formats.json_files import read_json
+from jaxshard.io.source import ADAPTER_CONFIG, Source
 from jaxshard.layers.precision import float_type
 from jaxshard.models.registry import check_supported, model_class
-from jaxshard.paths import local_path
 from jaxshard.planning import hardware, measure, search
 from jaxshard.planning.outline import outline
 from jaxshard.planning.results import Candidate, Plan
 from jaxshard.planning.workload import Choice, Workload, mesh_sizes
-from jaxshard.weights.configs import build_config
-from jaxshard.weights.source import ADAPTER_CONFIG, Source
-from jaxshard.worker import Worker, WorkerError
 
 DEFAULT_RANK = 16
 

@@ -4,7 +4,7 @@ import html
 import textwrap
 from typing import NamedTuple
 
-from jaxshard.text import printable
+from jaxshard.core.text import printable
 
 Table = list[tuple[str, ...]]  # the first row is the heading
 

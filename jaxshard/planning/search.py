@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from jaxshard.padding import round_up
-from jaxshard.parallel.mesh import OUTERMOST_FIRST
+from jaxshard.core.padding import round_up
 from jaxshard.planning.hardware import GPUS, HOST, USABLE_SHARE
 from jaxshard.planning.outline import Outline, Stack
 from jaxshard.planning.workload import AXES, Choice, Workload
+from jaxshard.sharding.mesh import OUTERMOST_FIRST
 
 _NEVER_HIDDEN = 0.25  # of the exchanges that can overlap computation
 _SHORTEST_SHARD = 1024  # tokens; a ring cannot pay for itself on fewer
@@ -120,7 +120,7 @@ def _memory(workload: Workload, model: Outline, on: Choice) -> float:
         / _held_share(model.stacks, model.parameters, on)
     )
     per_weight = jnp.dtype(workload.param_dtype).itemsize
-    plain, packed = model.parameters - model.quantised, model.quantised_bytes
+    plain, packed = model.parameters - model.quantized, model.quantized_bytes
     total = (per_weight * plain + packed + 12 * model.trained) / shards  # gradients and Adam
     if on.microbatches > 1 or on.pipeline > 1:  # 16-bit copies, and the gradients' running totals
         total += (2 * plain + packed + 4 * model.trained) / shards * on.fsdp**on.gather_once

@@ -11,15 +11,15 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
+from jaxshard.io.configs import build_config
+from jaxshard.io.load import abstract_model
+from jaxshard.lora.adapters import add_lora
 from jaxshard.models.base import PretrainedModel
 from jaxshard.models.samples import sample_batch
 from jaxshard.planning.workload import Choice, Workload
 from jaxshard.training.flops import flops_per_step
 from jaxshard.training.gradients import value_and_grad
 from jaxshard.training.jit import jit
-from jaxshard.training.lora import add_lora
-from jaxshard.weights.configs import build_config
-from jaxshard.weights.load import abstract_model
 
 
 class TrainStep:

@@ -5,11 +5,11 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from jaxshard.errors import check_count
-from jaxshard.layers.quantised import check_method
-from jaxshard.parallel.mesh import read_sizes
-from jaxshard.parallel.schedule import Schedule
+from jaxshard.core.errors import check_count
+from jaxshard.layers.quantized import check_method
 from jaxshard.planning.hardware import GPUS, HOST
+from jaxshard.sharding.mesh import read_sizes
+from jaxshard.stack.pipeline.schedule import Schedule
 
 _MOST_DEVICES = 2**14
 AXES = ("data", "fsdp", "pipeline", "expert", "context", "tensor")  # as a mesh has them

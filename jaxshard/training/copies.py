@@ -5,7 +5,7 @@ from typing import TypeVar
 import jax
 from flax import nnx
 
-from jaxshard.trees import is_array, is_traced
+from jaxshard.core.trees import is_array, is_traced
 
 T = TypeVar("T")
 

@@ -10,9 +10,9 @@ from typing import Any
 import jax
 from flax import nnx
 
-from jaxshard.description import described, name_of
+from jaxshard.core.param_spec import name_of, spec_of
+from jaxshard.core.trees import dotted, is_variable, named_variables
 from jaxshard.models.naming import WEIGHTS
-from jaxshard.trees import dotted, is_variable, named_variables
 
 _ADDED_SINCE = ("adapter.down", "adapter.up", ".tokens.rows")  # LoRA's matrices
 
@@ -37,7 +37,7 @@ class _Selection:
     def __call__(self, path: tuple[Any, ...], variable: Any) -> bool:
         if not isinstance(variable, WEIGHTS):
             return False
-        if all_names := described(variable).all_names:
+        if all_names := spec_of(variable).all_names:
             _check_patterns(self.patterns, all_names)
         name = name_of(dotted(path), variable)
         return any(fnmatch.fnmatchcase(name, pattern) for pattern in self.patterns)
@@ -60,7 +60,7 @@ def decay_mask(model: nnx.Module) -> Callable[[Any], Any]:
     It is a function of the parameters, so it serves whatever part of the model is trained.
     """
     decays = {
-        path: len(described(variable).shape) > 1 and path.rpartition(".")[2] != "bias"
+        path: len(spec_of(variable).shape) > 1 and path.rpartition(".")[2] != "bias"
         for path, variable in named_variables(nnx.state(model, WEIGHTS))
     }
 

@@ -12,12 +12,12 @@ from flax.nnx.filterlib import Filter
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 from jax.interpreters import partial_eval
 
-from jaxshard.arrays import as_arrays
+from jaxshard.core.arrays import as_arrays
 from jaxshard.layers.attention import Attention
 from jaxshard.layers.experts import MixtureOfExperts
 from jaxshard.layers.heads import HeadPlan
 from jaxshard.layers.precision import is_16_bits
-from jaxshard.parallel.layout import Layout, MeshLike
+from jaxshard.sharding.layout import Layout, MeshLike
 from jaxshard.training.gradients import value_and_grad
 from jaxshard.training.loss_scale import float16_layers
 

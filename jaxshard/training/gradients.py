@@ -8,23 +8,23 @@ import jax.numpy as jnp
 from flax import nnx
 from flax.nnx.filterlib import Filter
 
-from jaxshard.arrays import as_arrays
-from jaxshard.capturing import check_not_captured
-from jaxshard.description import TRAINED, is_trained
+from jaxshard.core.arrays import as_arrays
+from jaxshard.core.capturing import check_not_captured
+from jaxshard.core.param_spec import TRAINED, is_trained
+from jaxshard.core.trees import Static, jit_arrays, named_variables
 from jaxshard.layers import dropout
 from jaxshard.layers.bad_inputs import InputWatch, nan_if
 from jaxshard.layers.outputs import mean_of
-from jaxshard.parallel.layout import Layout, MeshAxes
-from jaxshard.parallel.microbatches import Microbatches
+from jaxshard.sharding.layout import Layout, MeshAxes
+from jaxshard.stack.microbatches import Microbatches
 from jaxshard.training import loss_scale
-from jaxshard.training.in_turn import Feed, Summed, output_of
+from jaxshard.training.accumulation import Feed, Summed, output_of
 from jaxshard.training.metrics import combined
 from jaxshard.training.objective import Objective
 from jaxshard.training.replicas import Replicas
 from jaxshard.training.rows import check_rows
 from jaxshard.training.runners import Runner, choose_replica_axes, choose_runner, is_prepared
 from jaxshard.training.trainable import check_trainable, default_wrt
-from jaxshard.trees import Static, jit_arrays, named_variables
 
 
 class _Plan(NamedTuple):

@@ -13,8 +13,8 @@ import jax
 import jax.extend
 from flax import nnx
 
-from jaxshard.parallel import options
-from jaxshard.trees import is_array, is_variable
+from jaxshard.core.trees import is_array, is_variable
+from jaxshard.sharding import options
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxshard.core.trees import is_array
 from jaxshard.layers.bad_inputs import nan_if
-from jaxshard.training.in_turn import Summed
-from jaxshard.trees import is_array
+from jaxshard.training.accumulation import Summed
 
 _MEAN_SCALE = 2**12  # on a mean over tokens, at first: it leaves room for gradients up to 16
 _BACKOFF, _ATTEMPTS = 16, 5

@@ -13,12 +13,12 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxshard.description import is_trained
+from jaxshard.core.param_spec import is_trained
+from jaxshard.core.trees import hide_static, is_variable, show_static
 from jaxshard.layers import dropout
 from jaxshard.layers.outputs import Output
-from jaxshard.layers.predictions import ScoredOutput
-from jaxshard.parallel.layout import Layout, MeshAxes
-from jaxshard.trees import hide_static, is_variable, show_static
+from jaxshard.losses.predictions import ScoredOutput
+from jaxshard.sharding.layout import Layout, MeshAxes
 
 
 class Replicas:

@@ -4,9 +4,9 @@ from typing import Any
 
 import jax
 
-from jaxshard.errors import check_count
-from jaxshard.parallel.layout import Layout
-from jaxshard.trees import is_array, is_module
+from jaxshard.core.errors import check_count
+from jaxshard.core.trees import is_array, is_module
+from jaxshard.sharding.layout import Layout
 
 
 def check_rows(batch: dict[str, Any], microbatches: int, together: int, layout: Layout) -> int:

@@ -6,15 +6,15 @@ from typing import Any
 import jax
 from flax import nnx
 
-from jaxshard.attention.backends import target_device
+from jaxshard.core.platforms import memory_of
+from jaxshard.kernels.attention.backends import target_device
 from jaxshard.models.base import PretrainedModel, SingleStack, changing_state
-from jaxshard.parallel.layout import Layout, MeshAxes
-from jaxshard.parallel.schedule import Schedule
-from jaxshard.platforms import memory_of
-from jaxshard.training.in_turn import InTurn
-from jaxshard.training.one_f_one_b import OneFOneB
+from jaxshard.sharding.layout import Layout, MeshAxes
+from jaxshard.stack.pipeline.schedule import Schedule
+from jaxshard.training.accumulation import GradientAccumulation
+from jaxshard.training.one_f_one_b.runner import OneFOneB
 
-Runner = InTurn | OneFOneB
+Runner = GradientAccumulation | OneFOneB
 
 _STRANDS = 2  # four hide no more, and take twice as long to compile
 _OWN_CALL = "it has a __call__ of its own"
@@ -34,7 +34,7 @@ def choose_runner(
     pipeline = Schedule(name, layout.size("layers"), microbatches, layout.pipeline_chunks)
     if pipeline.stages == 1 and not _is_coupled(model):
         in_strands = layout.exchanges_sequence and not why_rows_stay_together(model)
-        return InTurn(microbatches, prepared, strands=_STRANDS if in_strands else 1)
+        return GradientAccumulation(microbatches, prepared, strands=_STRANDS if in_strands else 1)
     if pipeline.stages > 1 and name != "gpipe":
         if not (obstacle := _why_not_1f1b(model, inputs)):
             return OneFOneB(pipeline)
@@ -44,7 +44,7 @@ def choose_runner(
                 f"{obstacle}. Pass schedule='gpipe', which holds every microbatch's activations, "
                 "or leave schedule out."
             )
-    return InTurn(1, prepared, in_stacks=microbatches)
+    return GradientAccumulation(1, prepared, in_stacks=microbatches)
 
 
 def _is_coupled(model: nnx.Module) -> bool:

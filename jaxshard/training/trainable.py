@@ -4,11 +4,11 @@ import jax
 from flax import nnx
 from flax.nnx.filterlib import Filter
 
+from jaxshard.core.text import some
+from jaxshard.core.trees import named_variables
 from jaxshard.layers.precision import is_16_bits, unasked_16_bits
-from jaxshard.layers.quantised import Quantised
+from jaxshard.layers.quantized import Quantized
 from jaxshard.models.base import PretrainedModel
-from jaxshard.text import some
-from jaxshard.trees import named_variables
 
 
 def default_wrt(model: nnx.Module) -> Filter:
@@ -33,7 +33,7 @@ def check_trainable(model: nnx.Module, params: nnx.State, wrt: Filter) -> None:
     """Refuses `params`, the part of the model that `wrt` chose, if training would lose updates."""
     if not (arrays := jax.tree.leaves(params)):
         raise ValueError(f"wrt={wrt!r} matches no variable. js.state_dict(model) lists the names.")
-    if params.filter(Quantised):
+    if params.filter(Quantized):
         raise ValueError(
             "wrt includes quantised weights, which cannot train. Call js.add_lora and train with "
             "wrt=nnx.LoRAParam, or load the model without quantize."

@@ -13,8 +13,9 @@ import pytest
 from flax import nnx
 
 import jaxshard as js
-from jaxshard.checkpointing import shelves, state
-from jaxshard.formats import manifests, stores
+from jaxshard.checkpointing import state
+from jaxshard.checkpointing import storage as shelves
+from jaxshard.io.formats import manifests, stores
 from tests.support import mesh_of
 from tests.support.steps import Adapted, Tables, holds
 

@@ -16,8 +16,8 @@ from flax import nnx
 
 import jaxshard as js
 from jaxshard.checkpointing import state
-from jaxshard.errors import DamagedError
-from jaxshard.formats import arrays_format, stores
+from jaxshard.core.errors import DamagedError
+from jaxshard.io.formats import arrays_format, stores
 from tests.support import DROPOUT, ROOT, assert_close, tiny
 from tests.support.steps import Tables, flip_a_bit, holds, resumed_steps, saved_steps
 
@@ -236,5 +236,5 @@ def test_large_tensors_are_cut_so_that_no_chunk_has_two_writers(tmp_path, monkey
                 store, [arrays_format.Share("x", tensors["x"], [region])], process, 0
             )
         arrays_format.join(store, ["x"], 2)
-        found = arrays_format.read(store, arrays_format.described(tensors), 2, "here")
+        found = arrays_format.read(store, arrays_format.spec_of(tensors), 2, "here")
         assert_close(found["x"].read(), values, 0)

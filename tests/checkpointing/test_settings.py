@@ -9,8 +9,8 @@ from flax import nnx
 import jaxshard as js
 from jaxshard.checkpointing import settings
 from jaxshard.checkpointing.state import State
+from jaxshard.io.load import abstract_model
 from jaxshard.layers.rotary import Rotary
-from jaxshard.weights.load import abstract_model
 from tests.support import DROPOUT, FLAN, assert_close, config_for, shard_shapes, tiny
 from tests.support.steps import Tables, holds
 

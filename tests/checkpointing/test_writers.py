@@ -10,9 +10,10 @@ import signal
 import pytest
 
 import jaxshard as js
-from jaxshard.checkpointing import locks, shelves
+from jaxshard.checkpointing import locks
+from jaxshard.checkpointing import storage as shelves
 from jaxshard.checkpointing.state import State
-from jaxshard.formats import arrays_format, stores
+from jaxshard.io.formats import arrays_format, stores
 from tests.support import run_python
 from tests.support.steps import Tables, holds, resumed_steps, saved_steps
 

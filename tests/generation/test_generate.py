@@ -13,8 +13,8 @@ from benchmarks.ceiling import token_traffic
 from jaxshard.generation.processors import Processors
 from jaxshard.generation.prompts import row_bucket
 from jaxshard.generation.seeds import key_data
+from jaxshard.io.load import abstract_model
 from jaxshard.layers import programs
-from jaxshard.weights.load import abstract_model
 from tests.support import (
     DROPOUT,
     VOCAB,

@@ -9,10 +9,10 @@ import tokenizers
 import transformers
 
 import jaxshard as js
+from jaxshard.core.trees import jit_arrays
 from jaxshard.generation.options import Options
 from jaxshard.generation.sampling import Filters
 from jaxshard.generation.stop_strings import StopStrings
-from jaxshard.trees import jit_arrays
 from tests.support import assert_close, mesh_of, oracle
 
 pytestmark = pytest.mark.oracle

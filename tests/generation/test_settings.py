@@ -12,9 +12,9 @@ from transformers import GenerationConfig
 
 import jaxshard as js
 from jaxshard.generation.options import Options
-from jaxshard.weights.convert import export
-from jaxshard.weights.generation_settings import with_generation_settings
-from jaxshard.weights.load import abstract_model
+from jaxshard.io.convert import export
+from jaxshard.io.generation_settings import with_generation_settings
+from jaxshard.io.load import abstract_model
 from tests.support import compilations, config_for, oracle, tiny
 from tests.support.files import reconfigure
 

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxshard as js
-from jaxshard.grouped import backends, routes
-from jaxshard.grouped.sorting import Sorting, tiles_for
+from jaxshard.kernels.ragged_dot import backends, routes
+from jaxshard.kernels.ragged_dot.sorting import Sorting, tiles_for
 from jaxshard.layers.base import Normal
 from tests.support import assert_close, mesh_of, text_batch, tiny
 

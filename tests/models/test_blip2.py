@@ -8,8 +8,8 @@ import transformers
 from skimage import data
 
 import jaxshard as js
-from jaxshard.weights.load import abstract_model
-from jaxshard.weights.parameters import stored_parameters
+from jaxshard.io.load import abstract_model
+from jaxshard.io.parameters import stored_parameters
 from tests.support import FLAN, assert_close, loss_and_grads, mesh_of, oracle, shard_shapes
 from tests.support.blip2 import CAPTIONS, RETRIEVAL, full_size, prompts
 from tests.support.vision import QUERIES, pixels

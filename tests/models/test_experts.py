@@ -10,7 +10,7 @@ from flax import nnx
 from safetensors.numpy import load_file, save_file
 
 import jaxshard as js
-from jaxshard.weights.convert import convert, export
+from jaxshard.io.convert import convert, export
 from tests.support import adapters, assert_close, bytes_by_device, mesh_of, oracle, text_batch, tiny
 
 pytestmark = pytest.mark.oracle
@@ -194,7 +194,7 @@ def test_an_adapter_for_each_expert_as_peft_wrote_it_under_transformers_4(tmp_pa
     assert_close(load_file(tmp_path / "merged/model.safetensors"), expected, 1e-6)
 
 
-def test_quantised_experts_train_adapters_as_their_plain_values_do():
+def test_quantized_experts_train_adapters_as_their_plain_values_do():
     folder, batch = checkpoint(QWEN2)[1], text_batch(2, 6)
     model = js.from_pretrained(folder, quantize="nf4", mesh=mesh_of("expert=2,tensor=2"))
     plain, values = js.from_pretrained(folder), js.state_dict(model)

@@ -8,8 +8,8 @@ import pytest
 from flax import nnx
 
 import jaxshard as js
+from jaxshard.io.load import abstract_model
 from jaxshard.models.samples import sample_batch
-from jaxshard.weights.load import abstract_model
 from tests.support import VOCAB, assert_close, config_for, loss_and_grads, text_batch, tiny
 
 shared = functools.cache(tiny)

@@ -10,8 +10,8 @@ from flax import nnx
 from safetensors.numpy import load_file
 
 import jaxshard as js
+from jaxshard.io.convert import convert
 from jaxshard.planning import hardware
-from jaxshard.weights.convert import convert
 from tests.support import assert_close, config_for, loss_and_grads, shard_shapes, text_batch, tiny
 from tests.support.own_family import GatedConfig, GatedForCausalLM, GatedModel
 

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from skimage import data
 
-from jaxshard.images import resize_bytes
+from jaxshard.core.images.pixels import resize_bytes
+from jaxshard.io.load import abstract_model
 from jaxshard.models.sam import post_process_masks, prepare_inputs
 from jaxshard.models.sam.preprocessing import Stretching
-from jaxshard.weights.load import abstract_model
 from tests.support import ROOT, config_for
 from tests.support.vision import pixels
 

@@ -11,7 +11,7 @@ from flax import nnx
 from skimage import data
 
 import jaxshard as js
-from jaxshard.weights.load import abstract_model
+from jaxshard.io.load import abstract_model
 from tests.support import assert_close, config_for, loss_and_grads, mesh_of, oracle, shard_shapes
 from tests.support.vision import pixels
 

@@ -13,9 +13,9 @@ PAGES = {path.name: path.read_text() for path in (ROOT / "README.md", *ROOT.glob
 # Commands that cannot run from here, and what runs them.
 ELSEWHERE = {
     "pip install .": "make test-package",
-    "make demo": "tests/cli/test_finetune_example.py",
+    "make demo": "tests/tools/test_finetune_example.py",
     "make test": ".ci/run, which also runs test-gpu's tests on the CPU",
-    "srun python examples/finetune.py": "tests/parallel/test_several_hosts.py",
+    "srun python examples/finetune.py": "tests/sharding/test_several_hosts.py",
     "python -m benchmarks.gpu": "tests/benchmarks/test_gpu.py",
 }
 

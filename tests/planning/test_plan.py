@@ -11,13 +11,13 @@ from flax import nnx
 
 import jaxshard as js
 from jaxshard.cli import main
+from jaxshard.core.worker import Worker, WorkerError
 from jaxshard.planning import hardware, measure, search
 from jaxshard.planning.collectives import Collective, device_group
 from jaxshard.planning.outline import outline
 from jaxshard.planning.program import Program
 from jaxshard.planning.step import TrainStep
 from jaxshard.planning.workload import Choice, Workload
-from jaxshard.worker import Worker, WorkerError
 from tests.support import ROOT, bytes_by_device, config_for, h100
 
 SEVEN_B = ROOT / "examples/configs/qwen2.5-7b.json"

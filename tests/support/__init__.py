@@ -17,6 +17,12 @@ from tests.support.vision import blip2_config, vision_config
 
 ROOT = Path(__file__).parent.parent.parent
 VOCAB = 101
+# The meshes of `make test`. Tests that share one share its programs; any other makes a case `wide`.
+SHARDED = "data=2,fsdp=2,tensor=2"
+PIPELINED = "data=2,pipeline=2,tensor=2"
+CONTEXT = "fsdp=2,context=2"
+EXPERTS = "expert=2,tensor=2"
+UNEVEN = "tensor=3"
 _GPT2 = {"n_embd": 32, "n_head": 4, "n_layer": 2, "n_positions": 24}
 _NO_DROPOUT = {"attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0}
 _QWEN2 = {

@@ -4,9 +4,9 @@ import functools
 
 import jax
 
-from jaxshard.grouped import routes
-from jaxshard.grouped.tiles import Tiles
-from jaxshard.grouped.trial import products
+from jaxshard.kernels.ragged_dot import routes
+from jaxshard.kernels.ragged_dot.self_test import products
+from jaxshard.kernels.ragged_dot.tiles import Tiles
 from tests.support import h100
 
 

@@ -4,11 +4,11 @@ import jax
 from flax import nnx
 
 import jaxshard as js
+from jaxshard.io.load import abstract_model
 from jaxshard.planning.collectives import collectives as collectives_of
 from jaxshard.planning.hardware import GPUS, absent_devices, lowered_for
 from jaxshard.planning.program import Program
 from jaxshard.planning.step import compile_quickly
-from jaxshard.weights.load import abstract_model
 
 
 def _card(name, capability, cores, shared_memory=101_376):

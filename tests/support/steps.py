@@ -5,7 +5,7 @@ import numpy as np
 from flax import nnx
 
 import jaxshard as js
-from jaxshard.formats import stores
+from jaxshard.io.formats import stores
 
 
 class Tables(nnx.Module):

@@ -175,7 +175,7 @@ def test_on_a_gpu_mixed_is_bfloat16_and_the_step_gets_our_compiler_options():
 def test_a_second_process_finds_its_program_in_the_cache(tmp_path):
     code = """
 import jax
-from jaxshard.compilation_cache import enable_compilation_cache
+from jaxshard.core.compilation_cache import enable_compilation_cache
 jax.monitoring.register_event_listener(lambda event, **_: print(event))
 print(enable_compilation_cache())
 jax.jit(lambda x: x * 2)(1.0)

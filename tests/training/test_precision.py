@@ -7,7 +7,7 @@ import pytest
 from flax import nnx
 
 import jaxshard as js
-from jaxshard.weights.load import abstract_model
+from jaxshard.io.load import abstract_model
 from tests.support import assert_close, config_for, text_batch, tiny
 
 BATCH = text_batch(2, 4)

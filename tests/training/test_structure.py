@@ -12,7 +12,7 @@ from jax.interpreters import partial_eval
 
 import jaxshard as js
 from jaxshard.layers import linear
-from jaxshard.training.branches import OLDEST_JAX
+from jaxshard.training.one_f_one_b.branches import OLDEST_JAX
 from tests.support import assert_close, config_for, h100, loss_and_grads, text_batch, tiny
 
 BATCH = text_batch(4, 6)

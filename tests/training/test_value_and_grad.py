@@ -8,8 +8,8 @@ import pytest
 from flax import nnx
 
 import jaxshard as js
+from jaxshard.io.load import abstract_model
 from jaxshard.training.trainable import default_wrt
-from jaxshard.weights.load import abstract_model
 from tests.support import (
     DROPOUT,
     assert_close,

@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxshard.annotations import Config, PixelsLike
+from jaxshard.core.annotations import Config, PixelsLike
 from jaxshard.layers import ColumnParallelLinear, VocabParallelEmbedding
 from jaxshard.layers.base import Normal
 from jaxshard.layers.outputs import Output
 from jaxshard.layers.positions import positions_from
-from jaxshard.layers.predictions import ScoredOutput
 from jaxshard.layers.programs import jit_recent
+from jaxshard.losses.predictions import ScoredOutput
 from jaxshard.models import opt, qwen2, t5
 from jaxshard.models.base import ModelOptions
 from jaxshard.models.blip2 import table

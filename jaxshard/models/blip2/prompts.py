@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxshard.annotations import Config
+from jaxshard.core.annotations import Config
+from jaxshard.core.trees import is_traced
 from jaxshard.layers.embedding import IGNORED, checked_ids
 from jaxshard.layers.positions import checked_mask
 from jaxshard.models.base import switch
 from jaxshard.models.text_inputs import per_token
-from jaxshard.trees import is_traced
 
 _TOO_MANY_ALIKE = 8  # no text starts with one token this many times
 _NO_TOKEN = -1  # under jit, where nothing can raise, a bad prompt counts as bad ids

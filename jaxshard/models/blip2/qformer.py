@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxshard.annotations import Config, EmbedsLike, Hidden, MaskLike
-from jaxshard.arrays import as_array
-from jaxshard.errors import check_count
+from jaxshard.core.annotations import Config, EmbedsLike, Hidden, MaskLike
+from jaxshard.core.arrays import as_array
+from jaxshard.core.errors import check_count
+from jaxshard.core.trees import is_traced
 from jaxshard.layers import MLP, Attention, Dropout, LayerNorm, LayerStack, TransformerBlock
 from jaxshard.layers.base import LayerOptions, Normal
 from jaxshard.layers.positions import split_mask
@@ -21,7 +22,6 @@ from jaxshard.models.naming import label_weights
 from jaxshard.models.outputs import ByLayer, PooledOutput
 from jaxshard.models.samples import Sampler
 from jaxshard.models.text_inputs import per_token
-from jaxshard.trees import is_traced
 
 
 class QFormerInputs(NamedTuple):

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxshard.annotations import Config, PixelsLike
+from jaxshard.core.annotations import Config, PixelsLike
 from jaxshard.layers.base import Normal
 from jaxshard.models.base import ModelOptions, PretrainedModel
 from jaxshard.models.blip2.qformer import Blip2QFormerModel, QFormerInputs

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Unpack
 import jax
 import jax.numpy as jnp
 
-from jaxshard.annotations import Config
+from jaxshard.core.annotations import Config
 from jaxshard.layers import Embedding, Linear, VocabParallelEmbedding, dropout
 from jaxshard.layers.base import Normal
 from jaxshard.layers.embedding import checked_ids

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxshard.annotations import Config, Hidden, PixelsLike
-from jaxshard.arrays import as_array
-from jaxshard.images import channels_last, pair, resize_grid
+from jaxshard.core.annotations import Config, Hidden, PixelsLike
+from jaxshard.core.arrays import as_array
+from jaxshard.core.images.pixels import channels_last, pair, resize_grid
 from jaxshard.layers import MLP, Attention, Conv, LayerNorm, LayerStack, TransformerBlock
 from jaxshard.layers.base import LayerOptions, Normal
 from jaxshard.models.base import ModelOptions, SingleStack, switch

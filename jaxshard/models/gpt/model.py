@@ -4,7 +4,7 @@ from typing import Unpack
 
 from flax import nnx
 
-from jaxshard.annotations import Config, Hidden
+from jaxshard.core.annotations import Config, Hidden
 from jaxshard.layers import (
     Dropout,
     Embedding,

@@ -4,7 +4,7 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from jaxshard.annotations import Config
+from jaxshard.core.annotations import Config
 from jaxshard.layers import Embedding
 from jaxshard.layers.base import Normal
 from jaxshard.layers.embedding import checked_ids

@@ -6,7 +6,7 @@ from typing import Any, Unpack
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxshard.annotations import Config, Hidden
+from jaxshard.core.annotations import Config, Hidden
 from jaxshard.layers import (
     MLP,
     Attention,

@@ -6,7 +6,7 @@ from typing import Any, Unpack
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxshard.annotations import Config
+from jaxshard.core.annotations import Config
 from jaxshard.layers import LayerStack, Qwen2DecoderLayer, RMSNorm, VocabParallelEmbedding
 from jaxshard.layers.base import Normal
 from jaxshard.models.base import ModelOptions

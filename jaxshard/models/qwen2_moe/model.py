@@ -5,7 +5,7 @@ from typing import Any
 
 from flax import nnx
 
-from jaxshard.errors import check_count
+from jaxshard.core.errors import check_count
 from jaxshard.layers import MixtureOfExperts
 from jaxshard.layers.base import Normal
 from jaxshard.models.decoder_heads import CausalLM

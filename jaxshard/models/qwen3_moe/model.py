@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxshard.annotations import Config
+from jaxshard.core.annotations import Config
 from jaxshard.models.decoder_heads import CausalLM
 from jaxshard.models.qwen2_moe import Qwen2MoeModel
 from jaxshard.models.qwen2_moe.table import MIXTURES

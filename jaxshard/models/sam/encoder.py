@@ -7,8 +7,8 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jaxshard.annotations import Config, Hidden, PixelsLike
-from jaxshard.images import ImageInputs, channels_last, pair, resize_grid, resize_matrix
+from jaxshard.core.annotations import Config, Hidden, PixelsLike
+from jaxshard.core.images.pixels import ImageInputs, channels_last, pair, resize_grid, resize_matrix
 from jaxshard.layers import MLP, Conv, LayerNorm, LayerStack, TransformerBlock
 from jaxshard.layers.base import LayerOptions
 from jaxshard.models.base import ModelOptions, SingleStack

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxshard.annotations import Hidden
-from jaxshard.attention import FactoredBias
-from jaxshard.images import resize_matrix
+from jaxshard.core.annotations import Hidden
+from jaxshard.core.images.pixels import resize_matrix
+from jaxshard.kernels.attention import FactoredBias
 from jaxshard.layers import Attention, dropout
 from jaxshard.layers.products import traits
 from jaxshard.models.sam.windows import cut_windows, join_windows

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxshard.arrays import as_array
+from jaxshard.core.arrays import as_array
 from jaxshard.models.sam.mask_prompts import SURE, as_probabilities
 from jaxshard.models.sam.masks import downscale
 from jaxshard.models.sam.preprocessing import Preprocessing

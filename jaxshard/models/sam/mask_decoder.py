@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxshard.annotations import Config
+from jaxshard.core.annotations import Config
 from jaxshard.layers import MLP, Attention, ConvTranspose, Embedding, Layer, LayerNorm, Linear
 from jaxshard.layers.base import LayerOptions
 from jaxshard.layers.mlp import ACTIVATIONS

@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxshard.core.trees import inspected, jit_arrays
 from jaxshard.models.sam.prompts import PADDING, Prompts
-from jaxshard.trees import inspected, jit_arrays
 
 Array = jax.Array | np.ndarray
 SURE = 10.0  # the logit inside a binary mask, as in SAM 2's tracking; outside it is the negative

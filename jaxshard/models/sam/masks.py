@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxshard.images import pair, resize_matrix, smooth_resize_matrix
+from jaxshard.core.images.pixels import pair, resize_matrix, smooth_resize_matrix
 
 
 def post_process_masks(

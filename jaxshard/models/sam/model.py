@@ -6,9 +6,9 @@ from typing import Any, Unpack
 import jax
 import numpy as np
 
-from jaxshard.annotations import Config, Hidden, PixelsLike
-from jaxshard.arrays import as_array
-from jaxshard.images import pair
+from jaxshard.core.annotations import Config, Hidden, PixelsLike
+from jaxshard.core.arrays import as_array
+from jaxshard.core.images.pixels import pair
 from jaxshard.layers import LayerStack
 from jaxshard.layers.outputs import Output
 from jaxshard.models.base import ModelOptions, SingleStack

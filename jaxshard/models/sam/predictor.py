@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxshard.core.trees import eval_view
 from jaxshard.models.sam.inputs import fitted_mask, preprocessing_of, scaled
 from jaxshard.models.sam.masks import bounding_box, stability, suppress_overlaps, upscale
 from jaxshard.models.sam.prompts import PADDING, pad_prompts
 from jaxshard.models.sam.segmenter import Segmenter
-from jaxshard.trees import eval_view
 
 _POINT_BUCKET = 16  # points are padded to a multiple of this, so that a click compiles nothing
 

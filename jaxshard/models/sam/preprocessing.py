@@ -9,9 +9,9 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 from PIL import Image
 
-from jaxshard.fields import check_types
-from jaxshard.images import resize_bytes
-from jaxshard.pictures import as_picture
+from jaxshard.core.fields import check_types
+from jaxshard.core.images.files import as_picture
+from jaxshard.core.images.pixels import resize_bytes
 
 _Size = int | list[int] | dict[str, int | None]
 _Channels = float | int | list[float | int]

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxshard.annotations import Config
+from jaxshard.core.annotations import Config
+from jaxshard.core.padding import pad_axis
 from jaxshard.layers import Conv, Embedding, Layer, LayerNorm
 from jaxshard.layers.base import LayerOptions, Normal
 from jaxshard.layers.mlp import get_activation
 from jaxshard.models.naming import Buffer
 from jaxshard.models.sam.prompts import CORNERS, LABELS, NO_POINT, PADDING, Prompts
-from jaxshard.padding import pad_axis
 
 
 class PromptEncoder(Layer):

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxshard.arrays import as_array
+from jaxshard.core.arrays import as_array
+from jaxshard.core.trees import inspected, is_traced
 from jaxshard.layers.bad_inputs import zero_where_bad
-from jaxshard.trees import inspected, is_traced
 
 FOREGROUND, BACKGROUND, NO_POINT, PADDING = 1, 0, -1, -10
 LABELS = (FOREGROUND, BACKGROUND, NO_POINT, PADDING)

@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxshard.annotations import PixelsLike
-from jaxshard.arrays import as_array
+from jaxshard.core.annotations import PixelsLike
+from jaxshard.core.arrays import as_array
+from jaxshard.core.trees import inspected, is_traced
 from jaxshard.layers import dropout
 from jaxshard.layers.bad_inputs import zero_where_bad
 from jaxshard.layers.outputs import loss_fields
@@ -19,7 +20,6 @@ from jaxshard.models.sam.preprocessing import Preprocessing
 from jaxshard.models.sam.prompt_encoder import PromptEncoder
 from jaxshard.models.sam.prompts import Prompts, checked_prompts
 from jaxshard.models.samples import Sampler
-from jaxshard.trees import inspected, is_traced
 
 _PROMPTS = ("input_points", "input_labels", "input_boxes", "input_masks")
 _SIZES = ("original_sizes", "reshaped_input_sizes")  # in a processor's output, for post-processing

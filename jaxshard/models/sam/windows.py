@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxshard.parallel.layout import Layout
+from jaxshard.sharding.layout import Layout
 
 
 def cut_windows(image: jax.Array, window: tuple[int, ...], layout: Layout) -> jax.Array:

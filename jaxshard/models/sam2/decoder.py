@@ -5,7 +5,7 @@ from typing import Any, Unpack
 import jax
 import jax.numpy as jnp
 
-from jaxshard.annotations import Config
+from jaxshard.core.annotations import Config
 from jaxshard.layers import Conv, Embedding
 from jaxshard.layers.base import LayerOptions
 from jaxshard.models.sam.mask_decoder import NORM_EPSILON, MaskDecoder, Perceptron, TwoWayBlock

@@ -10,11 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxshard.annotations import Config, PixelsLike
-from jaxshard.images import ImageInputs, checked_pixels, pair, resize_matrix
+from jaxshard.core.annotations import Config, PixelsLike
+from jaxshard.core.images.pixels import ImageInputs, checked_pixels, pair, resize_matrix
 from jaxshard.layers import Conv
 from jaxshard.layers.outputs import Output, with_sums
-from jaxshard.layers.sections import SectionedStack
 from jaxshard.models.base import ModelOptions, PretrainedModel
 from jaxshard.models.naming import label_weights
 from jaxshard.models.outputs import Layers
@@ -22,6 +21,7 @@ from jaxshard.models.sam2.hiera import HieraBlock
 from jaxshard.models.sam2.stages import BlockShape, reductions, require, stage_shapes
 from jaxshard.models.sam2.table import VIDEO, VISION
 from jaxshard.models.samples import Sampler
+from jaxshard.stack.sections import SectionedStack
 
 _SINE_BASE, _SINE_EPSILON = 10_000, 1e-6
 

@@ -6,8 +6,8 @@ import jax
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxshard.annotations import Hidden
-from jaxshard.capturing import is_captured
+from jaxshard.core.annotations import Hidden
+from jaxshard.core.capturing import is_captured
 from jaxshard.layers import (
     MLP,
     Attention,

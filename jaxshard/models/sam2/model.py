@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxshard.annotations import Config, PixelsLike
-from jaxshard.arrays import as_array
-from jaxshard.images import checked_pixels, pair, smooth_resize_matrix
+from jaxshard.core.annotations import Config, PixelsLike
+from jaxshard.core.arrays import as_array
+from jaxshard.core.images.pixels import checked_pixels, pair, smooth_resize_matrix
+from jaxshard.core.trees import jit_arrays
 from jaxshard.layers import dropout
 from jaxshard.layers.outputs import Output, with_sums
 from jaxshard.models.base import ModelOptions, Wanted
@@ -22,7 +23,6 @@ from jaxshard.models.sam2.decoder import Sam2MaskDecoder, Sam2PromptEncoder
 from jaxshard.models.sam2.encoder import Sam2VisionModel, Sam2VisionOutput
 from jaxshard.models.sam2.stages import require
 from jaxshard.models.sam2.table import VIDEO, WHOLE
-from jaxshard.trees import jit_arrays
 
 _LEVELS = (4, 2, 1)  # how much finer than the prompts' grid
 

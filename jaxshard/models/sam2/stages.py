@@ -3,8 +3,8 @@
 import math
 from typing import Any, NamedTuple
 
-from jaxshard.annotations import Config
-from jaxshard.images import pair
+from jaxshard.core.annotations import Config
+from jaxshard.core.images.pixels import pair
 from jaxshard.models.config_checks import refuse_is_causal
 
 _BY_STAGE = ("embed_dim_per_stage", "num_attention_heads_per_stage", "window_size_per_stage")

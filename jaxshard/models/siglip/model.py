@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxshard.annotations import Config
+from jaxshard.core.annotations import Config
+from jaxshard.core.trees import is_traced
 from jaxshard.layers.base import Constant
 from jaxshard.layers.outputs import Output, loss_fields
 from jaxshard.models.base import ModelOptions, PretrainedModel
@@ -18,7 +19,6 @@ from jaxshard.models.samples import Sampler
 from jaxshard.models.siglip.table import BOTH, BUFFERS
 from jaxshard.models.siglip.text import SiglipTextModel
 from jaxshard.models.siglip.vision import SiglipVisionModel
-from jaxshard.trees import is_traced
 
 
 class SiglipOutput(Output):

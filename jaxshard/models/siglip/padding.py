@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import jax
 import numpy as np
 
-from jaxshard.annotations import Config
+from jaxshard.core.annotations import Config
 
 _GEMMA_VOCABULARY = 256_000
 _DEFAULT_PAD = 1  # transformers' value for a config that names none

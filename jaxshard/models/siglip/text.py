@@ -5,7 +5,7 @@ from typing import Any, Unpack
 import numpy as np
 from flax import nnx
 
-from jaxshard.annotations import Config, Hidden
+from jaxshard.core.annotations import Config, Hidden
 from jaxshard.layers import Embedding, LayerNorm, LayerStack, Linear, VocabParallelEmbedding
 from jaxshard.layers.base import Normal
 from jaxshard.models.base import ModelOptions, Origin, SingleStack

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxshard.annotations import Hidden
-from jaxshard.arrays import as_array
-from jaxshard.images import check_normalised, pair, resize_grid
+from jaxshard.core.annotations import Hidden
+from jaxshard.core.arrays import as_array
+from jaxshard.core.images.pixels import check_normalised, pair, resize_grid
 from jaxshard.layers import MLP, Attention, Conv, Layer, LayerNorm, LayerStack, TransformerBlock
 from jaxshard.layers.base import LayerOptions, Normal
 from jaxshard.layers.mlp import Activation

@@ -5,8 +5,8 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from jaxshard.annotations import Config, Hidden, PixelsLike
-from jaxshard.images import ImageInputs, channels_last, resize_grid
+from jaxshard.core.annotations import Config, Hidden, PixelsLike
+from jaxshard.core.images.pixels import ImageInputs, channels_last, resize_grid
 from jaxshard.layers import LayerStack, Linear
 from jaxshard.layers.base import Normal
 from jaxshard.models.base import ModelOptions, SingleStack, switch

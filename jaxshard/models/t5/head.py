@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxshard.annotations import Config
+from jaxshard.core.annotations import Config
 
 _FLAG = "tie_word_embeddings"
 

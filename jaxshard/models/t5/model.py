@@ -5,12 +5,11 @@ from typing import Any, Unpack
 import jax
 import jax.numpy as jnp
 
-from jaxshard.annotations import Config, EmbedsLike, Hidden, IdsLike, MaskLike
+from jaxshard.core.annotations import Config, EmbedsLike, Hidden, IdsLike, MaskLike
 from jaxshard.layers import KVCache, LayerStack, VocabParallelEmbedding
 from jaxshard.layers.base import Normal
 from jaxshard.layers.contract import Sums
-from jaxshard.layers.decoding import empty_cache, run_cached
-from jaxshard.layers.predictions import ScoredOutput
+from jaxshard.losses.predictions import ScoredOutput
 from jaxshard.models.base import ModelOptions, Wanted
 from jaxshard.models.config_checks import refuse_is_causal
 from jaxshard.models.language_head import LanguageHead
@@ -26,6 +25,7 @@ from jaxshard.models.t5.inputs import (
 )
 from jaxshard.models.t5.tower import T5Tower
 from jaxshard.models.text_inputs import TextInputs
+from jaxshard.stack.decoding import empty_cache, run_cached
 
 
 class Seq2SeqOutput(ScoredOutput):

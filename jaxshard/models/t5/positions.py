@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxshard.annotations import Config
+from jaxshard.core.annotations import Config
 from jaxshard.layers.base import Layer, LayerOptions, Normal
 
 

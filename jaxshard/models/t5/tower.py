@@ -4,7 +4,7 @@ from typing import Any, Unpack
 
 import jax
 
-from jaxshard.annotations import Config, Hidden, MaskLike
+from jaxshard.core.annotations import Config, Hidden, MaskLike
 from jaxshard.layers import (
     MLP,
     Attention,

@@ -1,0 +1,222 @@
+"""Where steps lie, in a folder or a bucket. A step appears and goes in one atomic operation."""
+
+import abc
+import itertools
+import os
+import re
+import secrets
+import shutil
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from jaxshard.checkpointing.locks import Lease, Lock, lock_folder
+from jaxshard.core.paths import as_url, local_path
+from jaxshard.io.formats import manifests, stores
+
+STATE, MANIFEST = "state/", f"about/{manifests.NAME}"
+_OF_A_STEP = {"state", "about", "_CHECKPOINT_METADATA", "commit_success.txt", ".DS_Store"}
+
+
+class CheckpointStorage(abc.ABC):
+    """Any process may look. The one that holds the lock may change things.
+
+    A base of frozen weights comes and goes as a step does, with a name in place of a number.
+    """
+
+    location: Any
+
+    @abc.abstractmethod
+    def contents(self) -> dict[str, set[str]]:
+        """The names in each folder that is finished, with `MANIFEST` if it is there."""
+
+    @abc.abstractmethod
+    def store(self, step: int | str, finished: bool = True) -> Any: ...
+
+    @abc.abstractmethod
+    def lock(self, wait: bool) -> Lock:
+        """Raises FileExistsError if another run is writing."""
+
+    @abc.abstractmethod
+    def begin(self, step: int | str) -> None: ...
+
+    @abc.abstractmethod
+    def finish(self, step: int | str) -> None: ...
+
+    @abc.abstractmethod
+    def withdraw(self, step: int | str) -> None:
+        """Makes a step unfinished again."""
+
+    @abc.abstractmethod
+    def discard_unfinished(self) -> None: ...
+
+    @abc.abstractmethod
+    def rename(self, step: int, name: str) -> None: ...
+
+    def survey(self) -> tuple[list[int], list[int], dict[int, list[str]]]:
+        """The steps; those that lost their manifest; and what else lies in numbered folders."""
+        found = {int(n): held for n, held in self.contents().items() if _is_number(n)}
+        others = {step: sorted(held - _OF_A_STEP - {MANIFEST}) for step, held in found.items()}
+        listed = sorted(step for step, held in found.items() if MANIFEST in held)
+        broken = sorted(
+            step for step in found if found[step] and step not in listed and not others[step]
+        )
+        return listed, broken, {step: names for step, names in others.items() if names}
+
+    def set_aside(self, step: int, why: str = "damaged") -> str:
+        names = (f"{step}.{why}" + f"-{number}" * bool(number) for number in itertools.count())
+        taken = self.contents()
+        name = next(name for name in names if name not in taken)
+        self.rename(step, name)
+        return name
+
+
+def shelf_at(location: str | os.PathLike) -> CheckpointStorage:
+    url = as_url(location)
+    if url is None:
+        return _Folder(local_path(location).absolute())
+    if not url.startswith(("gs://", "s3://")):
+        raise ValueError(f"Checkpoints cannot reach {url!r}. Give a local path, gs:// or s3://.")
+    return _Bucket(url.rstrip("/"))
+
+
+def new_base_name() -> str:
+    return f"base-{secrets.token_hex(8)}"
+
+
+def is_base(name: str) -> bool:
+    return re.fullmatch("base-[0-9a-f]{16}", name) is not None
+
+
+def _is_number(name: str) -> bool:
+    return name.isdecimal() and name == str(int(name))
+
+
+class _Folder(CheckpointStorage):
+    _UNFINISHED = ".jaxshard-unfinished-"
+
+    def __init__(self, location: Path) -> None:
+        self.location = location
+
+    def _path(self, step: int | str, finished: bool) -> Path:
+        return self.location / f"{'' if finished else self._UNFINISHED}{step}"
+
+    def contents(self) -> dict[str, set[str]]:
+        found = {}
+        for folder in _entries(self.location):
+            names = {path.name for path in _entries(folder)} if _is_number(folder.name) else set()
+            exists = Path.exists if names else os.path.exists  # others may be closed to us
+            names |= {MANIFEST} if exists(folder / MANIFEST) else set()
+            if folder.is_dir():  # asked last, as the writer may have withdrawn it meanwhile
+                found[folder.name] = names
+        return found
+
+    def store(self, step: int | str, finished: bool = True) -> Any:
+        return stores.open_store(self.location) / f"{self._path(step, finished).name}/"
+
+    def lock(self, wait: bool) -> Lock:
+        self.location.mkdir(parents=True, exist_ok=True)
+        return lock_folder(self.location, wait)
+
+    def begin(self, step: int | str) -> None:
+        self._path(step, False).mkdir()
+
+    def finish(self, step: int | str) -> None:
+        self._path(step, False).rename(self._path(step, True))
+        if sys.platform != "win32":  # so that no power cut keeps the pruning and loses this
+            folder = os.open(self.location, os.O_RDONLY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)
+
+    def withdraw(self, step: int | str) -> None:
+        self._path(step, True).rename(self._path(step, False))
+
+    def discard_unfinished(self) -> None:
+        for pattern in (
+            f"{self._UNFINISHED}*",
+            "[0-9]*.orbax-checkpoint-tmp*",
+        ):  # version 1 left those
+            for path in self.location.glob(pattern):
+                if path.is_symlink():
+                    path.unlink()
+                shutil.rmtree(path, ignore_errors=True)
+
+    def rename(self, step: int, name: str) -> None:
+        self._path(step, True).rename(self.location / name)
+
+
+def _entries(folder: Path) -> list[Path]:
+    try:
+        return list(folder.iterdir())
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+class _Bucket(CheckpointStorage):
+    """Nothing can be renamed here, so a marker hides a step while it is written or deleted."""
+
+    _MARKER = "unfinished"
+
+    def __init__(self, location: str) -> None:
+        self.location = location
+        try:
+            self._root = stores.open_store(location)
+        except ValueError:
+            raise ValueError(f"{location!r} names no valid bucket. Check its spelling.") from None
+
+    def _keys(self) -> dict[str, list[str]]:
+        try:
+            keys = self._root.list().result()
+        except ValueError as error:
+            raise OSError(
+                f"Cannot list {self.location} ({stores.cause_of(error)}). Check the bucket's name, "
+                "your credentials and the network."
+            ) from None
+        found: dict[str, list[str]] = {}
+        for key in keys:
+            folder, _, rest = key.decode().partition("/")
+            if rest:
+                found.setdefault(folder, []).append(rest)
+        return found
+
+    def contents(self) -> dict[str, set[str]]:
+        return {
+            folder: {key.partition("/")[0] for key in keys} | {MANIFEST}.intersection(keys)
+            for folder, keys in self._keys().items()
+            if self._MARKER not in keys
+        }
+
+    def store(self, step: int | str, finished: bool = True) -> Any:
+        return self._root / f"{step}/"
+
+    def lock(self, wait: bool) -> Lock:
+        return Lease(self._root, self.location, wait)
+
+    def begin(self, step: int | str) -> None:
+        self.store(step)[self._MARKER] = b"jaxshard"
+
+    withdraw = begin
+
+    def finish(self, step: int | str) -> None:
+        del self.store(step)[self._MARKER]
+
+    def discard_unfinished(self) -> None:
+        for folder, keys in self._keys().items():
+            if (_is_number(folder) or is_base(folder)) and self._MARKER in keys:
+                store = self.store(folder)
+                _await(store.write(key, None) for key in keys if key != self._MARKER)
+                del store[self._MARKER]
+
+    def rename(self, step: int, name: str) -> None:
+        for key in self._keys()[str(step)]:
+            self._root[f"{name}/{key}"] = self.store(step)[key]
+        self.withdraw(step)
+        self.discard_unfinished()
+
+
+def _await(futures: Iterable[Any]) -> None:
+    for future in list(futures):
+        future.result()

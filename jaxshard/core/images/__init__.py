@@ -1,0 +1,1 @@
+"""Images: opening files of any depth, checking pixels and resizing."""

@@ -1,0 +1,121 @@
+"""What a parameter knows about itself. Its gradient and its optimizer's state inherit it."""
+
+import dataclasses
+from typing import Any, NamedTuple, TypeVar
+
+from flax import nnx
+
+from jaxshard.core.text import ShownBriefly
+from jaxshard.core.trees import is_variable, named_variables
+
+A = TypeVar("A", bound=Any)  # an array of NumPy's or JAX's
+LogicalAxes = tuple[str | None, ...]
+TRAINED = "trained"  # in a step's copy of a model, marks the variables that it differentiates
+
+
+class Packing(NamedTuple):
+    """The weight that an array of quantised codes stands for."""
+
+    method: str
+    shape: tuple[int, ...]
+    dtype: str
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class ParamSpec(ShownBriefly):
+    """Its shape, its place on a mesh, and its place in a checkpoint."""
+
+    shape: tuple[int, ...]  # without padding
+    axes: LogicalAxes | None = None  # None for a variable that is not ours to place
+    over_stages: bool = False  # it is a stack's, and so also split over the pipeline axis
+    trimmed: bool = False  # it is padded for that split alone, and read without the padding
+    # With `{}` for each number in its path, so that a stack's layers are described alike.
+    name: str | None = None
+    wrapped_in: int = 0  # numbers that its path has gained since, from containers put round it
+    transposed: bool = False  # in files, its last two axes
+    # Its last axis holds `parts` projections side by side. Each of `groups` equal stretches of it
+    # has a share of every one, so that a tensor shard holds whole heads.
+    parts: int | None = None
+    groups: int = 1
+    resized: bool = False  # since it was loaded
+    from_adapter: bool = False  # a PEFT folder replaced the base model's values
+    all_names: frozenset[str] = frozenset()  # of the whole model, so that a filter can be checked
+    packing: Packing | None = None  # if it holds codes
+
+    def __repr__(self) -> str:
+        return f"{self.name or 'unnamed'}, shape {self.shape}, axes {self.axes}"
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        return self.swapped(self.shape)
+
+    def swapped(self, by_axis: tuple[A, ...]) -> tuple[A, ...]:
+        """From the order of its axes in memory to that in a file, or back."""
+        return (*by_axis[:-2], *by_axis[:-3:-1]) if self.transposed else by_axis
+
+    def swap(self, array: A) -> A:
+        """`swapped`, for an array."""
+        return array.transpose(self.swapped(tuple(range(array.ndim))))
+
+    def turned(self) -> "ParamSpec":
+        return dataclasses.replace(self, shape=self.shape[::-1], axes=self.axes and self.axes[::-1])
+
+    def unpacked(self) -> "ParamSpec":
+        """That of the weight itself, where this is of its codes."""
+        if self.packing is None:
+            return self
+        return dataclasses.replace(self, shape=self.packing.shape, trimmed=False, packing=None)
+
+    def by_part(self, array: A) -> A:
+        """`[..., parts, features]`, whose last two axes, joined, are as in a checkpoint."""
+        grouped = array.reshape(*array.shape[:-1], self.groups, self.parts, -1)
+        return grouped.swapaxes(-2, -3).reshape(*array.shape[:-1], self.parts, -1)
+
+    def as_stored(self, array: A) -> A:
+        """The array in memory as the tensor in a file."""
+        array = array[tuple(map(slice, self.shape))]
+        array = self.by_part(array).reshape(self.shape) if self.groups > 1 else array
+        return self.swap(array)
+
+
+def spec_of(variable: nnx.Variable) -> ParamSpec:
+    found = variable.get_metadata().get("spec")
+    return found or ParamSpec(getattr(variable.get_value(), "shape", ()))
+
+
+def update_spec(variable: nnx.Variable, **changes: Any) -> None:
+    variable.set_metadata(spec=dataclasses.replace(spec_of(variable), **changes))
+
+
+def is_trained(_: Any, variable: Any) -> bool:
+    return is_variable(variable) and variable.get_metadata().get(TRAINED, False)
+
+
+def _numbers(path: str) -> list[str]:
+    return [part for part in path.split(".") if part.isdecimal()]
+
+
+def name_of(path: str, variable: nnx.Variable) -> str:
+    """A variable's name in a checkpoint. One that no table names goes by its path."""
+    about, numbers = spec_of(variable), _numbers(path)
+    name, numbers = about.name, numbers[: len(numbers) - about.wrapped_in]
+    if name is None or name.count("{}") > len(numbers):  # or a layer, taken out of its stack
+        return path
+    return name.format(*numbers[len(numbers) - name.count("{}") :])
+
+
+def without_numbers(path: str) -> str:
+    return ".".join("{}" if part.isdecimal() else part for part in path.split("."))
+
+
+def inherit_names(new: Any, old: Any) -> None:
+    """Gives a module or a variable the names of the one whose place it takes."""
+    before = dict(named_variables([old]))
+    places = {id(variable): path for path, variable in before.items()}
+    for path, variable in named_variables([new]):
+        if path in before and (was := spec_of(before[path])).name is not None:
+            kept = ("name", "wrapped_in", "transposed", "all_names")
+            update_spec(variable, **{field: getattr(was, field) for field in kept})
+        elif (about := spec_of(variable)).name is not None:
+            gained = len(_numbers(path)) - len(_numbers(places.get(id(variable), "0")))
+            update_spec(variable, wrapped_in=about.wrapped_in + gained)

@@ -1,0 +1,1 @@
+"""Turning chats and documents into batches."""

@@ -1,0 +1,1 @@
+"""Tokenizing conversations, with labels on the assistant's turns."""

@@ -1,0 +1,176 @@
+"""Running a tokenizer's chat template, on messages in the form that this template reads."""
+
+import dataclasses
+import functools
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jinja2
+
+from jaxshard.core.text import printable
+from jaxshard.data.chats.rows import Chat, Json, Message, function_of, nested, with_function
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+# Text to look for in what a template writes. Digits survive escaping and changes of case.
+PROBE = "7319046582"
+# Arguments of `apply_chat_template` that would change what a turn is, or what comes back.
+NOT_OPTIONS = frozenset(
+    """add_generation_prompt continue_final_message tokenize padding truncation max_length
+    return_tensors return_dict return_assistant_tokens_mask tokenizer_kwargs
+    conversation messages""".split()  # noqa: SIM905
+)
+_QUESTION = Message(0, {"role": "user", "content": "?"}, False)
+_ANSWER = Message(1, {"role": "assistant", "content": ""}, True)
+_CALL_ID = "call00000"  # Mistral's templates demand nine characters
+_DATA = {"key": PROBE}
+_SCHEMA = {"description": "?", "parameters": {"type": "object", "properties": {}}}
+
+
+@dataclasses.dataclass(frozen=True)
+class Template:
+    """A chat template with its options."""
+
+    tokenizer: "PreTrainedTokenizerBase"
+    options: Json
+    special_tokens: re.Pattern[str]
+    end_token: str | None = None
+    takes_parts: bool = False  # reads content only as a list of parts
+
+    @classmethod
+    def of(
+        cls, tokenizer: "PreTrainedTokenizerBase", options: Json, end_token: str | None
+    ) -> "Template":
+        """The tokenizer's template. With no `end_token`, that is what follows a plain answer."""
+        added = (t.content for t in tokenizer.added_tokens_decoder.values() if t.special)
+        texts = sorted({*added, *tokenizer.all_special_tokens}, key=len, reverse=True)
+        special = re.compile("|".join(map(re.escape, texts)) or "(?!)")
+        template = cls(tokenizer, options, special, end_token)
+        chat = [_QUESTION, _ANSWER.with_fields(content=PROBE)]
+        # The tools may not be in the template's form yet.
+        tried = {} if template.try_render(chat) else {"tools": None}
+        if PROBE not in template.try_render(chat, False, **tried):
+            in_parts = dataclasses.replace(template, takes_parts=True)
+            template = in_parts if PROBE in in_parts.try_render(chat, False, **tried) else template
+        if end_token:
+            return template
+        try:
+            after = special.findall(template.render(chat, False, **tried).partition(PROBE)[2])
+        except ValueError as error:
+            raise ValueError(
+                "The chat template fails on a plain question and its answer, so its end token is "
+                f"not known. Mend the template, or pass end_token=. {error}"
+            ) from error.__cause__
+        end = tokenizer.eos_token if tokenizer.eos_token in after else next(iter(after), None)
+        return dataclasses.replace(template, end_token=end)
+
+    def render(self, messages: Sequence[Message], prompt: bool = False, **changed: Any) -> str:
+        """The messages as text, with the generation prompt after them if `prompt` is set."""
+        chat = [message.fields for message in messages]
+        if self.takes_parts:
+            chat = [
+                each | {"content": [{"type": "text", "text": each["content"]}]} for each in chat
+            ]
+        try:
+            return self.tokenizer.apply_chat_template(
+                chat, tokenize=False, add_generation_prompt=prompt, **self.options | changed
+            )
+        except (jinja2.TemplateError, TypeError) as error:
+            raise ValueError(
+                f"The chat template fails on the messages up to {messages[-1].number}: "
+                + printable(str(error))
+            ) from error
+
+    def try_render(self, messages: Sequence[Message], prompt: bool = False, **changed: Any) -> str:
+        """Like `render`, but empty if the template fails."""
+        try:
+            return self.render(messages, prompt, **changed)
+        except ValueError:
+            return ""
+
+    def mentions(self, word: str) -> bool:
+        """Whether the template's source has the word."""
+        name, tools = self.options.get("chat_template"), self.options.get("tools")
+        source = self.tokenizer.get_chat_template(name, tools)
+        return word in source and bool(re.search(rf"\b{re.escape(word)}\b", source))
+
+
+class Dialect:
+    """The forms of tools, calls and results that a template reads, tried when first needed."""
+
+    def __init__(self, template: Template) -> None:
+        self._template = template
+
+    def translate(self, chat: Chat) -> tuple[Template, list[Message]]:
+        """The template with the row's options, and the row's messages in the template's forms."""
+        options = self._template.options | chat.options
+        if tools := options.get("tools"):
+            options["tools"] = [self._tool(tool) for tool in tools]
+        template = dataclasses.replace(self._template, options=options)
+        for name, value in chat.options.items():
+            if name in NOT_OPTIONS or name == "chat_template":
+                raise ValueError(f"A row's chat_template_kwargs cannot set {name}. Remove it.")
+            if value and name != "tools" and not template.mentions(name):
+                raise ValueError(
+                    f"The chat template leaves out the row's {name!r}. Remove it from the row or "
+                    "its chat_template_kwargs, or pass another chat_template=."
+                )
+        return template, [self._message(message, template) for message in chat.messages]
+
+    def _message(self, message: Message, template: Template) -> Message:
+        if message.fields["role"] == "developer" and not template.mentions("developer"):
+            return message.with_fields(role="system")  # OpenAI's newer name for it
+        result = message.fields["content"]
+        if not isinstance(result, str) and not self._reads_results_as_data:
+            return message.with_fields(content=json.dumps(result, ensure_ascii=False))
+        if calls := message.fields.get("tool_calls"):
+            return message.with_fields(tool_calls=[self._call(call) for call in calls])
+        return message
+
+    def _tool(self, tool: object) -> object:
+        if isinstance(tool, Mapping) and "function" not in tool and not self._reads_flat_tools:
+            return nested(tool)
+        return tool
+
+    def _call(self, call: Json) -> Json:
+        if "function" not in call and not self._reads_flat_calls:
+            call = nested(call)
+        if self._reads_arguments_as_text:
+            arguments = json.dumps(function_of(call)["arguments"], ensure_ascii=False)
+            call = with_function(call, arguments=arguments)
+        return call
+
+    @functools.cached_property
+    def _reads_flat_tools(self) -> bool:
+        return PROBE in self._template.try_render([_QUESTION], tools=[{"name": PROBE, **_SCHEMA}])
+
+    @functools.cached_property
+    def _reads_flat_calls(self) -> bool:
+        return PROBE in self._written({"name": PROBE, "arguments": {}})
+
+    @functools.cached_property
+    def _reads_arguments_as_text(self) -> bool:
+        text = json.dumps(_DATA)
+        as_data, as_text = (
+            self._written(nested({"name": "f", "arguments": form})) for form in (_DATA, text)
+        )
+        return text in as_text and not _shows_data(as_data)
+
+    @functools.cached_property
+    def _reads_results_as_data(self) -> bool:
+        call = self._call(nested({"name": "f", "arguments": {}}))
+        result = {"role": "tool", "name": "f", "tool_call_id": _CALL_ID, "content": _DATA}
+        return _shows_data(self._written(call, Message(2, result, False)))
+
+    def _written(self, call: Json, *results: Message) -> str:
+        answer = _ANSWER.with_fields(tool_calls=[call | {"id": _CALL_ID}])
+        tools = [nested({"name": "f", **_SCHEMA})]
+        return self._template.try_render([_QUESTION, answer, *results], tools=tools)
+
+
+def _shows_data(text: str) -> bool:
+    """A template that expects JSON text fails on a dict, skips it, or writes it as Python would."""
+    return PROBE in text and str(_DATA) not in text

@@ -1,0 +1,1 @@
+"""Reading and writing PEFT's adapter folders."""

@@ -1,0 +1,61 @@
+"""What an adapter's folder says of its base model, beyond the name and revision in PEFT's config.
+
+It is a file of its own, because PEFT warns of any key that it does not know.
+"""
+
+import dataclasses
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from jaxshard.core.fields import check_types
+from jaxshard.core.text import some
+from jaxshard.io.formats.json_files import read_json
+from jaxshard.io.formats.tensors import Tensor
+
+NAME = "jaxshard_base.json"
+_SAMPLE = 1024  # values from the end of each tensor
+
+
+@dataclasses.dataclass(frozen=True)
+class BaseRecord:
+    """The options with which the base was loaded, and how to know a local one again."""
+
+    subfolder: str | None = None
+    overrides: dict[str, Any] = dataclasses.field(default_factory=dict)
+    ignore_tensors: list[str] = dataclasses.field(default_factory=list)
+    quantize: str | None = None
+    rounded_to: str | None = None
+    relative_path: str | None = None  # from the adapter's folder, for when both are moved
+    checksum: int | None = None  # a folder has no revision, and may be written over
+    source_tokenizer: str | None = None  # see `saved_files`
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        """An empty record for a folder that has none, such as PEFT's."""
+        content = read_json(folder / NAME) if (folder / NAME).exists() else {}
+        types = {field.name: field.type for field in dataclasses.fields(cls)}
+        if unknown := sorted(content.keys() - types.keys()):
+            raise ValueError(
+                f"{folder / NAME} sets {some(unknown)}, which this jaxshard does not know. Upgrade "
+                "jaxshard."
+            )
+        check_types(content, types, folder / NAME)
+        return cls(**content)
+
+
+def checksum(tensors: Mapping[str, Tensor]) -> int:
+    """Of a few values of every tensor, which any training or merging changes.
+
+    Names and types do not count, so a converted or widened copy has the same.
+    """
+
+    def of(tensor: Tensor) -> int:
+        rows = [slice(max(extent - 1, 0), extent) for extent in tensor.shape[:-1]]
+        columns = [slice(max(extent - _SAMPLE, 0), extent) for extent in tensor.shape[-1:]]
+        return zlib.crc32(np.asarray(tensor.read_region((*rows, *columns)), "<f4").tobytes())
+
+    return zlib.crc32(np.array(sorted(map(of, tensors.values())), "<u4").tobytes())

@@ -1,0 +1,34 @@
+"""Checkpoints that other libraries wrote, turned into transformers' names, shapes and config."""
+
+from jaxshard.core.text import some
+from jaxshard.io.foreign import megatron, sam, timm
+from jaxshard.io.foreign.base import Foreign, Translated
+from jaxshard.io.foreign.megatron import rank_files
+from jaxshard.io.formats.tensors import unwrapped
+
+LAYOUTS = {"sam": sam, "timm": timm, "megatron": megatron}
+
+__all__ = ["LAYOUTS", "Foreign", "rank_files", "translated"]
+
+
+def translated(found: Foreign, layout: str | None) -> Translated | None:
+    """None if no layout is named, and the tensors' names show none."""
+    if layout is not None and layout not in LAYOUTS:
+        raise ValueError(f"Unknown layout {layout!r}. Choose from {', '.join(LAYOUTS)}.")
+    found = found._replace(parts=[unwrapped(part) for part in found.parts])
+    names = found.parts[0].keys()
+    sam.refuse_sam2(names)
+    for name, reader in LAYOUTS.items():
+        if layout in (None, name) and any(key.endswith(reader.TELLTALE) for key in names):
+            try:
+                return reader.translate(found)
+            except KeyError as error:
+                raise ValueError(
+                    f"This checkpoint has the {name} layout, but lacks {error}. Save it whole."
+                ) from None
+    if layout is not None:
+        raise ValueError(
+            f"The {layout} layout has a tensor called *{LAYOUTS[layout].TELLTALE}, but this "
+            f"checkpoint has {some(names, 3)}. Leave out the layout, or name another."
+        )
+    return None

@@ -1,0 +1,104 @@
+"""Meta's original SAM files, such as sam_vit_b_01ec64.pth."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from jaxshard.core.fields import check_types
+from jaxshard.io.foreign.base import Foreign, Translated, count_numbered, renamed
+from jaxshard.io.formats.json_files import json_bytes
+from jaxshard.io.formats.tensors import Tensor
+from jaxshard.models.sam.encoder import processor_sizes
+
+TELLTALE = "pe_layer.positional_encoding_gaussian_matrix"
+_HEADS = r"(output_hypernetworks_mlps\.\d+|iou_prediction_head)"
+_RULES = {
+    rf"prompt_encoder\.{TELLTALE}": "shared_image_embedding.positional_embedding",
+    r"^image_encoder\.blocks": "vision_encoder.layers",
+    r"^image_encoder": "vision_encoder",
+    r"patch_embed\.proj": "patch_embed.projection",
+    r"\.norm(\d)": r".layer_norm\1",
+    r"\.norm_final_attn": ".layer_norm_final_attn",
+    r"point_embeddings": "point_embed",
+    r"neck\.0": "neck.conv1",
+    r"neck\.1": "neck.layer_norm1",
+    r"neck\.2": "neck.conv2",
+    r"neck\.3": "neck.layer_norm2",
+    r"mask_downscaling\.0": "mask_embed.conv1",
+    r"mask_downscaling\.1": "mask_embed.layer_norm1",
+    r"mask_downscaling\.3": "mask_embed.conv2",
+    r"mask_downscaling\.4": "mask_embed.layer_norm2",
+    r"mask_downscaling\.6": "mask_embed.conv3",
+    r"output_upscaling\.0": "upscale_conv1",
+    r"output_upscaling\.1": "upscale_layer_norm",
+    r"output_upscaling\.3": "upscale_conv2",
+    rf"{_HEADS}\.layers\.0": r"\1.proj_in",
+    rf"{_HEADS}\.layers\.2": r"\1.proj_out",
+    rf"{_HEADS}\.layers\.1": r"\1.layers.0",
+}
+_DEFAULT_SIZES = {"image_size": 1024, "patch_size": 16}
+_PROCESSOR = {
+    "image_processor_type": "SamImageProcessor",
+    "processor_class": "SamProcessor",
+}
+
+
+def refuse_sam2(names: Iterable[str]) -> None:
+    """Meta's SAM 2 files have the telltale tensor too, under another prefix."""
+    if any({"sam_prompt_encoder", "sam_mask_decoder"} & {*name.split(".")} for name in names):
+        raise ValueError(
+            "This is a SAM 2 checkpoint in Meta's layout, which jaxshard does not read. Use one in "
+            "transformers' layout, such as 'facebook/sam2.1-hiera-tiny', or convert yours with "
+            "transformers' convert_sam2_to_hf.py."
+        )
+
+
+def translate(found: Foreign) -> Translated:
+    tensors = {renamed(name, _RULES): tensor for name, tensor in found.parts[0].items()}
+    config = found.config_of("sam") or _config(tensors)
+    check_types(config, {"vision_config": dict | None}, "config.json")
+    vision = _DEFAULT_SIZES | (config.get("vision_config") or {})
+    check_types(vision, dict.fromkeys(_DEFAULT_SIZES, int | list[int]), "config.json")
+    processor = _PROCESSOR | processor_sizes(vision["image_size"], vision["patch_size"])
+    return Translated(config, tensors, {"preprocessor_config.json": json_bytes(processor)})
+
+
+def _config(tensors: dict[str, Tensor]) -> dict[str, Any]:
+    def shape(name: str) -> tuple[int, ...]:
+        return tensors[name].shape
+
+    width, _, patch, _ = shape("vision_encoder.patch_embed.projection.weight")
+    grid, channels = shape("vision_encoder.pos_embed")[1], shape("mask_decoder.iou_token.weight")[1]
+    depth = count_numbered(tensors, r"vision_encoder\.layers\.(\d+)")
+    tables = [shape(f"vision_encoder.layers.{layer}.attn.rel_pos_h") for layer in range(depth)]
+    spans = [(rows + 1) // 2 for rows, _ in tables]
+    image = {"image_size": grid * patch, "patch_size": patch}
+    return {
+        "model_type": "sam",
+        "architectures": ["SamModel"],
+        "vision_config": {
+            **image,
+            "hidden_size": width,
+            "num_hidden_layers": depth,
+            "num_attention_heads": width // tables[0][1],
+            "mlp_dim": shape("vision_encoder.layers.0.mlp.lin1.weight")[0],
+            "output_channels": channels,
+            "num_pos_feats": channels // 2,
+            "window_size": min(spans),
+            "global_attn_indexes": [layer for layer, span in enumerate(spans) if span == grid],
+        },
+        "prompt_encoder_config": {
+            **image,
+            "hidden_size": channels,
+            "mask_input_channels": shape("prompt_encoder.mask_embed.conv2.weight")[0],
+        },
+        "mask_decoder_config": {
+            "hidden_size": channels,
+            "num_hidden_layers": count_numbered(
+                tensors, r"mask_decoder\.transformer\.layers\.(\d+)"
+            ),
+            "mlp_dim": shape("mask_decoder.transformer.layers.0.mlp.lin1.weight")[0],
+            "iou_head_hidden_dim": shape("mask_decoder.iou_prediction_head.proj_in.weight")[0],
+            "num_multimask_outputs": shape("mask_decoder.mask_tokens.weight")[0] - 1,
+            "layer_norm_eps": 1e-5,  # Meta's; transformers' default is 1e-6
+        },
+    }

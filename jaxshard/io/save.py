@@ -1,0 +1,93 @@
+"""Writing a model as a Hugging Face folder."""
+
+import functools
+import os
+
+import jax
+from flax import nnx
+from jax.typing import DTypeLike
+
+from jaxshard.core.paths import local_path
+from jaxshard.io.added_tokens import warn_of_short_tokenizer
+from jaxshard.io.carried import tensors_to_save
+from jaxshard.io.companions import digest
+from jaxshard.io.configs import config_content, exported_tensors
+from jaxshard.io.experts import fused, separate
+from jaxshard.io.folders import MODEL, write_folder
+from jaxshard.io.formats import safetensors_format
+from jaxshard.io.formats.json_files import json_bytes
+from jaxshard.io.formats.tensors import cast
+from jaxshard.io.generation_settings import with_end_token
+from jaxshard.io.matching import stored_dtype
+from jaxshard.io.saved_files import TokenizerOption, files_of_model
+from jaxshard.io.source import CONFIG, SOURCE_TOKENIZER
+from jaxshard.layers.precision import float_type
+from jaxshard.layers.quantized import method_of
+from jaxshard.lora.adapters import adapted, as_base_model
+from jaxshard.models.base import PretrainedModel
+from jaxshard.models.registry import architecture_of
+
+
+def save_pretrained(
+    model: PretrainedModel,
+    folder: str | os.PathLike,
+    *,
+    dtype: DTypeLike | None = None,
+    max_shard_size: int | str = "5GB",
+    overwrite: bool = False,
+    fused_experts: bool = False,
+    tokenizer: TokenizerOption = None,
+) -> None:
+    """Writes a folder that transformers opens, with the model's `generation_config`, and the
+    source's tokenizer and other files.
+
+    A model that is there already is replaced, but a tokenizer that you saved there for this one
+    stays. It takes `overwrite=True` to write over the model's source, into a folder of other
+    things, or over a tokenizer whose owner is unclear. A `tokenizer` or processor that you pass is
+    saved in place of any other; False saves none.
+
+    Each expert of a mixture gets tensors of its own, which transformers 4 and 5 read. With
+    `fused_experts`, a layer's share two, which only version 5 reads.
+
+    With several processes all must call this, and the first one writes.
+    """
+    if not isinstance(model, PretrainedModel):
+        raise TypeError(
+            f"A {type(model).__name__} has no transformers class to open it. Save the jaxshard "
+            "model inside it, or take js.state_dict(model)."
+        )
+    if (base := as_base_model(model)) is not None:
+        model = base
+    if adapted(model):
+        raise ValueError(
+            "The model has LoRA adapters, which a transformers folder cannot hold. Call "
+            "js.merge_lora(model) first, or save them alone with js.save_lora."
+        )
+    if method := method_of(model):
+        raise ValueError(
+            f"The model is quantised ({method}), so the folder would be a coarser copy of its "
+            "source at full size. Load it without quantize to save it, or use js.Checkpoints."
+        )
+    if len(jax.tree.leaves(model)) > len(jax.tree.leaves(nnx.state(model))):
+        raise ValueError(
+            "The model holds one weight in two places, which its config does not say. Put an "
+            "nnx.clone in one of them."
+        )
+    target, max_bytes = local_path(folder), safetensors_format.shard_bytes(max_shard_size)
+    dtype = None if dtype is None else float_type(dtype)
+    tensors = (fused if fused_experts else separate)(model, cast(tensors_to_save(model), dtype))
+    tensors = exported_tensors(model.config, tensors)
+    stored = stored_dtype(tensors, model.float32_parts)
+    config = with_end_token(config_content(model.config, architecture_of(model), stored), model)
+
+    write = functools.partial(safetensors_format.write, max_bytes=max_bytes)
+    config[SOURCE_TOKENIZER] = digest(model.origin.files)
+
+    def files() -> dict[str, bytes]:
+        return files_of_model(model, target, tokenizer, overwrite) | {CONFIG: json_bytes(config)}
+
+    write_folder(target, MODEL, files, tensors, write, overwrite, model.origin.folder)
+    if (saved := os.path.abspath(target)) not in model.origin.provenance.exports:
+        model.origin.provenance.exports.append(saved)  # where `save_lora` may find its base
+    if tokenizer is None:
+        warn_of_short_tokenizer(model, target)

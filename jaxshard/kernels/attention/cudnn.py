@@ -1,0 +1,132 @@
+"""cuDNN's attention, through JAX.
+
+It knows causal masks and causal windows, in linear memory. Any other mask reaches it as a dense
+array. It also knows padding on the right, but telling that from another key mask takes a
+conditional in every layer, and the host waits at each.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_batching import custom_vmap
+
+from jaxshard.core.annotations import Heads
+from jaxshard.core.padding import pad_axis, round_up
+from jaxshard.kernels.attention.masks import Masks, Settings, apply_masks, pad_masks
+from jaxshard.kernels.attention.tiles import LOWEST, unpad
+
+_HIDDEN = -(2.0**15)  # finite in float16, and no score can make up for it
+TILE = 128  # keys that its backward pass takes at a time on Hopper
+
+
+def is_native(masks: Masks) -> bool:
+    """Whether cuDNN needs no dense array."""
+    return masks.pattern is not None and not jax.tree.leaves(masks.biases)
+
+
+def attend(q: Heads, k: Heads, v: Heads, masks: Masks, settings: Settings) -> jax.Array:
+    """One shard's output."""
+    if not is_native(masks):
+        return _with_dense_bias(q, k, v, masks, settings)
+    causal, window = masks.pattern.causal, masks.pattern.window
+    options = {"is_causal": causal, "local_window_size": window and (window - 1, 0)}
+    # Under a causal mask, only the query that `_call` adds sees the key that it adds.
+    lengths = _lengths(q, _even(k) if causal else k.shape[1])
+    return _under_any_vmap(functools.partial(_call, settings=settings, **options), q, k, v, lengths)
+
+
+def _lengths(q: Heads, keys: int) -> dict[str, jax.Array]:
+    """Arguments that make cuDNN mask the end of a tile that is not full.
+
+    Without them, its backward pass on Hopper gives that end a score of zero, and so NaN for a query
+    whose log-sum-exp is below -88.7 (NVIDIA/cudnn-frontend, pull request 628).
+    """
+    if _even(q) % TILE == keys % TILE == 0:
+        return {}
+    sizes = {"query_seq_lengths": _even(q), "key_value_seq_lengths": keys}
+    return {name: jnp.full(len(q), size, jnp.int32) for name, size in sizes.items()}
+
+
+def _even(array: jax.Array) -> int:
+    return round_up(array.shape[1], 2)  # JAX refuses cuDNN's gradient at an odd length
+
+
+def _call(q: Heads, k: Heads, v: Heads, settings: Settings, **options: Any) -> jax.Array:
+    def padded(array: jax.Array) -> jax.Array:
+        return pad_axis(pad_axis(array, 1, _even(array)), 3, round_up(q.shape[3], 8))
+
+    out = jax.nn.dot_product_attention(
+        *map(padded, (q, k, v)),
+        scale=settings.scale,
+        implementation="xla" if settings.interpret else "cudnn",
+        **options,
+    )
+    return unpad(out, q)
+
+
+@custom_vmap
+def _mapped_alike(arrays: list[jax.Array]) -> list[jax.Array]:
+    return arrays
+
+
+@_mapped_alike.def_vmap
+def _map_all(size: int, mapped: Any, arrays: list[jax.Array]) -> Any:
+    # Empty arrays stand for cuDNN's absent operands.
+    wanted = [bool(is_mapped or a.size) for a, is_mapped in zip(arrays, *mapped, strict=True)]
+    cases = zip(arrays, *mapped, wanted, strict=True)
+    arrays = [a if was == now else lax.broadcast(a, [size]) for a, was, now in cases]
+    return _mapped_alike(arrays), wanted
+
+
+def _aligned(tree: Any) -> Any:
+    leaves, structure = jax.tree.flatten(tree)
+    return jax.tree.unflatten(structure, _mapped_alike(leaves))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _under_any_vmap(
+    function: Any, q: Heads, k: Heads, v: Heads, sizes: dict[str, Any]
+) -> jax.Array:
+    """JAX can map cuDNN only if every operand is mapped, along its first axis. This sees to it."""
+    q, k, v, sizes = _aligned((q, k, v, sizes))
+    return function(q, k, v, **sizes)
+
+
+def _forward(function: Any, *arguments: Any) -> Any:
+    *arrays, sizes = _aligned(arguments)
+    return jax.vjp(functools.partial(function, **sizes), *arrays)
+
+
+def _backward(_: Any, pull_back: Any, d_out: jax.Array) -> Any:
+    pull_back, d_out = _aligned((pull_back, d_out))
+    return *pull_back(d_out), None
+
+
+_under_any_vmap.defvjp(_forward, _backward)
+
+
+def _with_dense_bias(q: Heads, k: Heads, v: Heads, masks: Masks, settings: Settings) -> jax.Array:
+    dense, sees_a_key = _as_bias(masks, q, k, (_even(q), _even(k)))
+    options = {"bias": dense}
+    if not jax.tree.leaves(masks.biases):
+        # As a mask it gets no gradient. A row that sees nothing is zeroed below.
+        options = {"mask": (dense == 0) | ~sees_a_key.swapaxes(1, 2)}
+    out = _call(q, k, v, settings, **options, **_lengths(q, _even(k)))
+    return jnp.where(sees_a_key[:, : q.shape[1]], out, 0)
+
+
+def _as_bias(
+    masks: Masks, q: Heads, k: Heads, lengths: tuple[int, int]
+) -> tuple[jax.Array, jax.Array]:
+    if masks.factors is not None:
+        own = apply_masks(jnp.zeros((), jnp.float32), masks.biases)
+        masks = masks._replace(bias=own, factors=None)
+    masks = pad_masks(masks, (q.shape[1], k.shape[1]), lengths)
+    dense = apply_masks(jnp.zeros((len(q), 1, *lengths), jnp.float32), masks)
+    # Each row's largest entry moves to zero, where 16 bits are finest.
+    top = jax.lax.stop_gradient(dense.max(3, keepdims=True))
+    bias = jnp.maximum(dense - jnp.maximum(top, LOWEST), _HIDDEN)
+    return bias.astype(q.dtype), (top > LOWEST).swapaxes(1, 2)

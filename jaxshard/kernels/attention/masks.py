@@ -1,0 +1,156 @@
+"""Masks, biases and dropout, defined once for all back ends.
+
+Each is held as small arrays that broadcast against `[batch, heads, queries, keys]` scores. They
+are padded, sharded, tiled and sent round a ring just as the queries and keys they describe, so no
+back end needs to know where its tile lies.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxshard.core.padding import pad_axis
+from jaxshard.core.platforms import Traits, traits_of
+from jaxshard.core.rng import keeps
+from jaxshard.core.trees import is_traced
+from jaxshard.kernels.gpu_info import GpuInfo
+
+HIDDEN = -1  # the index of a key that no query sees
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Pattern:
+    """Says, even under jit, that a mask is made of these alone. A causal one is on a square."""
+
+    causal: bool
+    window: int | None  # only with `causal`
+
+
+class Masks(NamedTuple):
+    """The masks, the bias and dropout: all but `q @ k` in the weights. Absent parts are None."""
+
+    first_key: Any = None  # a query sees the keys whose index lies from first to last
+    last_key: Any = None
+    query_segment: Any = None
+    query_hash: Any = None
+    key_index: Any = None
+    key_segment: Any = None
+    key_hash: Any = None
+    bias: Any = None
+    factors: Any = None  # a FactoredBias, whose last axes are not the keys
+    pattern: Any = None
+
+    @property
+    def biases(self) -> "Masks":
+        """The parts that have gradients."""
+        return Masks(bias=self.bias, factors=self.factors)
+
+    def with_dropout(self, query_hash: jax.Array, key_hash: jax.Array) -> "Masks":
+        return self._replace(query_hash=query_hash, key_hash=key_hash)
+
+    def only(self, names: tuple[str, ...]) -> "Masks":
+        return Masks(**{name: getattr(self, name) for name in names})
+
+    def updated(self, other: "Masks") -> "Masks":
+        return Masks(*(old if new is None else new for old, new in zip(self, other, strict=True)))
+
+
+QUERY_MASKS = ("first_key", "last_key", "query_segment", "query_hash")
+KEY_MASKS = ("key_index", "key_segment", "key_hash")
+
+
+class Settings(NamedTuple):
+    """The static arguments of a back end."""
+
+    scale: float
+    dropout_rate: float = 0.0
+    platform: str = "cpu"
+    interpret: bool = False
+    card: GpuInfo = GpuInfo()
+
+    @property
+    def traits(self) -> Traits:
+        return traits_of(self.platform)
+
+
+def make_masks(
+    queries: int,
+    keys: int,
+    *,
+    causal: bool,
+    window: Any,
+    key_mask: jax.Array | None,
+    segment_ids: tuple[jax.Array, jax.Array] | None,
+    order: tuple[jax.Array, jax.Array] | None = None,
+) -> Masks:
+    """The masks of a call.
+
+    The last query is aligned with the last key, unless `order` gives each row's queries and keys
+    their places, with `HIDDEN` for a key that is not seen.
+    """
+    own, index = order or (jnp.arange(keys - queries, keys)[None], jnp.arange(keys)[None])
+    own, masks = own.astype(jnp.int32)[:, None, :, None], Masks()
+    if causal or window is not None or key_mask is not None or order:
+        index = index if key_mask is None else jnp.where(key_mask, index, HIDDEN)
+        masks = masks._replace(key_index=index.astype(jnp.int32)[:, None, None])
+    if window is not None:
+        reach = jnp.minimum(window, queries + keys).astype(jnp.int32) - 1
+        masks = masks._replace(first_key=jnp.maximum(own - reach, 0), last_key=own + reach)
+    if causal:
+        masks = masks._replace(last_key=own)
+    if segment_ids is not None:
+        of_queries, of_keys = (ids.astype(jnp.int32) for ids in segment_ids)
+        masks = masks._replace(
+            query_segment=of_queries[:, None, :, None], key_segment=of_keys[:, None, None]
+        )
+    known_window = window is None or (causal and not is_traced(window))
+    same_in_every_row = key_mask is None and segment_ids is None and order is None
+    if known_window and same_in_every_row and (queries == keys or not causal):
+        cuts = None if window is None or int(window) >= keys else int(window)
+        masks = masks._replace(pattern=Pattern(bool(causal), cuts))
+    return masks
+
+
+def apply_masks(scores: jax.Array, masks: Masks) -> jax.Array:
+    """Adds the bias, and sets the scores of keys that are not seen to minus infinity."""
+    if masks.factors is not None:
+        scores += masks.factors.dense()
+    if masks.bias is not None:
+        scores += masks.bias.astype(scores.dtype)
+    visible = None
+    if masks.key_index is not None:
+        visible = masks.key_index >= (0 if masks.first_key is None else masks.first_key)
+    if masks.last_key is not None:
+        visible &= masks.key_index <= masks.last_key
+    if masks.key_segment is not None:
+        same = masks.query_segment == masks.key_segment
+        visible = same if visible is None else visible & same
+    return scores if visible is None else jnp.where(visible, scores, -jnp.inf)
+
+
+def apply_dropout(weights: jax.Array, masks: Masks, rate: float) -> jax.Array:
+    if not rate:
+        return weights
+    return jnp.where(keeps(masks.query_hash, masks.key_hash, rate), weights / (1 - rate), 0.0)
+
+
+def pad_masks(masks: Masks, lengths: tuple[int, int], padded: tuple[int, int]) -> Masks:
+    """Extends the masks from (queries, keys) `lengths` to `padded`, hiding the new keys."""
+    index = masks.key_index
+    if padded[1] > lengths[1]:
+        if index is None:
+            index = jnp.arange(lengths[1], dtype=jnp.int32).reshape(1, 1, 1, -1)
+        index = pad_axis(index, 3, padded[1], constant_values=HIDDEN)
+
+    def extend(mask: jax.Array) -> jax.Array:
+        for axis, size in enumerate(padded, start=2):
+            # Repeating the edge keeps the padding from widening the range of tiles in use.
+            mask = mask if mask.shape[axis] == 1 else pad_axis(mask, axis, size, mode="edge")
+        return mask
+
+    factors = jax.tree.map(lambda factor: pad_axis(factor, 2, padded[0]), masks.factors)
+    extended = jax.tree.map(extend, masks._replace(key_index=None, factors=None))
+    return extended._replace(key_index=index, factors=factors)

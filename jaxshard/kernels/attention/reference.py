@@ -1,0 +1,49 @@
+"""Attention with the whole score matrix: the definition that the other back ends are tested on."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxshard.core.annotations import Heads
+from jaxshard.kernels.attention.masks import Masks, Settings, apply_dropout, apply_masks
+from jaxshard.kernels.attention.tiles import LOWEST, Softmax
+
+_STRIP = 256  # queries
+
+
+def attend(
+    q: Heads, k: Heads, v: Heads, masks: Masks, settings: Settings
+) -> tuple[jax.Array, jax.Array]:
+    """The output, and the `[batch, heads, queries, keys]` weights after dropout."""
+    (batch, queries, heads, _), (_, keys, kv_heads, _) = q.shape, k.shape
+    wide = jnp.promote_types(q.dtype, jnp.float32)
+    # Heads first, as a cache lies: else the compiler transposes the whole cache at every token.
+    k, v = k.swapaxes(1, 2), v.swapaxes(1, 2)
+    grouped = q.swapaxes(1, 2).reshape(batch, kv_heads, -1, q.shape[3])
+    if settings.traits.repacks_operands and queries == 1:  # so keep the right side small
+        axes = ((3,), (3,)), ((0, 1), (0, 1))
+        turned = jax.lax.dot_general(k, grouped, axes, preferred_element_type=wide)
+        scores = (turned * settings.scale).swapaxes(2, 3)
+    else:
+        scores = jnp.einsum("bhqd,bhkd->bhqk", grouped, k, preferred_element_type=wide)
+        scores *= settings.scale
+    scores = apply_masks(scores.reshape(batch, heads, queries, keys), masks)
+    top = jax.lax.stop_gradient(jnp.maximum(scores.max(-1, keepdims=True), LOWEST))
+    weights = jnp.exp(scores - top)
+    weights *= Softmax(top, weights.sum(-1, keepdims=True)).scale
+    weights = apply_dropout(weights, masks, settings.dropout_rate).astype(v.dtype)
+    grouped = weights.reshape(batch, kv_heads, -1, keys)
+    out = jnp.einsum("bhqk,bhkd->bhqd", grouped, v, preferred_element_type=wide)
+    return out.reshape(batch, heads, queries, -1).swapaxes(1, 2).astype(q.dtype), weights
+
+
+def attend_in_strips(q: Heads, k: Heads, v: Heads, masks: Masks, settings: Settings) -> jax.Array:
+    """The output in memory linear in the length, in any type and with every derivative."""
+    if q.shape[1] <= _STRIP:
+        return attend(q, k, v, masks, settings)[0]
+
+    @jax.checkpoint
+    def of_query(number: jax.Array) -> jax.Array:
+        own = jax.tree.map(lambda t: t[:, :, number, None] if t.shape[2] > 1 else t, masks)
+        return attend(q[:, number, None], k, v, own, settings)[0][:, 0]
+
+    return jax.lax.map(of_query, jnp.arange(q.shape[1]), batch_size=_STRIP).swapaxes(0, 1)

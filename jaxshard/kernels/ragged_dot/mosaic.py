@@ -1,0 +1,168 @@
+"""The grouped product as Pallas Mosaic GPU kernels: with `wgmma` on Hopper, or with `mma`.
+
+A block computes one piece of the result. Widths are padded to whole pieces before the call. No
+kernel uses atomics, so gradients repeat bit for bit.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+
+from jaxshard.core.padding import pad_axis, round_up
+from jaxshard.kernels.gpu_info import GpuInfo
+from jaxshard.kernels.mosaic.arithmetic import divide
+from jaxshard.kernels.mosaic.engine import (
+    Engine,
+    Launch,
+    Loop,
+    Operand,
+    Sweep,
+    widest_swizzle,
+    zeros,
+)
+from jaxshard.kernels.mosaic.warpgroups import ROWS, Warpgroups
+from jaxshard.kernels.mosaic.warps import Warps
+from jaxshard.kernels.ragged_dot.blocks import block_at, boundaries
+from jaxshard.kernels.ragged_dot.tiles import Tiles
+
+_DEPTH = 64  # of one step of a sum: a row of it fills the widest swizzle
+
+
+def _padded(size: int) -> int:
+    """A narrow matrix is padded least. A wide one must have a large divisor."""
+    return round_up(size, 16 if size <= 512 else 64)
+
+
+def _side(size: int, most: int) -> int:
+    """The longest that divides a padded size. A multiple of 64 is fetched in the longest runs."""
+    step = 64 if size % 64 == 0 else 16
+    return max(side for side in range(step, most + 1, step) if size % side == 0)
+
+
+class _Piece(NamedTuple):
+    """One block's share of the result."""
+
+    steps: Any
+    operands: Callable[[Any], tuple[Any, Any]]  # at a step, as they are stored
+    target: Callable[[Any], Any]  # for a consumer
+
+
+@dataclasses.dataclass(frozen=True)
+class Mosaic:
+    card: GpuInfo
+    interpret: bool
+    wgmma: bool
+
+    def product(
+        self, rows: jax.Array, kernels: jax.Array, tiles: Tiles, *, transposed: bool
+    ) -> jax.Array:
+        true_outputs, tile = kernels.shape[1 if transposed else 2], len(rows) // len(tiles.owners)
+        rows = pad_axis(rows, 1, _padded(rows.shape[1]))
+        for axis in (1, 2):
+            kernels = pad_axis(kernels, axis, _padded(kernels.shape[axis]))
+        inputs, outputs = rows.shape[1], _padded(true_outputs)
+        engine, height, width = self._shape(tile, outputs)
+        depth, across = _side(inputs, _DEPTH), outputs // width
+        left, right = (height, depth), (width, depth) if transposed else (depth, width)
+
+        def piece(block: Any, rows: Any, kernels: Any, owners: Any, used: Any, out: Any) -> _Piece:
+            row, column = divide(block, across)
+            number = divide(row, tile // height)[0]
+            owner = owners[number]
+
+            def operands(step: Any) -> tuple[Any, Any]:
+                place = (column, step) if transposed else (step, column)
+                return block_at(rows, (row, step), left), block_at(kernels, place, right, owner)
+
+            def target(consumer: Any) -> Any:
+                return block_at(out, (row * engine.consumers + consumer, column), (ROWS, width))
+
+            steps = jnp.where(number < used[0], jnp.int32(inputs // depth), jnp.int32(0))
+            return _Piece(steps, operands, target)
+
+        arrays = (rows, kernels, tiles.owners, tiles.used[None])
+        shapes = (left, right, (len(rows), outputs))
+        return _run(engine, "product", piece, arrays, shapes, (False, transposed))[:, :true_outputs]
+
+    def kernel_gradient(
+        self, rows: jax.Array, cotangent: jax.Array, tiles: Tiles, *, groups: int
+    ) -> jax.Array:
+        true, tile = (rows.shape[1], cotangent.shape[1]), len(rows) // len(tiles.owners)
+        inputs, outputs = round_up(true[0], ROWS), _padded(true[1])
+        engine, height, width = self._shape(inputs, outputs)
+        down, across = inputs // height, outputs // width
+        left, right = (_DEPTH, height), (_DEPTH, width)
+
+        def piece(block: Any, rows: Any, cotangent: Any, bounds: Any, out: Any) -> _Piece:
+            group, block = divide(block, down * across)
+            (row, column), first = divide(block, across), bounds[group]
+
+            def operands(step: Any) -> tuple[Any, Any]:
+                step += first
+                return block_at(rows, (step, row), left), block_at(cotangent, (step, column), right)
+
+            def target(consumer: Any) -> Any:
+                return block_at(
+                    out, (row * engine.consumers + consumer, column), (ROWS, width), group
+                )
+
+            return _Piece(bounds[group + 1] - first, operands, target)
+
+        bounds = boundaries(tiles, groups) * (tile // _DEPTH)
+        arrays = (pad_axis(rows, 1, inputs), pad_axis(cotangent, 1, outputs), bounds)
+        shapes = (left, right, (groups, inputs, outputs))
+        found = _run(engine, "gradient", piece, arrays, shapes, (True, False))
+        return found[:, : true[0], : true[1]]
+
+    def _shape(self, down: int, across: int) -> tuple[Engine, int, int]:
+        """The engine, and the height and width of a piece, which divide `down` and `across`."""
+        # A width such as 176 has no middling divisor, and is taken whole.
+        widest = 128 if across % 64 == 0 else 176
+        if not self.wgmma:
+            engine = Warps(2, self.card.capability >= (9, 0), self.interpret)
+            return engine, ROWS, _side(across, widest)
+        # A lone consumer takes half the width, so that two blocks fit in a core and take turns.
+        consumers = 1 if down % (2 * ROWS) else 2
+        width = _side(across, widest if consumers == 1 else 256)
+        return Warpgroups(self.interpret, consumers, slots=3), ROWS * consumers, width
+
+
+def _run(
+    engine: Engine,
+    name: str,
+    piece: Callable[..., _Piece],
+    arrays: tuple[jax.Array, ...],
+    shapes: tuple[Any, Any, Any],
+    transposed: tuple[bool, bool],
+) -> jax.Array:
+    """`shapes` are those of a step's two operands and of the result."""
+    dtype, swizzle = arrays[0].dtype, min(map(widest_swizzle, shapes[:2]))
+    left, right = (Operand(shape, dtype, swizzle) for shape in shapes[:2])
+    result = jax.ShapeDtypeStruct(shapes[2], dtype)
+    width = right.shape[0 if transposed[1] else 1]
+
+    def kernel(place: Any, inputs: Any, out: Any) -> Sweep:
+        steps, operands, target = piece(place[2], *inputs, out)
+
+        def compute(consumer: Any, spare: Any, loop: Loop) -> None:
+            def add(_: Any, tiles: Any, total: jax.Array) -> jax.Array:
+                left, right = tiles
+                if engine.consumers > 1:
+                    own = pl.ds(consumer * ROWS, ROWS)
+                    left = left.at[:, own] if transposed[0] else left.at[own]
+                left = left.transpose((1, 0)) if transposed[0] else left
+                right = right.transpose((1, 0)) if transposed[1] else right
+                return engine.multiply((total, [(left, right)]))[0]
+
+            engine.write_out((loop(add, zeros(ROWS, width)), spare[0], target(consumer)))
+
+        return Sweep((), steps, operands, compute)
+
+    grid = (1, 1, result.size // (engine.consumers * ROWS * width))
+    spare = jax.ShapeDtypeStruct((ROWS, width), result.dtype)
+    launch = Launch(f"grouped_{name}", kernel, grid, arrays, result, (), (left, right), spare)
+    return engine.run(launch)

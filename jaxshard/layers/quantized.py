@@ -1,0 +1,137 @@
+"""Frozen weights held as small integer codes, with a scale for each block of an output's inputs.
+
+The formats are bitsandbytes'. A weight is `[..., inputs, outputs]`, and so are its two arrays.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jaxshard.core.param_spec import Packing, ParamSpec, spec_of, update_spec
+from jaxshard.core.trees import jit_arrays, named_variables
+from jaxshard.sharding.layout import Layout
+
+METHODS = ("int8", "nf4")
+_NF4_BLOCK, _INT8_LARGEST = 64, 127
+# Quantiles of a normal distribution, from appendix E of the QLoRA paper.
+_NF4_LEVELS = np.array(
+    [
+        *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),
+        *(-0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0),
+        *(0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224),
+        *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
+    ],
+    np.float32,
+)
+
+
+class Quantized(nnx.Param):
+    """A weight's codes or scales. They count as parameters, so that training all is an error."""
+
+
+class Codes(Quantized):
+    """Stands in the weight's place, under its name."""
+
+
+class Scales(Quantized):
+    """The largest magnitude in each block, in float32. It lies beside the codes, as `scales`."""
+
+
+def check_method(method: Any) -> None:
+    if method is not None and not (isinstance(method, str) and method in METHODS):
+        raise ValueError(f"quantize={method!r}: choose 'int8', 'nf4' or None.")
+
+
+def method_of(tree: Any) -> str | None:
+    """How a model is quantised, if it is."""
+    packings = (spec_of(variable).packing for _, variable in named_variables(tree))
+    return next((packing.method for packing in packings if packing), None)
+
+
+def spans(packing: Packing) -> tuple[int, int]:
+    """How many inputs share a byte of the codes, and how many a scale."""
+    return (2, _NF4_BLOCK) if packing.method == "nf4" else (1, packing.shape[-2])
+
+
+def scales_of(values: np.ndarray, packing: Packing) -> np.ndarray:
+    """For float32 `[..., inputs]` that start at a block's edge."""
+    return np.abs(_in_blocks(values, packing)).max(-1)
+
+
+def codes_of(values: np.ndarray, packing: Packing) -> np.ndarray:
+    """Likewise. A short last block is filled with zeros, whose codes are among the results."""
+    inverse = 1 / np.maximum(scales_of(values, packing), np.float32(1e-36))[..., None]
+    blocks, flat = _in_blocks(values, packing), (*values.shape[:-1], -1)
+    if packing.method == "int8":
+        return np.rint(blocks * (inverse * _INT8_LARGEST)).astype(np.int8).reshape(flat)
+    scaled = (blocks * inverse).reshape(flat)
+    codes = np.zeros(scaled.shape, np.uint8)
+    for bound in (_NF4_LEVELS[:-1] + _NF4_LEVELS[1:]) / 2:  # several times faster than a search
+        codes += (scaled > bound).view(np.uint8)
+    return codes[..., ::2] << 4 | codes[..., 1::2]
+
+
+def _in_blocks(values: np.ndarray, packing: Packing) -> np.ndarray:
+    block = spans(packing)[1]
+    if short := -values.shape[-1] % block:
+        values = np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, short)])
+    return values.reshape(*values.shape[:-1], -1, block)
+
+
+@functools.partial(jax.jit, static_argnums=2, inline=True)
+def dequantize(codes: jax.Array, scales: jax.Array, packing: Packing) -> jax.Array:
+    """The weight, without any padding that its arrays have on their last two axes."""
+    true = (..., *map(slice, packing.shape[-2:]))
+    scales = jnp.repeat(scales, spans(packing)[1], -2)[true]
+    if packing.method == "int8":
+        return (codes[true] * scales * (1 / _INT8_LARGEST)).astype(packing.dtype)
+    shifts = jnp.array([4, 0], jnp.uint8).reshape(*[1] * (codes.ndim - 1), 2, 1)
+    halves = jax.lax.collapse(codes[..., None, :] >> shifts & 15, -3, -1)[true]
+    levels = jnp.asarray(_NF4_LEVELS).at[halves].get(mode="promise_in_bounds")
+    return (levels * scales).astype(packing.dtype)
+
+
+def empty_quantized(weight: nnx.Variable, method: str, layout: Layout) -> tuple[Codes, Scales]:
+    """Shapes and shardings for a weight's two arrays, which loading fills."""
+    about = spec_of(weight)
+    packing = Packing(method, about.shape, weight.dtype.name)
+    *leading, inputs, outputs = about.shape
+    code_shape, scale_shape = ((*leading, -(-inputs // n), outputs) for n in spans(packing))
+    axes = list(about.axes or ())
+    if axes[-2] != "embed" and scale_shape[-2] % layout.size(axes[-2]):
+        axes[-2] = None  # a block lies across shards, so each needs its scale
+    of_codes = dataclasses.replace(about, shape=code_shape, packing=packing)
+    name = about.name and f"{about.name}.absmax"
+    of_scales = dataclasses.replace(about, shape=scale_shape, axes=tuple(axes), name=name)
+
+    def build() -> tuple[Codes, Scales]:
+        padded = weight.shape[:-2]
+        codes = jnp.zeros(padded + code_shape[-2:], jnp.uint8 if method == "nf4" else jnp.int8)
+        return (
+            _for_stages(Codes, codes, of_codes, layout),
+            _for_stages(Scales, jnp.zeros(padded + scale_shape[-2:], "f"), of_scales, layout),
+        )
+
+    return layout.abstract(jax.eval_shape(build))
+
+
+@jit_arrays
+def unquantized(codes: nnx.Variable, scales: nnx.Variable, layout: Layout) -> nnx.Param:
+    """An ordinary parameter with their values, stored as if it had been loaded so."""
+    about = spec_of(codes)
+    value = dequantize(codes[...], scales[...], about.packing)
+    return layout.pin_variables(_for_stages(nnx.Param, value, about.unpacked(), layout))
+
+
+def _for_stages(kind: Any, value: jax.Array, about: ParamSpec, layout: Layout) -> Any:
+    """A variable, padded if a pipeline's stages could not share it otherwise."""
+    variable = kind(value, spec=dataclasses.replace(about, trimmed=False))
+    if about.over_stages and (padding := layout.padding_for_stages(variable)):
+        variable.set_value(jnp.pad(value, padding))
+        update_spec(variable, trimmed=True)
+    return variable

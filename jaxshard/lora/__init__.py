@@ -1,0 +1,1 @@
+"""LoRA adapters: their layers, where they attach, and merging them."""

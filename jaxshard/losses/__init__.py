@@ -1,0 +1,1 @@
+"""Cross-entropy and token statistics that never hold all the logits."""

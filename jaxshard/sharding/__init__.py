@@ -1,0 +1,1 @@
+"""Meshes, the table from logical axes to mesh axes, and placing arrays."""

@@ -1,0 +1,1 @@
+"""Running a model's layers: unrolled, scanned, pipelined, or over a cache."""

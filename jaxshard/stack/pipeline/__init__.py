@@ -1,0 +1,1 @@
+"""Pipeline parallelism: schedules, and layers on their stages."""

@@ -1,0 +1,167 @@
+"""A stack's layers on their pipeline stages, where they lie for the length of a step."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Shaped
+
+from jaxshard.core.annotations import Hidden
+from jaxshard.core.param_spec import spec_of
+from jaxshard.core.trees import Static
+from jaxshard.layers import dropout
+from jaxshard.layers.contract import Sums, own_state
+from jaxshard.layers.linear import Projection, add_narrow_kernels
+from jaxshard.stack import slots
+from jaxshard.stack.microbatches import Microbatches
+from jaxshard.stack.pipeline.schedule import Schedule, Work, layer_slots
+from jaxshard.stack.pipeline.ticks import run_forward
+from jaxshard.stack.slots import Arguments, Gathered, PerLayer, RunConfig
+
+
+class Stages(nnx.Module):
+    """Slots whose arrays are `[stages, chunks, ...]`, split over the pipeline axis.
+
+    Matrices are cast before they move. The compiler drops the stored ones, which nothing reads.
+    """
+
+    def __init__(
+        self,
+        layers: list[nnx.Module],
+        per_layer: PerLayer,
+        period: int,
+        run_config: RunConfig,
+    ) -> None:
+        self.layout, self.policy, self.scanned = (
+            run_config.layout,
+            run_config.policy,
+            run_config.scanned,
+        )
+        shape = (self.layout.size("layers"), self.layout.pipeline_chunks)
+        layers = _with_the_same_adapters(layers)
+        for layer in layers:
+            add_narrow_kernels(layer)
+        repeats = np.reshape(layer_slots(len(layers) // period, *shape), (*shape, -1))
+        numbers = slots.arrange(layers, repeats, period, self.scanned)
+        self.tables = Static(tuple(tuple((n.shape, *n.flat) for n in run) for run in numbers))
+        self.runs = nnx.data(
+            [[slots.stacked(layers, per_layer, n, self.layout) for n in run] for run in numbers]
+        )
+
+    def by_layer(self, by_slot: list[Any]) -> list[Any]:
+        numbers = [[np.reshape(flat, shape) for shape, *flat in run] for run in self.tables.value]
+        return slots.by_layer(numbers, by_slot)
+
+    def state(self) -> list[nnx.State]:
+        """The layers' own, by slot."""
+        return [own_state(slot.layer) for slot in itertools.chain(*self.runs)]
+
+    def on_each(self, function: Callable[..., Any], work: Work, *trees: Any) -> Any:
+        """`function(chunk, work, *trees)` on every stage, with the chunk that it has to work on."""
+
+        def stage(stages: Stages, work: Work, *trees: Any) -> Any:
+            with jax.named_scope("stage"):
+                return function(self.chunk_of(stages, work), work, *trees)
+
+        return jax.vmap(stage, spmd_axis_name=self.layout.axes("layers") or None)(
+            self, work, *trees
+        )
+
+    def chunk_of(self, tree: Any, work: Work) -> Any:
+        chunk = work.chunk if self.layout.pipeline_chunks > 1 else 0
+        return jax.tree.map(lambda array: array[chunk], tree)
+
+    def run_chunk(
+        self,
+        work: Work,
+        hidden: Hidden,
+        state: list[nnx.State],
+        arguments: Arguments,
+        rows: tuple[Any, int],
+        keep_inputs: bool = False,
+    ) -> tuple[Hidden, Sums, list[Gathered], list[nnx.State]]:
+        """One tick of what `on_each` gives. `state` is that of all the stage's chunks."""
+        runs = dropout.for_rows(self.runs, *rows)
+        for slot, own in zip(itertools.chain(*runs), self.chunk_of(state, work), strict=True):
+            if own:
+                nnx.update(slot.layer, own)
+        run_config = RunConfig(self.layout, self.policy, self.scanned, keep_inputs)
+        hidden, sums, gathered = slots.run_slots(runs, hidden, arguments, run_config)
+
+        def handed_on(old: jax.Array, new: jax.Array) -> jax.Array:
+            return old.at[work.chunk].set(jnp.where(work.microbatch < 0, old[work.chunk], new))
+
+        # A loop cannot carry a variable that the call has only just made.
+        ran = dict(jax.tree.leaves_with_path([each.state for each in gathered]))
+        after = jax.tree.map_with_path(lambda path, old: handed_on(old, ran[path]), state)
+        gathered = [each._replace(state=nnx.State({})) for each in gathered]
+        return hidden, sums, gathered, after
+
+
+def run_gpipe(
+    stages: Stages, hidden: Hidden, arguments: Microbatches, keep_inputs: bool
+) -> tuple[Hidden, Sums, list[Gathered]]:
+    """The result is by layer. Microbatches are recomputed, so even one stage saves memory."""
+    layout, count = stages.layout, arguments.count
+
+    def stage(chunk: Stages, work: Work, hidden: Hidden, state: Any) -> Any:
+        number = jnp.maximum(work.microbatch, 0)  # an idle stage needs masks that it can read
+        hidden, sums, gathered, state = chunk.run_chunk(
+            work, hidden, state, arguments[number], arguments.rows_of(number), keep_inputs
+        )
+        return hidden, state, (sums, gathered)
+
+    def tick(hidden: jax.Array, state: Any, work: Work) -> Any:
+        return stages.on_each(stage, work, hidden, state)
+
+    schedule = Schedule("gpipe", layout.size("layers"), count, layout.pipeline_chunks)
+    inputs = arguments.split(hidden, "sequence")
+    hidden, state, (sums, gathered) = run_forward(schedule, layout, tick, inputs, stages.state())
+
+    slots_first = jax.tree.map(lambda a: jnp.moveaxis(a, 0, 2 + stages.scanned), gathered)
+    gathered = zip(stages.by_layer(slots_first), stages.by_layer(state), strict=True)
+    return (
+        layout.constrain(arguments.join(hidden), "batch", "sequence"),
+        jax.tree.map(lambda each: each.sum((0, 1, 2)), sums),
+        [
+            jax.tree.map(lambda a: joined(a, arguments), each)._replace(state=own)
+            for each, own in gathered
+        ],
+    )
+
+
+def joined(array: Shaped[Array, "microbatches ..."], cut: Microbatches) -> jax.Array:
+    """What a layer returned for each microbatch, for the whole batch."""
+    if array.ndim == 1:  # a scalar has no rows to join, so it counts as a sum
+        return array.sum()
+    if array.shape[1] != cut.size:
+        raise ValueError(
+            f"A layer returned an array of shape {array.shape[1:]} for {cut.size} rows, so "
+            "microbatches cannot join it. Return it in a js.layers.Sums."
+        )
+    return cut.join(array)
+
+
+def _with_the_same_adapters(layers: list[nnx.Module]) -> list[nnx.Module]:
+    """Copies with adapters of zeros where other layers have one, so that they share slots."""
+    layers = jax.tree.map(lambda array: array, layers)
+    places = [
+        ((path, spec_of(module.kernel).unpacked().shape), module)
+        for layer in layers
+        for path, module in nnx.iter_modules(layer)
+        if isinstance(module, Projection)
+    ]
+    adapters = {  # DoRA's would change a layer even then
+        place: module.adapter
+        for place, module in places
+        if module.adapter is not None and module.adapter.magnitude is None
+    }
+    for place, module in places:
+        if module.adapter is None and place in adapters:
+            module.adapter = jax.tree.map(lambda array: array, adapters[place])
+            module.adapter.up.set_value(jnp.zeros_like(module.adapter.up.get_value()))
+    return layers

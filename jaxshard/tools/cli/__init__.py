@@ -1,0 +1,1 @@
+"""The `jaxshard` command: arguments and printing. JAX is imported only once a command runs."""

@@ -1,0 +1,262 @@
+"""The commands."""
+
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import jaxshard
+from jaxshard.core.errors import UnknownOptionError
+from jaxshard.core.text import printable
+from jaxshard.tools.cli.options import (
+    DType,
+    IgnoreTensors,
+    LayoutName,
+    Mesh,
+    MeshToShow,
+    Overwrite,
+    Quantize,
+    Revision,
+    Settings,
+    Simulate,
+    Source,
+    Target,
+    overrides_from,
+    start_devices,
+)
+from jaxshard.tools.cli.planning import PlanCommand, print_plan
+
+app = typer.Typer(
+    help="Move weights between Hugging Face and JAX, try a model, plan a mesh, check a GPU.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"jaxshard {jaxshard.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # "PyTorch was not found"
+
+
+@app.command()
+def convert(
+    source: Source,
+    target: Target,
+    dtype: DType = None,
+    layout: LayoutName = None,
+    settings: Settings = None,
+    ignore_tensors: IgnoreTensors = None,
+    revision: Revision = None,
+    overwrite: Overwrite = False,
+    mesh: MeshToShow = None,
+    simulate: Simulate = None,
+) -> None:
+    """Write a checkpoint as an Orbax folder, with its config and tokenizer."""
+    devices, overrides = start_devices(mesh, simulate), overrides_from(settings)
+    from jaxshard.io.convert import convert
+
+    reading: dict[str, Any] = {"layout": layout, "overrides": overrides, "revision": revision}
+    reading |= {"ignore_tensors": ignore_tensors or ()}
+    convert(source, target, dtype=dtype, overwrite=overwrite, **reading)
+    _report(target, devices)
+
+
+@app.command()
+def export(
+    source: Source,
+    target: Target,
+    dtype: DType = None,
+    layout: LayoutName = None,
+    settings: Settings = None,
+    ignore_tensors: IgnoreTensors = None,
+    revision: Revision = None,
+    max_shard_size: Annotated[str, typer.Option(help="The largest safetensors file.")] = "5GB",
+    fused_experts: Annotated[
+        bool,
+        typer.Option("--fused-experts", help="Two tensors for all of a layer's experts."),
+    ] = False,
+    overwrite: Overwrite = False,
+    mesh: MeshToShow = None,
+    simulate: Simulate = None,
+) -> None:
+    """Write a checkpoint as a Hugging Face folder that transformers opens."""
+    devices, overrides = start_devices(mesh, simulate), overrides_from(settings)
+    from jaxshard.io.convert import export
+
+    reading: dict[str, Any] = {"layout": layout, "overrides": overrides, "revision": revision}
+    reading |= {"ignore_tensors": ignore_tensors or ()}
+    writing: dict[str, Any] = {"max_shard_size": max_shard_size, "fused_experts": fused_experts}
+    export(source, target, dtype=dtype, overwrite=overwrite, **writing, **reading)
+    _report(target, devices)
+
+
+@app.command()
+def verify(
+    source: Source,
+    reference: Annotated[
+        str | None, typer.Option(help="The checkpoint that PyTorch runs. By default SRC.")
+    ] = None,
+    tolerance: Annotated[
+        float | None, typer.Option(help="In relative norm: 1e-4, or 5e-2 for a 16-bit type.")
+    ] = None,
+    dtype: Annotated[str, typer.Option(help="The type that jaxshard computes in.")] = "float32",
+    ignore_tensors: IgnoreTensors = None,
+    mesh: Mesh = None,
+    simulate: Simulate = None,
+) -> None:
+    """Compare a model with PyTorch layer by layer, and name the first layer that differs."""
+    devices = start_devices(mesh, simulate)
+    from jaxshard.io.verify import verify
+    from jaxshard.layers.precision import float_type
+
+    if tolerance is None:
+        tolerance = 5e-2 if float_type(dtype).itemsize == 2 else 1e-4
+    differences = verify(source, reference, devices, dtype, ignore_tensors or ())
+    for place, error in differences:
+        print(f"{place:<48}{error:8.1e}{'' if error <= tolerance else '  differs'}")
+    if wrong := [place for place, error in differences if not error <= tolerance]:
+        raise ValueError(f"The first to differ by more than {tolerance:g} is {wrong[0]}.")
+    print(f"All agree with PyTorch within {tolerance:g}.")
+
+
+@app.command()
+def generate(
+    source: Source,
+    prompt: Annotated[
+        str, typer.Option(help="The text to continue, or with --chat to answer.")
+    ] = "",
+    image: Annotated[Path | None, typer.Option(help="A picture for the model to look at.")] = None,
+    chat: Annotated[bool, typer.Option("--chat", help="Apply the model's chat template.")] = False,
+    max_new_tokens: Annotated[int, typer.Option(help="The most tokens to add.")] = 64,
+    temperature: Annotated[float | None, typer.Option(help="Sample; 0 is greedy.")] = None,
+    top_k: Annotated[int | None, typer.Option(help="Sample from the likeliest k.")] = None,
+    top_p: Annotated[float | None, typer.Option(help="Sample from this much probability.")] = None,
+    min_p: Annotated[
+        float | None, typer.Option(help="Sample above this share of the best.")
+    ] = None,
+    repetition_penalty: Annotated[
+        float | None, typer.Option(help="Above 1, discourages tokens already seen.")
+    ] = None,
+    num_beams: Annotated[
+        int | None, typer.Option(help="Beam search, which prints at the end.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+    dtype: Annotated[
+        str | None, typer.Option(help="By default the stored type; float32 on a CPU.")
+    ] = None,
+    quantize: Quantize = None,
+    ignore_tensors: IgnoreTensors = None,
+    mesh: Mesh = None,
+    simulate: Simulate = None,
+) -> None:
+    """Print a model's continuation of a prompt as it comes."""
+    devices = start_devices(mesh, simulate)
+    from jaxshard.tools.cli.streaming import print_continuation
+
+    sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
+    options: dict[str, Any] = sampling | {
+        "repetition_penalty": repetition_penalty,
+        "num_beams": num_beams,
+    }
+    if temperature == 0 or (num_beams or 1) > 1:
+        options["do_sample"] = False
+    elif any(value is not None for value in sampling.values()):
+        options["do_sample"] = True
+    given = {name: value for name, value in options.items() if value is not None}
+    print_continuation(
+        source,
+        prompt,
+        image,
+        chat,
+        devices,
+        dtype,
+        ignore_tensors or (),
+        max_new_tokens=max_new_tokens,
+        seed=seed,
+        quantize=quantize,
+        **given,
+    )
+
+
+@app.command(cls=PlanCommand)
+def plan(
+    source: Annotated[
+        str, typer.Argument(metavar="SRC", help="A hub id, a model's folder or its config file.")
+    ],
+    gpu: Annotated[str, typer.Option(help="a100, h100, h200 or rtx4090.")] = "h100",
+    devices: Annotated[int | None, typer.Option(help="By default 8, or the mesh's size.")] = None,
+    batch: Annotated[int, typer.Option(help="Rows in a step, over all devices.")] = 8,
+    length: Annotated[int, typer.Option(help="Tokens in a row.")] = 1024,
+    mesh: Annotated[str | None, typer.Option(help="Only this one, like fsdp=4,tensor=2.")] = None,
+    lora: Annotated[
+        int | None, typer.Option(metavar="[RANK]", help="Train adapters, by default of rank 16.")
+    ] = None,
+    quantize: Quantize = None,
+    remat: Annotated[
+        bool | None, typer.Option(help="Recompute each block. By default where memory needs it.")
+    ] = None,
+    microbatches: Annotated[int | None, typer.Option(help="By default chosen by mesh.")] = None,
+    scan_layers: Annotated[
+        bool,
+        typer.Option("--scan-layers", help="Scan the layers: a quicker compile, a slower step."),
+    ] = False,
+    param_dtype: Annotated[str, typer.Option(help="The type that holds the weights.")] = "float32",
+    top: Annotated[int, typer.Option(help="How many meshes to compile.")] = 3,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Find meshes to train a model on, from its config alone and with no GPU."""
+    work = {"gpu": gpu, "devices": devices, "batch": batch, "length": length, "lora": lora}
+    layout = {
+        "mesh": mesh,
+        "remat": remat,
+        "microbatches": microbatches,
+        "scan_layers": scan_layers,
+    }
+    print_plan(
+        source, as_json, **work, **layout, param_dtype=param_dtype, quantize=quantize, top=top
+    )
+
+
+@app.command()
+def doctor(
+    time_limit: Annotated[
+        float, typer.Option(min=1, metavar="SECONDS", help="For each check, compiling included.")
+    ] = 120,
+) -> None:
+    """Show versions, devices and set-up mistakes, and check each kernel."""
+    from jaxshard.tools.cli.doctor import print_checkup
+
+    if faults := print_checkup(time_limit):
+        raise ValueError(f"Found {faults} problem{'s' * (faults > 1)}; see above.")
+    print("No problems found.")
+
+
+def _report(target: str, mesh: Any) -> None:
+    print(printable(f"Wrote {target}"))
+    if mesh is not None:
+        print(jaxshard.summary(jaxshard.from_pretrained(target, mesh=mesh)))
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Runs a command. An expected failure is one message and exit status 1."""
+    try:
+        app(arguments, prog_name="jaxshard")
+    except (ValueError, OSError, FloatingPointError, ImportError, UnknownOptionError) as error:
+        print(printable(f"Error: {error}"), file=sys.stderr)
+        sys.exit(1)

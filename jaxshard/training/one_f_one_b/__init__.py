@@ -1,0 +1,1 @@
+"""The 1F1B and interleaved pipeline schedules, which run their own backward pass."""

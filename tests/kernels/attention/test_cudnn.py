@@ -1,0 +1,123 @@
+"""What reaches cuDNN: checked with XLA in its place, and compiled for an H100."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxshard as js
+from jaxshard.kernels.attention import cudnn, self_test
+from tests.support import assert_close, h100, mesh_of
+from tests.support.attention import ALL, assert_matches_reference, case
+
+pytestmark = pytest.mark.each_jax
+
+FACTORS = js.FactoredBias(*np.random.default_rng(0).normal(size=(2, 2, 2, 25, 5)).astype("f"))
+
+
+@pytest.mark.parametrize(
+    ("call", "mesh"),
+    [
+        (case(9, 9, 12, features="causal"), None),
+        (case(5, 9, 8), None),
+        (case(9, 9, 8, features="causal window"), None),
+        (case(5, 9, 8, features="causal"), None),
+        (case(12, 12, 8, features="key_mask"), None),
+        (case(33, 33, 8, (4, 2), features=ALL, bias=(1, 4, 33, 33)), "data=2,context=1,tensor=2"),
+        ((case(25, 25, 8)[0], {"bias": FACTORS, "causal": True}), None),
+    ],
+)
+def test_masks_and_biases(call, mesh):
+    arrays = [array.astype("bfloat16") for array in call[0]]
+    assert_matches_reference("cudnn", arrays, call[1], mesh=mesh_of(mesh))
+
+
+@pytest.fixture
+def faulty_cudnn(monkeypatch):
+    """As on Hopper: with no lengths, half a tile of keys gives NaN for a query with low scores."""
+    attend = jax.nn.dot_product_attention
+
+    def faulty(q, k, v, **options):
+        out = attend(q, k, v, **options)
+        if k.shape[1] % 128 != 64 or "key_value_seq_lengths" in options:
+            return out
+        scores = jnp.einsum("bqhd,bkd->bqhk", q, k[:, :, 0]).astype("f") * options["scale"]
+        return out + (0 * jnp.exp(-jax.nn.logsumexp(scores, 3, keepdims=True))).astype(out.dtype)
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", faulty)
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+def test_very_low_scores_give_no_nan_and_the_check_would_see_one(faulty_cudnn, monkeypatch):
+    device, plain = jax.devices()[0], self_test.Kind("bfloat16", 16, grouped=True)
+    for kind in (plain, plain._replace(causal=True), plain._replace(key_mask=True)):
+        assert self_test.error("cudnn", device, kind) < 2**-7
+    monkeypatch.setattr(cudnn, "_lengths", lambda *_: {})
+    assert np.isnan(self_test.error("cudnn", device, plain))
+
+
+def mapped_gradient(implementation, **options):
+    """Maps the queries along their second axis, but not the keys."""
+
+    def loss(q, k):
+        out = js.flash_attention(q, k, k, implementation=implementation, causal=True, **options)
+        return out.astype("f").sum()
+
+    return jax.vmap(jax.grad(loss, (0, 1)), (1, None))
+
+
+def test_under_vmap():
+    q, k, *_ = case(12, 12, 8, batch=4, dtype="bfloat16")[0]
+    q, k = q.reshape(2, 2, 12, 2, 8), k[:2]
+    found = jax.jit(mapped_gradient("cudnn", interpret=True))(q, k)
+    assert_close(found, mapped_gradient("reference")(q.astype("f"), k.astype("f")), 2**-7)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"dropout_rate": 0.1, "dropout_key": np.zeros(2, "uint32")}, "its dropout"),
+        ({"mesh": "context=2"}, "context axis"),
+        ({"interpret": False}, "needs an NVIDIA GPU"),
+    ],
+)
+def test_refusals(options, message):
+    q = np.ones((1, 4, 1, 8), "float16")
+    options = {"interpret": True} | options | {"mesh": mesh_of(options.get("mesh"))}
+    with pytest.raises(ValueError, match=message):
+        js.flash_attention(q, q, q, implementation="cudnn", **options)
+
+
+def compiles(test):
+    reason = "its cuDNN compiler wants a device"
+    return pytest.mark.h100(
+        pytest.mark.skipif(jax.__version_info__ >= (0, 12), reason=reason)(test)
+    )
+
+
+@compiles
+@pytest.mark.parametrize(
+    ("masks", "kernel"),
+    [
+        (lambda q: {}, "Softmax"),
+        (lambda q: {"window": 99}, "Softmax"),
+        (lambda q: {"key_mask": q[..., 0, 0] > 0}, "ScaleBiasSoftmax"),
+        (lambda q: {"segment_ids": (q[..., 0, 0] > 0).astype("i")}, "ScaleBiasSoftmax"),
+    ],
+)
+def test_it_compiles_in_a_pipeline_stage_at_an_odd_length(masks, kernel):
+    program = h100.attention_by_stage("cudnn", 257, masks, tensor=2)
+    assert f"fmha{kernel}Backward" in program.as_text()
+    assert " conditional(" not in program.as_text()  # the host would wait at it
+    assert {c.size for c in h100.collectives(program)} <= {257}  # the test's own mask
+
+
+@compiles
+def test_a_long_window_takes_linear_memory_under_any_vmap():
+    mesh, length = h100.mesh(), 2**15 + 64
+    q, k = (h100.array(mesh, (*rows, length, 1, 64), "bfloat16") for rows in ((1, 2), (1,)))
+    program = h100.compiled(mapped_gradient("cudnn", window=4096, mesh=mesh), q, k)
+    assert "fmhaSoftmaxBackward" in program.as_text()
+    assert h100.temporary_bytes(program) < length**2 / 4

@@ -1,0 +1,54 @@
+"""The kernels' default tiles fit in registers at the models' real shapes."""
+
+import re
+
+import jax
+import pytest
+
+from tests.kernels.attention.compile_kernels import EXPERTS, SHAPES
+from tests.support import run_python
+
+pytestmark = [pytest.mark.h100, pytest.mark.slow]
+
+OURS = "(?:flash|triton|hopper|mma)"
+TIGHTEST = ["Qwen2.5-7B", "SAM ViT-H, global"]
+CASES = [
+    ("triton", "sm_90", list(SHAPES | EXPERTS)),
+    ("hopper", "sm_90", list(SHAPES | EXPERTS)),
+    ("mma", "sm_80", list(SHAPES | EXPERTS)),
+    ("mma", "sm_86", [*TIGHTEST, "split experts"]),
+    ("mma", "sm_89", ["T5", "ViT-g"]),
+    ("mma", "sm_90", TIGHTEST),
+    ("mma", "sm_100", TIGHTEST),
+    ("mma", "sm_120", TIGHTEST),
+]
+
+
+def spills(implementation, card, names):
+    """The bytes that each kernel of each shape spills."""
+    log = run_python(
+        *("-m", "tests.kernels.attention.compile_kernels", implementation, card, *names),
+        MOSAIC_GPU_DUMP_PTXAS="1",
+        TF_CPP_MIN_LOG_LEVEL="0",
+        TF_CPP_VMODULE="subprocess_compilation=3",
+        JAX_COMPILATION_CACHE_DIR=None,
+        JAX_DISABLE_MOST_OPTIMIZATIONS=None,
+    ).stdout
+    assert set(re.findall(rf"entry function '{OURS}_\w+' for '(sm_\d+)", log)) == {card}
+    pattern = rf"Function properties for {OURS}_(\w+)\n.*?(\d+) bytes spill stores"
+    cases = dict(part.split("\n", 1) for part in log.split("\nCASE ")[1:])
+    return {name: re.findall(pattern, text) for name, text in cases.items()}
+
+
+@pytest.mark.parametrize(("implementation", "card", "names"), CASES)
+def test_no_kernel_spills(implementation, card, names):
+    if implementation != "triton" and jax.__version_info__ < (0, 11, 2):
+        pytest.skip("needs JAX 0.11.2")
+    found = spills(implementation, card, names)
+    assert list(found) == names
+    for name, kernels in found.items():
+        fewest = 2 if name in EXPERTS else 3
+        assert len(dict(kernels)) >= fewest and {size for _, size in kernels} == {"0"}, (
+            name,
+            kernels,
+        )
