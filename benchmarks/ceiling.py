@@ -1,16 +1,19 @@
-"""Compiles train steps and decoding for H100s that are not there, and prints what bounds them."""
+"""Compiles train steps and decoding for H100s, with no GPU, and prints their roofline limits."""
 
 import argparse
 import re
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-import transformers
+from transformers import LlamaConfig, Qwen2Config
 
 import jaxshard as js
+from jaxshard.core.annotations import Config
 from jaxshard.generation import loop
 from jaxshard.generation.options import Options
 from jaxshard.generation.sampling import Filters
@@ -26,7 +29,7 @@ from jaxshard.planning.workload import Choice, Workload
 from jaxshard.stack.decoding import cast_once
 
 
-def _decoder(kind: Any, *sizes: int, **more: Any) -> Any:
+def _decoder(kind: type[Config], *sizes: int, **more: bool) -> Config:
     names = "hidden_size intermediate_size num_hidden_layers num_attention_heads"
     names += " num_key_value_heads vocab_size"
     return kind(
@@ -37,38 +40,36 @@ def _decoder(kind: Any, *sizes: int, **more: Any) -> Any:
     )
 
 
-LLAMA_8B = _decoder(transformers.LlamaConfig, 4096, 14_336, 32, 32, 8, 128_256)
-QWEN_7B = _decoder(transformers.Qwen2Config, 3584, 18_944, 28, 28, 4, 152_064)
-QWEN_05B = _decoder(
-    transformers.Qwen2Config, 896, 4864, 24, 14, 2, 151_936, tie_word_embeddings=True
-)
-_STAGES: Any = {"pipeline": 4, "microbatches": 16}
+LLAMA_8B = _decoder(LlamaConfig, 4096, 14_336, 32, 32, 8, 128_256)
+QWEN_7B = _decoder(Qwen2Config, 3584, 18_944, 28, 28, 4, 152_064)
+QWEN_05B = _decoder(Qwen2Config, 896, 4864, 24, 14, 2, 151_936, tie_word_embeddings=True)
+_pipeline = partial(Choice, pipeline=4, microbatches=16)
 STEPS = {  # the model, rows, length and layout
     "fsdp": (LLAMA_8B, 8, 8192, Choice(fsdp=8)),
     "fsdp-remat": (LLAMA_8B, 16, 8192, Choice(fsdp=8, remat=True)),
     "tensor": (LLAMA_8B, 4, 8192, Choice(tensor=8, sequence_parallel=True)),
-    "pipeline": (LLAMA_8B, 32, 4096, Choice(data=2, **_STAGES)),
-    "pipeline-fsdp": (LLAMA_8B, 32, 4096, Choice(fsdp=2, gather_once=True, **_STAGES)),
-    "interleaved": (LLAMA_8B, 32, 4096, Choice(data=2, pipeline_chunks=4, **_STAGES)),
+    "pipeline": (LLAMA_8B, 32, 4096, _pipeline(data=2)),
+    "pipeline-fsdp": (LLAMA_8B, 32, 4096, _pipeline(fsdp=2, gather_once=True)),
+    "interleaved": (LLAMA_8B, 32, 4096, _pipeline(data=2, pipeline_chunks=4)),
     "context": (LLAMA_8B, 2, 32_768, Choice(context=4, fsdp=2, remat=True)),
     "small": (QWEN_05B, 8, 2048, Choice()),
 }
 
 
 class ReadmeStep(TrainStep):
-    """The step and the types of the README's loop, read from its text."""
+    """The README's train step and compute type, taken from its first code block."""
 
     code = (Path(__file__).parents[1] / "README.md").read_text().split("```python")[1]
     dtype = re.findall(r'from_pretrained\(.* dtype="(\w+)"', code)[0]
 
-    def traced(self) -> Any:
+    def traced(self) -> jax.stages.Traced:
         defined: dict[str, Any] = {"js": js}
         exec(re.findall(r"^@.*?\n\n", self.code, re.M | re.S)[0], defined)
         return defined["step"].trace(self.model, self.optimizer, self.batch["input_ids"])
 
 
 def train_step(
-    config: Any, rows: int, length: int, choice: Choice, kind: type[TrainStep] = TrainStep
+    config: Config, rows: int, length: int, choice: Choice, kind: type[TrainStep] = TrainStep
 ) -> str:
     devices = int(np.prod(list(choice.sizes.values())))
     workload = Workload(config.to_dict(), config.architectures[0], "h100", devices, rows, length)
@@ -80,7 +81,7 @@ def train_step(
     )
 
 
-def token_traffic(config: Any, rows: int, capacity: int) -> tuple[int, int]:
+def token_traffic(config: Config, rows: int, capacity: int) -> tuple[int, int]:
     """The bytes that `generate`'s loop moves for a token, and those of the matrices and cache."""
     device = absent_devices("h100", 1)[0]
     model = abstract_model(config, mesh=js.make_mesh(devices=[device]), dtype="bfloat16")
@@ -91,8 +92,8 @@ def token_traffic(config: Any, rows: int, capacity: int) -> tuple[int, int]:
     progress = model.layout.abstract(progress)
     decode = jax.jit(lambda m, now: loop.decoder_for(m, search)(now, 16), donate_argnums=1)
     program = Program(lowered_for(device, decode.trace(model, progress)).compile().as_text())
-    kernels = [each[:2] for each in program.executed if each.in_loop]
-    moved = sum(roofline.bytes_moved(program, *each) for each in kernels)
+    kernels = [op for op in program.executed if op.in_loop]
+    moved = sum(roofline.bytes_moved(program, op.instruction, op.scope) for op in kernels)
     read = (model.get_stack(), model.get_output_embeddings(), progress.cache)
     return moved, sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(read))
 
@@ -102,9 +103,11 @@ def decoding(rows: int, capacity: int) -> str:
     return f"{moved / 1e9:.2f} GB a token, {moved / needed:.2f} times the weights and the cache"
 
 
-CASES: Any = {name: (train_step, *case) for name, case in STEPS.items()}
-CASES |= {f"readme-{name}": (*CASES[name], ReadmeStep) for name in ("small", "fsdp")}
-CASES |= {"decode-1": (decoding, 1, 4096), "decode-32": (decoding, 32, 4096)}
+CASES: dict[str, Callable[[], str]] = {
+    **{name: partial(train_step, *case) for name, case in STEPS.items()},
+    **{f"readme-{n}": partial(train_step, *STEPS[n], ReadmeStep) for n in ("small", "fsdp")},
+    **{f"decode-{rows}": partial(decoding, rows, 4096) for rows in (1, 32)},
+}
 
 
 def main() -> None:
@@ -113,8 +116,9 @@ def main() -> None:
     names = parser.parse_args().only
     jax.config.update("jax_platforms", "cpu")
     for name in names:
-        (run, *arguments), start = CASES[name], time.perf_counter()
-        print(f"{name}: {run(*arguments)}; took {time.perf_counter() - start:.0f} s", flush=True)
+        start = time.perf_counter()
+        print(f"{name}: {CASES[name]()}; took {time.perf_counter() - start:.0f} s", flush=True)
+        jax.clear_caches()  # no other case can use them
 
 
 if __name__ == "__main__":

@@ -1,22 +1,32 @@
 """Figures for notebooks. They need the `notebooks` extra, and each returns its Matplotlib axes."""
 
 import collections
-from typing import Any
+from collections.abc import Iterable
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import numpy as np
 from flax import nnx
+from numpy.typing import ArrayLike
 
-from jaxshard.core.images.files import as_picture
+from jaxshard.core.images.files import ImageLike, as_picture
+from jaxshard.core.images.levels import ValueRange
 from jaxshard.core.text import printable
 from jaxshard.io.parameters import stored_parameters
 from jaxshard.stack.pipeline.schedule import Schedule
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.typing import ColorType
+
+    from jaxshard.models.sam.predictor import Segment
 
 __all__ = ["masks", "schedule", "shards"]
 
 _COLOURS = {"F": "#9ecae1", "B": "#fdae6b"}
 
 
-def _pyplot() -> Any:
+def _pyplot() -> ModuleType:
     try:
         from matplotlib import pyplot
     except ImportError:
@@ -26,26 +36,26 @@ def _pyplot() -> Any:
     return pyplot
 
 
-def _axes(ax: Any, width: float, height: float) -> Any:
+def _axes(ax: "Axes | None", width: float, height: float) -> "Axes":
     return _pyplot().subplots(figsize=(width, height), layout="tight")[1] if ax is None else ax
 
 
-def _cell(ax: Any, box: tuple[float, ...], colour: Any, text: str) -> None:
+def _cell(ax: "Axes", box: tuple[float, ...], colour: "ColorType", text: str) -> None:
     left, top, width, height = box
     ax.add_patch(_pyplot().Rectangle((left, top), width, height, fc=colour, ec="white"))
     ax.text(left + width / 2, top + height / 2, text, ha="center", va="center", size=8)
 
 
 def masks(
-    image: Any,
-    masks: Any,
+    image: ImageLike,
+    masks: "Iterable[ArrayLike | Segment]",
     *,
-    points: Any = None,
-    labels: Any = None,
-    box: Any = None,
-    value_range: Any = None,
-    ax: Any = None,
-) -> Any:
+    points: ArrayLike | None = None,
+    labels: ArrayLike | None = None,
+    box: ArrayLike | None = None,
+    value_range: ValueRange | None = None,
+    ax: "Axes | None" = None,
+) -> "Axes":
     """Masks over an image, each in its own colour, with the prompt that gave them.
 
     Args:
@@ -55,23 +65,25 @@ def masks(
         box: (left, top, right, bottom), or several.
     """
     image = np.asarray(as_picture(image, value_range))
-    found = np.asarray([getattr(each, "mask", each) for each in masks])
-    if found.size and (found.shape[-2:] != image.shape[:2] or found.dtype != bool):
+    drawn = np.asarray([getattr(mask, "mask", mask) for mask in masks])
+    if drawn.size and (drawn.shape[-2:] != image.shape[:2] or drawn.dtype != bool):
         raise ValueError(
-            f"The masks are {found.dtype} of shape {found.shape}, and the image is {image.shape}. "
+            f"The masks are {drawn.dtype} of shape {drawn.shape}, and the image is {image.shape}. "
             "Pass boolean masks of the image's size, as SamPredictor and post_process_masks give."
         )
     ax = _axes(ax, 5, 5 * image.shape[0] / image.shape[1])
     overlay, palette = np.zeros((*image.shape[:2], 4)), _pyplot().get_cmap("tab10")
-    largest_first = sorted(found.reshape(-1, *image.shape[:2]), key=np.sum, reverse=True)
+    largest_first = sorted(drawn.reshape(-1, *image.shape[:2]), key=np.sum, reverse=True)
     for number, mask in enumerate(largest_first):
         overlay[mask] = palette(number % palette.N, alpha=0.6)
     ax.imshow(image)
     ax.imshow(overlay)
     if points is not None:
         x, y = np.reshape(points, (-1, 2)).T
-        wanted = np.ones(len(x)) if labels is None else np.ravel(labels)
-        ax.scatter(x, y, s=160, c=np.where(wanted, "lime", "red"), marker="*", edgecolors="black")
+        foreground = np.ones(len(x)) if labels is None else np.ravel(labels)
+        ax.scatter(
+            x, y, s=160, c=np.where(foreground, "lime", "red"), marker="*", edgecolors="black"
+        )
     for left, top, right, bottom in np.reshape([] if box is None else box, (-1, 4)):
         size = (right - left, bottom - top)
         ax.add_patch(_pyplot().Rectangle((left, top), *size, fill=False, ec="lime", lw=2))
@@ -79,13 +91,13 @@ def masks(
     return ax
 
 
-def shards(model: nnx.Module, name: str, *, ax: Any = None) -> Any:
+def shards(model: nnx.Module, name: str, *, ax: "Axes | None" = None) -> "Axes":
     """Which devices hold each part of a weight, as it lies in memory.
 
     Args:
         name: A tensor's name in `js.state_dict(model)`.
     """
-    parameter = next((each for each in stored_parameters(model) if name == each.name), None)
+    parameter = next((p for p in stored_parameters(model) if p.name == name), None)
     if parameter is None:
         raise ValueError(f"The model has no tensor {name!r}. js.state_dict(model) lists the names.")
     array = parameter.variable.get_value()
@@ -103,7 +115,7 @@ def shards(model: nnx.Module, name: str, *, ax: Any = None) -> Any:
     return ax
 
 
-def schedule(schedule: Schedule, *, ax: Any = None) -> Any:
+def schedule(schedule: Schedule, *, ax: "Axes | None" = None) -> "Axes":
     """A pipeline's timeline: each stage's forward (F) and backward (B) passes, by microbatch."""
     timeline = schedule.timeline
     ax = _axes(ax, 1 + 0.4 * len(timeline[0]), 1 + 0.35 * schedule.stages)

@@ -1,115 +1,71 @@
-"""A process for compiling and running, so that the caller's JAX is untouched and outlives it."""
+"""Calling a function in a new Python process, which has its own JAX and may crash or hang.
 
-import contextlib
+This uses `subprocess.run` and not `multiprocessing`, whose "spawn" runs the caller's script again
+unless it has a `__main__` guard, and whose "fork" would copy the caller's running JAX.
+"""
+
+import gc
 import os
 import pickle
 import re
-import select
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from pathlib import Path
+from typing import TypeVar
 
 T = TypeVar("T")
 
-# What the compiler prints must not mix with the answers, so they get a copy of stdout.
-_START = """
-import gc, os
-answers = os.fdopen(os.dup(1), "wb")
-os.dup2(2, 1)
-gc.set_threshold(200_000, 50, 100)  # tracing makes millions of objects, and few of them garbage
-from jaxshard.core.worker import serve
-serve(answers)
-"""
 
+def run_isolated(call: Callable[[], T], *, timeout: float | None = None, **environment: str) -> T:
+    """Returns `call()`, computed in a new process with these environment variables added.
 
-class WorkerError(ChildProcessError):
-    """The call failed through no fault in its arguments, or ended the process."""
-
-
-class Worker:
-    """Calls functions in a process of its own, which it starts again after a crash.
-
-    Args:
-        seconds: The time limit of one call.
-        **environment: Variables to set for it.
+    `call` and its result must pickle. A ValueError comes back as one. Any other error, a crash or
+    a run of more than `timeout` seconds raises a ChildProcessError that says what happened.
     """
-
-    def __init__(self, seconds: float | None = None, **environment: str) -> None:
-        self._seconds, self._environment = seconds, environment
-        self._process: Any = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: Any) -> None:
-        self._stop()
-
-    def __call__(self, function: Callable[..., T], *arguments: Any) -> T:
-        request = pickle.dumps((function, arguments))
-        if self._process is None:
-            self._start()
+    environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
+    with tempfile.TemporaryDirectory() as folder:
+        reply = Path(folder, "reply")  # not stdout, which a compiler may print to
         try:
-            self._process.stdin.write(request)
-            self._process.stdin.flush()
-            if (
-                self._seconds
-                and not select.select([self._process.stdout], [], [], self._seconds)[0]
-            ):
-                self._stop()
-                raise WorkerError(f"It did not finish in {self._seconds:g} s.")
-            result, error = pickle.load(self._process.stdout)
-        except (EOFError, BrokenPipeError, pickle.UnpicklingError):
-            error = WorkerError(self._cause_of_death())
-            self._stop()
-        if error is not None:
-            raise error
-        return result
-
-    def _start(self) -> None:
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        paths = os.pathsep.join(map(os.path.abspath, sys.path))
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _START],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            env=os.environ | self._environment | {"PYTHONPATH": paths},
-        )
-
-    def _cause_of_death(self) -> str:
-        status = self._process.wait()
-        if status == -9:
-            return "The process was killed, probably for this machine's memory."
-        self._log.seek(0)
-        lines = self._log.read().decode(errors="replace").strip().splitlines()
-        fatal = [line for line in lines if re.match(r"F\d{4} |.*: F |LLVM ERROR", line)]
-        last_words = (fatal or lines or ["no message"])[-1]
-        return f"The process ended with status {status}: {_one_line(last_words)}"
-
-    def _stop(self) -> None:
-        process, self._process = self._process, None
-        if process is not None:
-            process.kill()
-            process.wait()
-            for stream in (process.stdin, process.stdout, self._log):
-                with contextlib.suppress(BrokenPipeError):
-                    stream.close()
+            child = subprocess.run(
+                [sys.executable, "-P", "-c", f"import {__name__} as w; w._serve()", reply],
+                input=pickle.dumps(call),
+                capture_output=True,
+                env=os.environ | environment,
+                timeout=timeout,
+            )
+        except subprocess.TimeoutExpired:
+            raise ChildProcessError(f"It did not finish in {timeout:g} s.") from None
+        if child.returncode or not reply.exists():
+            raise ChildProcessError(_why_it_ended(child))
+        result, error = pickle.loads(reply.read_bytes())
+    if error is not None:
+        raise error
+    return result
 
 
-def serve(answers: Any) -> None:
-    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
-        function, arguments = pickle.load(sys.stdin.buffer)
-        answer: tuple[Any, Exception | None]
-        try:
-            answer = function(*arguments), None
-        except ValueError as error:
-            answer = None, ValueError(_one_line(str(error)))
-        except Exception as error:
-            answer = None, WorkerError(_one_line(f"{type(error).__name__}: {error}"))
-        pickle.dump(answer, answers)
-        answers.flush()
+def _serve() -> None:
+    """The child's side. Errors become built-in ones, so that reading them imports no JAX."""
+    gc.set_threshold(200_000, 50, 100)  # tracing makes millions of objects, and few are garbage
+    try:
+        reply = pickle.dumps((pickle.load(sys.stdin.buffer)(), None))
+    except ValueError as error:
+        reply = pickle.dumps((None, ValueError(_one_line(str(error)))))
+    except Exception as error:
+        message = _one_line(f"{type(error).__name__}: {error}")
+        reply = pickle.dumps((None, ChildProcessError(message)))
+    Path(sys.argv[1]).write_bytes(reply)
+    os._exit(0)  # shutting JAX down is slow, and may hang after a kernel has failed
+
+
+def _why_it_ended(child: subprocess.CompletedProcess[bytes]) -> str:
+    if child.returncode == -9:
+        return "The process was killed, probably for this machine's memory."
+    lines = child.stderr.decode(errors="replace").strip().splitlines() or ["no message"]
+    # XLA and LLVM print a stack trace after the line that gives the reason.
+    fatal = [line for line in lines if re.match(r"F\d{4} |.*: F |LLVM ERROR", line)]
+    return f"The process ended with status {child.returncode}: {_one_line((fatal or lines)[-1])}"
 
 
 def _one_line(text: str) -> str:

@@ -1,4 +1,4 @@
-"""What a compiled program communicates, and between which devices."""
+"""Finding the collectives in a compiled program: their sizes, and which devices take part."""
 
 import math
 import re
@@ -21,7 +21,7 @@ class Collective(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     in_loop: bool
-    times: float
+    times: float  # how often it runs in a step
     group: tuple[int, ...]  # one set of devices that take part; a permute's farthest pair
     started_by: str = ""  # the instruction's name
 
@@ -31,7 +31,7 @@ class Collective(NamedTuple):
 
     @property
     def bytes_sent(self) -> int:
-        """By one device, over all trips, if the collective runs as a ring."""
+        """What one device sends in the whole step, if the collective runs as a ring."""
         result, members = round(self.times * Shape(self.dtype, self.shape).nbytes), len(self.group)
         if self.kind == "collective-permute":
             return result
@@ -41,13 +41,13 @@ class Collective(NamedTuple):
 
     @property
     def bytes_between_hosts(self) -> int:
-        """A device's share of what leaves its host. A ring leaves each host once."""
+        """A device's share of the bytes that cross hosts. A ring has one hop out of each host."""
         hosts = len({device // HOST for device in self.group})
         return self.bytes_sent * hosts // len(self.group) if hosts > 1 else 0
 
 
 def collectives(program: Program, devices: Sequence[int] = ()) -> list[Collective]:
-    """`devices` are the mesh's ids, if they are not in order."""
+    """The program's collectives. Pass the mesh's device ids if they are not 0, 1, 2..."""
     found, ids = [], devices or range(program.devices)
     for outer, scope, times, in_loop in program.executed:
         for instruction in program.fused(outer).values() or [outer]:
@@ -58,13 +58,14 @@ def collectives(program: Program, devices: Sequence[int] = ()) -> list[Collectiv
             group = tuple(ids[place] for place in device_group(start.attributes, ids))
             name = (start if instruction is outer else outer).name
             found += [
-                Collective(kind, *each, in_loop, times, group, name) for each in instruction.results
+                Collective(kind, *shape, in_loop, times, group, name)
+                for shape in instruction.results
             ]
     return found
 
 
 def device_group(attributes: str, ids: Sequence[int]) -> tuple[int, ...]:
-    """Places in `ids`, from XLA's three spellings of `replica_groups` or `source_target_pairs`."""
+    """One group's indices into `ids`, from any of the four ways in which HLO writes groups."""
     if found := re.search(r"source_target_pairs=\{(\{.*?\})\}", attributes):
         pairs = map(numbers, found[1].split("},"))
         return max(pairs, key=lambda pair: abs(ids[pair[0]] // HOST - ids[pair[1]] // HOST))

@@ -1,10 +1,10 @@
-"""The GPUs that can be planned for, and devices that only describe them to the compiler."""
+"""The GPUs that can be planned for, and compile-only JAX devices that stand for them."""
 
 import functools
 import importlib.metadata
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 from jax.experimental import topologies
@@ -15,7 +15,7 @@ DEFAULT_SHARE = 0.75  # what JAX takes unless it is told otherwise
 
 
 class Gpu(NamedTuple):
-    """A card's nominal figures. Links are bytes a second for one GPU, in one direction."""
+    """A GPU's data sheet. Sizes are bytes, and speeds bytes a second in one direction."""
 
     name: str
     capability: tuple[int, int]
@@ -30,7 +30,7 @@ class Gpu(NamedTuple):
     between_hosts: float
 
     def link(self, group: Sequence[int]) -> float:
-        """The speed of a ring through these devices. Each has a network card of its own."""
+        """The speed of a ring through these devices, assuming one network card for each GPU."""
         hosts = len({device // HOST for device in group})
         if hosts == 1:
             return self.within_host
@@ -84,7 +84,7 @@ GPUS = {
 }
 
 
-def description(gpu: Gpu) -> str:
+def _target_config(gpu: Gpu) -> str:
     """The GPU as XLA's `GpuTargetConfigProto`."""
     major, minor = gpu.capability
     hopper = major >= 9
@@ -106,16 +106,16 @@ gpu_device_info {{
 
 
 @functools.cache
-def absent_devices(gpu: str | Gpu, count: int) -> list[Any]:
-    """Devices to compile for. This needs the CUDA plugin, and starts JAX."""
+def absent_devices(gpu: str | Gpu, count: int) -> list[jax.Device]:
+    """Devices to compile for, which cannot run. This needs the CUDA plugin, and starts JAX."""
     jax.devices()  # loads the plugin
     topology = f"1x{-(-count // HOST)}x{min(count, HOST)}"
-    target = description(GPUS[gpu] if isinstance(gpu, str) else gpu)
+    target = _target_config(GPUS[gpu] if isinstance(gpu, str) else gpu)
     return topologies.get_topology_desc("", "cuda", target_config=target, topology=topology).devices
 
 
-def lowered_for(device: Any, traced: Any) -> Any:
-    """Mosaic reads the architecture off the default device, and takes a CPU for an H100."""
+def lowered_for(device: jax.Device, traced: jax.stages.Traced) -> jax.stages.Lowered:
+    """Lowers with `device` as the default: Mosaic reads that one, and takes a CPU for an H100."""
     with jax.default_device(device):
         return traced.lower()
 

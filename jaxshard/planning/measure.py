@@ -1,7 +1,7 @@
-"""One layout's figures. These functions run in the worker's process."""
+"""Measuring the memory, communication and time of one choice of mesh and options."""
 
 import collections
-from typing import Any
+from typing import Required, TypedDict
 
 import jax
 
@@ -15,31 +15,45 @@ from jaxshard.planning.workload import Choice, Workload
 from jaxshard.sharding.mesh import make_mesh
 
 
-def stored(workload: Workload, choice: Choice) -> dict[str, Any]:
-    """The exact figures, which need no compiler."""
+class Figures(TypedDict, total=False):
+    """The measured fields of a `Candidate`."""
+
+    parameter_bytes: Required[int]
+    optimizer_bytes: Required[int]
+    activation_bytes: int
+    bytes_by_collective: dict[str, int]
+    between_hosts_bytes: int
+    compute_seconds: float
+    communication_seconds: float
+    waiting_seconds: float
+    needed_flops: int
+    error: str
+
+
+def stored(workload: Workload, choice: Choice) -> Figures:
+    """The bytes of the parameters and the optimizer, which are exact and need no compiler."""
     mesh = jax.sharding.AbstractMesh(tuple(choice.sizes.values()), tuple(choice.sizes))
     return _stored(TrainStep(workload, choice, mesh))
 
 
-def compiled(
-    workload: Workload, choice: Choice, kind: type[TrainStep] = TrainStep
-) -> dict[str, Any]:
+def compiled(workload: Workload, choice: Choice, kind: type[TrainStep] = TrainStep) -> Figures:
+    """Compiles the step for the workload's GPUs, and reads all figures off the program."""
     gpu, devices = GPUS[workload.gpu], absent_devices(workload.gpu, workload.devices)
     step = kind(workload, choice, make_mesh(**choice.sizes, devices=devices))
     executable = compile_quickly(lowered_for(devices[0], step.traced()))
     memory, program = executable.memory_analysis(), Program(executable.as_text())
-    jax.clear_caches()  # no other layout can use them
+    assert memory is not None  # XLA's GPU compiler always gives one
     peak = memory.argument_size_in_bytes + memory.temp_size_in_bytes
     peak += memory.output_size_in_bytes - memory.alias_size_in_bytes
     found = collectives(program, [device.id for device in step.model.mesh.devices.flat])
     sent: collections.Counter[str] = collections.Counter()
-    for each in found:
-        sent[each.kind] += each.bytes_sent
+    for collective in found:
+        sent[collective.kind] += collective.bytes_sent
     seconds = roofline.replay(program, found, gpu, isinstance(step.model, DecoderModel))
     return _stored(step) | {
         "activation_bytes": peak - step.parameter_bytes - step.optimizer_bytes,
         "bytes_by_collective": dict(sent),
-        "between_hosts_bytes": sum(each.bytes_between_hosts for each in found),
+        "between_hosts_bytes": sum(collective.bytes_between_hosts for collective in found),
         "compute_seconds": seconds.compute,
         "communication_seconds": seconds.communication,
         "waiting_seconds": seconds.waiting,
@@ -47,5 +61,5 @@ def compiled(
     }
 
 
-def _stored(step: TrainStep) -> dict[str, Any]:
+def _stored(step: TrainStep) -> Figures:
     return {"parameter_bytes": step.parameter_bytes, "optimizer_bytes": step.optimizer_bytes}

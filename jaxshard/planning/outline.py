@@ -1,7 +1,7 @@
-"""The few numbers about a model that the search's arithmetic needs."""
+"""Reducing a model to the few sizes from which the search estimates time and memory."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -21,6 +21,8 @@ from jaxshard.training.runners import why_rows_stay_together
 
 
 class Stack(NamedTuple):
+    """The sizes of one `LayerStack`."""
+
     layers: int
     parameters: int
     width: int
@@ -28,42 +30,49 @@ class Stack(NamedTuple):
     kv_heads: int
     tokens: int  # in one row
     experts: int = 1  # in a layer
-    in_experts: int = 0  # of the parameters
-    chosen: int = 0  # experts for each token
+    expert_parameters: int = 0
+    top_k: int = 0  # experts for each token
 
     @property
     def active(self) -> float:
-        """The parameters that one token meets."""
-        return self.parameters - self.in_experts * (1 - self.chosen / self.experts)
+        """The number of parameters that one token uses."""
+        return self.parameters - self.expert_parameters * (1 - self.top_k / self.experts)
 
 
 class Outline(NamedTuple):
+    """The sizes of a whole model. `parameters`, `trained` and `quantized` count weights."""
+
     parameters: int  # without padding
     trained: int
     stacks: tuple[Stack, ...]
     has_loss: bool
     has_length: bool  # false if the config fixes every input's size
-    quantized: int = 0  # of the parameters
+    quantized: int = 0
     quantized_bytes: int = 0
     can_gather_once: bool = True
 
 
 def outline(workload: Workload) -> Outline:
-    """Also checks the options and the length against the model."""
+    """Builds the model from shapes alone. Raises if it refuses the options or the length."""
     step = TrainStep(workload, Choice(remat=workload.remat or False), None)
     step.check_batch()
     model, stacks = step.model, []
     for path, module in nnx.iter_modules(model):
         if isinstance(module, LayerStack):
             stacks.append(_stack(module, model.tokens_in(str(path[0]), workload.length)))
-    parameters = sum(math.prod(each.stored_shape) for each in stored_parameters(model))
+    parameters = sum(math.prod(p.stored_shape) for p in stored_parameters(model))
     trained = min(parameters, _count(model, step.wrt))
     short, long = (jax.tree.map(np.shape, sample_batch(model, 1, length)) for length in (1, 2))
     packed = sum(a.size * a.dtype.itemsize for a in jax.tree.leaves(nnx.state(model, Quantized)))
-    quantized = _count(model, Quantized), packed
-    apart = not why_rows_stay_together(model)
     return Outline(
-        parameters, trained, tuple(stacks), step.has_loss, short != long, *quantized, apart
+        parameters,
+        trained,
+        tuple(stacks),
+        step.has_loss,
+        has_length=short != long,
+        quantized=_count(model, Quantized),
+        quantized_bytes=packed,
+        can_gather_once=not why_rows_stay_together(model),
     )
 
 
@@ -79,13 +88,13 @@ def _stack(stack: LayerStack, tokens: int) -> Stack:
     mixtures = [m for _, m in nnx.iter_modules(stack) if isinstance(m, MixtureOfExperts)]
     if not mixtures:
         return dense
-    held = sum(_count(part, nnx.Param) for m in mixtures for part in (m.experts_in, m.experts_out))
+    count = sum(_count(part, nnx.Param) for m in mixtures for part in (m.experts_in, m.experts_out))
     return dense._replace(
-        experts=mixtures[0].num_experts, in_experts=held, chosen=mixtures[0].top_k
+        experts=mixtures[0].num_experts, expert_parameters=count, top_k=mixtures[0].top_k
     )
 
 
-def _count(module: Any, kind: Any) -> int:
-    """Codes count as the weights that they stand for."""
-    held = (v for _, v in named_variables(nnx.state(module, kind)) if not isinstance(v, Scales))
-    return sum(math.prod((spec_of(v).packing or v).shape) for v in held)
+def _count(module: nnx.Module, kind: type[nnx.Variable]) -> int:
+    """The weights of this kind. A quantized array counts unpacked, and its scales do not."""
+    found = (v for _, v in named_variables(nnx.state(module, kind)) if not isinstance(v, Scales))
+    return sum(math.prod((spec_of(v).packing or v).shape) for v in found)

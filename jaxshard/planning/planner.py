@@ -1,44 +1,51 @@
-"""`plan`: from a config to layouts, best first."""
+"""`js.plan`, which checks its arguments and leaves all tracing and compiling to child processes.
+
+The CUDA plugin must load before JAX starts, and a compiler's abort must not end the caller.
+"""
 
 import math
 import os
 from collections.abc import Callable, Mapping
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from jax.typing import DTypeLike
 
+from jaxshard.core.annotations import Config
 from jaxshard.core.errors import check_count, printable_errors
 from jaxshard.core.paths import local_path
-from jaxshard.core.worker import Worker, WorkerError
+from jaxshard.core.worker import run_isolated
 from jaxshard.io.configs import build_config
 from jaxshard.io.formats.json_files import read_json
 from jaxshard.io.source import ADAPTER_CONFIG, Source
 from jaxshard.layers.precision import float_type
+from jaxshard.models.base import PretrainedModel
 from jaxshard.models.registry import check_supported, model_class
 from jaxshard.planning import hardware, measure, search
-from jaxshard.planning.outline import outline
+from jaxshard.planning.outline import Outline, outline
 from jaxshard.planning.results import Candidate, Plan
-from jaxshard.planning.workload import Choice, Workload, mesh_sizes
+from jaxshard.planning.workload import Choice, MeshSizes, Workload, mesh_sizes
 
+T = TypeVar("T")
 DEFAULT_RANK = 16
 
 
 @printable_errors()
 def plan(
-    source: Any,
+    source: str | os.PathLike | Config,
     *,
     gpu: str = "h100",
     devices: int | None = None,
     batch: int = 8,
     length: int = 1024,
-    mesh: Any = None,
+    mesh: MeshSizes | None = None,
     lora: int | bool | None = None,
     quantize: str | None = None,
     remat: bool | str | None = None,
     microbatches: int | None = None,
     scan_layers: bool = False,
     param_dtype: DTypeLike = "float32",
-    cls: Any = None,
+    cls: type[PretrainedModel] | str | None = None,
     top: int = 3,
     progress: Callable[[str], None] | None = None,
 ) -> Plan:
@@ -83,35 +90,56 @@ def plan(
         param_dtype=float_type(param_dtype).name,
         class_is_chosen=cls is not None,
     )
-    can_compile = hardware.has_cuda_plugin()
-    with Worker(JAX_PLATFORMS="cpu") as worker:
-        model = worker(outline, workload)
-        choices, leanest = search.ranked(workload, model, sizes)
+    search_options = workload, name, sizes, top
+    if not hardware.has_cuda_plugin():
+        return _isolated(partial(_plan_without_compiling, *search_options))
 
-        def examine(choice: Choice) -> Candidate:
-            figures: dict[str, Any] = {}
-            if can_compile:
-                if progress is not None:
-                    progress(f"Compiling {choice}")
-                try:
-                    figures = worker(measure.compiled, workload, choice)
-                except (WorkerError, ValueError) as error:
-                    figures = {"error": str(error)}
-            if "parameter_bytes" not in figures:
-                figures |= worker(measure.stored, workload, choice)
-            return Candidate(workload, name, model.has_loss, choice, **figures)
+    def compile_choice(choice: Choice) -> measure.Figures:
+        if progress is not None:
+            progress(f"Compiling {choice}")
+        try:
+            return _isolated(partial(measure.compiled, workload, choice))
+        except (ChildProcessError, ValueError) as error:
+            return _isolated(partial(measure.stored, workload, choice)) | {"error": str(error)}
 
-        found = [examine(choice) for choice in choices[:top]]
-        if all(each.fits is False for each in found) and leanest not in choices[:top]:
-            found.append(examine(leanest))  # the arithmetic was too hopeful
-    found.sort(key=_merit)
-    shown = {str(each.choice) for each in found}
+    return _plan(*search_options, _isolated(partial(outline, workload)), compile_choice)
+
+
+def _isolated(call: Callable[[], T]) -> T:
+    return run_isolated(call, JAX_PLATFORMS="cpu")
+
+
+def _plan_without_compiling(
+    workload: Workload, source: str | None, sizes: dict[str, int] | None, top: int
+) -> Plan:
+    """Nothing here can abort, so one child process does all of it."""
+    return _plan(workload, source, sizes, top, outline(workload), partial(measure.stored, workload))
+
+
+def _plan(
+    workload: Workload,
+    source: str | None,
+    sizes: dict[str, int] | None,
+    top: int,
+    model: Outline,
+    figures_of: Callable[[Choice], measure.Figures],
+) -> Plan:
+    """Measures the `top` most promising choices, and sorts them by the result."""
+
+    def candidate(choice: Choice) -> Candidate:
+        return Candidate(workload, source, model.has_loss, choice, **figures_of(choice))
+
+    choices, leanest = search.ranked(workload, model, sizes)
+    found = [candidate(choice) for choice in choices[:top]]
+    if all(c.fits is False for c in found) and leanest not in choices[:top]:
+        found.append(candidate(leanest))  # the search underestimated the memory
+    found.sort(key=_rank)
+    shown = {str(c.choice) for c in found}
     others = tuple(str(choice) for choice in choices if str(choice) not in shown)
-    notes = _notes(found, can_compile)
-    return Plan(workload, model.parameters, tuple(found), others, notes, model.has_length)
+    return Plan(workload, model.parameters, tuple(found), others, _notes(found), model.has_length)
 
 
-def _config_of(source: Any) -> tuple[dict[str, Any], str | None]:
+def _config_of(source: str | os.PathLike | Config) -> tuple[dict[str, Any], str | None]:
     """The config's content, and the name that `from_pretrained` would take, if it has one."""
     if isinstance(source, str | os.PathLike):
         path = local_path(source)
@@ -134,22 +162,22 @@ def _config_of(source: Any) -> tuple[dict[str, Any], str | None]:
     return dict(content), None
 
 
-def _merit(candidate: Candidate) -> tuple[int, float]:
-    """Those that fit, by time; then the unknown, in the search's order; then the rest, by size."""
+def _rank(candidate: Candidate) -> tuple[int, float]:
+    """Sorts those that fit by time, then those not compiled, then those too large by size."""
     if candidate.fits is False:
         return 2, candidate.total_bytes or candidate.parameter_bytes + candidate.optimizer_bytes
     return (0, candidate.estimated_seconds or 0) if candidate.fits else (1, 0)
 
 
-def _notes(found: list[Candidate], can_compile: bool) -> tuple[str, ...]:
-    notes = [f"{each.choice} did not compile. {each.error}" for each in found if each.error]
+def _notes(found: list[Candidate]) -> tuple[str, ...]:
+    notes = [f"{c.choice} did not compile. {c.error}" for c in found if c.error]
     if any("ptxas" in note or "libdevice" in note for note in notes):
         notes.append(hardware.install_advice())
-    if not can_compile:
+    if not any(c.total_bytes or c.error for c in found):  # there is no CUDA plugin
         notes.append("Parameter and optimizer bytes are exact; the order is a rough guess.")
         notes.append(hardware.install_advice())
     if not found[0].has_loss:
         notes.append("The model has no loss of its own, so a sum of squares stands in for yours.")
-    if all(each.fits is False for each in found):
+    if all(c.fits is False for c in found):
         notes.append("None fits. Try more devices, fewer or shorter rows, remat, LoRA or quantize.")
     return tuple(notes)

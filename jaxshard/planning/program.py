@@ -1,4 +1,4 @@
-"""Reading a compiled program's text: its instructions, and how often each runs."""
+"""Parsing a compiled program's HLO text into instructions, and counting how often each runs."""
 
 import functools
 import math
@@ -10,7 +10,7 @@ _COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) [^\n]*\{\n(.*?)^\}", re.M | re.S)
 _INSTRUCTION = re.compile(r"^\s*(ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)(?:, (.*))?$", re.M)
 _NAME = re.compile(r"%([\w.-]+)")
 _BRANCHES = re.compile(r"branch_computations=\{(.*?)\}")
-# A pipeline's scopes round its branches.
+# The pipeline names its conditionals with these scopes, to say how often each branch is taken.
 _SHARE = re.compile(r'in_(\d+)_percent_of_ticks/cond"')
 _ONE_CHUNK = re.compile(r'one_chunk/cond"')
 
@@ -39,10 +39,11 @@ class Instruction(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        """Without cuBLAS's scratch space, which is the only array of bytes."""
+        """The results' bytes, without cuBLAS's scratch space, which is the only s8 result."""
         return sum(shape.nbytes for shape in self.results if shape.dtype != "s8")
 
     def callee(self, attribute: str) -> str:
+        """The computation that an attribute such as `body` names, or "" if there is none."""
         found = re.search(rf"\b(?:{attribute})=%([\w.-]+)", self.attributes)
         return found[1] if found else ""
 
@@ -60,11 +61,12 @@ class Executed(NamedTuple):
 class Program:
     """The text of `compiled.as_text()`, parsed."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str | None) -> None:
+        text = text or ""
         self.computations: dict[str, Computation] = {}
         self.entry = ""
         for is_entry, name, body in _COMPUTATION.findall(text):
-            self.computations[name] = {each.name: each for each in _instructions(body)}
+            self.computations[name] = {op.name: op for op in _instructions(body)}
             self.entry = name if is_entry else self.entry
         if not self.entry:
             raise ValueError("The text holds no compiled program. Pass compiled.as_text().")
@@ -76,11 +78,11 @@ class Program:
         if instruction.opcode not in ("fusion", "fusion-start", "async-start"):
             return {}
         inside = self.computations[instruction.callee("calls")]
-        return self.fused(next(each for each in inside.values() if each.is_root)) or inside
+        return self.fused(next(op for op in inside.values() if op.is_root)) or inside
 
     @functools.cached_property
     def executed(self) -> list[Executed]:
-        """What one device runs, in order. An open loop counts as one trip."""
+        """What one device runs, in order. A loop of unknown length counts as one trip."""
         return list(self._walk(self.entry, 1, False))
 
     def _walk(self, name: str, times: float, in_loop: bool) -> Iterator[Executed]:
@@ -109,7 +111,7 @@ def _instructions(body: str) -> Iterator[Instruction]:
 
 
 def _branches(conditional: Instruction) -> Iterable[tuple[str, float]]:
-    """Each with the share of the times that it is taken: all of them, if we do not know."""
+    """Each branch and how often it is taken, from 0 to 1. If that is unknown, all count in full."""
     names = [conditional.callee(f"{outcome}_computation") for outcome in ("false", "true")]
     if listed := _BRANCHES.search(conditional.attributes):
         names = _NAME.findall(listed[1])
@@ -124,7 +126,8 @@ def _trips(loop: Instruction) -> int:
     known = re.search(r'"known_trip_count":\{"n":"(\d+)"', loop.attributes)
     if known:
         return int(known[1])
-    return 0 if re.search(r"\boverflow\W+while\"", loop.attributes) else 1  # experts evenly loaded
+    # The experts' overflow loop does not run when they are evenly loaded, which a plan assumes.
+    return 0 if re.search(r"\boverflow\W+while\"", loop.attributes) else 1
 
 
 def numbers(text: str) -> tuple[int, ...]:

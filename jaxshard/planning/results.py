@@ -1,15 +1,13 @@
-"""What the planner found, as objects, as plain data and as code to paste."""
+"""What `js.plan` returns."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any
 
+from jaxshard.core.tables import table_text
+from jaxshard.planning import report
 from jaxshard.planning.hardware import DEFAULT_SHARE, GPUS, HOST, USABLE_SHARE
-from jaxshard.planning.report import Report, shown_bytes, shown_seconds, table_text
 from jaxshard.planning.workload import Choice, Workload
 
-_OTHERS_SHOWN = 5
-_FITS = {True: "yes", False: "no", None: "?"}
 _FIGURES = (
     *("fits", "parameter_bytes", "optimizer_bytes", "activation_bytes", "total_bytes"),
     *("communicated_bytes", "between_hosts_bytes", "bytes_by_collective", "idle_share"),
@@ -20,7 +18,7 @@ _FIGURES = (
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Candidate:
-    """One layout. Bytes are for one device, and a figure is None if it was not compiled."""
+    """A mesh with its options and costs. Bytes are for one device; None means not compiled."""
 
     workload: Workload
     source: str | None
@@ -53,7 +51,7 @@ class Candidate:
 
     @property
     def fits(self) -> bool | None:
-        """None if the weights and the optimizer fit, and the rest is not known."""
+        """Whether it fits. None if the weights and optimizer do, and the rest is unknown."""
         known = self.total_bytes or self.parameter_bytes + self.optimizer_bytes
         if known > USABLE_SHARE * GPUS[self.workload.gpu].memory:
             return False
@@ -95,7 +93,7 @@ class Candidate:
         options += ", sequence_parallel=True" * choice.sequence_parallel
         options += ", scan_layers=True" * work.scan_layers
         options += f", cls=js.{work.architecture}" * work.class_is_chosen
-        if self.source is None and work.quantize:  # from_config would hold it unquantised first
+        if self.source is None and work.quantize:  # from_config would hold it unquantized first
             lines.append(f"model = js.from_pretrained(folder, {options})")
         elif self.source is None:
             lines.append(f"model = js.from_config(config, rngs=nnx.Rngs(0), {options})")
@@ -120,7 +118,7 @@ class Candidate:
         return chosen | {name: getattr(self, name) for name in _FIGURES}
 
     def __repr__(self) -> str:
-        return f"{table_text(_table([self]))}\n\n{self.code}"
+        return f"{table_text(report.table([self]))}\n\n{self.code}"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -150,71 +148,7 @@ class Plan:
         }
 
     def __repr__(self) -> str:
-        return _report(self).as_text()
+        return report.as_text(self)
 
     def _repr_html_(self) -> str:
-        return _report(self).as_html()
-
-
-def _table(candidates: Sequence[Candidate]) -> list[tuple[str, ...]]:
-    """A column for each layout, since there are more figures than layouts."""
-    columns = [_column(candidate) for candidate in candidates]
-    return [(name, *(column[name] for column in columns)) for name in columns[0]]
-
-
-def _column(of: Candidate) -> dict[str, str]:
-    far = (
-        {"  between hosts": shown_bytes(of.between_hosts_bytes)}
-        if of.workload.devices > HOST
-        else {}
-    )
-    return {
-        "mesh": str(of.choice),
-        "microbatches": str(of.choice.microbatches),
-        "remat": _FITS.get(of.choice.remat, str(of.choice.remat)),  # type: ignore[arg-type]
-        "sequence parallel": _FITS[of.choice.sequence_parallel],
-        "parameters": shown_bytes(of.parameter_bytes),
-        "optimizer": shown_bytes(of.optimizer_bytes),
-        "activations": shown_bytes(of.activation_bytes),
-        "total": shown_bytes(of.total_bytes),
-        "fits": _FITS[of.fits],
-        "sent in a step": shown_bytes(of.communicated_bytes),
-        **far,
-        "pipeline idle": f"{of.idle_share:.0%}",
-        "step (estimate)": shown_seconds(of.estimated_seconds),
-        "  waiting for links": shown_seconds(of.waiting_seconds),
-        "utilisation ceiling": "?" if of.ceiling is None else f"{of.ceiling:.0%}",
-    }
-
-
-def _title(plan: Plan) -> str:
-    work = plan.workload
-    lora = f", LoRA rank {work.lora}" if work.lora else ""
-    lora += f" on {work.quantize}" * bool(work.quantize)
-    length = f", length {work.length}" if plan.has_length else ""
-    return (
-        f"{work.architecture}, {plan.parameters:,} parameters, on {work.devices} "
-        f"{work.gpu.upper()}: batch {work.batch}{length}{lora}"
-    )
-
-
-def _notes(plan: Plan) -> list[str]:
-    memory = GPUS[plan.workload.gpu].memory
-    notes = [
-        f"Bytes are for one device. A layout fits in {shown_bytes(USABLE_SHARE * memory)}, "
-        f"{USABLE_SHARE:.0%} of its memory."
-    ]
-    if any(candidate.total_bytes for candidate in plan.candidates):
-        notes += [
-            "Activations include gradients. The step time is a roofline estimate; nothing was run.",
-            "Attention is planned as a Pallas kernel. On real GPUs it may run as cuDNN's instead.",
-        ]
-    if others := plan.other_meshes:
-        more = f"; and {len(others) - _OTHERS_SHOWN} more" * (len(others) > _OTHERS_SHOWN)
-        notes.append(f"Less promising: {'; '.join(others[:_OTHERS_SHOWN])}{more}.")
-    return [*notes, *plan.notes]
-
-
-def _report(plan: Plan) -> Report:
-    code = "" if plan.best.fits is False else plan.best.code
-    return Report(_title(plan), _table(plan.candidates), _notes(plan), code)
+        return report.as_html(self)

@@ -1,4 +1,4 @@
-"""The time of a compiled program, if each kernel and link ran at the hardware's nominal peak."""
+"""Estimating a compiled program's time, with every kernel and link at its nominal peak."""
 
 import collections
 import math
@@ -10,10 +10,10 @@ from jaxshard.planning.hardware import Gpu
 from jaxshard.planning.program import Computation, Instruction, Program, numbers
 
 _LAUNCH, _LINK_LATENCY = 2e-6, 1e-5  # seconds
-_BLOCKS = '"is_sync":true'
+_IS_SYNC = '"is_sync":true'
 _SLICES = ("slice", "dynamic-slice", "gather")
 _IN_PLACE = {"dynamic-update-slice": 1, "scatter": 2}  # which operand holds the update
-# The matrix products for each score. Both gradient kernels compute the scores again.
+# Each attention kernel's matrix products. Both gradient kernels compute the scores again.
 _ATTENTION_PRODUCTS = {"forward": 2, "query_gradient": 3, "key_gradient": 4, "bias_gradient": 2}
 
 
@@ -24,27 +24,27 @@ class Seconds(NamedTuple):
 
 
 def replay(program: Program, found: list[Collective], gpu: Gpu, causal: bool) -> Seconds:
-    """Runs the schedule on a device and its links, with each loop's trips side by side.
+    """Simulates one device and its links. An instruction in a loop runs all its trips at once.
 
     A kernel takes as long as its arithmetic or its memory traffic, whichever is slower. A
     collective overlaps the kernels between its start and its end.
     """
     sending: dict[str, float] = collections.defaultdict(float)
-    for each in found:
-        sending[each.started_by] += each.bytes_sent / gpu.link(each.group)
+    for collective in found:
+        sending[collective.started_by] += collective.bytes_sent / gpu.link(collective.group)
     now = compute = link_free = 0.0
     arrivals: dict[str, float] = {}
     for instruction, scope, times, _ in program.executed:
         if instruction.name in sending:
             link_free = max(link_free, now) + sending[instruction.name] + times * _LINK_LATENCY
             arrivals[instruction.name] = link_free
-            if not instruction.opcode.endswith("-start") or _BLOCKS in instruction.attributes:
+            if not instruction.opcode.endswith("-start") or _IS_SYNC in instruction.attributes:
                 now = link_free
         elif instruction.opcode.endswith("-done"):
             now = max(now, arrivals.get(instruction.operands[0], 0))
         elif moved := bytes_moved(program, instruction, scope):
             inside = program.fused(instruction)
-            work = sum(_flops(each, inside, causal) for each in inside.values())
+            work = sum(_flops(op, inside, causal) for op in inside.values())
             work += _flops(instruction, scope, causal)
             seconds = times * (max(work / gpu.flops, moved / gpu.memory_bandwidth) + _LAUNCH)
             now, compute = now + seconds, compute + seconds
@@ -52,7 +52,7 @@ def replay(program: Program, found: list[Collective], gpu: Gpu, causal: bool) ->
 
 
 def bytes_moved(program: Program, instruction: Instruction, scope: Computation) -> int:
-    """What a kernel reads and writes. Nothing for an instruction that is no kernel."""
+    """The bytes that a kernel reads and writes, or 0 if the instruction launches no kernel."""
     if fused := program.fused(instruction):
         return _traffic(fused)
     if instruction.opcode not in ("custom-call", "copy", "copy-start", "dot", "sort"):
@@ -61,7 +61,7 @@ def bytes_moved(program: Program, instruction: Instruction, scope: Computation) 
 
 
 def _flops(instruction: Instruction, scope: Computation, causal: bool) -> float:
-    """In bfloat16's terms: float32 runs as TF32, at half the speed."""
+    """An instruction's FLOPs. Those in float32 count twice: TF32 has half of bfloat16's speed."""
     if instruction.opcode not in ("custom-call", "dot"):
         return 0
     inputs = [shape for name in instruction.operands for shape in scope[name].results]
@@ -82,7 +82,7 @@ def _flops(instruction: Instruction, scope: Computation, causal: bool) -> float:
 
 
 def _traffic(fused: Computation) -> int:
-    """The bytes that a fusion reads and writes: of a stacked weight, only one layer's."""
+    """The bytes that a fusion reads and writes. Of an array that it slices, only the slice."""
 
     def source(name: str) -> Instruction:
         return source(fused[name].operands[0]) if fused[name].opcode == "bitcast" else fused[name]
@@ -97,7 +97,7 @@ def _traffic(fused: Computation) -> int:
             updated = place == 0 and user.opcode in _IN_PLACE
             if operand.opcode == "parameter" and user.opcode != "bitcast" and not updated:
                 read[operand.name] += (user if user.opcode in _SLICES else operand).nbytes
-    root = next(each for each in fused.values() if each.is_root)
+    root = next(op for op in fused.values() if op.is_root)
     results = map(source, root.operands if root.opcode == "tuple" else [root.name])
     return sum(min(size, fused[name].nbytes) for name, size in read.items()) + sum(
         map(written, results)

@@ -1,8 +1,9 @@
-"""Ranking meshes by rough arithmetic, which only decides which few are worth compiling."""
+"""Ranking all meshes by rough formulas for time and memory, to pick the few worth compiling."""
 
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -13,11 +14,11 @@ from jaxshard.planning.outline import Outline, Stack
 from jaxshard.planning.workload import AXES, Choice, Workload
 from jaxshard.sharding.mesh import OUTERMOST_FIRST
 
-_NEVER_HIDDEN = 0.25  # of the exchanges that can overlap computation
-_SHORTEST_SHARD = 1024  # tokens; a ring cannot pay for itself on fewer
+_NEVER_HIDDEN = 0.25  # the share of overlappable communication that the step still waits for
+_SHORTEST_SHARD = 1024  # tokens; on fewer, ring attention costs more than it saves
 
 
-class Guess(NamedTuple):
+class Estimate(NamedTuple):
     choice: Choice
     seconds: float
     memory: float
@@ -26,41 +27,41 @@ class Guess(NamedTuple):
 def ranked(
     workload: Workload, model: Outline, mesh: dict[str, Any] | None
 ) -> tuple[list[Choice], Choice]:
-    """Each mesh with its best options, the most promising first, and the leanest choice of all."""
+    """The best choice for each mesh, best first, and the choice that needs the least memory."""
     room = USABLE_SHARE * GPUS[workload.gpu].memory
 
-    def promise(guess: Guess) -> tuple[bool, float]:
-        return (False, guess.seconds) if guess.memory <= room else (True, guess.memory)
+    def rank(estimate: Estimate) -> tuple[bool, float]:
+        return (False, estimate.seconds) if estimate.memory <= room else (True, estimate.memory)
 
-    def guesses(sizes: dict[str, Any]) -> list[Guess]:
+    def estimates(on: Choice) -> list[Estimate]:
         return [
-            Guess(choice, _seconds(workload, model, choice), _memory(workload, model, choice))
-            for choice in _options(workload, sizes)
+            Estimate(choice, _seconds(workload, model, choice), _memory(workload, model, choice))
+            for choice in _options(workload, on)
             if model.can_gather_once or not choice.gather_once
         ]
 
     if mesh is not None:
-        by_mesh = [guesses(mesh)]
+        meshes = [Choice(**mesh)]
     else:
-        most = min(max(stack.experts for stack in model.stacks), HOST)
-        meshes = [sizes for sizes in _meshes(workload.devices) if sizes["expert"] <= most]
-        meshes = [sizes for sizes in meshes if _options(workload, sizes)]
-        sensible = [sizes for sizes in meshes if _is_sensible(model, Choice(**sizes))]
-        by_mesh = [guesses(sizes) for sizes in sensible or meshes]
+        most_experts = min(max(stack.experts for stack in model.stacks), HOST)
+        meshes = [Choice(**sizes) for sizes in _meshes(workload.devices)]
+        meshes = [on for on in meshes if on.expert <= most_experts and _options(workload, on)]
+        meshes = [on for on in meshes if _is_sensible(model, on)] or meshes
+    by_mesh = [estimates(on) for on in meshes]
     if not all(by_mesh):
         unit = (workload.microbatches or 1) * Choice(**mesh or {}).batch_shards
         raise ValueError(
             f"A batch of {workload.batch} rows does not divide among the mesh's data, fsdp and "
             f"expert shards. Use a multiple of {unit} rows, or move devices to another axis."
         )
-    best = sorted((min(each, key=promise) for each in by_mesh), key=promise)
-    leanest = min(itertools.chain(*by_mesh), key=lambda guess: guess.memory)
-    return [guess.choice for guess in best], leanest.choice
+    best = sorted((min(options, key=rank) for options in by_mesh), key=rank)
+    leanest = min(itertools.chain(*by_mesh), key=lambda estimate: estimate.memory)
+    return [estimate.choice for estimate in best], leanest.choice
 
 
 def _divisors(number: int) -> list[int]:
-    small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
-    return sorted({*small, *(number // each for each in small)})
+    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
+    return sorted({*small, *(number // n for n in small)})
 
 
 def _meshes(devices: int, axes: tuple[str, ...] = AXES) -> Iterator[dict[str, Any]]:
@@ -73,6 +74,7 @@ def _meshes(devices: int, axes: tuple[str, ...] = AXES) -> Iterator[dict[str, An
 
 
 def _is_sensible(model: Outline, on: Choice) -> bool:
+    """False if an axis splits the model's largest stack too finely to be of use."""
     main = max(model.stacks, key=lambda stack: stack.parameters * stack.tokens)
     return (
         on.tensor <= min(HOST, main.heads)
@@ -81,14 +83,13 @@ def _is_sensible(model: Outline, on: Choice) -> bool:
     )
 
 
-def _options(workload: Workload, sizes: dict[str, Any]) -> list[Choice]:
-    """The plainest first, so that a way to save memory is used only where it is needed."""
-    on = Choice(**sizes)
+def _options(workload: Workload, on: Choice) -> list[Choice]:
+    """The mesh with each set of options. The plainest come first, and so win a tie."""
     rows, left_over = divmod(workload.batch, on.batch_shards)
     counts = [] if left_over else _divisors(rows)
-    remats: list[Any] = [False, True] if on.pipeline > 1 else [False, "selective", True]
+    remats: list[bool | str] = [False, True] if on.pipeline > 1 else [False, "selective", True]
     return [
-        Choice(**sizes, microbatches=count, remat=remat, sequence_parallel=split, gather_once=once)
+        replace(on, microbatches=count, remat=remat, sequence_parallel=split, gather_once=once)
         for count in counts
         if workload.microbatches in (None, count)
         for remat in (remats if workload.remat is None else [workload.remat])
@@ -97,28 +98,24 @@ def _options(workload: Workload, sizes: dict[str, Any]) -> list[Choice]:
     ]
 
 
-def _tokens(workload: Workload, stack: Stack, on: Choice) -> float:
-    """On one device, in one microbatch."""
+def _local_tokens(workload: Workload, stack: Stack, on: Choice) -> float:
+    """The tokens on one device in one microbatch."""
     return workload.batch * stack.tokens / (on.batch_shards * on.microbatches * on.context)
 
 
-def _layers(stack: Stack, on: Choice) -> int:
+def _stage_layers(stack: Stack, on: Choice) -> int:
     return round_up(stack.layers, on.pipeline) // on.pipeline
 
 
-def _held_share(stacks: Sequence[Stack], parameters: int, on: Choice) -> float:
-    """What the expert axis leaves to each of its devices, of so many parameters."""
-    return 1 - sum(stack.in_experts for stack in stacks) * (1 - 1 / on.expert) / parameters
+def _local_share(stacks: Sequence[Stack], parameters: int, on: Choice) -> float:
+    """The share of `parameters` that a device keeps once the expert axis has split the experts."""
+    return 1 - sum(stack.expert_parameters for stack in stacks) * (1 - 1 / on.expert) / parameters
 
 
 def _memory(workload: Workload, model: Outline, on: Choice) -> float:
-    shards = (
-        on.fsdp
-        * on.context
-        * on.pipeline
-        * on.tensor
-        / _held_share(model.stacks, model.parameters, on)
-    )
+    """A device's peak bytes: weights, gradients and optimizer, then each stack's activations."""
+    splits = on.fsdp * on.context * on.pipeline * on.tensor
+    shards = splits / _local_share(model.stacks, model.parameters, on)
     per_weight = jnp.dtype(workload.param_dtype).itemsize
     plain, packed = model.parameters - model.quantized, model.quantized_bytes
     total = (per_weight * plain + packed + 12 * model.trained) / shards  # gradients and Adam
@@ -127,21 +124,25 @@ def _memory(workload: Workload, model: Outline, on: Choice) -> float:
     outside = model.parameters - sum(stack.parameters for stack in model.stacks)
     total += 4 * max(outside, 0) / (on.pipeline * on.tensor)  # gathered tables, their gradients
     for stack in model.stacks:
-        layers, weights = _layers(stack, on), stack.parameters / stack.layers / on.tensor
-        stream = 2 * stack.width / (on.tensor if on.sequence_parallel else 1)
-        inside = 10 * stream + 4 * weights * stack.active / stack.parameters / stack.width
-        weights *= _held_share([stack], stack.parameters, on)
+        layers, weights = _stage_layers(stack, on), stack.parameters / stack.layers / on.tensor
+        residual = 2 * stack.width / (on.tensor if on.sequence_parallel else 1)
+        inside = 10 * residual + 4 * weights * stack.active / stack.parameters / stack.width
+        weights *= _local_share([stack], stack.parameters, on)
+        # The share of a layer's activations that each `remat` keeps for the backward pass.
         shares = {False: 1, "attention": 0.6, "selective": 0.7, "mlp": 0.3}
         share = shares.get(on.remat or ("selective" if on.pipeline > 1 else False))
-        kept = stream + 2 * stack.width / on.tensor if share is None else share * inside
-        waiting = layers * (2 * on.pipeline - 1) * kept
-        total += _tokens(workload, stack, on) * (waiting + inside + 6 * stream) + 6 * weights
+        kept = residual + 2 * stack.width / on.tensor if share is None else share * inside
+        in_flight = layers * (2 * on.pipeline - 1) * kept
+        total += (
+            _local_tokens(workload, stack, on) * (in_flight + inside + 6 * residual) + 6 * weights
+        )
         if on.fsdp * on.context * on.pipeline * on.microbatches == 1 and not (on.remat or packed):
             total += 2 * layers * weights  # bfloat16 copies, kept for the backward pass
     return total
 
 
 def _seconds(workload: Workload, model: Outline, on: Choice) -> float:
+    """A step's time: each pipeline tick's work and unhidden traffic, and once-a-step traffic."""
     gpu, ticks = GPUS[workload.gpu], on.microbatches + on.pipeline - 1
     forwards = 1 + (on.remat not in (False, "selective"))
     trained_share = model.trained / model.parameters
@@ -153,27 +154,29 @@ def _seconds(workload: Workload, model: Outline, on: Choice) -> float:
         return size * (1 - 1 / members) / gpu.link(range(0, members * stride, stride))
 
     whole = model.parameters / (on.pipeline * on.tensor)
-    held = whole * _held_share(model.stacks, model.parameters, on)
-    trained = trained_share * held / on.fsdp
-    gathered = 2 * held * (2 + trained_share)  # forward, backward, and the gradients
+    local = whole * _local_share(model.stacks, model.parameters, on)
+    trained = trained_share * local / on.fsdp
+    gathered = 2 * local * (2 + trained_share)  # forward, backward, and the gradients
     hideable = ring("context", gathered)
     hideable += (not on.gather_once) * ring("fsdp", gathered / on.context)
-    unrouted = 1 - sum(stack.in_experts for stack in model.stacks) / model.parameters
+    unrouted = 1 - sum(stack.expert_parameters for stack in model.stacks) / model.parameters
     hideable += ring("expert", 4 * trained_share * unrouted * whole / on.fsdp)
-    tick = 2 * held * (forwards + 1) / gpu.memory_bandwidth
-    once = ring("data", 8 * trained) + ring("pipeline", 6 * held / on.fsdp)
-    once += on.gather_once * ring("fsdp", 6 * held)
+    tick = 2 * local * (forwards + 1) / gpu.memory_bandwidth
+    once = ring("data", 8 * trained) + ring("pipeline", 6 * local / on.fsdp)
+    once += on.gather_once * ring("fsdp", 6 * local)
     for stack in model.stacks:
-        tokens, layers = _tokens(workload, stack, on), _layers(stack, on)
+        tokens, layers = _local_tokens(workload, stack, on), _stage_layers(stack, on)
         padded = round_up(stack.heads, on.tensor) / stack.heads
         products = stack.active / stack.layers + padded * stack.tokens * stack.width
         passes = forwards + 1 + trained_share
         tick += 2 * passes * tokens * layers * products / on.tensor / gpu.flops
-        stream = 2 * tokens * stack.width
-        tick += 10 * passes * layers * stream / gpu.memory_bandwidth  # norms and residuals
-        tick += ring("tensor", 4 * (forwards + 1) * layers * stream) + ring("pipeline", 16 * stream)
-        tick += ring("expert", (2 * forwards + 3) * layers * stream * on.expert)
-        tick += 4 * passes * stack.chosen * layers * stream / gpu.memory_bandwidth  # sorted rows
-        keys = 2 * stream * on.context * max(stack.kv_heads / on.tensor, 1) / stack.heads
+        residual = 2 * tokens * stack.width
+        tick += 10 * passes * layers * residual / gpu.memory_bandwidth  # norms and residuals
+        tick += ring("tensor", 4 * (forwards + 1) * layers * residual) + ring(
+            "pipeline", 16 * residual
+        )
+        tick += ring("expert", (2 * forwards + 3) * layers * residual * on.expert)
+        tick += 4 * passes * stack.top_k * layers * residual / gpu.memory_bandwidth  # sorted rows
+        keys = 2 * residual * on.context * max(stack.kv_heads / on.tensor, 1) / stack.heads
         hideable += ring("context", (forwards + 3) * layers * keys)
     return ticks * (tick + max(hideable - tick, _NEVER_HIDDEN * hideable)) + once

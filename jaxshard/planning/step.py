@@ -1,15 +1,16 @@
-"""The train step that is planned for, built from shapes alone."""
+"""The train step that the planner compiles, built from shapes with no weights."""
 
 import functools
 import importlib
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import optax
 from flax import nnx
+from jaxtyping import PyTree
 
 from jaxshard.io.configs import build_config
 from jaxshard.io.load import abstract_model
@@ -17,9 +18,13 @@ from jaxshard.lora.adapters import add_lora
 from jaxshard.models.base import PretrainedModel
 from jaxshard.models.samples import sample_batch
 from jaxshard.planning.workload import Choice, Workload
+from jaxshard.sharding.layout import MeshLike
 from jaxshard.training.flops import flops_per_step
 from jaxshard.training.gradients import value_and_grad
 from jaxshard.training.jit import jit
+
+T = TypeVar("T")
+_Batch = dict[str, jax.ShapeDtypeStruct]
 
 
 class TrainStep:
@@ -27,9 +32,9 @@ class TrainStep:
 
     dtype = "bfloat16"
 
-    def __init__(self, workload: Workload, choice: Choice, mesh: Any) -> None:
+    def __init__(self, workload: Workload, choice: Choice, mesh: MeshLike) -> None:
         self.workload, self.choice = workload, choice
-        importlib.import_module(workload.module)
+        importlib.import_module(workload.module)  # registers a family from outside jaxshard
         self.wrt = nnx.LoRAParam if workload.lora else nnx.Param
         self.model = abstract_model(
             build_config(workload.config, {}),
@@ -47,20 +52,21 @@ class TrainStep:
             self.model = self._shapes_of(self._adapted)
         self.model.train()
 
-    def _adapted(self, model: PretrainedModel) -> Any:
+    def _adapted(self, model: PretrainedModel) -> PretrainedModel:
         rank = self.workload.lora or 0
         add_lora(model, rank=rank, alpha=2 * rank, rngs=nnx.Rngs(0))
         return model
 
-    def _shapes_of(self, build: Callable[[Any], Any]) -> Any:
+    def _shapes_of(self, build: Callable[[PretrainedModel], T]) -> T:
+        """What `build` would make of the model, as shapes with shardings."""
         return self.model.layout.abstract(jax.eval_shape(lambda m: build(nnx.clone(m)), self.model))
 
     @functools.cached_property
-    def optimizer(self) -> Any:
+    def optimizer(self) -> nnx.Optimizer:
         return self._shapes_of(lambda model: nnx.Optimizer(model, optax.adamw(1e-5), wrt=self.wrt))
 
     @functools.cached_property
-    def batch(self) -> dict[str, jax.ShapeDtypeStruct]:
+    def batch(self) -> _Batch:
         rows = self.model.layout.sharding(self.model.layout.axes("batch"))
         arrays = sample_batch(self.model, self.workload.batch, self.workload.length)
         return {
@@ -81,9 +87,9 @@ class TrainStep:
         return _bytes_per_device(self.optimizer)
 
     def check_batch(self) -> None:
-        """Raises what the model would, as for a length beyond its positions."""
+        """Raises if the model refuses the batch, such as one longer than its position table."""
 
-        def prepare(batch: Any) -> None:
+        def prepare(batch: _Batch) -> None:
             self.model.prepare(**batch, **self.model.sample_switches())
 
         jax.eval_shape(prepare, self.batch)
@@ -96,12 +102,12 @@ class TrainStep:
         batch = self.batch | self.model.sample_switches()
         return flops_per_step(self.model, batch, **self._objective)
 
-    def traced(self) -> Any:
+    def traced(self) -> jax.stages.Traced:
         options = self._objective
         options.update(microbatches=self.choice.microbatches, gather_once=self.choice.gather_once)
 
         @jit
-        def step(model: PretrainedModel, optimizer: Any, batch: Any) -> jax.Array:
+        def step(model: PretrainedModel, optimizer: nnx.Optimizer, batch: _Batch) -> jax.Array:
             loss, grads = value_and_grad(model, batch | self.model.sample_switches(), **options)
             optimizer.update(model, grads)
             return loss
@@ -110,18 +116,18 @@ class TrainStep:
             return step.trace(self.model, self.optimizer, self.batch)
 
 
-def compile_quickly(lowered: Any) -> Any:
+def compile_quickly(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
     # Matrix products go to cuBLAS: generating them is slow, and changes no collective.
     return lowered.compile({"xla_gpu_enable_triton_gemm": False})
 
 
-def _stand_in_loss(output: Any, _: Any) -> tuple[Any, int]:
-    """Reads every output, so that the compiler drops no part of the model."""
+def _stand_in_loss(output: PyTree[jax.Array], _: _Batch) -> tuple[jax.Array | int, int]:
+    """For a model with no loss. It reads every output, so the compiler drops no layer."""
     floats = [leaf for leaf in jax.tree.leaves(output) if jnp.issubdtype(leaf.dtype, jnp.floating)]
     return sum(jnp.square(leaf.astype(jnp.float32)).sum() for leaf in floats), 1
 
 
-def _bytes_per_device(tree: Any) -> int:
+def _bytes_per_device(tree: PyTree[jax.ShapeDtypeStruct]) -> int:
     return sum(
         math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
         for leaf in jax.tree.leaves(tree)

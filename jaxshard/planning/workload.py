@@ -1,9 +1,11 @@
-"""What is to be trained on what, and one way to lay it out."""
+"""The planner's question, a `Workload`, and each possible answer, a `Choice`."""
 
 import dataclasses
 import math
 from collections.abc import Mapping
 from typing import Any
+
+import jax
 
 from jaxshard.core.errors import check_count
 from jaxshard.layers.quantized import check_method
@@ -12,7 +14,8 @@ from jaxshard.sharding.mesh import read_sizes
 from jaxshard.stack.pipeline.schedule import Schedule
 
 _MOST_DEVICES = 2**14
-AXES = ("data", "fsdp", "pipeline", "expert", "context", "tensor")  # as a mesh has them
+AXES = ("data", "fsdp", "pipeline", "expert", "context", "tensor")  # in a mesh's order
+MeshSizes = str | Mapping[str, int] | jax.sharding.Mesh | jax.sharding.AbstractMesh
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,8 +32,8 @@ class Workload:
     remat: bool | str | None = None
     microbatches: int | None = None
     param_dtype: str = "float32"
-    class_is_chosen: bool = False  # by the caller, and not by the config
-    module: str = "jaxshard.models"  # registers the class when the worker's process imports it
+    class_is_chosen: bool = False  # the caller passed `cls`
+    module: str = "jaxshard.models"  # where the model's class is defined
     scan_layers: bool = False
     quantize: str | None = None
 
@@ -100,7 +103,7 @@ class Choice:
         return ",".join(f"{axis}={size}" for axis, size in self.mesh.items()) or "data=1"
 
 
-def mesh_sizes(mesh: Any, devices: int | None) -> dict[str, int]:
+def mesh_sizes(mesh: MeshSizes, devices: int | None) -> dict[str, int]:
     """The sizes in text like `fsdp=4,tensor=2`, a mapping or a mesh, with a -1 filled in."""
     sizes = read_sizes(mesh) if isinstance(mesh, str) else getattr(mesh, "shape", mesh)
     if not isinstance(sizes, Mapping) or not set(sizes) <= set(AXES):

@@ -2,24 +2,25 @@
 
 import collections
 import dataclasses
-import html
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import jax
 from flax import nnx
 
 from jaxshard.core.param_spec import without_numbers
-from jaxshard.core.text import printable
+from jaxshard.core.tables import Table, table_html, table_text
 from jaxshard.io.parameters import QuantizedParameter, StoredParameter, stored_parameters
 
 _HEADINGS = ("parameter", "shape", "dtype", "partition", "bytes per device")
+_MeshAxes = str | tuple[str, ...] | None  # those that split one dimension
 
 
 class Row(NamedTuple):
     name: str
     shape: tuple[int, ...]  # of one array in memory, padded
-    dtype: str  # or the way that it is quantised
-    partition: tuple[Any, ...]
+    dtype: str  # or the quantization method
+    partition: tuple[_MeshAxes, ...]
     bytes_per_device: int  # of all the arrays
     arrays: int = 1  # layers that are alike share a row
 
@@ -35,8 +36,8 @@ class Summary:
     def bytes_per_device(self) -> int:
         return sum(row.bytes_per_device for row in self.rows)
 
-    def _cells(self) -> list[tuple[str, ...]]:
-        def axes(entry: Any) -> str:
+    def _cells(self) -> Table:
+        def axes(entry: _MeshAxes) -> str:
             return "+".join(entry) if isinstance(entry, tuple) else entry or "-"
 
         body = [
@@ -50,23 +51,13 @@ class Summary:
             for name, shape, dtype, split, size, arrays in self.rows
         ]
         total = (f"{self.parameters:,} parameters", "", "", "", f"{self.bytes_per_device:,}")
-        return [tuple(map(printable, cells)) for cells in (_HEADINGS, *body, total)]
+        return [_HEADINGS, *body, total]
 
     def __repr__(self) -> str:
-        table = self._cells()
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        return "\n".join(
-            "  ".join([*map(str.ljust, cells[:-1], widths), cells[-1].rjust(widths[-1])])
-            for cells in table
-        )
+        return table_text(self._cells(), left_aligned=4)
 
     def _repr_html_(self) -> str:
-        def line(tag: str, cells: tuple[str, ...]) -> str:
-            return f"<tr>{''.join(f'<{tag}>{html.escape(cell)}</{tag}>' for cell in cells)}</tr>"
-
-        head, *body, total = self._cells()
-        rows = "".join(line("td", cells) for cells in body)
-        return f"<table>{line('th', head)}{rows}{line('th', total)}</table>"
+        return table_html(self._cells(), has_total=True)
 
 
 def summary(model: nnx.Module) -> Summary:
@@ -82,7 +73,7 @@ def summary(model: nnx.Module) -> Summary:
         )
         size = row.bytes_per_device * len(names)
         rows.append(row._replace(name=name, bytes_per_device=size, arrays=len(names)))
-    return Summary(tuple(rows), sum(math.prod(each.stored_shape) for each in parameters))
+    return Summary(tuple(rows), sum(math.prod(p.stored_shape) for p in parameters))
 
 
 def _row(parameter: StoredParameter) -> Row:
@@ -91,12 +82,15 @@ def _row(parameter: StoredParameter) -> Row:
     spec = tuple(getattr(sharding, "spec", ()))
     partition = spec + (None,) * (array.ndim - len(spec))
     if isinstance(parameter, QuantizedParameter):
-        size, packing = _bytes(array) + _bytes(parameter.scales.get_value()), parameter.packing
+        size, packing = (
+            _bytes_per_device(array) + _bytes_per_device(parameter.scales.get_value()),
+            parameter.packing,
+        )
         return Row(parameter.name, packing.shape, packing.method, partition, size)
-    return Row(parameter.name, array.shape, array.dtype.name, partition, _bytes(array))
+    return Row(parameter.name, array.shape, array.dtype.name, partition, _bytes_per_device(array))
 
 
-def _bytes(array: Any) -> int:
+def _bytes_per_device(array: jax.Array) -> int:
     sharding = getattr(array, "sharding", None)
     shard = array.shape if sharding is None else sharding.shard_shape(array.shape)
     return math.prod(shard) * array.dtype.itemsize

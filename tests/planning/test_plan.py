@@ -1,7 +1,6 @@
 """The planner's figures beside real sharded models, and its command."""
 
 import json
-import os
 import re
 
 import jax
@@ -11,7 +10,6 @@ from flax import nnx
 
 import jaxshard as js
 from jaxshard.cli import main
-from jaxshard.core.worker import Worker, WorkerError
 from jaxshard.planning import hardware, measure, search
 from jaxshard.planning.collectives import Collective, device_group
 from jaxshard.planning.outline import outline
@@ -19,6 +17,7 @@ from jaxshard.planning.program import Program
 from jaxshard.planning.step import TrainStep
 from jaxshard.planning.workload import Choice, Workload
 from tests.support import ROOT, bytes_by_device, config_for, h100
+from tests.support.machines import abort
 
 SEVEN_B = ROOT / "examples/configs/qwen2.5-7b.json"
 
@@ -159,9 +158,13 @@ def test_one_hop_in_eight_leaves_a_host():
     assert gather._replace(group=tuple(range(8))).bytes_between_hosts == 0
 
 
-def test_a_crash_of_the_compiler_is_an_error():
-    with Worker() as worker, pytest.raises(WorkerError, match="ended with status 3"):
-        worker(os._exit, 3)
+@pytest.mark.slow
+def test_a_crash_of_the_compiler_costs_one_candidate(monkeypatch):
+    monkeypatch.setattr(hardware, "has_cuda_plugin", lambda: True)
+    monkeypatch.setattr(measure, "compiled", abort)
+    plan = js.plan(config_for("Qwen2ForCausalLM"), mesh="data=2", length=8)
+    assert "data=2 did not compile. The process ended with status -6" in str(plan)
+    assert plan.best.fits is None and plan.best.parameter_bytes >= 4 * plan.parameters
 
 
 @pytest.mark.parametrize(

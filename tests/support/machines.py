@@ -1,4 +1,4 @@
-"""Machines that are made up."""
+"""Stand-ins for a GPU, its driver and a compiler that crashes."""
 
 import os
 import types
@@ -13,6 +13,10 @@ def fake_gpu(folder, driver, capability):
     )
     script.chmod(0o755)
     return f"{folder}{os.pathsep}{os.environ['PATH']}"
+
+
+def abort(*_):
+    os.abort()
 
 
 class Gpu:

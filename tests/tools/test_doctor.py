@@ -1,14 +1,11 @@
 """`jaxshard doctor`, here and on machines that are made up."""
 
-import os
-import time
 from importlib.metadata import version
 
 import pytest
 
 from jaxshard.cli import main
-from jaxshard.core.worker import Worker, WorkerError
-from jaxshard.tools.doctor import examiner, installation, probes
+from jaxshard.tools.doctor import checkup, installation, probes
 from jaxshard.tools.doctor.installation import Driver
 from tests.support import run_python
 from tests.support.machines import fake_gpu
@@ -58,11 +55,18 @@ def test_a_jax_that_does_not_import_is_reported(tmp_path, monkeypatch, capsys):
 
 def test_a_mismatch_fails_and_moves_auto_to_the_next_back_end(tmp_path, monkeypatch, capsys):
     back_ends = {"hopper": (False, "no"), "cudnn": (True, None), "triton": (True, None)}
-    answers = [("gpu", ["1 x NVIDIA L4"]), {"causal": back_ends | {"blockwise": (True, None)}}]
-    answers[1]["experts"] = {"triton": (True, None), "mma": (True, None), "loop": (True, None)}
-    wrong = {("cudnn", "causal"), ("triton", "experts")}
-    monkeypatch.setattr(examiner, "ask", lambda *_: answers)
-    monkeypatch.setattr(Worker, "__call__", lambda *asked: (asked[3:] not in wrong, 0.5))
+    experts = {"triton": (True, None), "mma": (True, None), "loop": (True, None)}
+
+    def probe(timeout, name, *case):
+        if case == ("triton", "experts"):
+            raise ChildProcessError("It did not finish in 120 s.")
+        return {
+            "devices": ("gpu", ["1 x NVIDIA L4"]),
+            "candidates": {"causal": back_ends | {"blockwise": (True, None)}, "experts": experts},
+            "check": (case != ("cudnn", "causal"), 0.5),
+        }[name]
+
+    monkeypatch.setattr(checkup, "probe", probe)
     monkeypatch.setenv("PATH", fake_gpu(tmp_path, "550.54.15", "8.9"))
     with pytest.raises(SystemExit, match="1"):
         main(["doctor"])
@@ -70,12 +74,4 @@ def test_a_mismatch_fails_and_moves_auto_to_the_next_back_end(tmp_path, monkeypa
     assert "NVIDIA driver 550.54.15" in shown and "Found 2 problems;" in error
     assert "causal: triton\n    not hopper: no\n    not cudnn: it failed its check" in shown
     assert "experts: mma\n    not triton: it failed its check" in shown
-
-
-def test_a_hang_or_a_crash_costs_one_call():
-    with Worker(seconds=3) as worker:
-        with pytest.raises(WorkerError, match="did not finish in 3 s"):
-            worker(time.sleep, 600)
-        with pytest.raises(WorkerError, match="status -6"):
-            worker(os.abort)
-        assert worker(abs, -2) == 2
+    assert "FAILED: It did not finish in 120 s." in shown

@@ -1,12 +1,14 @@
-"""The commands."""
+"""The subcommands. Each imports what it needs when it runs, so that `--help` is instant."""
 
+import json
 import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 import jaxshard
 from jaxshard.core.errors import UnknownOptionError
@@ -27,7 +29,9 @@ from jaxshard.tools.cli.options import (
     overrides_from,
     start_devices,
 )
-from jaxshard.tools.cli.planning import PlanCommand, print_plan
+
+if TYPE_CHECKING:
+    import jax
 
 app = typer.Typer(
     help="Move weights between Hugging Face and JAX, try a model, plan a mesh, check a GPU.",
@@ -68,13 +72,13 @@ def convert(
     simulate: Simulate = None,
 ) -> None:
     """Write a checkpoint as an Orbax folder, with its config and tokenizer."""
-    devices, overrides = start_devices(mesh, simulate), overrides_from(settings)
+    device_mesh, overrides = start_devices(mesh, simulate), overrides_from(settings)
     from jaxshard.io.convert import convert
 
     reading: dict[str, Any] = {"layout": layout, "overrides": overrides, "revision": revision}
     reading |= {"ignore_tensors": ignore_tensors or ()}
     convert(source, target, dtype=dtype, overwrite=overwrite, **reading)
-    _report(target, devices)
+    _print_written(target, device_mesh)
 
 
 @app.command()
@@ -96,14 +100,14 @@ def export(
     simulate: Simulate = None,
 ) -> None:
     """Write a checkpoint as a Hugging Face folder that transformers opens."""
-    devices, overrides = start_devices(mesh, simulate), overrides_from(settings)
+    device_mesh, overrides = start_devices(mesh, simulate), overrides_from(settings)
     from jaxshard.io.convert import export
 
     reading: dict[str, Any] = {"layout": layout, "overrides": overrides, "revision": revision}
     reading |= {"ignore_tensors": ignore_tensors or ()}
     writing: dict[str, Any] = {"max_shard_size": max_shard_size, "fused_experts": fused_experts}
     export(source, target, dtype=dtype, overwrite=overwrite, **writing, **reading)
-    _report(target, devices)
+    _print_written(target, device_mesh)
 
 
 @app.command()
@@ -121,13 +125,13 @@ def verify(
     simulate: Simulate = None,
 ) -> None:
     """Compare a model with PyTorch layer by layer, and name the first layer that differs."""
-    devices = start_devices(mesh, simulate)
+    device_mesh = start_devices(mesh, simulate)
     from jaxshard.io.verify import verify
     from jaxshard.layers.precision import float_type
 
     if tolerance is None:
         tolerance = 5e-2 if float_type(dtype).itemsize == 2 else 1e-4
-    differences = verify(source, reference, devices, dtype, ignore_tensors or ())
+    differences = verify(source, reference, device_mesh, dtype, ignore_tensors or ())
     for place, error in differences:
         print(f"{place:<48}{error:8.1e}{'' if error <= tolerance else '  differs'}")
     if wrong := [place for place, error in differences if not error <= tolerance]:
@@ -141,7 +145,7 @@ def generate(
     prompt: Annotated[
         str, typer.Option(help="The text to continue, or with --chat to answer.")
     ] = "",
-    image: Annotated[Path | None, typer.Option(help="A picture for the model to look at.")] = None,
+    image: Annotated[Path | None, typer.Option(help="An image for the model to look at.")] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Apply the model's chat template.")] = False,
     max_new_tokens: Annotated[int, typer.Option(help="The most tokens to add.")] = 64,
     temperature: Annotated[float | None, typer.Option(help="Sample; 0 is greedy.")] = None,
@@ -166,35 +170,34 @@ def generate(
     simulate: Simulate = None,
 ) -> None:
     """Print a model's continuation of a prompt as it comes."""
-    devices = start_devices(mesh, simulate)
-    from jaxshard.tools.cli.streaming import print_continuation
+    device_mesh = start_devices(mesh, simulate)
+    from jaxshard.tools.cli.generate import load_for_prompt, print_continuation
 
-    sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
-    options: dict[str, Any] = sampling | {
-        "repetition_penalty": repetition_penalty,
-        "num_beams": num_beams,
-    }
+    options = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
     if temperature == 0 or (num_beams or 1) > 1:
         options["do_sample"] = False
-    elif any(value is not None for value in sampling.values()):
+    elif any(value is not None for value in options.values()):
         options["do_sample"] = True
-    given = {name: value for name, value in options.items() if value is not None}
-    print_continuation(
-        source,
-        prompt,
-        image,
-        chat,
-        devices,
-        dtype,
-        ignore_tensors or (),
-        max_new_tokens=max_new_tokens,
-        seed=seed,
-        quantize=quantize,
-        **given,
-    )
+    options |= {"repetition_penalty": repetition_penalty, "num_beams": num_beams}
+    options = {name: value for name, value in options.items() if value is not None}
+    loading = {"mesh": device_mesh, "quantize": quantize, "ignore_tensors": ignore_tensors or ()}
+    model, tokenizer, inputs = load_for_prompt(source, prompt, image, chat, dtype, **loading)
+    options["max_new_tokens"] = max_new_tokens
+    print_continuation(model, tokenizer, inputs, bool(prompt) and not chat, seed, **options)
 
 
-@app.command(cls=PlanCommand)
+class _PlanCommand(TyperCommand):
+    """Reads a bare `--lora` as `--lora=16`, since a Typer option's value cannot be optional."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        filled = [
+            "--lora=16" if word == "--lora" and not after.removeprefix("-").isdecimal() else word
+            for word, after in zip(args, [*args[1:], ""], strict=False)
+        ]
+        return super().parse_args(ctx, filled)
+
+
+@app.command(cls=_PlanCommand)
 def plan(
     source: Annotated[
         str, typer.Argument(metavar="SRC", help="A hub id, a model's folder or its config file.")
@@ -221,16 +224,23 @@ def plan(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Find meshes to train a model on, from its config alone and with no GPU."""
-    work = {"gpu": gpu, "devices": devices, "batch": batch, "length": length, "lora": lora}
-    layout = {
-        "mesh": mesh,
-        "remat": remat,
-        "microbatches": microbatches,
-        "scan_layers": scan_layers,
-    }
-    print_plan(
-        source, as_json, **work, **layout, param_dtype=param_dtype, quantize=quantize, top=top
+    found = jaxshard.plan(
+        source,
+        gpu=gpu,
+        devices=devices,
+        batch=batch,
+        length=length,
+        mesh=mesh,
+        lora=lora,
+        quantize=quantize,
+        remat=remat,
+        microbatches=microbatches,
+        scan_layers=scan_layers,
+        param_dtype=param_dtype,
+        top=top,
+        progress=(lambda line: print(line, file=sys.stderr)) if sys.stderr.isatty() else None,
     )
+    print(json.dumps(found.to_dict(), indent=2) if as_json else found)
 
 
 @app.command()
@@ -240,14 +250,14 @@ def doctor(
     ] = 120,
 ) -> None:
     """Show versions, devices and set-up mistakes, and check each kernel."""
-    from jaxshard.tools.cli.doctor import print_checkup
+    from jaxshard.tools.doctor.checkup import print_checkup
 
-    if faults := print_checkup(time_limit):
-        raise ValueError(f"Found {faults} problem{'s' * (faults > 1)}; see above.")
+    if problems := print_checkup(time_limit):
+        raise ValueError(f"Found {problems} problem{'s' * (problems > 1)}; see above.")
     print("No problems found.")
 
 
-def _report(target: str, mesh: Any) -> None:
+def _print_written(target: str, mesh: "jax.sharding.Mesh | None") -> None:
     print(printable(f"Wrote {target}"))
     if mesh is not None:
         print(jaxshard.summary(jaxshard.from_pretrained(target, mesh=mesh)))

@@ -1,11 +1,14 @@
 """The arguments that several commands share."""
 
 import json
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import jaxshard
+
+if TYPE_CHECKING:
+    import jax
 
 Source = Annotated[
     str,
@@ -31,7 +34,7 @@ IgnoreTensors = Annotated[
     typer.Option(metavar="GLOB", help="Leave out stored tensors, like 'v_head.*'. Repeatable."),
 ]
 Quantize = Annotated[
-    str | None, typer.Option(help="int8 or nf4: hold the layers' linear weights so, frozen.")
+    str | None, typer.Option(help="int8 or nf4: quantize and freeze the layers' linear weights.")
 ]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")]
 Mesh = Annotated[str | None, typer.Option(help="Like data=2,tensor=2.")]
@@ -46,7 +49,8 @@ Simulate = Annotated[
 ]
 
 
-def start_devices(mesh: str | None, simulate: int | None) -> Any:
+def start_devices(mesh: str | None, simulate: int | None) -> "jax.sharding.Mesh | None":
+    """Sets JAX up for a command, and returns the mesh of `--mesh`."""
     import jax
 
     from jaxshard.core.compilation_cache import enable_compilation_cache
@@ -59,7 +63,7 @@ def start_devices(mesh: str | None, simulate: int | None) -> Any:
 
 
 def overrides_from(settings: list[str] | None) -> dict[str, Any]:
-    """A value is JSON, or else text. `vision_config.image_size=512` reaches into a part."""
+    """Parses `--set`. A value is JSON or else text, and a dotted name is a nested field."""
     overrides: dict[str, Any] = {}
     for setting in settings or ():
         path, equals, text = setting.partition("=")

@@ -1,1 +1,1 @@
-"""What `jaxshard doctor` examines. JAX runs only in other processes, so it may be broken."""
+"""`jaxshard doctor`. Only its child processes import JAX, so it can report a broken one."""

@@ -1,4 +1,4 @@
-"""The packages and the driver, and the mistakes that they show. Nothing here imports JAX."""
+"""Finds set-up mistakes from the installed packages and the driver, without importing JAX."""
 
 import importlib.metadata
 import os
@@ -28,12 +28,13 @@ class Driver(NamedTuple):
         return int(self.version.partition(".")[0])
 
     @property
-    def takes_cuda_13(self) -> bool:
+    def supports_cuda_13(self) -> bool:
         return self.major >= _CUDA_13_DRIVER and self.capability >= _CUDA_13_CAPABILITY
 
 
 def versions() -> dict[str, str]:
-    names = {canonicalize_name(each.name or "") for each in importlib.metadata.distributions()}
+    """The version of each installed package that matters to jaxshard."""
+    names = {canonicalize_name(dist.name or "") for dist in importlib.metadata.distributions()}
     return {n: importlib.metadata.version(n) for n in sorted(names) if _SHOWN.fullmatch(n)}
 
 
@@ -48,15 +49,15 @@ def driver() -> Driver | None:
 
 
 def mistakes(installed: dict[str, str], driver: Driver | None, platform: str | None) -> list[str]:
-    """Each with its cure. `platform` is where JAX runs, or None if it does not start."""
+    """Each mistake and how to fix it. `platform` is JAX's, or None if JAX does not start."""
     found = []
     for text in importlib.metadata.requires("jaxshard") or () if "jaxshard" in installed else ():
-        wanted = Requirement(text)
-        version = installed.get(wanted.name)
-        applies = wanted.marker is None or wanted.marker.evaluate({"extra": ""})
-        if version and applies and not wanted.specifier.contains(version, True):
-            cure = f"pip install '{wanted.name}{wanted.specifier}'"
-            found.append(f"jaxshard does not support {wanted.name} {version}: {cure}")
+        required = Requirement(text)
+        version = installed.get(required.name)
+        applies = required.marker is None or required.marker.evaluate({"extra": ""})
+        if version and applies and not required.specifier.contains(version, True):
+            fix = f"pip install '{required.name}{required.specifier}'"
+            found.append(f"jaxshard does not support {required.name} {version}: {fix}")
     for name, version in installed.items():
         if name.startswith("jax-cuda") and version != (jaxlib := installed.get("jaxlib", version)):
             found.append(
@@ -74,7 +75,8 @@ def mistakes(installed: dict[str, str], driver: Driver | None, platform: str | N
 
 
 def _why_cpu(plugins: list[str], driver: Driver) -> str:
-    install = f"pip install '.[{'cuda' if driver.takes_cuda_13 else 'cuda12'}]' in jaxshard's clone"
+    extra = "cuda" if driver.supports_cuda_13 else "cuda12"
+    install = f"pip install '.[{extra}]' in jaxshard's clone"
     if os.environ.get("JAX_PLATFORMS") == "cpu":
         return "JAX_PLATFORMS=cpu asks for that; unset it."
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
@@ -83,7 +85,7 @@ def _why_cpu(plugins: list[str], driver: Driver) -> str:
         return f"JAX needs driver {_CUDA_12_DRIVER} or newer, and this is {driver.version}."
     if not plugins:
         return f"It has no CUDA plugin: {install}."
-    if "jax-cuda13-plugin" in plugins and not driver.takes_cuda_13:
+    if "jax-cuda13-plugin" in plugins and not driver.supports_cuda_13:
         return (
             f"CUDA 13 needs driver {_CUDA_13_DRIVER} and compute capability {_CUDA_13_CAPABILITY}, "
             f"and these are {driver.version} and {driver.capability}. Uninstall jax-cuda13-plugin "
