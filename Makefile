@@ -18,25 +18,59 @@ FOR_THIS_MACHINE := --editable ".$(if $(EXTRA),[$(EXTRA)])"
 # Another interpreter or extra builds the environment anew.
 VARIANT := $(shell $(PYTHON) -c 'import sys; print(sys.implementation.cache_tag)')-$(EXTRA)
 
-.PHONY: demo test test-latest test-package test-gpu test-floors test-uncapped lint docs constraints
+.PHONY: demo test test-latest test-package test-wide test-sample test-gpu test-floors test-uncapped \
+  sample-oldest sample-latest sample-package wheel lint docs constraints
 
 demo: .venv-demo/$(VARIANT)
 	.venv-demo/bin/python examples/finetune.py $(ARGS)
 
+# The tests of each environment, by their marks. Whatever marks a test has, one of the three takes it.
+# .venv has Python 3.11, the oldest supported JAX and PyTorch; the other two have no PyTorch.
+IN_OLDEST = not package and (oracle or not slow) and ($(ON_THIS_SYSTEM))
+IN_LATEST = not package and not oracle and (each_jax or slow) and ($(ON_THIS_SYSTEM))
+IN_PACKAGE = package
+
 test: .venv/ready
-	.venv/bin/python $(PYTEST) -m "not package and not slow and not wide and ($(ON_THIS_SYSTEM))" $(ARGS)
+	.venv/bin/python $(PYTEST) -m "not wide and $(IN_OLDEST)" $(ARGS)
 
-# What can differ on the newest supported JAX, with no PyTorch.
-LATEST_TESTS = -m "(each_jax or slow) and not oracle and ($(ON_THIS_SYSTEM))"
-test-latest: .venv-latest/ready
-	.venv-latest/bin/python $(PYTEST) $(LATEST_TESTS) $(ARGS)
+# What can differ on the newest supported JAX. PyTorch's answers come from .venv.
+test-latest: .venv-latest/ready .venv/ready
+	.venv-latest/bin/python $(PYTEST) -m "not wide and $(IN_LATEST)" $(ARGS)
 
-# The built wheel with no PyTorch: the notebooks, the examples and every code block in the docs.
-test-package: .venv-package/ready
+# The built wheel: the notebooks, the examples and every code block in the docs.
+test-package: wheel
+	.venv-package/bin/python $(PYTEST) tests/package -m "not wide and $(IN_PACKAGE)" $(ARGS)
+
+wheel: .venv-package/ready
 	rm -rf dist
 	.venv-package/bin/python -m build --no-isolation --outdir dist . >/dev/null
 	.venv-package/bin/pip install --quiet --force-reinstall --no-deps dist/*.whl
-	.venv-package/bin/python $(PYTEST) tests/package $(ARGS)
+
+# pytest exits with 5 when it selects nothing, as ARGS="-k name" may in some of the environments.
+OR_NONE_SELECTED = || [ $$? = 5 ]
+
+# All that the three targets above leave out. Run it before a release, and after a large change.
+test-wide: .venv/ready .venv-latest/ready wheel
+	.venv/bin/python $(PYTEST) -m "wide and $(IN_OLDEST)" $(ARGS) $(OR_NONE_SELECTED)
+	.venv-latest/bin/python $(PYTEST) -m "wide and $(IN_LATEST)" $(ARGS) $(OR_NONE_SELECTED)
+	.venv-package/bin/python $(PYTEST) tests/package -m "wide and $(IN_PACKAGE)" $(ARGS) $(OR_NONE_SELECTED)
+
+# A sample of test-wide. The environments run side by side, and start no test after SAMPLE_SECONDS.
+SEED ?= $(shell git rev-parse --short=12 HEAD 2>/dev/null || echo 0)
+SAMPLE_SECONDS ?= 30
+SAMPLE = -m pytest --sample-seed=$(SEED) --sample-seconds=$(SAMPLE_SECONDS) --verbose
+test-sample: .venv/ready .venv-latest/ready .venv-package/ready
+	@echo "To repeat this sample: make test-sample SEED=$(SEED)"
+	$(MAKE) --jobs=3 --keep-going sample-oldest sample-latest sample-package
+
+sample-oldest:
+	.venv/bin/python $(SAMPLE) -m "wide and $(IN_OLDEST)" $(ARGS) $(OR_NONE_SELECTED)
+
+sample-latest:
+	.venv-latest/bin/python $(SAMPLE) -m "wide and $(IN_LATEST)" $(ARGS) $(OR_NONE_SELECTED)
+
+sample-package: wheel
+	.venv-package/bin/python $(SAMPLE) tests/package -m "wide and $(IN_PACKAGE)" $(ARGS) $(OR_NONE_SELECTED)
 
 # With the Python that is there, and no network. Run it again to go on where it stopped.
 OUT ?= out/gpu

@@ -40,7 +40,11 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support")
-pytest_plugins = ["tests.support.folders"]
+pytest_plugins = ["tests.support.folders", "tests.support.sampling"]
+
+
+def pytest_sessionfinish():
+    gc.freeze()  # or pytest and Python would each search gigabytes for garbage on the way out
 
 
 @pytest.fixture(autouse=True)

@@ -11,17 +11,16 @@ permissions:
 jobs:
   test:
     runs-on: ubuntu-latest
-    timeout-minutes: 60
+    timeout-minutes: 40
     strategy:
       fail-fast: false
       matrix:
-        include:
-          - { python: "3.11", command: make lint && make test }
-          - { python: "3.11", command: make test-package }
-          - { python: "3.12", command: make test-latest }
+        targets: [lint test, test-package, test-latest, test-sample]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: ${{ matrix.python }}
-      - run: ${{ matrix.command }}
+          python-version: |
+            3.12
+            3.11
+      - run: make PYTHON=python3.11 ${{ matrix.targets }}

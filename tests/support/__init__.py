@@ -1,6 +1,7 @@
 """Tiny models and batches, and the comparisons that the tests share."""
 
 import contextlib
+import copy
 import functools
 import os
 import subprocess
@@ -70,10 +71,22 @@ def mesh_of(text):
     return js.parse_mesh(text) if text else None
 
 
+_BUILT = {}
+
+
 def tiny(architecture="GPT2LMHeadModel", mesh=None, config=None, **options):
-    """A model whose weights are large enough for every part of it to matter."""
-    config = config_for(architecture, initializer_range=0.2, **config or {})
-    return js.from_config(config, mesh=mesh_of(mesh), rngs=nnx.Rngs(0), **options)
+    """A model whose weights are large enough for every part of it to matter.
+
+    Each is built once, and the caller gets a copy to change or donate. A test of building itself,
+    such as of its warnings or under a patch, calls `js.from_config`.
+    """
+    key = repr((architecture, mesh, config or {}, options))
+    # A back end is checked against the device when the model is built, and tests patch devices.
+    # An object's address may be another's later.
+    if key not in _BUILT or "attention" in options or " at 0x" in key:
+        config = config_for(architecture, initializer_range=0.2, **config or {})
+        _BUILT[key] = js.from_config(config, mesh=mesh_of(mesh), rngs=nnx.Rngs(0), **options)
+    return copy.deepcopy(_BUILT[key])
 
 
 def text_batch(rows=8, length=11, seed=0):
@@ -116,11 +129,11 @@ def shard_shapes(array):
 
 
 def bytes_by_device(tree):
-    held = {}
+    sizes = {}
     for array in jax.tree.leaves(tree):
         for shard in array.addressable_shards:
-            held[shard.device.id] = held.get(shard.device.id, 0) + shard.data.nbytes
-    return held
+            sizes[shard.device.id] = sizes.get(shard.device.id, 0) + shard.data.nbytes
+    return sizes
 
 
 @contextlib.contextmanager
