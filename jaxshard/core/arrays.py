@@ -1,4 +1,4 @@
-"""Turning what a user passes into arrays, without losing a value on the way."""
+"""Converting a user's inputs to arrays, and refusing values that JAX would silently change."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,18 +6,19 @@ from typing import Any
 import jax
 import numpy as np
 from flax import nnx
+from jaxtyping import PyTree
 
 
 class BatchEntry:
-    """Something of ours that a batch may hold beside arrays."""
+    """The base of jaxshard's objects that a batch may hold, such as a teacher's output."""
 
-    def in_batch(self) -> Any:
-        """A pytree in which each array has the batch's rows, but for those of modules."""
+    def in_batch(self) -> PyTree:
+        """The entry as a pytree. Outside modules, its arrays have the batch as first axis."""
         return self
 
 
-def as_array(value: Any, name: str) -> Any:
-    """A JAX array as it is; anything else as NumPy, narrowed to the types that JAX computes in."""
+def as_array(value: object, name: str) -> Any:
+    """Returns a JAX array unchanged, and anything else as NumPy in the type that JAX would use."""
     if isinstance(value, jax.Array):
         return value
     try:
@@ -43,15 +44,15 @@ def as_array(value: Any, name: str) -> Any:
     return array.astype(narrow, copy=False)
 
 
-def as_arrays(batch: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """`as_array` over a batch, which may nest. Python scalars, None and modules are kept."""
+def as_arrays(batch: Mapping[str, PyTree], prefix: str = "") -> dict[str, PyTree]:
+    """Applies `as_array` through a nested batch, but for Python scalars, None and modules."""
     if not isinstance(batch, Mapping):
         raise TypeError(
             f"The batch is a {type(batch).__name__}. Pass a mapping from argument names to "
             "arrays, such as {'input_ids': ...}."
         )
 
-    def convert(value: Any, name: str) -> Any:
+    def convert(value: PyTree, name: str) -> PyTree:
         if isinstance(value, Mapping):
             return as_arrays(value, f"{name}.")
         if isinstance(value, BatchEntry):
@@ -67,7 +68,7 @@ def as_arrays(batch: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return {key: convert(value, f"{prefix}{key}") for key, value in batch.items()}
 
 
-def _is_pyramid(value: Any) -> bool:
-    """A list of batches of feature maps at several sizes, and so no list of rows."""
+def _is_pyramid(value: object) -> bool:
+    """Whether it is a list of feature maps at several sizes, as SAM 2 has, and not of rows."""
     shapes = {getattr(item, "shape", ()) for item in value} if isinstance(value, list) else set()
     return len(shapes) > 1 and all(len(shape) == 4 for shape in shapes)

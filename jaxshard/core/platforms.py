@@ -1,26 +1,29 @@
-"""What the same mathematics is written differently for, by the device that runs it."""
+"""How a CPU differs from an accelerator, for code that picks the faster of two equal forms."""
 
 import math
 import os
 import sys
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+_H100_BYTES = 80e9
 
 
 class Traits(NamedTuple):
-    """The defaults are an accelerator's."""
+    """A platform's performance traits. The defaults are an accelerator's."""
 
-    # Its products repack their right side at every call, and are slow with a transposed left.
+    # Matrix products repack their right operand at every call, and are slow with a transposed left.
     repacks_operands: bool = False
     has_16_bit_products: bool = True
     # Fresh memory costs more than elementwise work, since each page of it faults.
     slow_to_allocate: bool = False
-    copies_to_update: bool = False  # it fuses a cache's update into the reader, and copies for that
-    attention_side: int = 1024  # the longest of a blockwise tile
-    shortest_causal_side: int = 1024  # a tile on the diagonal is half wasted
-    attention_scores: int = 2**25  # in one tile
+    copies_to_update: bool = False  # updating a KV cache and then reading it copies the cache
+    attention_side: int = 1024  # the longest side of a tile in blockwise attention
+    shortest_causal_side: int = 1024  # a causal tile on the diagonal is half wasted
+    attention_scores: int = 2**25  # the most scores in one tile
 
 
 _CPU = Traits(
@@ -38,26 +41,26 @@ def traits_of(platform: str) -> Traits:
     return _CPU if platform == "cpu" else Traits()
 
 
-def zeros_after(ready: jax.Array, shape: tuple[int, ...], dtype: Any = jnp.float32) -> jax.Array:
-    """Zeros to start a loop from, which cannot be made until the floats `ready` are there.
+def zeros_after(
+    ready: jax.Array, shape: tuple[int, ...], dtype: DTypeLike = jnp.float32
+) -> jax.Array:
+    """Zeros that depend on the float array `ready`, for a loop's initial value.
 
-    A CPU makes plain zeros when the program starts, and so holds every layer's at once.
+    XLA's CPU runtime makes plain zeros when the program starts, so it would hold those of all
+    layers at once.
     """
     return jnp.full(shape, (ready.ravel()[:1] > jnp.inf).any(), dtype)
 
 
 def host_memory() -> float:
-    """The bytes that this machine's CPU devices share. Windows does not say."""
+    """This machine's memory in bytes. It counts as unlimited on Windows, which has no `sysconf`."""
     if sys.platform == "win32":
         return math.inf
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
-def memory_of(device: Any) -> float:
-    """Its bytes. A simulated device, or one that is only compiled for, counts as an H100."""
-    stats = (
-        device.memory_stats()
-        if isinstance(device, jax.Device) and device in jax.local_devices()
-        else None
-    )
-    return (stats or {}).get("bytes_limit", 80e9)
+def memory_of(device: jax.Device | None) -> float:
+    """A device's memory in bytes. A simulated or compile-only device counts as an H100."""
+    if isinstance(device, jax.Device) and device in jax.local_devices():
+        return (device.memory_stats() or {}).get("bytes_limit", _H100_BYTES)
+    return _H100_BYTES

@@ -1,7 +1,7 @@
-"""The counter hash behind dropout masks and initial weights.
+"""Counter-based random numbers, for dropout masks and initial weights.
 
-An entry is a pure function of a seed and the entry's coordinates, in integer operations that
-XLA and the GPU kernels share. So it cannot depend on how the work is split.
+Each value is a hash of a seed and the value's coordinates. It uses only integer operations that
+both XLA and the GPU kernels have, so it is the same on any mesh and in any kernel.
 """
 
 import jax
@@ -36,22 +36,23 @@ def seed_from(key: jax.Array) -> jax.Array:
 def coordinate_hashes(
     seed: jax.Array, rows: jax.Array, shape: tuple[int, ...]
 ) -> tuple[jax.Array, jax.Array]:
-    """Hashes of all axes but the last, and of the last, for an array whose rows are `rows`."""
+    """Two hashes that broadcast to `shape`: of the leading coordinates, and of the last one.
+
+    `rows` has the coordinate of each index of the first axis, such as its row in the whole batch.
+    """
     _, *middle, last = jnp.indices(shape, jnp.uint32, sparse=True)
     return fold(seed[0], rows.reshape(-1, *[1] * (len(shape) - 1)), *middle), fold(seed[1], last)
 
 
 def keeps(line_hash: jax.Array, column_hash: jax.Array, rate: float) -> jax.Array:
-    """The mask: true with probability `1 - rate`."""
+    """The dropout mask from `coordinate_hashes`: true with probability `1 - rate`."""
     return mix(line_hash ^ column_hash) >= np.uint32(min(round(rate * 2**32), 2**32 - 1))
 
 
 def normal(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     """Standard normal values. `jax.random.normal` takes several times as long to compile."""
-    shape_with_rows = shape if len(shape) > 1 else (1, *shape)
-    lines, columns = coordinate_hashes(
-        seed_from(key), jnp.arange(shape_with_rows[0]), shape_with_rows
-    )
+    matrix = shape if len(shape) > 1 else (1, *shape)
+    lines, columns = coordinate_hashes(seed_from(key), jnp.arange(matrix[0]), matrix)
     uniform = ((mix(lines ^ columns) >> 9).astype(jnp.float32) + 0.5) / 2**22 - 1
     return (2**0.5 * jax.lax.erf_inv(uniform)).reshape(shape)
 

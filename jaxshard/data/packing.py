@@ -7,6 +7,7 @@ from typing import Literal, get_args
 import numpy as np
 
 from jaxshard.core.arrays import as_array
+from jaxshard.core.padding import round_up
 from jaxshard.layers.embedding import IGNORED
 
 TooLong = Literal["split", "truncate", "drop", "raise"]
@@ -50,44 +51,50 @@ def pack(
         raise ValueError(f"There are {len(documents)} documents, but labels for {len(targets)}.")
     checked = []
     for number, pair in enumerate(zip(documents, targets, strict=True)):
-        ids, wanted = (as_array(part, f"Document {number}") for part in pair)
-        integers = not ids.size or {ids.dtype.kind, wanted.dtype.kind} <= {"i", "u"}
-        if ids.ndim != 1 or ids.shape != wanted.shape or not integers:
+        ids, target = (as_array(part, f"Document {number}") for part in pair)
+        integers = not ids.size or {ids.dtype.kind, target.dtype.kind} <= {"i", "u"}
+        if ids.ndim != 1 or ids.shape != target.shape or not integers:
             raise ValueError(
-                f"Document {number} is {ids.dtype} of shape {ids.shape}, with {wanted.dtype} "
-                f"labels of shape {wanted.shape}. Give a list of token ids for each document, and "
+                f"Document {number} is {ids.dtype} of shape {ids.shape}, with {target.dtype} "
+                f"labels of shape {target.shape}. Give a list of token ids for each document, and "
                 "as many labels."
             )
-        checked.append((ids, wanted))
+        checked.append((ids, target))
     pieces = _fitted(checked, length, too_long)
     if not pieces:
         raise ValueError("There are no tokens to pack.")
-    rows: list[list[_Document]] = []
-    by_room: list[tuple[int, int]] = []  # (free tokens, row), in order
-    for piece in sorted(pieces, key=lambda piece: -len(piece[0])):
-        place = bisect.bisect_left(by_room, (len(piece[0]), 0))
-        room, row = by_room.pop(place) if place < len(by_room) else (length, len(rows))
-        if row == len(rows):
-            rows.append([])
-        rows[row].append(piece)
-        if room > len(piece[0]):
-            bisect.insort(by_room, (room - len(piece[0]), row))
-    shape = (len(rows) + -len(rows) % rows_multiple, length)
+    rows = _best_fit(pieces, length)
+    shape = (round_up(len(rows), rows_multiple), length)
     fillers = {"input_ids": pad_token_id, "segment_ids": 0, "labels": IGNORED}
     packed = {name: np.full(shape, filler, np.int32) for name, filler in fillers.items()}
-    for row, held in enumerate(rows):
+    for row, row_pieces in enumerate(rows):
         start = 0
-        for segment, (ids, wanted) in enumerate(held, start=1):
+        for segment, (ids, target) in enumerate(row_pieces, start=1):
             span = (row, slice(start, start + len(ids)))
-            packed["input_ids"][span], packed["labels"][span] = ids, wanted
+            packed["input_ids"][span], packed["labels"][span] = ids, target
             packed["segment_ids"][span] = segment
             packed["labels"][row, start] = IGNORED  # nothing predicts a document's first token
             start += len(ids)
     return packed
 
 
+def _best_fit(pieces: list[_Document], length: int) -> list[list[_Document]]:
+    """Assigns the pieces to rows by best-fit decreasing."""
+    rows: list[list[_Document]] = []
+    by_room: list[tuple[int, int]] = []  # (free tokens, row), sorted
+    for piece in sorted(pieces, key=lambda piece: -len(piece[0])):
+        index = bisect.bisect_left(by_room, (len(piece[0]), 0))
+        room, row = by_room.pop(index) if index < len(by_room) else (length, len(rows))
+        if row == len(rows):
+            rows.append([])
+        rows[row].append(piece)
+        if room > len(piece[0]):
+            bisect.insort(by_room, (room - len(piece[0]), row))
+    return rows
+
+
 def _fitted(documents: list[_Document], length: int, too_long: TooLong | None) -> list[_Document]:
-    """The documents as pieces that fit a row."""
+    """Applies `too_long`, and returns pieces of documents that each fit a row."""
     long = {number: labels for number, (_, labels) in enumerate(documents) if len(labels) > length}
     refused, harm, choices = [], "", "'truncate', 'drop' or 'split'"
     if too_long == "raise":
@@ -111,9 +118,9 @@ def _fitted(documents: list[_Document], length: int, too_long: TooLong | None) -
         if long and not any(len(ids) for ids, _ in documents):
             raise ValueError(f"too_long='drop' leaves nothing to train on. Raise length={length}.")
     elif too_long == "truncate":
-        documents = [(ids[:length], wanted[:length]) for ids, wanted in documents]
+        documents = [(ids[:length], target[:length]) for ids, target in documents]
     return [
-        (ids[i : i + length], wanted[i : i + length])
-        for ids, wanted in documents
+        (ids[i : i + length], target[i : i + length])
+        for ids, target in documents
         for i in range(0, len(ids), length)
     ]

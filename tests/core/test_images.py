@@ -76,7 +76,7 @@ def compressed(path, values):
 
 
 @pytest.mark.parametrize(
-    ("name", "write", "picture", "dtype", "step", "black"),
+    ("name", "write", "image", "dtype", "step", "black"),
     [
         ("12-bit.png", with_pillow, GREY, "u2", 16, 0),
         ("16-bit.pgm", with_pillow, GREY, "u2", 100, 3000),
@@ -99,13 +99,13 @@ def compressed(path, values):
     ],
     ids=lambda value: value if "." in str(value) and isinstance(value, str) else "",
 )
-def test_deep_images_are_scaled_by_their_range(name, write, picture, dtype, step, black, tmp_path):
-    values = (picture.astype("f8") * step + black).astype(dtype)
+def test_deep_images_are_scaled_by_their_range(name, write, image, dtype, step, black, tmp_path):
+    values = (image.astype("f8") * step + black).astype(dtype)
     write(tmp_path / name, values)
-    assert_file_shows(tmp_path / name, picture)
-    assert_shows(values, picture)
+    assert_file_shows(tmp_path / name, image)
+    assert_shows(values, image)
     lower_third = (black, black + 85 * step)
-    assert_shows(tmp_path / name, 3 * picture.clip(0, 85), value_range=lower_third)
+    assert_shows(tmp_path / name, 3 * image.clip(0, 85), value_range=lower_third)
 
 
 @pytest.mark.parametrize(
@@ -240,12 +240,12 @@ def test_transparency_shows_white():
 
 def test_deep_files_show_white_where_transparent(tmp_path):
     alpha = np.where(np.arange(6)[:, None] == 3, 0, np.full((6, 9), 65535))
-    for picture in (COLOUR, GREY):
-        values, expected = np.dstack([picture * 3.0, alpha]).astype("u2"), picture.copy()
+    for image in (COLOUR, GREY):
+        values, expected = np.dstack([image * 3.0, alpha]).astype("u2"), image.copy()
         expected[3] = 255
         colour_png(tmp_path / "a.png", values)
         assert_file_shows(tmp_path / "a.png", expected)
-        kind = "rgb" if picture is COLOUR else "minisblack"
+        kind = "rgb" if image is COLOUR else "minisblack"
         for meaning in ("unassalpha", "assocalpha"):
             values[3] *= meaning == "unassalpha"
             tifffile.imwrite(tmp_path / "a.tif", values, photometric=kind, extrasamples=[meaning])

@@ -1,7 +1,8 @@
-"""Reading an image file's values whole.
+"""Decoding image files at their full bit depth.
 
-Pillow reads the headers, and decodes 8-bit pictures as it does for transformers' processors. It
-would cut deeper values to 8 bits or misread them, so imagecodecs decodes those.
+Pillow reads the headers, and decodes 8-bit images as it does for transformers' processors. It
+would cut "deep" images, those of more than 8 bits, or misread them, so imagecodecs decodes those.
+Neither library reads a 16-bit PPM's values unchanged, so `_deep_netpbm` does.
 """
 
 import contextlib
@@ -17,11 +18,11 @@ from PIL.ExifTags import Base as Tag
 from PIL.ImageFile import ImageFile
 from PIL.TiffImagePlugin import ImageFileDirectory_v2 as TiffTags
 
-from jaxshard.core.images.levels import eight_bit
+from jaxshard.core.images.levels import to_uint8
 
-_READ_IT = "Read it with a library for its format, such as tifffile or pydicom, and pass the array."
+_ADVICE = "Read it with a library for its format, such as tifffile or pydicom, and pass the array."
 _MAY_BE_DEEP = ("JPEG2000", "PNG", "PPM", "TIFF")
-_PNG_DEPTH = 24  # the place of the byte that holds it
+_PNG_DEPTH = 24  # the offset of the bit depth in a PNG file
 _GDAL_NODATA = 42113  # a TIFF tag
 _ZERO_IS_WHITE, _ZERO_IS_BLACK, _RGB = range(3)  # TIFF's PhotometricInterpretation
 _PREMULTIPLIED, _STRAIGHT = 1, 2  # the kinds of alpha in TIFF's ExtraSamples
@@ -29,7 +30,7 @@ _PLANAR, _SIGNED = 2, 2  # values of TIFF's PlanarConfiguration and SampleFormat
 
 
 class Raster(NamedTuple):
-    """An image's values as they are stored, and how to show them."""
+    """An image's stored values, and the metadata that says how to display them."""
 
     values: np.ndarray  # [height, width] or [height, width, 3], masked where there is no data
     alpha: np.ndarray | None = None  # in 8 bits
@@ -45,33 +46,34 @@ def read_file(path: Path) -> Raster:
         except UnidentifiedImageError:
             # Pillow opens only the kinds of TIFF that it has a mode for.
             if (tags := _first_tags(file)) is None:
-                raise UnidentifiedImageError(f"{path} is in no known format. {_READ_IT}") from None
+                raise UnidentifiedImageError(f"{path} is in no known format. {_ADVICE}") from None
             return _read_tiff(file, tags, 0)
-        return _read_deep(image) or _as_pillow_shows(image)
+        return _read_deep(image) or _read_with_pillow(image)
 
 
 def read_opened(image: Image.Image) -> Raster:
-    """A PIL image, read again from its file if that holds more and the image is unchanged."""
+    """A PIL image's values. A deep image that has not been edited is read again from its file."""
     if image.format not in _MAY_BE_DEEP:
-        return _as_pillow_shows(image)
+        return _read_with_pillow(image)
     with _reopened(image) as again:
         if again is None:
-            _check_held_whole(image)
-            return _as_pillow_shows(image)
-        deep, is_unread = _read_deep(again), bool(getattr(image, "tile", None))
+            _check_pillow_is_lossless(image)
+            return _read_with_pillow(image)
+        deep = _read_deep(again)
+        is_unread = bool(getattr(image, "tile", None))  # Pillow empties `tile` when it decodes
         if deep and (is_unread or again.tobytes() == image.tobytes()):
             return deep
-        # Pillow scrambles a turned TIFF that it was given by name.
-        return _as_pillow_shows(again if is_unread and image.format == "TIFF" else image)
+        # Pillow scrambles a TIFF with an orientation tag if it opened the file by name.
+        return _read_with_pillow(again if is_unread and image.format == "TIFF" else image)
 
 
 @contextlib.contextmanager
 def _reopened(image: Image.Image) -> Iterator[ImageFile | None]:
     """The same page of the same file, or None if the file is gone."""
-    stream = getattr(image, "fp", None) or getattr(image, "_fp", None)  # the second, once read
+    stream = getattr(image, "fp", None) or getattr(image, "_fp", None)  # `_fp` after decoding
     with contextlib.ExitStack() as stack:
         try:
-            # Closing an image leaves a stand-in that raises for any attribute.
+            # A closed image has a dummy stream that raises for any attribute, so ask its type.
             if stream is None or not hasattr(type(stream), "__enter__") or stream.closed:
                 stream = stack.enter_context(open(getattr(image, "filename", ""), "rb"))
             again = Image.open(stream)
@@ -81,20 +83,20 @@ def _reopened(image: Image.Image) -> Iterator[ImageFile | None]:
         yield again
 
 
-def _check_held_whole(image: Image.Image) -> None:
-    """Refuses a deep TIFF of which Pillow has kept a part, or noise."""
+def _check_pillow_is_lossless(image: Image.Image) -> None:
+    """Raises for a deep TIFF whose values Pillow has cut short or byte-swapped."""
     if not isinstance(image, TiffImagePlugin.TiffImageFile) or not _is_deep(tags := image.tag_v2):
         return
     is_swapped = tags.prefix == b"MM" and tags.get(Tag.Compression, 1) != 1
-    is_whole = image.mode == "F" or (image.mode == "I" and _is_signed(tags))
-    if not image.mode.startswith("I;16") and (is_swapped or not is_whole):
+    is_lossless = image.mode == "F" or (image.mode == "I" and _is_signed(tags))
+    if not image.mode.startswith("I;16") and (is_swapped or not is_lossless):
         raise ValueError(
             "Pillow cannot hold this TIFF's values, and its file is closed or gone. Pass the path, "
             "or keep the file open."
         )
 
 
-def _as_pillow_shows(image: Image.Image) -> Raster:
+def _read_with_pillow(image: Image.Image) -> Raster:
     upright = ImageOps.exif_transpose(image)
     if upright.mode.startswith(("I", "F")):
         return Raster(np.asarray(upright))
@@ -105,16 +107,16 @@ def _as_pillow_shows(image: Image.Image) -> Raster:
 
 
 def _read_deep(image: ImageFile) -> Raster | None:
-    """The values of an image that Pillow has only opened, or None if they have 8 bits."""
+    """Decodes an image whose header Pillow has read. Returns None if it is not deep."""
     file = cast(IO[bytes], image.fp)
     values: np.ndarray | None
     if isinstance(image, TiffImagePlugin.TiffImageFile):
         return _read_tiff(file, image.tag_v2, image.tell()) if _is_deep(image.tag_v2) else None
     file.seek(_PNG_DEPTH)
     if image.format == "PNG" and file.read(1) == bytes([16]):
-        values = _decoded(file, "apng", index=image.tell())
+        values = _decode(file, "apng", index=image.tell())
     elif image.format == "JPEG2000" and image.mode != "CMYK":
-        values = _decoded(file, "jpeg2k")
+        values = _decode(file, "jpeg2k")
     elif image.format == "PPM":
         values = _deep_netpbm(file, image)
     else:
@@ -150,25 +152,25 @@ def _is_signed(tags: TiffTags) -> bool:
 
 
 def _read_tiff(file: IO[bytes], tags: TiffTags, page: int) -> Raster:
-    meaning = tags.get(Tag.PhotometricInterpretation, _ZERO_IS_BLACK)
-    if meaning > _RGB:
-        raise ValueError(f"The TIFF is neither grey nor RGB. {_READ_IT}")
-    bands = _decoded(file, "tiff", index=page)
+    photometric = tags.get(Tag.PhotometricInterpretation, _ZERO_IS_BLACK)
+    if photometric > _RGB:
+        raise ValueError(f"The TIFF is neither grey nor RGB. {_ADVICE}")
+    bands = _decode(file, "tiff", index=page)
     if bands.ndim == 3 and tags.get(Tag.PlanarConfiguration) == _PLANAR:
         bands = np.moveaxis(bands, 0, -1)
     bands, alpha = np.atleast_3d(bands), None
     if (kind := tags.get(Tag.ExtraSamples, (0,))[-1]) in (_PREMULTIPLIED, _STRAIGHT):
         bands, alpha = bands[..., :-1], _opacity(bands[..., -1])
-    values = _grey_or_rgb(bands[..., :3] if meaning == _RGB else bands)
+    values = _grey_or_rgb(bands[..., :3] if photometric == _RGB else bands)
     if _GDAL_NODATA in tags:
         with np.errstate(over="ignore"):  # the tag may hold more than the type does
             values = np.ma.array(values, mask=values == float(tags[_GDAL_NODATA]))
     if kind == _PREMULTIPLIED and alpha is not None:
         values = (values.T * (255 / np.maximum(alpha.T, 1))).T
-    return Raster(values, alpha, tags.get(Tag.Orientation, 1), meaning == _ZERO_IS_WHITE)
+    return Raster(values, alpha, tags.get(Tag.Orientation, 1), photometric == _ZERO_IS_WHITE)
 
 
-def _decoded(file: IO[bytes], codec: str, **options: int) -> np.ndarray:
+def _decode(file: IO[bytes], codec: str, **options: int) -> np.ndarray:
     try:
         import imagecodecs
     except ImportError:
@@ -182,7 +184,7 @@ def _decoded(file: IO[bytes], codec: str, **options: int) -> np.ndarray:
     try:
         return getattr(imagecodecs, f"{codec}_decode")(content, **options)
     except (RuntimeError, ValueError, IndexError) as error:
-        raise OSError(f"The image is damaged or of a rare kind: {error}. {_READ_IT}") from None
+        raise OSError(f"The image is damaged or of a rare kind: {error}. {_ADVICE}") from None
 
 
 def _deep_netpbm(file: IO[bytes], image: ImageFile) -> np.ndarray | None:
@@ -205,8 +207,8 @@ def _deep_netpbm(file: IO[bytes], image: ImageFile) -> np.ndarray | None:
 def _grey_or_rgb(bands: np.ndarray) -> np.ndarray:
     if bands.shape[2:] not in ((1,), (3,)):
         raise ValueError(
-            f"The image has shape {bands.shape}, and a picture has one band or three. Read it with "
-            "a library for its format, choose the bands, and pass the array."
+            f"The image has shape {bands.shape}, and only one band or three can be shown. Read it "
+            "with a library for its format, choose the bands, and pass the array."
         )
     return bands[..., 0] if bands.shape[2] == 1 else bands
 
@@ -215,4 +217,4 @@ def _opacity(alpha: np.ndarray) -> np.ndarray | None:
     """Alpha in 8 bits. Whatever the type, programs write 1, 255, 4095 or 65535 for opaque."""
     if not (greatest := np.nanmax(alpha)) > 0:
         return None
-    return eight_bit(alpha, (0, 2 ** int(np.ceil(greatest)).bit_length() - 1))
+    return to_uint8(alpha, (0, 2 ** int(np.ceil(greatest)).bit_length() - 1))

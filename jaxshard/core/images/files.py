@@ -1,4 +1,4 @@
-"""Opening an image of any depth as an upright 8-bit RGB picture."""
+"""Opening a file, a PIL image or an array of any bit depth as an 8-bit RGB image."""
 
 import os
 
@@ -8,14 +8,14 @@ from PIL import Image, ImageOps
 from PIL.ExifTags import Base as Tag
 
 from jaxshard.core.images.decoding import Raster, read_file, read_opened
-from jaxshard.core.images.levels import ValueRange, eight_bit
+from jaxshard.core.images.levels import ValueRange, to_uint8
 from jaxshard.core.paths import local_path
 
 ImageLike = str | os.PathLike | Image.Image | ArrayLike
 
 
 def as_picture(image: ImageLike, value_range: ValueRange | None = None) -> Image.Image:
-    """A picture as a viewer shows it: turned as its EXIF says, and on white where transparent.
+    """The image in 8-bit RGB, rotated as its EXIF says, and on white where it is transparent.
 
     Args:
         image: A path, a PIL image, or a `[height, width]` or `[height, width, channels]` array.
@@ -25,20 +25,20 @@ def as_picture(image: ImageLike, value_range: ValueRange | None = None) -> Image
     if isinstance(image, str | os.PathLike):
         raster = read_file(local_path(image))
     else:
-        raster = read_opened(image) if isinstance(image, Image.Image) else _of_array(image)
-    picture = Image.fromarray(eight_bit(raster.values, value_range)).convert("RGB")
+        raster = read_opened(image) if isinstance(image, Image.Image) else _read_array(image)
+    rgb = Image.fromarray(to_uint8(raster.values, value_range)).convert("RGB")
     if raster.zero_is_white and value_range is None:
-        picture = ImageOps.invert(picture)
+        rgb = ImageOps.invert(rgb)
     if raster.alpha is not None:
-        picture.putalpha(Image.fromarray(raster.alpha))
-        white = Image.new("RGBA", picture.size, "white")
-        picture = Image.alpha_composite(white, picture).convert("RGB")
-    picture.getexif()[Tag.Orientation] = raster.orientation
-    ImageOps.exif_transpose(picture, in_place=True)
-    return picture
+        rgb.putalpha(Image.fromarray(raster.alpha))
+        white = Image.new("RGBA", rgb.size, "white")
+        rgb = Image.alpha_composite(white, rgb).convert("RGB")
+    rgb.getexif()[Tag.Orientation] = raster.orientation
+    ImageOps.exif_transpose(rgb, in_place=True)
+    return rgb
 
 
-def _of_array(image: ArrayLike) -> Raster:
+def _read_array(image: ArrayLike) -> Raster:
     array = image if isinstance(image, np.ma.MaskedArray) else np.asarray(image)
     if array.ndim < 2 or array.shape[2:] not in ((), (1,), (3,), (4,)) or not array.size:
         raise ValueError(
@@ -53,7 +53,7 @@ def _of_array(image: ArrayLike) -> Raster:
     if alpha.min() == alpha.max():
         return Raster(colour)
     if array.dtype.kind == "f" and ((alpha >= 0) & (alpha <= 1)).all():
-        return Raster(colour, eight_bit(alpha, (0, 1)))
+        return Raster(colour, to_uint8(alpha, (0, 1)))
     raise ValueError(
         f"The image has four channels of {array.dtype}, and the last may be opacity or data. "
         "Choose three, as in image[..., :3]."

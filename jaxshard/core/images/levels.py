@@ -1,17 +1,17 @@
-"""Scaling an image's values to 8 bits, so that the scene and not its outliers fills the range."""
+"""Scaling an image's values to 8 bits, by a range that ignores hot pixels and no-data fills."""
 
 import numpy as np
 
 ValueRange = tuple[float, float]  # the values that become black and white
 
-_WIDENED = 257  # the factor by which an 8-bit picture is saved in 16 bits
+_WIDENED = 257  # an 8-bit image that is saved in 16 bits is multiplied by this
 _TAIL = 0.02  # the share of the pixels, at each end, that may be scattered outliers
-_FILLS = 2  # how many of the values at each end may mark no data, whatever their area
+_FILLS = 2  # how many distinct values at each end may be no-data fills, of any area
 _FEW = 16  # an image with fewer values than this may be a map of classes
 
 
-def eight_bit(values: np.ndarray, value_range: ValueRange | None = None) -> np.ndarray:
-    """`[height, width, ...]` values from 0 to 255. NaN and masked values are black."""
+def to_uint8(values: np.ndarray, value_range: ValueRange | None = None) -> np.ndarray:
+    """Scales `[height, width, ...]` values to 0 to 255. NaN and masked values become 0."""
     if not np.can_cast(values.dtype, np.float64, "same_kind"):
         raise ValueError(f"The image is {values.dtype}. Give integers or floats.")
     if value_range is None:
@@ -30,7 +30,7 @@ def eight_bit(values: np.ndarray, value_range: ValueRange | None = None) -> np.n
 
 
 def _scene_range(values: np.ndarray) -> ValueRange:
-    """The least and greatest value that lie no further from the bulk than the bulk is wide."""
+    """The range without outliers, which are further from the `_bulk` than the bulk is wide."""
     levels = np.unique(values)
     levels = levels[np.isfinite(levels)].astype(np.float64)
     if not levels.size:
@@ -50,9 +50,10 @@ def _scene_range(values: np.ndarray) -> ValueRange:
 
 
 def _bulk(values: np.ndarray, least: float, greatest: float) -> ValueRange:
-    """The range of most of the values from `least` to `greatest`, and of any that cover an area.
+    """The range of the middle 96% of the values from `least` to `greatest`.
 
-    A cell or a star may have as few pixels as a sensor has hot ones, but they lie together.
+    It is widened to any value that fills a 3 x 3 block. A cell or a star may have as few pixels as
+    a sensor has hot ones, but a cell's pixels lie together.
     """
     values = np.where((least <= values) & (values <= greatest), values, np.nan)
     low, high = np.nanquantile(values, (_TAIL, 1 - _TAIL), method="nearest")

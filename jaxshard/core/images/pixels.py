@@ -1,13 +1,18 @@
-"""Images: checking a model's pixels, and resizing as PyTorch does."""
+"""Checking a vision model's `pixel_values`, and resizing exactly as PyTorch does."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float
 
-from jaxshard.core.annotations import Config
+from jaxshard.core.annotations import Config, PixelsLike
 from jaxshard.core.arrays import as_array
+
+Grid = TypeVar("Grid", np.ndarray, jax.Array)
+Images = Float[Array, "batch height width channels"]
 
 _CUBIC = -0.75  # PyTorch's constant; jax.image.resize uses -0.5
 _SMOOTH_CUBIC = -0.5  # PyTorch's when it antialiases
@@ -36,53 +41,56 @@ def _cubic(distance: np.ndarray, constant: float) -> np.ndarray:
     return np.where(distance <= 1, near, far * (distance < 2))
 
 
-_FILTERS: dict[str, tuple[int, Any]] = {  # each with its reach
+# Each antialiasing filter's radius, and its weight as a function of distance.
+_FILTERS: dict[str, tuple[int, Callable[[np.ndarray], np.ndarray]]] = {
     "linear": (1, lambda distance: np.maximum(1 - distance, 0)),
     "cubic": (2, lambda distance: _cubic(distance, _SMOOTH_CUBIC)),
     "lanczos": (3, lambda distance: np.sinc(distance) * np.sinc(distance / 3) * (distance < 3)),
 }
 
 
-def _smooth_taps(old: int, new: int, method: str) -> tuple[np.ndarray, np.ndarray]:
-    """`[new, taps]` places and weights. When shrinking, the filter widens to match."""
-    (reach, shape), step = _FILTERS[method], old / new
+def _antialias_taps(old: int, new: int, method: str) -> tuple[np.ndarray, np.ndarray]:
+    """`[new, taps]` source indices and weights. When shrinking, the filter widens to match."""
+    (radius, shape), step = _FILTERS[method], old / new
     width, centres = max(step, 1), step * (np.arange(new)[:, None] + 0.5)
-    first = np.maximum(centres - reach * width + 0.5, 0).astype(int)
-    places = first + np.arange(2 * int(np.ceil(reach * width)) + 1)
-    weights = shape(np.abs((places - centres + 0.5) * (1 / width))) * (places < old)
-    return places.clip(0, old - 1), weights / weights.cumsum(1)[:, -1:]
+    first = np.maximum(centres - radius * width + 0.5, 0).astype(int)
+    indices = first + np.arange(2 * int(np.ceil(radius * width)) + 1)
+    weights = shape(np.abs((indices - centres + 0.5) * (1 / width))) * (indices < old)
+    return indices.clip(0, old - 1), weights / weights.cumsum(1)[:, -1:]
 
 
 def smooth_resize_matrix(old: int, new: int) -> np.ndarray:
     """`[new, old]` weights of an antialiased linear resize."""
-    (places, weights), matrix = _smooth_taps(old, new, "linear"), np.zeros((new, old), np.float32)
-    np.add.at(matrix, (np.arange(new)[:, None], places), weights)
+    indices, weights = _antialias_taps(old, new, "linear")
+    matrix = np.zeros((new, old), np.float32)
+    np.add.at(matrix, (np.arange(new)[:, None], indices), weights)
     return matrix
 
 
 def resize_bytes(image: np.ndarray, size: tuple[int, int], method: str) -> np.ndarray:
     """An 8-bit `[height, width, channels]` image, resized exactly as by torchvision.
 
-    Its weights have 16 bits where Pillow's have 22, so some of their pixels differ by one.
+    Pillow cannot do this: its weights have 22 bits and not 16, so some pixels differ by one.
     """
     for axis in (1, 0):
         old, new = image.shape[axis], size[axis]
         if method == "nearest":
             step = np.float32(old) / np.float32(new)
-            places = ((np.arange(new) + 0.5) * step).astype(np.float32).astype(int)
-            image = image.take(places.clip(0, old - 1), axis)
+            indices = ((np.arange(new) + 0.5) * step).astype(np.float32).astype(int)
+            image = image.take(indices.clip(0, old - 1), axis)
         elif old != new:
-            places, weights = _smooth_taps(old, new, method)
+            indices, weights = _antialias_taps(old, new, method)
             bits = next((n for n in range(22) if weights.max() * 2 ** (n + 1) + 0.5 >= 2**15), 22)
-            whole = np.trunc(weights * 2**bits + np.copysign(0.5, weights)).astype(np.int32)
+            fixed = np.trunc(weights * 2**bits + np.copysign(0.5, weights)).astype(np.int32)
             lines = np.ascontiguousarray(image.swapaxes(0, axis))
-            total = sum(lines[p] * w[:, None, None] for p, w in zip(places.T, whole.T, strict=True))
+            taps = zip(indices.T, fixed.T, strict=True)
+            total = sum(lines[index] * weight[:, None, None] for index, weight in taps)
             rounded = (total + (1 << (bits - 1))) >> bits
             image = np.clip(rounded, 0, 255).astype(np.uint8).swapaxes(0, axis)
     return image
 
 
-def resize_grid(grid: Any, size: tuple[int, ...]) -> Any:
+def resize_grid(grid: Grid, size: tuple[int, ...]) -> Grid:
     """A `[height, width, features]` table, of NumPy or JAX, resized bicubically."""
     if grid.shape[:2] == size:
         return grid
@@ -94,13 +102,13 @@ def resize_grid(grid: Any, size: tuple[int, ...]) -> Any:
 class ImageInputs(NamedTuple):
     """A vision model's checked arguments. The images are channels-last."""
 
-    images: Any
-    wanted: Any
-    labels: Any = None
-    problem: str | None = None
+    images: Images
+    wanted: Any  # the optional outputs that were asked for; its class is in `models`
+    labels: jax.Array | None = None
+    problem: str | None = None  # a classifier's `problem_type`
 
 
-def checked_pixels(pixel_values: Any, shape: tuple[int, int, int]) -> Any:
+def checked_pixels(pixel_values: PixelsLike | None, shape: tuple[int, int, int]) -> Images:
     """`[batch, channels, height, width]` pixels of any size, checked and made channels-last."""
     expected = f"[batch, {', '.join(map(str, shape))}]"
     if pixel_values is None:
@@ -116,8 +124,8 @@ def checked_pixels(pixel_values: Any, shape: tuple[int, int, int]) -> Any:
 
 
 def channels_last(
-    pixel_values: Any, config: Config, *, any_size: bool = False, hint: str = ""
-) -> Any:
+    pixel_values: PixelsLike | None, config: Config, *, any_size: bool = False, hint: str = ""
+) -> Images:
     """`checked_pixels` for a model that cuts an image of its config's size into patches."""
     size, patch = pair(config.image_size), pair(config.patch_size)
     channels = getattr(config, "num_channels", 3)
@@ -133,6 +141,6 @@ def channels_last(
     return pixels
 
 
-def check_normalised(pixels: Any, name: str) -> None:
+def check_normalised(pixels: jax.Array, name: str) -> None:
     if not jnp.issubdtype(pixels.dtype, jnp.floating):
         raise ValueError(f"{name} is {pixels.dtype}. Scale and normalise it, as a processor does.")

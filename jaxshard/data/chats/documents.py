@@ -1,51 +1,54 @@
-"""Joining a conversation's turns into as few texts as hold each turn after its own prompt.
+"""Joining a conversation's turns into documents, in time linear in its length.
 
-Rendering the whole conversation for every turn takes quadratic time. So a long document grows by
-stretches that double it. Each turn of a stretch is rendered after an excerpt of what came before,
-and the stretch is kept only if the whole conversation up to its end gives the very same text.
+A document grows while each turn's prompt begins with the document so far. If the template has
+rewritten an earlier turn, as Qwen3's drops its reasoning, a new document begins.
+
+Rendering the whole conversation for each turn would take quadratic time. So a long document is
+doubled at once, with each new turn rendered after a short excerpt of the conversation. One whole
+rendering then checks the result. If that differs, all further turns are rendered whole.
 """
 
-import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from jaxshard.data.chats.rows import Message
+from jaxshard.data.chats.messages import Message
 from jaxshard.data.chats.template import Template
 from jaxshard.data.chats.turns import Turn, last_turn
 
-_FEWEST_TURNS_FOR_EXCERPTS = 4  # before that, an excerpt saves nothing
+_MIN_TURNS_FOR_EXCERPTS = 4  # before that, an excerpt saves nothing
 
 
-@dataclasses.dataclass
-class Document:
+class Document(NamedTuple):
     text: str
-    answers: list[tuple[int, int]]  # the start and the stop of each stretch of text that trains
+    answers: list[tuple[int, int]]  # the character spans that train
 
 
 def documents(
     template: Template, messages: Sequence[Message], trained: Sequence[int]
 ) -> Iterator[Document]:
-    """The documents in which the messages at the places `trained` train, each once."""
+    """Documents in which each of the messages at the indices `trained` trains exactly once."""
 
-    def whole(index: int) -> Turn:
+    def rendered_whole(index: int) -> Turn:
         first_new = trained[index - 1] + 1 if index else 0
         return last_turn(template, messages[: trained[index] + 1], first_new)
 
-    turn, done, excerpts_hold = whole(0), 1, True
+    # `turn` is the document so far, as its last turn, and `done` counts the finished turns.
+    turn, done, use_excerpts = rendered_whole(0), 1, True
     answers = [_span(turn)]
     while done < len(trained):
         text, added = turn.prompt + turn.answer, []
-        if excerpts_hold and len(answers) >= _FEWEST_TURNS_FOR_EXCERPTS:
-            places = trained[done - 1 : done + len(answers)]
-            added = list(_from_excerpts(template, messages, places, turn.answer))
-        following = whole(done + max(len(added) - 1, 0))
+        if use_excerpts and len(answers) >= _MIN_TURNS_FOR_EXCERPTS:
+            indices = trained[done - 1 : done + len(answers)]
+            added = list(_from_excerpts(template, messages, indices, turn.answer))
+        following = rendered_whole(done + max(len(added) - 1, 0))
         if added:
-            expected = text + "".join(each.prompt + each.answer for each in added[:-1])
+            expected = text + "".join(new.prompt + new.answer for new in added[:-1])
             if following[:2] != (expected + added[-1].prompt, added[-1].answer):
-                excerpts_hold = False
+                use_excerpts = False
                 continue
-            for each in added[:-1]:
-                answers.append(_span(each, offset=answers[-1][1]))
+            for new in added[:-1]:
+                answers.append(_span(new, offset=answers[-1][1]))
                 done += 1
         elif not following.prompt.startswith(text):  # the template has rewritten an earlier turn
             yield Document("".join(turn), answers)
@@ -56,19 +59,19 @@ def documents(
 
 
 def _from_excerpts(
-    template: Template, messages: Sequence[Message], places: Sequence[int], answer: str
+    template: Template, messages: Sequence[Message], indices: Sequence[int], answer: str
 ) -> Iterator[Turn]:
-    """The turns at `places[1:]`, each with only the text since the turn before as its prompt.
+    """The turns at `indices[1:]`, each with a prompt of only the text since the previous answer.
 
-    `answer` is that at `places[0]`. An excerpt is the conversation's opening and the messages from
-    the turn before on. This stops at a turn whose excerpt fails, or rewrites the turn before.
+    `answer` is the one at `indices[0]`. An excerpt is the conversation's opening, and the messages
+    from the previous turn on. This stops early if an excerpt fails or rewrites the previous turn.
     """
-    roles = [message.fields["role"] for message in messages[: places[0] + 1]]
+    roles = [message.fields["role"] for message in messages[: indices[0] + 1]]
     question = roles.index("user") if "user" in roles else 0
     opening = messages[: roles.index("assistant", question)]
     start = template.try_render(opening, prompt=True)
-    for previous, place in itertools.pairwise(places):
-        excerpt = [*opening, *messages[previous : place + 1]]
+    for previous, index in itertools.pairwise(indices):
+        excerpt = [*opening, *messages[previous : index + 1]]
         try:
             turn = last_turn(template, excerpt, len(opening) + 1)
         except ValueError:  # the whole conversation decides whether that is an error

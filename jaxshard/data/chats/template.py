@@ -1,21 +1,22 @@
-"""Running a tokenizer's chat template, on messages in the form that this template reads."""
+"""Rendering with a tokenizer's chat template, and finding which input forms it reads."""
 
 import dataclasses
 import functools
 import json
 import re
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jinja2
 
 from jaxshard.core.text import printable
-from jaxshard.data.chats.rows import Chat, Json, Message, function_of, nested, with_function
+from jaxshard.data.chats.messages import Json, Message, function_of, nested, with_function
+from jaxshard.data.chats.rows import Chat
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-# Text to look for in what a template writes. Digits survive escaping and changes of case.
+# Put in a message, to see if the template writes it. Digits survive escaping and changes of case.
 PROBE = "7319046582"
 # Arguments of `apply_chat_template` that would change what a turn is, or what comes back.
 NOT_OPTIONS = frozenset(
@@ -50,15 +51,17 @@ class Template:
         special = re.compile("|".join(map(re.escape, texts)) or "(?!)")
         template = cls(tokenizer, options, special, end_token)
         chat = [_QUESTION, _ANSWER.with_fields(content=PROBE)]
-        # The tools may not be in the template's form yet.
-        tried = {} if template.try_render(chat) else {"tools": None}
-        if PROBE not in template.try_render(chat, False, **tried):
+        # If it fails, try without the tools, which `Dialect` has not put into its form yet.
+        overrides = {} if template.try_render(chat) else {"tools": None}
+        if PROBE not in template.try_render(chat, False, **overrides):
             in_parts = dataclasses.replace(template, takes_parts=True)
-            template = in_parts if PROBE in in_parts.try_render(chat, False, **tried) else template
+            template = (
+                in_parts if PROBE in in_parts.try_render(chat, False, **overrides) else template
+            )
         if end_token:
             return template
         try:
-            after = special.findall(template.render(chat, False, **tried).partition(PROBE)[2])
+            after = special.findall(template.render(chat, False, **overrides).partition(PROBE)[2])
         except ValueError as error:
             raise ValueError(
                 "The chat template fails on a plain question and its answer, so its end token is "
@@ -67,13 +70,11 @@ class Template:
         end = tokenizer.eos_token if tokenizer.eos_token in after else next(iter(after), None)
         return dataclasses.replace(template, end_token=end)
 
-    def render(self, messages: Sequence[Message], prompt: bool = False, **changed: Any) -> str:
+    def render(self, messages: Sequence[Message], prompt: bool = False, **changed: object) -> str:
         """The messages as text, with the generation prompt after them if `prompt` is set."""
         chat = [message.fields for message in messages]
         if self.takes_parts:
-            chat = [
-                each | {"content": [{"type": "text", "text": each["content"]}]} for each in chat
-            ]
+            chat = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in chat]
         try:
             return self.tokenizer.apply_chat_template(
                 chat, tokenize=False, add_generation_prompt=prompt, **self.options | changed
@@ -84,7 +85,9 @@ class Template:
                 + printable(str(error))
             ) from error
 
-    def try_render(self, messages: Sequence[Message], prompt: bool = False, **changed: Any) -> str:
+    def try_render(
+        self, messages: Sequence[Message], prompt: bool = False, **changed: object
+    ) -> str:
         """Like `render`, but empty if the template fails."""
         try:
             return self.render(messages, prompt, **changed)
@@ -99,7 +102,11 @@ class Template:
 
 
 class Dialect:
-    """The forms of tools, calls and results that a template reads, tried when first needed."""
+    """Converts tools, calls and results to the forms that a template reads.
+
+    Templates differ: flat or nested tools and calls, JSON as a dict or as text. Each question is
+    settled once, when it first matters, by rendering a test conversation that holds `PROBE`.
+    """
 
     def __init__(self, template: Template) -> None:
         self._template = template
@@ -149,13 +156,13 @@ class Dialect:
 
     @functools.cached_property
     def _reads_flat_calls(self) -> bool:
-        return PROBE in self._written({"name": PROBE, "arguments": {}})
+        return PROBE in self._render_call({"name": PROBE, "arguments": {}})
 
     @functools.cached_property
     def _reads_arguments_as_text(self) -> bool:
         text = json.dumps(_DATA)
         as_data, as_text = (
-            self._written(nested({"name": "f", "arguments": form})) for form in (_DATA, text)
+            self._render_call(nested({"name": "f", "arguments": form})) for form in (_DATA, text)
         )
         return text in as_text and not _shows_data(as_data)
 
@@ -163,14 +170,14 @@ class Dialect:
     def _reads_results_as_data(self) -> bool:
         call = self._call(nested({"name": "f", "arguments": {}}))
         result = {"role": "tool", "name": "f", "tool_call_id": _CALL_ID, "content": _DATA}
-        return _shows_data(self._written(call, Message(2, result, False)))
+        return _shows_data(self._render_call(call, Message(2, result, False)))
 
-    def _written(self, call: Json, *results: Message) -> str:
+    def _render_call(self, call: Json, *results: Message) -> str:
         answer = _ANSWER.with_fields(tool_calls=[call | {"id": _CALL_ID}])
         tools = [nested({"name": "f", **_SCHEMA})]
         return self._template.try_render([_QUESTION, answer, *results], tools=tools)
 
 
 def _shows_data(text: str) -> bool:
-    """A template that expects JSON text fails on a dict, skips it, or writes it as Python would."""
+    """Whether `_DATA` was written as JSON, and not skipped or written as Python's `repr`."""
     return PROBE in text and str(_DATA) not in text

@@ -1,24 +1,24 @@
-"""Conversations as token ids, with labels on the assistant's turns alone.
-
-A turn is what the template adds to the prompt that generation would be given. So a template needs
-no `{% generation %}` markers, and a turn trains in the context in which it would be generated.
-"""
+"""`js.tokenize_chats`, and turning a document's text into token ids and labels."""
 
 import bisect
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jaxshard.data.chats.documents import Document, documents
-from jaxshard.data.chats.rows import Message, PlainText, read_row, read_tools
+from jaxshard.data.chats.messages import Message
+from jaxshard.data.chats.rows import PlainText, read_row, read_tools
 from jaxshard.data.chats.template import NOT_OPTIONS, Dialect, Template
-from jaxshard.data.chats.turns import shared_length
+from jaxshard.data.chats.turns import common_prefix_length
 from jaxshard.layers.embedding import IGNORED
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 
 def tokenize_chats(
     conversations: Iterable[Sequence[Mapping[str, Any]] | Mapping[str, Any]],
-    tokenizer: Any,
+    tokenizer: "PreTrainedTokenizerBase",
     *,
     last_turn_only: bool = False,
     end_token: str | None = None,
@@ -83,19 +83,19 @@ def tokenize_chats(
 
 
 def _trained(messages: Sequence[Message], last_turn_only: bool) -> list[int]:
-    """The places of the messages that train."""
-    places = [place for place, message in enumerate(messages) if message.trains]
-    if not places:
+    """The indices of the messages that train."""
+    indices = [index for index, message in enumerate(messages) if message.trains]
+    if not indices:
         raise ValueError(
             "No message has the role 'assistant', outside the prompt and with a weight above 0, so "
             "there is nothing to train on. Leave the conversation out. Its roles are "
             f"{sorted({message.fields['role'] for message in messages})}."
         )
-    return places[-1:] if last_turn_only else places
+    return indices[-1:] if last_turn_only else indices
 
 
 def _check_control_tokens(template: Template, messages: Sequence[Message]) -> None:
-    """Such a tokenizer reads a message's control tokens as text, which rendered text cannot say."""
+    """Refuses special tokens that the tokenizer would escape: a rendered string cannot do that."""
     name = "sanitize_control_tokens"
     if template.options.get(name, getattr(template.tokenizer, name, False)):
         for message in messages:
@@ -117,9 +117,9 @@ def _plain_document(template: Template, row: PlainText, end_token: str | None) -
 
 
 def _labelled(template: Template, document: Document) -> tuple[list[int], list[int]]:
-    """The ids and the labels. A token across an answer's edge holds some of it, and so trains."""
+    """The ids and the labels. A token that is only partly in an answer trains too."""
     has_offsets = getattr(template.tokenizer, "is_fast", False)
-    # The template writes any start token itself, and `pack` sees to the length.
+    # The template writes any start token itself, and `pack` checks the length.
     encoded = template.tokenizer(
         document.text, add_special_tokens=False, verbose=False, return_offsets_mapping=has_offsets
     )
@@ -137,6 +137,7 @@ def _labelled(template: Template, document: Document) -> tuple[list[int], list[i
 def _spans_by_offsets(
     template: Template, document: Document, offsets: list[tuple[int, int]]
 ) -> Iterator[tuple[int, int]]:
+    """Each answer's span in tokens, from the tokens' character offsets."""
     for start, stop in document.answers:
         first = bisect.bisect_right(offsets, start, key=operator.itemgetter(1))
         # A special token that ends the prompt may swallow the white space after it.
@@ -147,12 +148,12 @@ def _spans_by_offsets(
 def _spans_by_prefixes(
     template: Template, document: Document, ids: list[int]
 ) -> Iterator[tuple[int, int]]:
-    """For a tokenizer in Python, which has no offsets. This encodes the text up to each edge."""
+    """The same for a slow tokenizer, which has no offsets, by encoding the text up to each edge."""
 
     def tokens_up_to(edge: int) -> tuple[int, int]:
         text = document.text[:edge]
-        own = template.tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        return len(own), shared_length(own, ids)
+        prefix = template.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        return len(prefix), common_prefix_length(prefix, ids)
 
     for start, stop in document.answers:
         count, shared = tokens_up_to(stop)
