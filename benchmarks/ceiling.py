@@ -26,7 +26,6 @@ from jaxshard.planning.program import Program
 from jaxshard.planning.results import Candidate
 from jaxshard.planning.step import TrainStep
 from jaxshard.planning.workload import Choice, Workload
-from jaxshard.stack.decoding import cast_once
 
 
 def _decoder(kind: type[Config], *sizes: int, **more: bool) -> Config:
@@ -85,7 +84,7 @@ def token_traffic(config: Config, rows: int, capacity: int) -> tuple[int, int]:
     """The bytes that `generate`'s loop moves for a token, and those of the matrices and cache."""
     device = absent_devices("h100", 1)[0]
     model = abstract_model(config, mesh=js.make_mesh(devices=[device]), dtype="bfloat16")
-    model = model.layout.abstract(jax.eval_shape(cast_once, model))
+    model = model.layout.abstract(jax.eval_shape(loop.cast_once, model))
     search = Sampler(Filters.of(Options.of(model, {}), 0), np.int32(0), None, 1)
     prompt = TextInputs(np.zeros((rows, 16), np.int32), key_mask=np.ones((rows, 16), bool))
     progress = jax.eval_shape(lambda m: loop.prefill(m, search, prompt, None, capacity, 16), model)

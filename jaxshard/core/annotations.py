@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from jaxtyping import Array, ArrayLike, Float, Int, Shaped
 
 if TYPE_CHECKING:
+    from transformers import GenerationConfig
     from transformers import PreTrainedConfig as Config
 else:
-    Config = Any  # transformers is slow to import
+    Config = GenerationConfig = Any  # transformers is slow to import
 
 Hidden: TypeAlias = Float[Array, "batch length *features"]
 Heads: TypeAlias = Float[Array, "batch length heads head_dim"]
@@ -16,4 +17,13 @@ MaskLike: TypeAlias = Shaped[ArrayLike, "batch *heads_and_queries keys"]
 EmbedsLike: TypeAlias = Float[ArrayLike, "batch length features"]
 PixelsLike: TypeAlias = Float[ArrayLike, "batch channels height width"]
 
-__all__ = ["Config", "EmbedsLike", "Heads", "Hidden", "IdsLike", "MaskLike", "PixelsLike"]
+__all__ = [
+    "Config",
+    "EmbedsLike",
+    "GenerationConfig",
+    "Heads",
+    "Hidden",
+    "IdsLike",
+    "MaskLike",
+    "PixelsLike",
+]

@@ -13,6 +13,10 @@ LogicalAxes = tuple[str | None, ...]
 TRAINED = "trained"  # in a step's copy of a model, marks the variables that it differentiates
 
 
+class WeightCopy(nnx.Variable):
+    """A second value of a weight. It is not trained, and a layer's call does not change it."""
+
+
 class Packing(NamedTuple):
     """The weight that an array of quantised codes stands for."""
 

@@ -25,7 +25,7 @@ from jaxshard.generation.seeds import key_data
 from jaxshard.generation.stop_strings import StopStrings
 from jaxshard.models.generation_config import new_config
 from jaxshard.models.text_inputs import TextInputs
-from jaxshard.stack.decoding import cast_once, check_cache_fits
+from jaxshard.stack.decoding import check_cache_fits, grown_cache
 
 _FIRST_ROOM = 256  # for new tokens, at least
 
@@ -126,7 +126,7 @@ def generate(
 def _for_decoding(model: Any) -> Any:
     model.eval()
     model.generation_config = new_config({})  # already read; other settings need no other program
-    cast_once(language_model_of(model))
+    loop.cast_once(language_model_of(model))
     return model
 
 
@@ -230,7 +230,8 @@ def _run(
             if not progress.going:
                 break
             if done in larger:
-                progress = progress._replace(cache=progress.cache.grown(larger[done], model.layout))
+                cache = grown_cache(model.get_stack(), progress.cache, larger[done])
+                progress = progress._replace(cache=cache)
             progress, done = decode(progress, np.int32(until)), until
         if streamer is not None and not (progress.broken or progress.stuck):
             streamer.put(search.result(progress.search)[0].tokens[:, until - 1])

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +10,14 @@ from flax import nnx
 
 from jaxshard.core.trees import Static
 from jaxshard.layers.cache import KVCache
+from jaxshard.layers.embedding import VocabParallelEmbedding
+from jaxshard.layers.linear import Projection
 from jaxshard.layers.programs import compiled_for, jit_recent
 from jaxshard.models.base import changing_state
 from jaxshard.models.text_inputs import TextInputs
 from jaxshard.stack.decoding import empty_cache
+
+M = TypeVar("M", bound=nnx.Module)
 
 
 class Progress(NamedTuple):
@@ -27,10 +31,19 @@ class Progress(NamedTuple):
     state: nnx.State  # what the model's calls have changed in it
 
 
+def cast_once(model: M) -> M:
+    """Puts a copy's matrices in the compute type, so that no token pays for the cast."""
+    for _, layer in nnx.iter_modules(model):
+        if isinstance(layer, Projection | VocabParallelEmbedding):
+            matrix = layer.kernel if isinstance(layer, Projection) else layer.embedding
+            if matrix.dtype.itemsize > jnp.dtype(layer.dtype).itemsize:
+                matrix.set_value(matrix.get_value().astype(layer.dtype))
+    return model
+
+
 def _next_logits(model: Any, inputs: TextInputs) -> tuple[jax.Array, KVCache]:
     positions = jnp.maximum(inputs.cache.order_of(inputs.key_mask), 0)
-    hidden, cache, _ = model.extend(inputs._replace(position_ids=positions))
-    logits = model.get_output_embeddings().attend(model.finish(hidden[:, -1:]), jnp.float32)
+    logits, cache = model.next_logits(inputs._replace(position_ids=positions))
     return model.layout.constrain(logits[:, 0], "batch"), cache
 
 

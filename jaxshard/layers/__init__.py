@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 from jaxshard.layers.attention import Attention
 from jaxshard.layers.base import Layer
 from jaxshard.layers.block import TransformerBlock
-from jaxshard.layers.cache import KVCache
-from jaxshard.layers.contract import Sums
+from jaxshard.layers.cache import KVCache, LayerCache
+from jaxshard.layers.contract import LayerOutput, Sums
 from jaxshard.layers.convolution import Conv, ConvTranspose
 from jaxshard.layers.decoder_blocks import GPTBlock, Qwen2DecoderLayer
 from jaxshard.layers.dropout import Dropout
@@ -20,6 +20,7 @@ from jaxshard.layers.linear import ColumnParallelLinear, Linear, RowParallelLine
 from jaxshard.layers.mlp import MLP
 from jaxshard.layers.norm import LayerNorm, RMSNorm
 from jaxshard.layers.rotary import Rotary
+from jaxshard.layers.transforms import SoftCap
 
 if TYPE_CHECKING:
     from jaxshard.losses.cross_entropy import TokenLoss, cross_entropy
@@ -52,7 +53,9 @@ __all__ = [
     "GPTBlock",
     "KVCache",
     "Layer",
+    "LayerCache",
     "LayerNorm",
+    "LayerOutput",
     "LayerStack",
     "Linear",
     "MixtureOfExperts",
@@ -60,6 +63,7 @@ __all__ = [
     "RMSNorm",
     "Rotary",
     "RowParallelLinear",
+    "SoftCap",
     "Sums",
     "TokenLoss",
     "TransformerBlock",

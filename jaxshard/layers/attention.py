@@ -7,19 +7,21 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
+from jaxtyping import Array, ArrayLike, Int, PyTree
 
-from jaxshard.core.annotations import Heads, Hidden
+from jaxshard.core.annotations import Heads, Hidden, IdsLike, MaskLike
 from jaxshard.kernels.attention.backends import check_name
 from jaxshard.kernels.attention.factored import FactoredBias
 from jaxshard.kernels.attention.front import attend, checked_masks
 from jaxshard.layers.base import Initializer, Layer, LayerOptions
-from jaxshard.layers.cache import LayerCache
+from jaxshard.layers.cache import KeysAndValues, LayerCache
+from jaxshard.layers.contract import LayerOutput
 from jaxshard.layers.dropout import Dropout
 from jaxshard.layers.heads import HeadPlan
-from jaxshard.layers.linear import ColumnParallelLinear, RowParallelLinear
+from jaxshard.layers.linear import Arrange, ColumnParallelLinear, RowParallelLinear
+from jaxshard.layers.mode import run_mode
 from jaxshard.layers.norm import RMSNorm
 from jaxshard.layers.positions import order_from, positions_from, split_mask
-from jaxshard.layers.rotary import Rotary
 
 
 class Attention(Layer):
@@ -29,7 +31,9 @@ class Attention(Layer):
         num_kv_heads: Fewer key and value heads make grouped-query attention.
         key_features: The width of what keys and values are projected from, if not `hidden_size`.
         fused: One projection for q, k and v.
-        head_norm_epsilon: Puts an RMSNorm on each head's queries and keys, before any rotation.
+        rotary: A `Rotary`, or any hashable function of `(position_ids, q, k)` that returns q and k.
+        query_norm, key_norm: Layers for each head's queries and keys, before any rotation.
+        head_norm_epsilon: Makes both of those RMSNorms.
         implementation: A back end of `flash_attention`.
     """
 
@@ -47,7 +51,9 @@ class Attention(Layer):
         causal: bool = False,
         scale: float | None = None,
         window: int | None = None,
-        rotary: Rotary | None = None,
+        rotary: Callable[..., tuple[Heads, ...]] | None = None,
+        query_norm: nnx.Module | None = None,
+        key_norm: nnx.Module | None = None,
         head_norm_epsilon: float | None = None,
         dropout: float = 0.0,
         implementation: str = "auto",
@@ -68,7 +74,7 @@ class Attention(Layer):
         if fused and key_features not in (None, hidden_size):
             raise ValueError("A fused projection takes one width. Leave out key_features or fused.")
         self.head_dim = head_dim or hidden_size // num_heads
-        self.head_plan = HeadPlan.of(num_heads, num_kv_heads, self.layout.size("heads"))
+        self.num_heads, self.num_kv_heads = num_heads, num_kv_heads
         self.causal, self.scale, self.window, self.rotary = causal, scale, window, rotary
         self.implementation, self.interpret = implementation, False
         self.fused = fused
@@ -99,49 +105,58 @@ class Attention(Layer):
             axis="heads",
             **options,
         )
-        self.query_norm, self.key_norm = (
-            nnx.data(
-                None
-                if head_norm_epsilon is None
-                else RMSNorm(self.head_dim, epsilon=head_norm_epsilon, **options)
+        if head_norm_epsilon is not None:
+            query_norm, key_norm = (
+                norm or RMSNorm(self.head_dim, epsilon=head_norm_epsilon, **options)
+                for norm in (query_norm, key_norm)
             )
-            for _ in "qk"
-        )
+        self.query_norm: Any = nnx.data(query_norm)
+        self.key_norm: Any = nnx.data(key_norm)
         self.dropout = Dropout(dropout, rngs=options["rngs"], mesh=self.layout)
+
+    @property
+    def head_plan(self) -> HeadPlan:
+        """How the heads are spread over the tensor axis."""
+        return HeadPlan.of(self.num_heads, self.num_kv_heads, self.layout.size("heads"))
+
+    def init_cache(self, batch_size: int, capacity: int) -> KeysAndValues:
+        """Room for the keys and values of `capacity` tokens a row."""
+        heads = self.head_plan.padded_kv_heads * self.head_plan.copies
+        shape = (batch_size, heads, capacity, self.head_dim)
+        return KeysAndValues(jnp.zeros(shape, self.dtype), jnp.zeros(shape, self.dtype))
 
     @jax.named_scope("attention")
     def __call__(
         self,
         hidden: Hidden,
-        attention_mask: Any = None,
+        attention_mask: MaskLike | None = None,
         *,
-        keys: jax.Array | None = None,
-        values: jax.Array | None = None,
-        position_ids: Any = None,
-        rotary_length: Any = None,
-        segment_ids: Any = None,
+        keys: Hidden | None = None,
+        values: Hidden | None = None,
+        position_ids: IdsLike | None = None,
+        rotary_length: Int[Array, " batch"] | None = None,
+        segment_ids: IdsLike | None = None,
         causal: bool | None = None,
-        scale: Any = None,
-        window: Any = None,
-        bias: Any = None,
-        query_bias: Callable[[jax.Array], FactoredBias] | None = None,
-        head_mask: Any = None,
-        cached: tuple[jax.Array, jax.Array] | None = None,
-        remembered: tuple[jax.Array, jax.Array] | None = None,
+        scale: ArrayLike | None = None,
+        window: ArrayLike | None = None,
+        bias: ArrayLike | FactoredBias | None = None,
+        query_bias: Callable[[Heads], FactoredBias] | None = None,
+        head_mask: ArrayLike | None = None,
+        cached: KeysAndValues | None = None,
         cache: LayerCache | None = None,
         output_attentions: bool = False,
     ) -> Any:
-        """Returns the output or, with `output_attentions`, the output and the weights.
+        """Returns the output, or a `LayerOutput` that also has the `cache` or the `attentions`.
 
         Args:
             attention_mask: `[batch, keys]` with 1 to keep, or four axes that broadcast against
-                the scores: booleans, or floats to add.
+                the scores: booleans, or floats to add. A cache knows its own padding.
             keys, values: What to project k and v from; by default `hidden`, and `keys`.
             bias: Added to the scores, beside the mask.
             head_mask: `[batch or 1, heads]`, which multiplies each head's weights.
-            cached: What `keys_and_values` returned, in place of `keys`. `remembered` is the same.
+            cached: What `keys_and_values` returned, in place of `keys`.
             query_bias: Makes a bias from the projected `[batch, length, heads, head_dim]` queries.
-            cache: The past keys and values, which also hold the mask. It is returned second.
+            cache: Its state is the past keys and values, from `init_cache`.
             position_ids: For rotary embeddings. By default they follow from the mask.
             rotary_length: `[batch]`, what dynamic rotary embeddings stretch to. By default, the
                 largest position here plus one.
@@ -154,41 +169,48 @@ class Attention(Layer):
         if additive is not None:
             bias = additive if bias is None else bias + additive
         causal = self.causal if causal is None else causal
-        if (cached := cached or remembered) is None:
+        window = self.window if window is None else window
+
+        if cached is None:
             q, k, v = self._project(hidden, keys, values)
         else:
             q = self._by_head(self.query(hidden, self._arrangements[0]))
             k, v = (array.swapaxes(1, 2) for array in cached)
-        if self.query_norm is not None and self.key_norm is not None:
-            q, k = self.query_norm(q), self.key_norm(k)
+        q = q if self.query_norm is None else self.query_norm(q)
+        k = k if self.key_norm is None else self.key_norm(k)
         if self.rotary is not None:
-            if position_ids is None:
+            if position_ids is None and cache is not None:
+                position_ids = jnp.maximum(cache.query_order, 0)
+            elif position_ids is None:
                 position_ids = positions_from(hidden.shape[1], key_mask, segment_ids)
             stretch = {} if rotary_length is None else {"length": rotary_length}
             q, k = self.rotary(position_ids, q, k, **stretch)
-        implementation, order = "reference" if output_attentions else self.implementation, None
+
+        # A window counts real tokens, so it goes by their order and not by their places.
+        order = None
         if cache is not None:
-            k, v, cache = cache.extended(k, v, self.layout)
-            order = (cache.query_order, cache.key_order)
-        if q.shape[1] == 1 and not (cache is None and cached is None):
-            implementation = "reference"  # one row needs no tiles, and tiling would copy the cache
-        scores = (len(q), self.head_plan.heads, q.shape[1], k.shape[1])
-        window = self.window if window is None else window
+            cache = cache.with_state(cache.state.written(k, v, cache.start, self.layout))
+            k, v = (array.swapaxes(1, 2) for array in cache.state)
+            order, key_mask = (cache.query_order, cache.key_order), None
+        scores = (len(q), self.num_heads, q.shape[1], k.shape[1])
         masks = checked_masks(scores, causal, window, key_mask, segment_ids, bias, order)
-        among_themselves = keys is None and cached is None and cache is None
-        if among_themselves and window is not None and key_mask is not None:
-            order = order_from(key_mask)  # a window counts real tokens
+        if keys is None and cached is None and window is not None and key_mask is not None:
+            order = order_from(key_mask)
             masks = checked_masks(scores, causal, window, None, segment_ids, bias, order)
         if self.dropout.active:
             masks = masks.with_dropout(*self.dropout.draw(scores))
-        masks = self._spread(masks)._replace(factors=query_bias and query_bias(q))
+        masks = self._spread(masks)._replace(factors=query_bias(q) if query_bias else None)
+
+        # One query needs no tiles, and tiling would copy the cache.
+        is_decoding = q.shape[1] == 1 and not (cache is None and cached is None)
+        is_whole = output_attentions or is_decoding or run_mode().counting_flops
         out, weights = attend(
             q,
             k,
             v,
             masks,
             self.layout,
-            implementation=implementation,
+            implementation="reference" if is_whole else self.implementation,
             scale=self.scale if scale is None else scale,
             dropout_rate=self.dropout.rate if self.dropout.active else 0.0,
             causal=causal,
@@ -198,24 +220,24 @@ class Attention(Layer):
             gain = self._spread(jnp.asarray(head_mask, out.dtype))
             out *= gain[:, None, :, None]
             weights = weights * gain[:, :, None, None] if output_attentions else None
-        out = self.output(out.reshape(*out.shape[:2], -1), self._arrangements[0])
-        if cache is not None:
-            return out, cache
-        return (out, self.head_plan.true_heads(weights)) if output_attentions else out
+        return LayerOutput(
+            self.output(out.reshape(*out.shape[:2], -1), self._arrangements[0]),
+            cache=cache,
+            attentions=self.head_plan.true_heads(weights) if output_attentions else None,
+        ).or_hidden()
 
-    def keys_and_values(self, keys: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The `[batch, heads, length, head_dim]` k and v of a sequence that many calls read."""
+    def keys_and_values(self, keys: Hidden) -> KeysAndValues:
+        """The projected k and v of a sequence that many calls attend to."""
         k, v = (self._by_head(part(keys, self._arrangements[1])) for part in (self.key, self.value))
-        return k.swapaxes(1, 2), v.swapaxes(1, 2)
-
-    remember = keys_and_values  # the released name
+        return KeysAndValues(k.swapaxes(1, 2), v.swapaxes(1, 2))
 
     @property
-    def _arrangements(self) -> tuple[Any, Any]:
+    def _arrangements(self) -> tuple[Arrange | None, Arrange | None]:
+        """What pads or copies the heads in the queries' weights, and in the keys'."""
         plan = self.head_plan
         return (None, None) if plan.is_identity else (plan.spread_queries, plan.spread_keys)
 
-    def _project(self, hidden: Hidden, keys: Any, values: Any) -> list[jax.Array]:
+    def _project(self, hidden: Hidden, keys: Hidden | None, values: Hidden | None) -> list[Heads]:
         for_queries, for_keys = self._arrangements
         keys = hidden if keys is None else keys
         sources = (hidden, keys, keys if values is None else values)
@@ -238,6 +260,7 @@ class Attention(Layer):
         split = checkpoint_name(flat, "qkv").reshape(*flat.shape[:2], -1, self.head_dim)
         return self.layout.constrain(split, "batch", "length", "heads")
 
-    def _spread(self, masks: Any) -> Any:
+    def _spread(self, masks: PyTree) -> PyTree:
+        """Arrays whose second axis is the heads, arranged like the queries."""
         spread = self._arrangements[0]
         return jax.tree.map(lambda t: spread(t, 1) if spread and t.shape[1] > 1 else t, masks)

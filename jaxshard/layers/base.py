@@ -49,7 +49,8 @@ class Constant:
 class Layer(SowsActivations):
     """The base of the layers. Subclass it for a layer with parameters of its own."""
 
-    _shows_its_call: ClassVar[bool] = True
+    _shows_its_call: ClassVar[bool] = True  # to `nnx.capture`
+    _inherits_call: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -66,9 +67,11 @@ class Layer(SowsActivations):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         # `nnx.capture` records only the methods that a class defines itself.
-        calls = [vars(base)["__call__"] for base in cls.__mro__ if "__call__" in vars(base)]
-        if calls and cls._shows_its_call and cls.__module__.startswith("jaxshard."):
-            cls.__call__ = calls[0]  # type: ignore[method-assign]
+        cls._inherits_call = "__call__" not in vars(cls)
+        defining = (vars(base) for base in cls.__mro__ if not vars(base).get("_inherits_call"))
+        call = next((names["__call__"] for names in defining if "__call__" in names), None)
+        if call and cls._shows_its_call:
+            cls.__call__ = call  # type: ignore[method-assign]
 
     def __setattr__(self, name: str, value: Any) -> None:
         parts = nnx.Module | nnx.Variable

@@ -1,57 +1,99 @@
-"""The keys and values that decoding keeps."""
+"""What decoding keeps between calls: a state for each layer, and which tokens are real."""
 
 from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from jaxshard.core.padding import pad_axis
-from jaxshard.core.trees import is_traced, jit_arrays
-from jaxshard.kernels.attention.masks import HIDDEN
+from jaxshard.core.annotations import Heads
+from jaxshard.core.trees import is_traced
 from jaxshard.layers.products import traits
 from jaxshard.sharding.layout import Layout
 
 Entries = Float[Array, "batch kv_heads capacity head_dim"]
 
 
-class Memory(NamedTuple):
-    """What each decoder layer reads of an encoder's output."""
+class KeysAndValues(NamedTuple):
+    """An attention layer's state."""
 
-    keys: tuple[Entries, ...]
-    values: tuple[Entries, ...]
+    keys: Entries
+    values: Entries
+
+    def pinned(self, layout: Layout) -> Self:
+        """Split by rows and heads, and over a pipeline's stages along an axis that they divide."""
+        rows, heads, *_ = shape = self.keys.shape
+        split = [layout.dividing("batch", rows), layout.dividing("heads", heads), (), ()]
+        split = list(layout.over_stages(shape, split, (1, 0, 3, 2)))  # by token last
+        return jax.tree.map(lambda entries: layout.pin(entries, *split), self)
+
+    def written(self, k: Heads, v: Heads, start: Int[Array, ""], layout: Layout) -> Self:
+        """With new keys and values from the place `start` on."""
+
+        def write(entries: Entries, new: Heads) -> Entries:
+            new = new.swapaxes(1, 2)
+            if traits(layout).copies_to_update and new.shape[2] == 1:
+                # XLA fuses a plain update into its reader, and copies the cache for that. It does
+                # not fuse a scatter that writes the same entry twice.
+                return entries.at[:, :, jnp.full(2, start)].set(new.repeat(2, 2), mode="clip")
+            return lax.dynamic_update_slice_in_dim(entries, new, start, 2)
+
+        return type(self)(write(self.keys, k), write(self.values, v)).pinned(layout)
+
+
+class LayerCache(NamedTuple):
+    """What a layer gets as `cache=`. It returns `cache.with_state(new_state)`.
+
+    Attributes:
+        state: What the layer's own `init_cache` made, or its last call left. Every array in it
+            has a row for each example. The other fields are there for a layer that wants them.
+        start: How many tokens earlier calls brought, padding included.
+        key_order: For each token so far, the new ones too, the number of real tokens before it;
+            -1 for padding and for places that are still empty.
+        query_order: The same for the new tokens alone, where padding repeats the number before.
+        memory: What the layer has kept of an encoder's output.
+    """
+
+    state: PyTree
+    start: Int[Array, ""]
+    key_order: Int[Array, "batch capacity"]
+    query_order: Int[Array, "batch length"]
+    memory: PyTree = None
+
+    def with_state(self, state: PyTree) -> Self:
+        return self._replace(state=state)
+
+
+class EncoderMemory(NamedTuple):
+    """What each decoder layer keeps of an encoder's output. Decoding never changes it."""
+
+    layers: tuple[PyTree, ...]
     mask: Bool[Array, "batch encoder_length"]
 
 
-class _Held(NamedTuple):
-    keys: tuple[Entries, ...]
-    values: tuple[Entries, ...]
-    order: Int[Array, "batch capacity"]  # how many real tokens precede each entry; -1 if it is none
-    length: Int[Array, ""]  # entries written so far, padding included
-    memory: Memory | None = None  # of an encoder-decoder model
-
-
-class KVCache(_Held):
+class KVCache(NamedTuple):
     """A decoder's past, from `model.init_cache`. Donate it to a jitted step to update it in place.
 
-    `layers[k]` is layer k's keys and values, each `[batch, key heads, capacity, head_dim]`. Reading
-    `keys` or `values` stacks a copy of all layers'.
+    Attributes:
+        layers: Each layer's state. An attention layer's is its keys and values, each
+            `[batch, key heads, capacity, head_dim]`.
+        order: For each place, the number of real tokens before it; -1 if it holds none.
+        length: The tokens so far, padding included.
+        memory: An encoder-decoder model's view of its source.
     """
 
-    __slots__ = ()
-    keys = property(lambda self: _stacked(self[0]))
-    values = property(lambda self: _stacked(self[1]))
-
-    @property
-    def layers(self) -> list[tuple[Entries, Entries]]:
-        return list(zip(self[0], self[1], strict=True))
+    layers: tuple[PyTree, ...]
+    order: Int[Array, "batch capacity"]
+    length: Int[Array, ""]
+    memory: EncoderMemory | None = None
 
     @property
     def capacity(self) -> int:
         return self.order.shape[1]
 
     def check_room(self, batch_size: int, length: int) -> None:
+        """Raises unless `length` more tokens fit. Under jit, the tokens so far are not known."""
         if batch_size != len(self.order):
             raise ValueError(f"The cache is for {len(self.order)} rows, but got {batch_size}.")
         used = 0 if is_traced(self.length) else int(self.length)
@@ -65,75 +107,23 @@ class KVCache(_Held):
         """`order` for new tokens. Padding gets that of the token before it."""
         return self.order.max(1, keepdims=True) + jnp.cumsum(real, 1, dtype=jnp.int32)
 
-    def pinned(self, layout: Layout) -> Self:
-        return jax.tree.map(
-            lambda a: _pin(a, layout) if a.ndim == 4 else layout.constrain(a, "batch"), self
-        )
-
-    def grown(self, capacity: int, layout: Layout) -> Self:
-        """The same with more room. Each old array is freed as soon as it has been copied."""
-
-        def moved(entries: Entries) -> Entries:
-            wider = _with_room(entries, capacity, layout)
-            entries.delete()
-            return wider
-
-        more = ((0, 0), (0, capacity - self.capacity))
-        return self._replace(
-            keys=tuple(map(moved, self[0])),
-            values=tuple(map(moved, self[1])),
-            order=jnp.pad(self.order, more, constant_values=HIDDEN),
-        )
-
     def select_rows(self, rows: Int[Array, " batch"]) -> Self:
         """A cache of the given rows, which may repeat."""
-        listed = self._replace(keys=tuple(self[0]), values=tuple(self[1]))
-        return jax.tree.map(lambda array: array[rows] if array.ndim else array, listed)
+        return jax.tree.map(lambda array: array[rows] if array.ndim else array, self)
+
+    def pinned(self, layout: Layout) -> Self:
+        """With every array's sharding fixed, so that it is the same after each call."""
+        return type(self)(*pinned_state(tuple(self), layout))
 
 
-def _stacked(by_layer: tuple[Entries, ...]) -> jax.Array:
-    donated = not is_traced(by_layer[0]) and by_layer[0].is_deleted()
-    return by_layer[0] if donated else jnp.stack(list(by_layer))
+def pinned_state(state: PyTree, layout: Layout) -> PyTree:
+    """Splits arrays by row. A node with a `pinned(layout)` method chooses for itself."""
 
+    def pins_itself(node: object) -> bool:
+        return hasattr(node, "pinned")
 
-def _pin(entries: Entries, layout: Layout) -> Entries:
-    """By rows and heads, and over a pipeline's stages wherever that divides, by token last."""
-    split = [
-        layout.dividing("batch", len(entries)),
-        layout.dividing("heads", entries.shape[1]),
-        (),
-        (),
-    ]
-    return layout.pin(entries, *layout.over_stages(entries.shape, split, (1, 0, 3, 2)))
-
-
-@jit_arrays
-def _with_room(entries: Entries, capacity: int, layout: Layout) -> Entries:
-    return _pin(pad_axis(entries, 2, capacity), layout)
-
-
-class LayerCache(NamedTuple):
-    """One layer's view of the cache, for one call."""
-
-    keys: Entries
-    values: Entries
-    start: Int[Array, ""]
-    key_order: Int[Array, "batch capacity"]  # with the new tokens in it
-    query_order: Int[Array, "batch length"]
-
-    def extended(
-        self, k: Float[Array, "batch length kv_heads head_dim"], v: jax.Array, layout: Layout
-    ) -> tuple[jax.Array, jax.Array, "LayerCache"]:
-        """Writes new keys and values, and returns all of them, laid out like the new ones."""
-
-        def write(held: Entries, new: jax.Array) -> Entries:
-            if traits(layout).copies_to_update and k.shape[1] == 1:
-                # Scattering the same entry twice is not fused into the reader, so stays in place.
-                twice = jnp.full(2, self.start)
-                held = held.at[:, :, twice].set(jnp.repeat(new.swapaxes(1, 2), 2, 2), mode="clip")
-            else:
-                held = lax.dynamic_update_slice_in_dim(held, new.swapaxes(1, 2), self.start, 2)
-            return _pin(held, layout)
-
-        keys, values = write(self.keys, k), write(self.values, v)
-        return keys.swapaxes(1, 2), values.swapaxes(1, 2), self._replace(keys=keys, values=values)
+    return jax.tree.map(
+        lambda node: node.pinned(layout) if pins_itself(node) else layout.constrain(node, "batch"),
+        state,
+        is_leaf=pins_itself,
+    )

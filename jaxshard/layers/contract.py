@@ -1,59 +1,138 @@
-"""What a layer of a stack may return and change, however the stack runs."""
+"""The contract of a layer in a `LayerStack`: what it may return, and what it may change."""
 
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from jaxshard.core.param_spec import is_trained
+from jaxshard.core.annotations import Hidden
+from jaxshard.core.param_spec import WeightCopy, is_trained
+from jaxshard.layers.cache import LayerCache
 from jaxshard.layers.dropout import DropoutState
-from jaxshard.layers.lora import Original
 
 
 @jax.tree_util.register_pytree_node_class
-class Sums(dict[str, Any]):
-    """Named arrays that add up over rows and layers. A layer may return one as its last result.
+class Sums(dict[str, Array]):
+    """Named arrays that a stack adds up over its layers and over the batch, in float32.
 
     A model adds the one called "loss" to its `loss_sum`, so it is divided by the same count.
-    All are added up in float32.
     """
 
-    def tree_flatten(self) -> tuple[list[Any], tuple[str, ...]]:
+    def tree_flatten(self) -> tuple[list[Array], tuple[str, ...]]:
         return [self[name] for name in sorted(self)], tuple(sorted(self))
 
     @classmethod
-    def tree_unflatten(cls, names: tuple[str, ...], values: Iterable[Any]) -> "Sums":
+    def tree_unflatten(cls, names: tuple[str, ...], values: Iterable[Array]) -> "Sums":
         return cls(zip(names, values, strict=True))
 
-    def plus(self, other: "Sums") -> "Sums":
-        return Sums(
-            self | other | {name: self[name] + other[name] for name in self if name in other}
-        )
+    def plus(self, *others: "Sums | None") -> "Sums":
+        """The total by name. A name may be missing from some."""
+        total = Sums(self)
+        for other in others:
+            for name, value in (other or {}).items():
+                total[name] = total[name] + value if name in total else value
+        return total
 
 
-class LayerResult(NamedTuple):
-    hidden: jax.Array
-    extra: Any  # such as attention weights, or the cache
+@jax.tree_util.register_pytree_node_class
+class LayerOutput(tuple[Any, ...]):
+    """What a layer returns when it has more than its hidden states.
+
+    It also unpacks into the fields that are set: `output, cache = attention(x, cache=cache)`.
+
+    Attributes:
+        hidden: The hidden states, in the shape that came in.
+        cache: The `LayerCache` that came in, with the layer's new state.
+        attentions: The self-attention weights, for a call with `output_attentions`.
+        cross_attentions: The same for attention to another sequence.
+        router_logits: A mixture's scores of its experts, `[batch, length, experts]`.
+        extra: Anything of your own. Its arrays have a row for each example, or are scalars.
+        sums: What adds up over rows and layers, such as an auxiliary loss.
+    """
+
+    hidden: Hidden
+    cache: LayerCache | None
+    attentions: Array | None
+    cross_attentions: Array | None
+    router_logits: Float[Array, "batch length experts"] | None
+    extra: PyTree
     sums: Sums
 
+    def __new__(
+        cls,
+        hidden: Hidden,
+        *,
+        cache: LayerCache | None = None,
+        attentions: Array | None = None,
+        cross_attentions: Array | None = None,
+        router_logits: Array | None = None,
+        extra: PyTree = None,
+        sums: Sums | None = None,
+    ) -> Self:
+        fields = {
+            "hidden": hidden,
+            "cache": cache,
+            "attentions": attentions,
+            "cross_attentions": cross_attentions,
+            "router_logits": router_logits,
+            "extra": extra,
+            "sums": sums or None,
+        }
+        self = super().__new__(cls, (value for value in fields.values() if value is not None))
+        vars(self).update(fields, sums=sums or Sums())
+        return self
+
     @classmethod
-    def of(cls, result: Any) -> "LayerResult":
+    def of(cls, result: "LayerResult", arguments: Mapping[str, object] = {}) -> "LayerOutput":
+        """Any layer's result, with named fields.
+
+        A plain tuple is short for the hidden states, then what the call's `arguments` asked for
+        (the cache, attention weights, or else an extra), then `Sums`.
+        """
+        if isinstance(result, LayerOutput):
+            return result
         hidden, *more = result if isinstance(result, tuple) else (result,)
-        sums = more.pop() if more and isinstance(more[-1], Sums) else Sums()
+        sums = more.pop() if more and isinstance(more[-1], Sums) else None
         if len(more) > 1:
             raise ValueError(
-                f"A layer returned {len(result)} results. Return its activations, then at most one "
-                "other result, then at most one js.layers.Sums."
+                f"A layer returned a tuple of {len(result)} results. Name them in a "
+                "js.layers.LayerOutput."
             )
-        return cls(hidden, more[0] if more else None, jax.tree.map(_as_float, sums))
+        asked = "attentions" if arguments.get("output_attentions") else "extra"
+        name = asked if arguments.get("cache") is None else "cache"
+        return cls(hidden, sums=sums, **dict.fromkeys([name] * len(more), *more))
+
+    def replace(self, **fields: PyTree) -> "LayerOutput":
+        """A copy with some fields changed."""
+        return LayerOutput(**vars(self) | fields)
+
+    def or_hidden(self) -> "LayerResult":
+        """The hidden states alone, if no other field is set."""
+        return self if len(self) > 1 else self.hidden
+
+    def tree_flatten(self) -> tuple[list[PyTree], tuple[str, ...]]:
+        return list(vars(self).values()), tuple(vars(self))
+
+    @classmethod
+    def tree_unflatten(cls, names: tuple[str, ...], values: Iterable[PyTree]) -> "LayerOutput":
+        return cls(**dict(zip(names, values, strict=True)))
 
 
-def _as_float(value: Any) -> jax.Array:
-    return jnp.asarray(value, jnp.promote_types(jnp.result_type(value), jnp.float32))
+LayerResult = Hidden | LayerOutput | tuple[PyTree, ...]
 
 
-def own_state(module: nnx.Module) -> nnx.State:
-    """What a call may change, other than by stepping dropout."""
-    return nnx.state(module, nnx.Not((nnx.Param, Original, DropoutState, is_trained)))
+def in_float32(sums: Sums) -> Sums:
+    """The sums as floats of at least 32 bits."""
+
+    def widen(value: ArrayLike) -> Array:
+        return jnp.asarray(value, jnp.promote_types(jnp.result_type(value), jnp.float32))
+
+    return jax.tree.map(widen, sums)
+
+
+def mutable_state(module: nnx.Module) -> nnx.State:
+    """The variables that a layer's call may update, such as batch statistics."""
+    return nnx.state(module, nnx.Not((nnx.Param, WeightCopy, DropoutState, is_trained)))

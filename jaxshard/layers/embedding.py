@@ -16,6 +16,7 @@ from jaxshard.layers.bad_inputs import zero_where_bad
 from jaxshard.layers.base import Initializer, Layer, LayerOptions, Normal
 from jaxshard.layers.lora import active
 from jaxshard.layers.products import against_first_rows, against_table, traits
+from jaxshard.layers.transforms import Transform
 from jaxshard.sharding.layout import check_not_explicit
 
 IGNORED = -100  # the label that counts for nothing
@@ -133,6 +134,8 @@ class VocabParallelEmbedding(Embedding):
 
     Args:
         padding_idx: A row that look-ups do not train, as in PyTorch.
+        logit_transform: An elementwise function of the logits, such as a `SoftCap`. `attend` and
+            the losses both apply it.
     """
 
     def __init__(
@@ -142,11 +145,12 @@ class VocabParallelEmbedding(Embedding):
         *,
         vocab_multiple: int = 128,
         padding_idx: int | None = None,
+        logit_transform: Transform | None = None,
         embedding_init: Initializer | None = None,
         **options: Unpack[LayerOptions],
     ) -> None:
         check_count("vocab_multiple", vocab_multiple)
-        self.vocab_multiple = vocab_multiple
+        self.vocab_multiple, self.logit_transform = vocab_multiple, logit_transform
         self.adapter: Any = nnx.data(None)  # of the head
         self.padding_idx = None if padding_idx is None else padding_idx % num_embeddings
         super().__init__(num_embeddings, features, embedding_init=embedding_init, **options)
@@ -169,6 +173,9 @@ class VocabParallelEmbedding(Embedding):
             logits = against_first_rows(hidden, table, self.num_embeddings, dtype, self.layout)
         else:
             logits = against_table(hidden, table, dtype, self.layout)
+        if self.logit_transform is not None:
+            wide = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
+            logits = self.logit_transform(wide).astype(logits.dtype)
         return self.layout.constrain_features(logits, "length", "vocab")[..., : self.num_embeddings]
 
     def head_inputs(self, hidden: jax.Array) -> jax.Array:

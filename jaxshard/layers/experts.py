@@ -12,11 +12,12 @@ from jaxshard.core.errors import check_count
 from jaxshard.core.padding import round_up
 from jaxshard.core.param_spec import spec_of, update_spec
 from jaxshard.layers.base import Initializer, Layer, LayerOptions, Normal
-from jaxshard.layers.contract import Sums
+from jaxshard.layers.contract import LayerOutput, Sums
 from jaxshard.layers.dispatch import Dispatch, Factors
 from jaxshard.layers.linear import Fused, Linear, Projection
 from jaxshard.layers.lora import active
 from jaxshard.layers.mlp import MLP, Activation, get_activation
+from jaxshard.layers.mode import run_mode
 from jaxshard.layers.products import straight_through
 from jaxshard.layers.remat import recomputed
 from jaxshard.layers.routing import Routing, balance_sums
@@ -59,8 +60,8 @@ class ExpertProjection(Projection):
     def factors(self, x: jax.Array) -> tuple[jax.Array, Factors]:
         """The weights for use, which are not made before `x` is there."""
         x, kernel = self.read_kernel(x)
-        if self.narrow is not None:
-            kernel = straight_through(kernel, self.read(self.narrow))
+        if self.cast_kernel is not None:
+            kernel = straight_through(kernel, self.read(self.cast_kernel))
         if not (adapter := active(self.adapter)):
             return x, (kernel,)
         return x, (kernel, self.read(adapter.down), adapter.scale * self.read(adapter.up))
@@ -77,6 +78,8 @@ class MixtureOfExperts(Layer):
         shared_size: The width of an expert that every token takes, behind a sigmoid gate.
         num_layers: With it and a call's `layer_index`, the load has a row for each layer.
     """
+
+    takes_routing = True  # which a `TransformerBlock` then hands on
 
     def __init__(
         self,
@@ -99,7 +102,7 @@ class MixtureOfExperts(Layer):
             raise ValueError(f"A token cannot take {top_k} of {num_experts} experts. Choose fewer.")
         get_activation(activation)
         self.num_experts, self.top_k, self.normalize = num_experts, top_k, normalize
-        self.activation, self.num_layers, self.unpadded = activation, num_layers, False
+        self.activation, self.num_layers = activation, num_layers
         init = kernel_init or Normal()
         plain: dict[str, Any] = {"use_bias": False, "kernel_init": init, **options}
         wide: dict[str, Any] = {"dtype": jnp.promote_types(self.dtype, jnp.float32)}
@@ -116,8 +119,8 @@ class MixtureOfExperts(Layer):
     @jax.named_scope("experts")
     def __call__(
         self, x: Hidden, routing: Routing | None = None, layer_index: Any = None
-    ) -> tuple[Any, ...]:
-        """The output, then the router's logits if `routing` asks for them, then `Sums`.
+    ) -> LayerOutput:
+        """The output with its `sums`, and with `router_logits` if `routing` asks for them.
 
         The sum "expert_load" counts the tokens that each expert got.
         """
@@ -143,8 +146,9 @@ class MixtureOfExperts(Layer):
         if self.num_layers is not None and layer_index is not None:
             load = jax.nn.one_hot(layer_index, self.num_layers)[:, None] * load[None]
         if routing.microbatch is None:
-            return y, Sums(expert_load=load)
-        return y, logits, Sums(balance_sums(picks, probabilities, routing), expert_load=load)
+            return LayerOutput(y, sums=Sums(expert_load=load))
+        sums = Sums(balance_sums(picks, probabilities, routing), expert_load=load)
+        return LayerOutput(y, router_logits=logits, sums=sums)
 
     def _best(self, probabilities: jax.Array) -> jax.Array:
         """Of equals the first. They are kept, since a recomputed near tie might fall otherwise."""
@@ -162,5 +166,6 @@ class MixtureOfExperts(Layer):
             homes += stages  # read off the stages, as in decoding, each runs those that it stores
         width = layout.axes("mlp") if about.groups > 1 else ()
         activation = get_activation(self.activation)
-        dispatch = Dispatch(layout, self.num_experts, homes, width, activation, self.unpadded)
+        unpadded = run_mode().counting_flops
+        dispatch = Dispatch(layout, self.num_experts, homes, width, activation, unpadded)
         return dispatch(x, chosen, weights, first, second)

@@ -1,6 +1,7 @@
 """Spreading any number of attention heads over any number of devices."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +24,7 @@ class HeadPlan:
     group: int  # query heads for each copy
 
     @classmethod
+    @functools.cache
     def of(cls, heads: int, kv_heads: int, shards: int) -> "HeadPlan":
         """The plan that computes the fewest query heads."""
         plans = (

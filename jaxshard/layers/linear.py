@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 
 from jaxshard.core.param_spec import ParamSpec, is_trained, spec_of, update_spec
 from jaxshard.layers.base import Initializer, Layer, LayerOptions, Normal
+from jaxshard.layers.casts import CastsKernel
 from jaxshard.layers.lora import active
 from jaxshard.layers.products import not_before, project, project_cast, straight_through
 from jaxshard.layers.quantized import dequantize, unquantized
@@ -40,15 +41,19 @@ class Fused:
         return value.reshape(*value.shape[:-1], self.groups, -1).swapaxes(-3, -2).reshape(shape)
 
 
-class Projection(Layer):
+class Projection(Layer, CastsKernel):
     """The base of layers whose `kernel` may be quantised, cast once a step, and adapted."""
 
     is_module_in_torch: ClassVar[bool] = True  # else PEFT adapts it as a bare parameter
     quantizable: ClassVar[bool] = True
-    kernel: nnx.Param
     adapter: Any
-    narrow: nnx.Param | None = None  # the kernel in the compute type, inside some steps
     scales: nnx.Param | None = None  # if the kernel holds quantised codes
+
+    def cast_once(self) -> jax.Array | None:
+        if self.scales is not None or self.kernel.dtype == self.dtype:
+            return None
+        value = jax.lax.stop_gradient(self.kernel.get_value()).astype(self.dtype)
+        return self.layout.pin(value, *self.layout.storage_of(self.kernel) or ())
 
     def plain_kernel(self) -> nnx.Param:
         """The kernel or, if that is quantised, a new parameter with its values."""
@@ -141,14 +146,14 @@ class Linear(Projection):
             rows = placed(rows, "length", self.in_axis)
         rows, kernel = self.read_kernel(rows)
         kernel = self._laid_out(kernel, spec_of(self.kernel), arrange)
-        if self.narrow is None:
+        if self.cast_kernel is None:
             y = project(rows, kernel, layout)
         elif is_trained((), self.kernel) and not layout.axes("embed"):  # else it travels narrow
             wide = self._arranged(self.kernel, arrange, self.kernel.dtype)
-            y = project_cast(rows, wide, self._arranged(self.narrow, arrange), layout)
+            y = project_cast(rows, wide, self._arranged(self.cast_kernel, arrange), layout)
         else:
             y = project(
-                rows, straight_through(kernel, self._arranged(self.narrow, arrange)), layout
+                rows, straight_through(kernel, self._arranged(self.cast_kernel, arrange)), layout
             )
         y = placed(y, "sequence" if self.out_axis is None else "length", *fused, self.out_axis)
         x, y = (rows.swapaxes(0, 1), y.swapaxes(0, 1)) if turned else (rows, y)
@@ -246,29 +251,3 @@ class RowParallelLinear(Linear):
             axes=(axis, "embed"),
             **options,
         )
-
-
-def add_narrow_kernels(module: nnx.Module) -> None:
-    """Casts the matrices of a step's copy of a module once, for many products to read."""
-    for part in own_layers(module):
-        if not isinstance(part, Projection) or part.scales is not None:
-            continue
-        if part.narrow is None and part.kernel.dtype != part.dtype:
-            value = jax.lax.stop_gradient(part.kernel.get_value()).astype(part.dtype)
-            narrow = nnx.Param(value, spec=spec_of(part.kernel))
-            part.narrow = nnx.data(part.layout.pin_variables(narrow))
-
-
-def own_layers(module: nnx.Module) -> list[nnx.Module]:
-    """All but those inside a module of the user's, whose call might change their weights first."""
-    parts = list(nnx.iter_modules(module))
-    others = {
-        path
-        for path, part in parts
-        if not type(part).__module__.startswith("jaxshard.") and not isinstance(part, nnx.List)
-    }
-    return [
-        part
-        for path, part in parts
-        if not any(path[:end] in others for end in range(len(path) + 1))
-    ]

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxshard.core.param_spec import ParamSpec, update_spec
+from jaxshard.core.param_spec import ParamSpec, WeightCopy, update_spec
 from jaxshard.layers.base import Layer, LayerOptions, Normal
 from jaxshard.layers.dropout import Dropout
 
 
-class Original(nnx.Variable):
+class Original(WeightCopy):
     """The base model's value of a weight that trains whole. No call reads or changes it."""
 
 

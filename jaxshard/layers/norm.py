@@ -16,13 +16,14 @@ class _Norm(Layer):
     def __call__(self, x: jax.Array) -> jax.Array:
         def run(norm: _Norm, x: jax.Array) -> jax.Array:
             wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
-            return norm._normalise(wide).astype(norm.dtype)
+            return norm.normalize(wide).astype(norm.dtype)
 
         # A barrier would hold up a sequence's exchanges, and a pipeline's loop is one already.
         prevent_cse = not (self.layout.exchanges_sequence or self.layout.axes("layers"))
         return recomputed(run, prevent_cse, of=self)(self, x)
 
-    def _normalise(self, x: jax.Array) -> jax.Array:
+    def normalize(self, x: jax.Array) -> jax.Array:
+        """The norm itself, of an input in float32. Another kind of norm overrides this."""
         return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.epsilon)
 
     def _spread(self, parameter: nnx.Param, like: jax.Array) -> jax.Array:
@@ -39,8 +40,8 @@ class RMSNorm(_Norm):
         self.epsilon = epsilon
         self.scale = self.parameter(jax.nn.initializers.ones, (features,), (None,), options["rngs"])
 
-    def _normalise(self, x: jax.Array) -> jax.Array:
-        return super()._normalise(x) * self._spread(self.scale, x)
+    def normalize(self, x: jax.Array) -> jax.Array:
+        return super().normalize(x) * self._spread(self.scale, x)
 
 
 class LayerNorm(_Norm):
@@ -62,6 +63,6 @@ class LayerNorm(_Norm):
                 for init in (jax.nn.initializers.ones, jax.nn.initializers.zeros)
             )
 
-    def _normalise(self, x: jax.Array) -> jax.Array:
-        x = super()._normalise(x - x.mean(-1, keepdims=True))
+    def normalize(self, x: jax.Array) -> jax.Array:
+        x = super().normalize(x - x.mean(-1, keepdims=True))
         return x * self._spread(self.scale, x) + self._spread(self.bias, x) if self.affine else x

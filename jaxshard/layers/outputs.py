@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxshard.core.trees import is_traced
+from jaxshard.layers.contract import Sums
 from jaxshard.layers.routing import balance, balance_loss_sum
 
 _TOTALS = ("loss_sum", "loss_count")
@@ -37,7 +38,7 @@ class Output:
         if isinstance(value, functools.partial):
             value = value()
             if not is_traced(value):  # a tracer might outlive its trace here
-                setattr(self, name, value)
+                vars(self)[name] = value
         return value
 
     def keys(self) -> list[str]:
@@ -74,22 +75,23 @@ class Output:
         return type(self)(**fields | (loss_fields(*totals) if totals else {}))
 
 
-def with_sums(output: Any, sums: dict[str, jax.Array]) -> Any:
-    """Puts a stack's sums into an output, and the one called "loss" into its loss."""
-    if not sums:
+def with_sums(output: Any, *of_stacks: Sums | None) -> Any:
+    """Adds stacks' sums to an output's, and the one called "loss" to its loss."""
+    if not (added := Sums().plus(*of_stacks)):
         return output
     if "sums" not in getattr(output, "__dict__", ()):
         raise ValueError(
             f"The layers return sums, but {type(output).__name__} has no place for them. Give it "
             "a field `sums: Any = None`."
         )
-    output.sums = sums = type(sums)((output.sums or {}) | sums)
+    output.sums = sums = added.plus(output.sums)
     if "router_picks" in sums and "aux_loss" in vars(output):
         output.aux_loss = balance(sums).mean()
     if "loss_sum" in output:
-        total = output.loss_sum + sums.get("loss", 0) + balance_loss_sum(sums)
+        total = output.loss_sum + added.get("loss", 0)
+        total += balance_loss_sum(sums) if "router_picks" in added else 0
         vars(output).update(loss_fields(total, output.loss_count))
-    elif "loss" in sums and "loss" in output:
+    elif "loss" in added and "loss" in output:
         raise ValueError(
             f"The layers return a loss, but {type(output).__name__} has only a mean to add it to. "
             "Give it loss_sum and loss_count as well."

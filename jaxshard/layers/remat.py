@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jaxshard.core.capturing import is_captured
 from jaxshard.kernels.attention.backends import target_device
+from jaxshard.layers.casts import vouch_for_casts, without_stale_casts
 from jaxshard.sharding.layout import Layout
 
 Policy = Callable[..., bool]
@@ -62,15 +63,21 @@ def recomputed(
     """Keeps only a function's arguments for the backward pass, and results named `keeping`.
 
     The compiler may keep a result all the same, unless `prevent_cse` puts a barrier in its way.
-    `of` is the module that the function takes, if any: a capture must see its calls.
+    `of` is the layer that the function takes first, if any.
     """
     if is_captured(of):
         return function
     policy = None if keeping is None else _keeping((keeping,))
-    again = jax.checkpoint(function, prevent_cse=prevent_cse, policy=policy)
-    if prevent_cse and policy is None and of is not None and _loses_barriers(of.layout):
-        return functools.partial(_behind_a_branch, again)
-    return again
+    if of is None:
+        return jax.checkpoint(function, prevent_cse=prevent_cse, policy=policy)
+    again = jax.checkpoint(
+        lambda layer, *args: function(vouch_for_casts(layer), *args),
+        prevent_cse=prevent_cse,
+        policy=policy,
+    )
+    if prevent_cse and policy is None and _loses_barriers(of.layout):
+        again = functools.partial(_behind_a_branch, again)
+    return lambda layer, *args: again(without_stale_casts(layer), *args)
 
 
 def _loses_barriers(layout: Layout) -> bool:

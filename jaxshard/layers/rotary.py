@@ -30,7 +30,11 @@ class Growth:
 
 @dataclasses.dataclass(frozen=True)
 class Rotary:
-    """Turns feature `i` of a head with feature `i + head_dim / 2`, by position times frequency."""
+    """Turns pairs of a head's features by their token's position times a frequency.
+
+    With `n` frequencies, feature `i` pairs with `i + n`. Features from `2 * n` on stay as they
+    are, so one that is built for a part of the head's size is a partial rotary embedding.
+    """
 
     frequencies: tuple[float, ...] = dataclasses.field(repr=False)
     gain: float = 1.0
@@ -46,7 +50,10 @@ class Rotary:
                 f"The rope_type {kind!r} is not supported. Choose from {', '.join(ROPE_TYPES)}."
             )
         if rope.get("partial_rotary_factor", 1) != 1:
-            raise ValueError("partial_rotary_factor is not supported: whole heads are rotated.")
+            raise ValueError(
+                "partial_rotary_factor is not supported here. In a family that has it, leave it "
+                "out, and give Rotary.build the number of features that turn."
+            )
         if any(isinstance(value, Mapping) for value in rope.values()):
             raise ValueError("rope_parameters for each layer type are not supported. Give one set.")
         if head_dim % 2:
@@ -86,8 +93,10 @@ class Rotary:
         )
 
         def rotate(x: jax.Array) -> jax.Array:
-            a, b = jnp.split(x, 2, axis=-1)
-            return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x.dtype)
+            pairs = len(self.frequencies)
+            a, b, *rest = jnp.split(x, [n for n in (pairs, 2 * pairs) if n < x.shape[-1]], axis=-1)
+            turned = [a * cos - b * sin, b * cos + a * sin]
+            return jnp.concatenate([*turned, *rest], -1).astype(x.dtype)
 
         return tuple(map(rotate, arrays))
 

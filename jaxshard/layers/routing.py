@@ -16,13 +16,6 @@ class Routing(NamedTuple):
     microbatch: Float[Array, "batch microbatches"] | None = None
 
 
-class Routed(NamedTuple):
-    """The second result of a block that was asked for its router's logits."""
-
-    extra: Any  # its attention's
-    router_logits: jax.Array | None  # None in a dense block
-
-
 def balance_sums(
     picks: Float[Array, "batch length experts"],
     probabilities: Float[Array, "batch length experts"],

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxshard.core.padding import round_up
 from jaxshard.layers.embedding import IGNORED
+from jaxshard.layers.transforms import Transform
 from jaxshard.sharding.layout import Layout, MeshAxes, partition
 
 FEWEST_CHUNKS = 4
@@ -32,6 +33,7 @@ class Chunk(NamedTuple):
     rows: Float[Array, "width features"]
     logits: Float[Array, "tokens width"]
     ids: Int[Array, "1 width"]
+    slope: Float[Array, "tokens width"] | None  # the derivative of the head's transform, if any
 
     def is_target(self, wanted: Int[Array, "tokens 1"]) -> Array:
         return (self.ids == wanted) & (self.ids >= 0)
@@ -42,7 +44,7 @@ class Chunk(NamedTuple):
         In float16 that factor would underflow. `weighted` is the hidden states times it, and the
         caller multiplies their gradient by it.
         """
-        error = error.astype(weighted.dtype)
+        error = (error if self.slope is None else error * self.slope).astype(weighted.dtype)
         d_hidden = jnp.einsum("tv,ve->te", error, self.rows, preferred_element_type=jnp.float32)
         d_rows = jnp.einsum("tv,te->ve", error, weighted, preferred_element_type=jnp.float32)
         d_rows += lax.dynamic_slice_in_dim(sums.table, self.start, len(self.rows))
@@ -57,6 +59,7 @@ class Plan:
     layout: Layout
     batch_axes: MeshAxes
     vocab_size: int
+    transforms: tuple[Transform | None, ...]  # of each head's logits
     chunk_size: int | None = None
 
     @property
@@ -89,12 +92,17 @@ class Plan:
             real = (local >= number * width) & (first_id + local < self.vocab_size)
             ids = jnp.where(real, first_id + local, -1)
 
-            def chunk(hidden: Array, table: Array) -> Chunk:
+            def chunk(hidden: Array, table: Array, transform: Transform | None) -> Chunk:
                 rows = lax.dynamic_slice_in_dim(table, start, width)
                 logits = jnp.einsum("te,ve->tv", hidden, rows, preferred_element_type=jnp.float32)
-                return Chunk(start, rows, jnp.where(real, logits, -jnp.inf), ids)
+                slope = None
+                if transform is not None:
+                    logits, slope = jax.jvp(transform, (logits,), (jnp.ones_like(logits),))
+                    slope = jnp.where(real, slope, 0)
+                return Chunk(start, rows, jnp.where(real, logits, -jnp.inf), ids, slope)
 
-            return visit(carry, *(chunk(*head) for head in heads))
+            pairs = zip(heads, self.transforms, strict=True)
+            return visit(carry, *(chunk(*head, transform) for head, transform in pairs))
 
         return lax.fori_loop(0, -(-size // width), step, carry)
 

@@ -78,6 +78,11 @@ def token_loss(
     chunk_size: int | None = None,
 ) -> TokenLoss:
     """`cross_entropy` for arguments that are checked already."""
+    if type(head).attend is not VocabParallelEmbedding.attend:
+        raise TypeError(
+            f"{type(head).__name__} overrides attend, which the loss cannot follow, since it never "
+            "holds the logits. Give the head a logit_transform instead."
+        )
     hidden = head.head_inputs(hidden)
     output = _cross_entropy(hidden, head, labels, shift, chunk_size)
     head = jax.tree.map(lambda array: array, head)  # over the same arrays, which updates spare
@@ -90,19 +95,24 @@ def token_loss(
 @jit_arrays
 @jax.named_scope("loss")
 def _cross_entropy(
-    hidden: jax.Array, head: Any, labels: jax.Array, shift: bool, chunk_size: int | None
+    hidden: jax.Array,
+    head: VocabParallelEmbedding,
+    labels: jax.Array,
+    shift: bool,
+    chunk_size: int | None,
 ) -> TokenLoss:
     layout, length = head.layout, labels.shape[1]
     padded = round_up(length, layout.size("length"))
     targets = pad_axis(labels[:, int(shift) :], 1, padded, constant_values=IGNORED)
     hidden = pad_axis(hidden, 1, padded)
-    plan = Plan(layout, layout.dividing("batch", len(labels)), head.num_embeddings, chunk_size)
+    batch_axes, transform = layout.dividing("batch", len(labels)), head.logit_transform
+    plan = Plan(layout, batch_axes, head.num_embeddings, (transform,), chunk_size)
     table, counted = head.head_table(), targets != IGNORED
     log_probs = _log_probs(plan, hidden, table, targets)
     log_probs = jnp.where(counted, log_probs * plan.weights(targets), 0)
     aligned = jnp.pad(log_probs, ((0, 0), (int(shift), 0)))[:, :length]
     total = -log_probs.sum()
-    if chunk_size is None:
+    if chunk_size is None and transform is None:  # the quicker gradient needs plain products
         total = _total(plan, hidden, table, targets, lax.stop_gradient(total))
     return TokenLoss(token_log_probs=aligned, **loss_fields(total, counted.sum()))
 

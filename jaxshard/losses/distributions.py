@@ -149,6 +149,19 @@ def _divergence_backward(plan: Plan, saved: Any, cotangent: Array) -> Any:
 divergence.defvjp(_divergence_forward, _divergence_backward)
 
 
+class _Sums(NamedTuple):
+    """What a head's backward pass adds up over the chunks."""
+
+    gradients: Factors
+    along_logits: Array  # each token's error times its scaled logits, for a transformed head
+
+    def plus(self, chunk: Chunk, error: Array, weighted: Array) -> "_Sums":
+        along = self.along_logits
+        if chunk.slope is not None:
+            along += _sum_of(chunk.ids >= 0, error * chunk.logits)
+        return _Sums(chunk.pulled_back(self.gradients, error, weighted), along)
+
+
 def _gradients(
     plan: Plan,
     errors: Callable[..., list[Array]],
@@ -167,17 +180,21 @@ def _gradients(
         size, by_token = own
         weighted = [(h.hidden * (size * scale)).astype(h.hidden.dtype) for h in heads]
 
-        def visit(sums: list[Factors], *chunks: Chunk) -> list[Factors]:
+        def visit(sums: list[_Sums], *chunks: Chunk) -> list[_Sums]:
             real = [jnp.where(chunks[0].ids >= 0, each, 0) for each in errors(by_token, *chunks)]
-            return list(map(Chunk.pulled_back, chunks, sums, real, weighted))
+            return list(map(_Sums.plus, sums, chunks, real, weighted))
 
-        sums = _over_scaled_chunks(plan, heads, scale, visit, list(map(zero_gradients, heads)))
+        start = [_Sums(zero_gradients(head), jnp.zeros(size.shape, jnp.float32)) for head in heads]
+        sums = _over_scaled_chunks(plan, heads, scale, visit, start)
         d_hiddens, d_scales, d_tables = [], [], []
-        for (hidden, table), summed in zip(heads, sums, strict=True):
+        for head, transform, (summed, along) in zip(heads, plan.transforms, sums, strict=True):
             d_scaled = psum(summed.hidden * size, axes)  # of the hidden states times the scale
-            d_hiddens.append((d_scaled * scale).astype(hidden.dtype))
-            d_scales.append((d_scaled * hidden).sum(1, keepdims=True))
-            d_tables.append(summed.table.astype(table.dtype)[None])
+            d_hiddens.append((d_scaled * scale).astype(head.hidden.dtype))
+            d_tables.append(summed.table.astype(head.table.dtype)[None])
+            if transform is None:  # scaling the logits is then scaling the hidden states
+                d_scales.append((d_scaled * head.hidden).sum(1, keepdims=True))
+            else:
+                d_scales.append(psum(along * size / scale, axes))
         return (d_hiddens, sum(d_scales)), d_tables
 
     def of_head(head: Factors, d_hidden: Array, d_table: Array) -> Factors:

@@ -1,8 +1,9 @@
 """What a language model predicts, kept as hidden states and a head in place of the logits."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,8 @@ from jaxshard.layers.outputs import Output
 from jaxshard.losses.chunks import Factors, Plan
 from jaxshard.losses.distributions import TokenStats, divergence, statistics
 from jaxshard.sharding.layout import Layout, MeshAxes
+
+_FROM_THE_HEAD = ("loss", "loss_sum", "token_log_probs", "predictions")
 
 
 @jax.tree_util.register_dataclass
@@ -59,12 +62,28 @@ class ScoredOutput(Output, BatchEntry):
     # No part of the pytree, or jit would return a copy of the head.
     predictions: Any = dataclasses.field(default=None, repr=False, metadata={"dropped": True})
 
+    def __setattr__(self, name: str, value: object) -> None:
+        """The loss comes from the head, so after new logits are set, reading it raises."""
+        fields = vars(self)
+        if name == "logits" and value is not None and fields.get(name) is not None:
+            stale = [each for each in _FROM_THE_HEAD if fields.get(each) is not None]
+            fields.update({each: functools.partial(_refuse_stale, each) for each in stale})
+        super().__setattr__(name, value)
+
     def token_stats(self, temperature: ArrayLike = 1.0) -> TokenStats:
         """Each label's log-probability and three more figures, without the logits being held."""
         return _predictions_of(self, "token_stats").token_stats(temperature)
 
     def in_batch(self) -> Predictions:
         return _predictions_of(self, "An output in a batch")
+
+
+def _refuse_stale(name: str) -> NoReturn:
+    raise ValueError(
+        f"This output's logits were replaced, but its {name} comes from the model's head and "
+        "would not match them. Override the model's logit_transform, which reaches the loss and "
+        "generate too, or return a new output with a loss of your own."
+    )
 
 
 def token_kl(
@@ -137,7 +156,7 @@ def _checked_temperature(temperature: Any) -> Any:
 @jit_arrays
 @jax.named_scope("token_stats")
 def _token_stats(of: Predictions, temperature: Array) -> TokenStats:
-    plan, targets = _plan(of), _by_position(of)
+    plan, targets = _plan(of, of), _by_position(of)
     head = _factors(of, of.hidden, of)
     padded = pad_axis(targets, 1, head.hidden.shape[1], constant_values=IGNORED)
     stats = statistics(plan, head, _scale(temperature), padded)
@@ -148,7 +167,7 @@ def _token_stats(of: Predictions, temperature: Array) -> TokenStats:
 @jax.named_scope("token_kl")
 def _token_kl(p: Predictions, q: Predictions, temperature: Array) -> Array:
     lead = max(q, p, key=lambda each: (len(each.replica_axes), each.layout.mesh is not None))
-    plan, in_step = _plan(lead), p.places is None and q.places is None and p.shift == q.shift
+    plan, in_step = _plan(lead, p, q), p.places is None and q.places is None and p.shift == q.shift
     heads, weights = [], []
     for each in (p, q):
         hidden, weight = each.hidden, plan.weights(_by_position(each))
@@ -164,10 +183,12 @@ def _token_kl(p: Predictions, q: Predictions, temperature: Array) -> Array:
     return _by_label(p, kl) if in_step else kl
 
 
-def _plan(of: Predictions) -> Plan:
+def _plan(of: Predictions, *read: Predictions) -> Plan:
+    """How to go through the heads of `read` on the mesh of `of`."""
     own_rows = len(of.hidden) // of.layout.count(of.replica_axes)
     within = of.layout.without(of.replica_axes).dividing("batch", own_rows)
-    return Plan(of.layout, of.replica_axes + within, of.head.num_embeddings)
+    transforms = tuple(each.head.logit_transform for each in read)
+    return Plan(of.layout, of.replica_axes + within, of.head.num_embeddings, transforms)
 
 
 def _factors(of: Predictions, hidden: Array, lead: Predictions) -> Factors:

@@ -14,10 +14,11 @@ from jaxshard.models import (  # noqa: F401
     siglip,
     t5,
 )
-from jaxshard.models.base import PretrainedModel, SingleStack
+from jaxshard.models.base import PretrainedModel
 from jaxshard.models.decoder import Decoder
 from jaxshard.models.decoder_heads import CausalLM, SequenceClassifier, TokenClassifier
 from jaxshard.models.naming import InputsFirst, label_weights, nested
+from jaxshard.models.single_stack import SingleStack
 
 __all__ = [
     "CausalLM",

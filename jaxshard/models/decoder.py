@@ -2,20 +2,20 @@
 
 from typing import Any, ClassVar
 
-import jax
 import jax.numpy as jnp
+from jaxtyping import PyTree
 
 from jaxshard.core.annotations import Hidden
 from jaxshard.layers.cache import KVCache
-from jaxshard.layers.contract import Sums
 from jaxshard.layers.embedding import VocabParallelEmbedding, checked_ids
 from jaxshard.layers.outputs import with_sums
 from jaxshard.layers.routing import Routing
-from jaxshard.models.base import SingleStack, switch
+from jaxshard.models.base import Wanted, switch
 from jaxshard.models.outputs import NOT_GATHERED, BaseModelOutput, ByLayer
+from jaxshard.models.single_stack import SingleStack
 from jaxshard.models.text_inputs import TextInputs, text_inputs
 from jaxshard.stack.decoding import empty_cache, run_cached
-from jaxshard.stack.layer_stack import LayerStack
+from jaxshard.stack.layer_stack import LayerStack, StackOutput
 
 
 class DecoderModel(SingleStack):
@@ -71,7 +71,7 @@ class DecoderModel(SingleStack):
         return inputs._replace(routing=inputs.routing._replace(microbatch=microbatch))
 
     def _prepare_cached(
-        self, cache: KVCache, wanted: Any, arguments: dict[str, Any], balanced: bool
+        self, cache: KVCache, wanted: Wanted, arguments: dict[str, Any], balanced: bool
     ) -> TextInputs:
         if not isinstance(cache, KVCache):
             raise TypeError(f"cache is a {type(cache).__name__}. Make one with model.init_cache.")
@@ -96,32 +96,28 @@ class DecoderModel(SingleStack):
     def runs_in_parts(self, inputs: TextInputs) -> bool:
         return inputs.cache is None
 
-    def run_cached(self, inputs: TextInputs) -> Any:
-        hidden, cache, sums = self.extend(inputs)
-        output = self.head(hidden, inputs)
+    def run(self, inputs: TextInputs) -> Any:
+        if inputs.cache is None:
+            return super().run(inputs)
+        stack, cache = self.extend(inputs)
+        output = self.head(stack.hidden, inputs)
         output.cache = cache
-        return with_sums(output, sums)
+        return with_sums(output, stack.sums)
 
-    def extend(self, inputs: TextInputs) -> tuple[jax.Array, KVCache, Sums]:
-        """The stack's output for new tokens, the cache with them in it, and the layers' sums."""
-        stack, arguments = self.get_stack(), self.decoder.of_whole_batch(inputs)
-        if self.decoder.routes:
-            arguments["routing"] = Routing(inputs.key_mask)
-        if not self.is_causal:
-            if "window" in dict(stack.per_layer):
-                raise ValueError(
-                    "With is_causal=False a sliding window needs whole sequences, so there is no "
-                    "cache and no generate. Load with is_causal=True or use_sliding_window=False."
-                )
-            arguments["causal"] = False
-        return run_cached(
-            stack,
-            self.embed(inputs),
-            inputs.cache,
-            inputs.key_mask,
-            position_ids=inputs.position_ids,
-            **arguments,
+    def extend(self, inputs: TextInputs) -> tuple[StackOutput, KVCache]:
+        """The stack's output for new tokens, and the cache with them in it."""
+        stack = self.get_stack()
+        if not self.is_causal and "window" in dict(stack.per_layer):
+            raise ValueError(
+                "With is_causal=False a sliding window needs whole sequences, so there is no "
+                "cache and no generate. Load with is_causal=True or use_sliding_window=False."
+            )
+        inputs = inputs._replace(
+            for_layers=self.decoder.of_whole_batch(inputs),
+            routing=Routing(inputs.key_mask) if self.decoder.routes else None,
         )
+        arguments = self.layer_arguments(inputs)
+        return run_cached(stack, self.embed(inputs), inputs.cache, inputs.key_mask, **arguments)
 
     def embed(self, inputs: TextInputs) -> Hidden:
         return self.decoder.embed(inputs)
@@ -132,7 +128,7 @@ class DecoderModel(SingleStack):
     def get_input_embeddings(self) -> VocabParallelEmbedding:
         return self.decoder.token_embedding
 
-    def layer_arguments(self, inputs: TextInputs) -> dict[str, Any]:
+    def layer_arguments(self, inputs: TextInputs) -> dict[str, PyTree]:
         return {
             "attention_mask": inputs.key_mask if inputs.bias is None else inputs.bias,
             "causal": self.is_causal and (inputs.bias is None or inputs.bias.shape[2] == 1),
@@ -149,7 +145,7 @@ class DecoderModel(SingleStack):
         return output
 
     def finish(self, hidden: Hidden) -> Hidden:
-        """What a head reads, from the stack's output."""
+        """The last hidden states: the stack's output after the final norm."""
         return self.decoder.finish(hidden)
 
     def output_from(self, hidden: Hidden, inputs: TextInputs) -> Any:
@@ -181,8 +177,8 @@ class Decoder(DecoderModel):
         """The size of the position table, if the family has one."""
         return None
 
-    def of_whole_batch(self, inputs: TextInputs) -> dict[str, Any]:
-        """Arguments of the layers, by row, that must be worked out before the batch is cut."""
+    def of_whole_batch(self, inputs: TextInputs) -> dict[str, PyTree]:
+        """Further arguments for the layers, by row, that depend on the whole batch."""
         return {}
 
     def embed(self, inputs: TextInputs) -> Hidden:

@@ -2,12 +2,14 @@
 
 from typing import Any, ClassVar, Unpack
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxshard.core.annotations import Config, Hidden
 from jaxshard.core.trees import is_traced
 from jaxshard.layers.base import LayerOptions, Normal
+from jaxshard.layers.cache import KVCache
 from jaxshard.layers.contract import Sums
 from jaxshard.layers.dropout import Dropout
 from jaxshard.layers.embedding import IGNORED, checked_ids
@@ -52,7 +54,7 @@ class DecoderWithHead(DecoderModel):
     def decoder(self) -> Decoder:
         return self.model
 
-    def prepare(self, *, cache: Any = None, **arguments: Any) -> TextInputs:
+    def prepare(self, *, cache: KVCache | None = None, **arguments: Any) -> TextInputs:
         if cache is not None and not isinstance(self, CausalLM):
             raise TypeError(f"{type(self).__name__} scores whole sequences, and takes no cache.")
         return super().prepare(cache=cache, **arguments)
@@ -82,11 +84,16 @@ class CausalLM(LanguageHead, DecoderWithHead):
             labels = checked_ids(labels, size, "labels", "the vocabulary", ignorable=True)
         return inputs._replace(labels=labels, for_head=_kept(logits_to_keep, inputs.shape[1]))
 
+    def next_logits(self, inputs: TextInputs) -> tuple[jax.Array, KVCache]:
+        stack, cache = self.extend(inputs)
+        inputs = inputs._replace(for_head=0, logits_dtype=jnp.float32)
+        return self.head(stack.hidden[:, -1:], inputs).logits, cache
+
     def output_from(self, hidden: Hidden, inputs: TextInputs) -> CausalLMOutput:
         kept = inputs.for_head
         shown = hidden[:, -kept:] if isinstance(kept, int) else hidden[:, np.array(kept)]
         targets = None if inputs.labels is None else inputs.targets()
-        fields = self.scored(hidden, shown, targets, shift=True)
+        fields = self.scored(hidden, shown, targets, shift=True, logits_dtype=inputs.logits_dtype)
         if targets is not None and inputs.key_mask is not None:
             moved = fields["predictions"].rearranged(lambda each: at_labels(each, inputs.key_mask))
             fields |= {"predictions": moved, "token_log_probs": moved.token_log_probs}

@@ -4,30 +4,34 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jaxshard.layers.cache import KVCache
+from jaxshard.layers.contract import Sums
 from jaxshard.layers.outputs import Output
-from jaxshard.layers.routing import Routed
 from jaxshard.losses.predictions import ScoredOutput
+from jaxshard.stack.layer_stack import StackOutput
 
 Layers = tuple[jax.Array, ...] | None
 
 
 class ByLayer(NamedTuple):
-    """What a stack gathered: each layer's input and attention weights, if they were wanted."""
+    """What a call asked of each layer, for `SingleStack.head` to put in the output."""
 
-    inputs: Any = None
-    attentions: Any = None
+    inputs: Layers = None
+    attentions: Layers = None
+    router_logits: Layers = None
 
-    def fields(self, last: jax.Array) -> dict[str, Layers]:
+    @classmethod
+    def of(cls, stack: StackOutput) -> "ByLayer":
+        logits = stack.router_logits or ()
+        # transformers joins the batch and the length, and leaves out dense layers.
+        flat = tuple(jax.lax.collapse(layer, 0, 2) for layer in logits if layer is not None)
+        return cls(stack.layer_inputs, stack.attentions, flat or None)
+
+    def fields(self, last: jax.Array) -> dict[str, Any]:
         """`hidden_states`, which end with `last`, `attentions`, and any `router_logits`."""
-        fields = {"hidden_states": self.inputs and (*self.inputs, last)}
-        if not (self.attentions and isinstance(self.attentions[0], Routed)):
-            return fields | {"attentions": self.attentions}
-        weights, logits = (
-            tuple(each for each in by_layer if each is not None)
-            for by_layer in zip(*self.attentions, strict=True)
-        )
-        flat = tuple(jax.lax.collapse(each, 0, 2) for each in logits)  # as transformers has them
-        return fields | {"attentions": weights or None, "router_logits": flat}
+        routed = {"router_logits": self.router_logits} if self.router_logits else {}
+        hidden_states = self.inputs and (*self.inputs, last)
+        return {"hidden_states": hidden_states, "attentions": self.attentions, **routed}
 
 
 NOT_GATHERED = ByLayer()
@@ -37,8 +41,8 @@ class BaseModelOutput(Output):
     last_hidden_state: jax.Array
     hidden_states: Layers = None
     attentions: Layers = None
-    cache: Any = None
-    sums: Any = None
+    cache: KVCache | None = None
+    sums: Sums | None = None
     router_logits: Layers = None
 
 
@@ -48,29 +52,30 @@ class PooledOutput(Output):
     hidden_states: Layers = None
     attentions: Layers = None
     cross_attentions: Layers = None
+    sums: Sums | None = None
 
 
 class ClassifierOutput(Output):
-    loss: Any = None
+    loss: jax.Array | None = None
     logits: jax.Array
     hidden_states: Layers = None
     attentions: Layers = None
-    loss_sum: Any = None
-    loss_count: Any = None
-    sums: Any = None
+    loss_sum: jax.Array | None = None
+    loss_count: jax.Array | None = None
+    sums: Sums | None = None
 
 
 class CausalLMOutput(ScoredOutput):
     """With labels, `logits` are computed only if they are read."""
 
-    loss: Any = None
-    logits: Any
+    loss: jax.Array | None = None
+    logits: jax.Array
     hidden_states: Layers = None
     attentions: Layers = None
-    loss_sum: Any = None
-    loss_count: Any = None
-    token_log_probs: Any = None
-    cache: Any = None
-    sums: Any = None
-    aux_loss: Any = None
+    loss_sum: jax.Array | None = None
+    loss_count: jax.Array | None = None
+    token_log_probs: jax.Array | None = None
+    cache: KVCache | None = None
+    sums: Sums | None = None
+    aux_loss: jax.Array | None = None
     router_logits: Layers = None

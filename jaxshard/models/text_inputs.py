@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jaxshard.core.annotations import Config, EmbedsLike, IdsLike, MaskLike
 from jaxshard.core.arrays import as_array
@@ -29,6 +30,7 @@ class TextInputs(NamedTuple):
     cache: Any = None
     for_layers: Any = None  # from the decoder's `of_whole_batch`
     routing: Any = None  # for a decoder that has experts
+    logits_dtype: DTypeLike | None = None  # by default the compute type
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -1,59 +1,63 @@
-"""Running a layer stack over a cache, layer by layer.
+"""Running a stack over a cache, in which each layer keeps a state of its own making.
 
 On a pipeline mesh the weights stay where they are stored, and all stages share each product.
 """
-
-import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Bool, PyTree
 
 from jaxshard.core.annotations import Hidden
+from jaxshard.core.padding import pad_axis
 from jaxshard.core.platforms import host_memory, memory_of
 from jaxshard.core.trees import jit_arrays
 from jaxshard.kernels.attention.backends import target_device
 from jaxshard.kernels.attention.masks import HIDDEN
-from jaxshard.layers import dropout
-from jaxshard.layers.attention import Attention
-from jaxshard.layers.cache import KVCache, LayerCache
-from jaxshard.layers.contract import Sums
-from jaxshard.layers.embedding import VocabParallelEmbedding
-from jaxshard.layers.linear import Projection, own_layers
-from jaxshard.stack.layer_stack import LayerStack
+from jaxshard.layers.cache import KVCache, LayerCache, pinned_state
+from jaxshard.sharding.layout import Layout
+from jaxshard.stack.layer_stack import LayerStack, StackOutput
 from jaxshard.stack.slots import RunConfig, run_slots
 
 
+def _empty_state(layer: nnx.Module, rows: int, capacity: int) -> PyTree:
+    """What the layer's `init_cache` makes. A block that has none leaves it to its `attention`."""
+    for maker in (layer, getattr(layer, "attention", None)):
+        if init_cache := getattr(maker, "init_cache", None):
+            return init_cache(rows, capacity)
+    raise ValueError(
+        f"{type(layer).__name__} cannot run over a cache. Give it a method "
+        "init_cache(batch_size, capacity) that returns its state before the first token."
+    )
+
+
 @jit_arrays
+def _empty_cache(stack: LayerStack, rows: int, capacity: int) -> KVCache:
+    states = tuple(_empty_state(layer, rows, capacity) for layer in stack)
+    for layer, state in zip(stack, states, strict=True):
+        if odd := [a.shape for a in jax.tree.leaves(state) if a.shape[:1] not in ((), (rows,))]:
+            raise ValueError(
+                f"{type(layer).__name__}.init_cache made an array of shape {odd[0]} for {rows} "
+                "rows. Put the rows first, so that beams can be reordered."
+            )
+    order = jnp.full((rows, capacity), HIDDEN, jnp.int32)
+    return KVCache(states, order, jnp.zeros((), jnp.int32)).pinned(stack.layout)
+
+
 def empty_cache(stack: LayerStack, batch_size: int, capacity: int) -> KVCache:
+    """A cache for `capacity` tokens a row."""
     if min(batch_size, capacity) < 1:
         raise ValueError(f"A cache of {batch_size} rows and {capacity} tokens holds nothing.")
     check_cache_fits(stack, batch_size, capacity, "Ask for fewer rows, or a smaller capacity.")
-    shapes = [_entries(layer, batch_size, capacity) for layer in stack]
-    keys, values = (tuple(jnp.zeros(*each) for each in shapes) for _ in "kv")
-    order = jnp.full((batch_size, capacity), HIDDEN, jnp.int32)
-    return KVCache(keys, values, order, jnp.zeros((), jnp.int32)).pinned(stack.layout)
-
-
-def _entries(layer: nnx.Module, rows: int, capacity: int) -> tuple[tuple[int, ...], Any]:
-    """The shape and type of a layer's keys, and of its values."""
-    if not isinstance(attention := getattr(layer, "attention", None), Attention):
-        raise ValueError(
-            f"A cache serves layers that hold a js.layers.Attention as `attention`, and "
-            f"{type(layer).__name__} does not."
-        )
-    heads = attention.head_plan.padded_kv_heads * attention.head_plan.copies
-    return (rows, heads, capacity, attention.head_dim), jnp.dtype(attention.dtype)
+    return _empty_cache(stack, batch_size, capacity)
 
 
 def check_cache_fits(stack: LayerStack, rows: int, capacity: int, cure: str) -> None:
     """Refuses a cache that is larger than the memory, even if split as well as the mesh allows."""
     layout, device = stack.layout, target_device(stack.layout)
-    shapes = (_entries(layer, rows, capacity) for layer in stack)
-    needed = sum(2 * math.prod(shape) * dtype.itemsize for shape, dtype in shapes)
+    shapes = jax.eval_shape(lambda stack: _empty_cache(stack, rows, capacity).layers, stack)
+    needed = sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(shapes))
     if device.platform == "cpu":
         room = host_memory() * jax.process_count()
     else:
@@ -66,14 +70,28 @@ def check_cache_fits(stack: LayerStack, rows: int, capacity: int, cure: str) -> 
         )
 
 
-def cast_once(model: Any) -> Any:
-    """Puts a copy's matrices in the compute type, so that no token pays for the cast."""
-    for part in own_layers(model):
-        if isinstance(part, Projection | VocabParallelEmbedding):
-            matrix = part.kernel if isinstance(part, Projection) else part.embedding
-            if matrix.dtype.itemsize > jnp.dtype(part.dtype).itemsize:
-                matrix.set_value(matrix.get_value().astype(part.dtype))
-    return model
+def grown_cache(stack: LayerStack, cache: KVCache, capacity: int) -> KVCache:
+    """The cache with more room. It frees each layer's old arrays as soon as they are copied."""
+    states = []
+    for layer, state in zip(stack, cache.layers, strict=True):
+        states.append(_grown_state(layer, state, len(cache.order), capacity, stack.layout))
+        for old, new in zip(jax.tree.leaves(state), jax.tree.leaves(states[-1]), strict=True):
+            if old.shape != new.shape:
+                old.delete()
+    order = pad_axis(cache.order, 1, capacity, constant_values=HIDDEN)
+    return cache._replace(layers=tuple(states), order=order)
+
+
+@jit_arrays
+def _grown_state(
+    layer: nnx.Module, state: PyTree, rows: int, capacity: int, layout: Layout
+) -> PyTree:
+    """A larger empty state, with the old one at the start of each array."""
+
+    def extended(empty: Array, old: Array) -> Array:
+        return lax.dynamic_update_slice(empty, old, (0,) * old.ndim)
+
+    return pinned_state(jax.tree.map(extended, _empty_state(layer, rows, capacity), state), layout)
 
 
 def run_cached(
@@ -81,21 +99,34 @@ def run_cached(
     hidden: Hidden,
     cache: KVCache,
     real: Bool[Array, "batch length"],
-    **arguments: Any,
-) -> tuple[Hidden, KVCache, Sums]:
+    **arguments: PyTree,
+) -> tuple[StackOutput, KVCache]:
     """Runs new tokens through the layers and into the cache. `real` is false for padding."""
-    order, memory, slots = cache.order_of(real), cache.memory, stack.each_slot()
-    written = jnp.where(real, order, HIDDEN)
-    all_order = lax.dynamic_update_slice_in_dim(cache.order, written, cache.length, 1)
-    for index, (slot, held) in enumerate(zip(slots, cache.layers, strict=True)):
-        slot.arguments["cache"] = LayerCache(*held, cache.length, all_order, order)
-        if memory is not None:
-            slot.arguments["cached"] = (memory.keys[index], memory.values[index])
-    run_config = RunConfig(stack.layout, policy=None, scanned=False)
-    hidden, sums, gathered = run_slots([slots], hidden, ((), arguments), run_config)
-    stack.keep_states([each.state for each in gathered])
-    dropout.advance(stack)
-    keys, values = zip(*(each.extra[:2] for each in gathered), strict=True)
+    query_order, slots = cache.order_of(real), stack.section().unstacked()
+    written = jnp.where(real, query_order, HIDDEN)
+    order = lax.dynamic_update_slice_in_dim(cache.order, written, cache.length, 1)
+    memories = [None] * len(slots) if cache.memory is None else cache.memory.layers
+    for slot, state, memory in zip(slots, cache.layers, memories, strict=True):
+        slot.arguments["cache"] = LayerCache(state, cache.length, order, query_order, memory)
+    result = run_slots([slots], hidden, ((), arguments), RunConfig(stack.layout))
+    states = tuple(
+        _new_state(slot.layer, old, record.output.cache)
+        for slot, old, record in zip(slots, cache.layers, result.records, strict=True)
+    )
     length = cache.length + real.shape[1]
-    hidden = jnp.where(length > cache.capacity, jnp.nan, hidden)  # under jit nothing can raise
-    return hidden, KVCache(keys, values, all_order, length, memory).pinned(stack.layout), sums
+    # Under jit nothing can raise, so an overfull cache gives NaN.
+    result = result._replace(hidden=jnp.where(length > cache.capacity, jnp.nan, result.hidden))
+    cache = KVCache(states, order, length, cache.memory)
+    return stack.output_of(result), cache.pinned(stack.layout)
+
+
+def _new_state(layer: nnx.Module, old: PyTree, returned: LayerCache | None) -> PyTree:
+    """The state in the cache that a layer returned. One that keeps nothing need return none."""
+    if isinstance(returned, LayerCache):
+        return returned.state
+    if jax.tree.leaves((old, returned)):
+        raise ValueError(
+            f"{type(layer).__name__} got a cache and did not return it. Return "
+            "js.layers.LayerOutput(hidden, cache=cache.with_state(new_state))."
+        )
+    return old

@@ -1,37 +1,50 @@
-"""The layer stack: it holds layers of any kind, and chooses how they run."""
+"""The layer stack: it holds a model's layers, of any kind, and runs them in turn."""
 
-import functools
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
+from jaxtyping import Array, PyTree
 
 from jaxshard.core.annotations import Hidden
 from jaxshard.core.capturing import SowsActivations, is_captured
 from jaxshard.core.param_spec import inherit_names, spec_of, update_spec
-from jaxshard.core.trees import jit_arrays, named_variables
+from jaxshard.core.trees import named_variables
 from jaxshard.layers import dropout
+from jaxshard.layers.casts import without_stale_casts
 from jaxshard.layers.contract import Sums
-from jaxshard.layers.linear import Projection, add_narrow_kernels
+from jaxshard.layers.linear import Projection
+from jaxshard.layers.mode import run_mode
 from jaxshard.layers.remat import Remat, policy_of
 from jaxshard.sharding.layout import Layout, MeshLike
-from jaxshard.stack import slots
-from jaxshard.stack.microbatches import Microbatches
-from jaxshard.stack.pipeline.stages import Stages, joined, run_gpipe
-from jaxshard.stack.slots import Arguments, Gathered, PerLayer, RunConfig, Slot
+from jaxshard.stack.pipeline.stages import Stages
+from jaxshard.stack.running import run_section
+from jaxshard.stack.slots import Arguments, PerLayer, RunConfig, RunResult, Section, run_slots
 
 Builder = Callable[[nnx.Rngs], nnx.Module]
 
 
 class StackOutput(NamedTuple):
-    """The last layer's output, then, if asked for, a tuple with an entry for each layer."""
+    """The result of `LayerStack.run`. A tuple has an entry for each layer, or is None if none has.
+
+    Attributes:
+        hidden: The last layer's hidden states.
+        layer_inputs: What entered each layer, with `keep_layer_inputs`.
+        extras: Each layer's `extra`, or else its attention weights.
+        attentions, cross_attentions, router_logits: As in `LayerOutput`.
+        sums: The total of the layers' `Sums`.
+    """
 
     hidden: Hidden
     layer_inputs: tuple[Hidden, ...] | None
-    extras: tuple[Any, ...] | None  # the second result of layers that return a pair
+    extras: tuple[PyTree, ...] | None
+    attentions: tuple[Array, ...] | None
+    cross_attentions: tuple[Array | None, ...] | None
+    router_logits: tuple[Array | None, ...] | None
+    sums: Sums
 
 
 class LayerStack(SowsActivations):
@@ -39,8 +52,8 @@ class LayerStack(SowsActivations):
 
     Args:
         make_layer: Builds a layer from an `nnx.Rngs`. A layer maps `[batch, length, ...]` to the
-            same shape; it may also return an extra and `Sums`, and update its own state.
-            Layers of several shapes take a list of builders, which repeats or has one a layer.
+            same shape, or to a `LayerOutput`, and may update its own state.
+            Layers of several kinds take a list of builders, which repeats or has one a layer.
         remat: What the backward pass recomputes: True or "block", "selective", "attention",
             "mlp", or a `jax.checkpoint` policy.
         per_layer: Keyword arguments that differ between layers, with a number for each layer.
@@ -73,13 +86,13 @@ class LayerStack(SowsActivations):
             raise ValueError(
                 f"A list of {len(builders)} builders cannot repeat to {num_layers} layers."
             )
-        self.period = _period(builders, num_layers)
-        self.microbatches: int | None = None  # None: one, or on a pipeline a good number
-        self.strands = 1  # a step sets more, if it knows that rows are independent
+        self.period = shortest_period(builders, fewest_repeats=1)
+        if self.period == num_layers > len({*map(id, builders)}):  # kinds recur, in no pattern
+            self.period = 1
         streams = {name: stream() for name, stream in rngs.items()}
         compiled = {id(builder): _compiled(builder, self.layout) for builder in builders}
         builders *= num_layers // len(builders)
-        self.layers = nnx.List(compiled[id(each)](streams, k) for k, each in enumerate(builders))
+        self.layers = nnx.List(compiled[id(make)](streams, k) for k, make in enumerate(builders))
 
     @property
     def stages(self) -> int:
@@ -115,53 +128,65 @@ class LayerStack(SowsActivations):
         inherit_names(layer, self.layers[index])
         self.layers[index] = layer
 
-    def __call__(self, hidden: Hidden, *args: Any, **kwargs: Any) -> Hidden:
-        """Runs the layers in turn, each with the other arguments.
+    def __call__(self, hidden: Hidden, *args: PyTree, **kwargs: PyTree) -> Hidden:
+        """Runs the layers in turn, each with the other arguments, and returns the hidden states.
 
-        An array among those has a row for each row of `hidden`, or one row for all.
+        An array among the arguments has a row for each row of `hidden`, or one row for all.
         """
-        return self.run_with_sums(hidden, *args, **kwargs)[0].hidden
+        return self.run(hidden, *args, **kwargs).hidden
 
     def run(
-        self, hidden: Hidden, *args: Any, keep_layer_inputs: bool = False, **kwargs: Any
+        self, hidden: Hidden, *args: PyTree, keep_layer_inputs: bool = False, **kwargs: PyTree
     ) -> StackOutput:
-        """`__call__`, also returning what is gathered layer by layer."""
-        return self.run_with_sums(hidden, *args, keep_layer_inputs=keep_layer_inputs, **kwargs)[0]
+        """`__call__`, with all that the layers return."""
+        hidden = self.layout.constrain(jnp.asarray(hidden), "batch", "sequence")
+        return self.output_of(self._run(self.section(), hidden, (args, kwargs), keep_layer_inputs))
 
     def run_with_sums(
-        self, hidden: Hidden, *args: Any, keep_layer_inputs: bool = False, **kwargs: Any
+        self, hidden: Hidden, *args: PyTree, **kwargs: PyTree
     ) -> tuple[StackOutput, Sums]:
-        """`run`, also returning the total of the `Sums` that the layers return."""
-        hidden = self.layout.constrain(jnp.asarray(hidden), "batch", "sequence")
-        hidden, sums, gathered = self._runner(keep_layer_inputs)(hidden, (args, kwargs))
-        return self._output(hidden, gathered, keep_layer_inputs), sums
+        """`run`'s output, and its `sums`."""
+        output = self.run(hidden, *args, **kwargs)
+        return output, output.sums
 
-    def _runner(self, keep_inputs: bool) -> Callable[..., tuple[Hidden, Sums, list[Gathered]]]:
-        """Chosen and not called, so that a traceback has no frame for the choice."""
-        in_place = is_captured(self)
-        scanned = self.scan_layers and not in_place
-        run_config = RunConfig(self.layout, policy_of(self.remat), scanned, keep_inputs)
-        if (self.layout.axes("layers") or (self.microbatches or 1) > 1) and not in_place:
-            return functools.partial(self._pipelined, keep_inputs=keep_inputs)
-        if scanned or self.strands > 1:
-            return functools.partial(
-                self._scanned if scanned else self._in_strands, run_config=run_config
-            )
-        # Outside jit too, each kind of layer is compiled once.
-        return functools.partial(slots.run_slots, [self.each_slot()], run_config=run_config)
+    def section(self, span: slice = slice(None), period: int | None = None) -> Section:
+        """The layers in `span`, ready to run."""
+        per_layer = {name: values[span] for name, values in self.per_layer}
+        return Section(without_stale_casts(list(self)[span]), per_layer, period or self.period)
 
-    def _output(self, hidden: Hidden, gathered: list[Gathered], keep_inputs: bool) -> StackOutput:
-        """Also takes over the layers' new state."""
-        inputs, extras, states = zip(*gathered, strict=True)
-        self.keep_states(states)
+    def _run(
+        self,
+        section: Section,
+        hidden: Hidden,
+        arguments: Arguments,
+        keep_inputs: bool,
+        unrolled: bool = False,
+    ) -> RunResult:
+        policy = None if run_mode().counting_flops else policy_of(self.remat)
+        config = RunConfig(self.layout, policy, keep_inputs=keep_inputs)
+        if unrolled or is_captured(self):  # `nnx.capture` cannot see stacked copies
+            return run_slots([section.unstacked()], hidden, arguments, config)
+        config = dataclasses.replace(config, scanned=self.scan_layers)
+        return run_section(section, hidden, arguments, config)
+
+    def output_of(self, result: RunResult) -> StackOutput:
+        """Sorts the layers' records by field, and takes over their new state."""
+        self.keep_states([record.state for record in result.records])
         dropout.advance(self)
-        has_extras = any(extra is not None for extra in extras)
-        return StackOutput(hidden, inputs if keep_inputs else None, extras if has_extras else None)
 
-    def each_slot(self) -> list[Slot]:
-        """Each layer, with the arguments that are its own."""
-        own = {name: np.asarray(values) for name, values in self.per_layer}
-        return [Slot(layer, {n: own[n][k] for n in own}) for k, layer in enumerate(self)]
+        def by_layer(field: str) -> tuple[PyTree, ...] | None:
+            values = tuple(getattr(record.output, field) for record in result.records)
+            return values if any(value is not None for value in values) else None
+
+        return StackOutput(
+            hidden=result.hidden,
+            layer_inputs=by_layer("hidden"),
+            extras=by_layer("extra") or by_layer("attentions"),
+            attentions=by_layer("attentions"),
+            cross_attentions=by_layer("cross_attentions"),
+            router_logits=by_layer("router_logits"),
+            sums=result.sums,
+        )
 
     def keep_states(self, states: Sequence[nnx.State]) -> None:
         """Takes over what a call changed in copies of the layers."""
@@ -169,60 +194,21 @@ class LayerStack(SowsActivations):
             if state:
                 nnx.update(layer, self.layout.pin_variables(state))
 
-    def on_stages(self, remat: Remat = None) -> Stages:
-        run_config = RunConfig(self.layout, policy_of(self.remat or remat), self.scan_layers)
-        return Stages(list(self), dict(self.per_layer), self.period, run_config)
-
-    def _in_strands(
-        self, hidden: Hidden, arguments: Arguments, run_config: RunConfig
-    ) -> tuple[Hidden, Sums, list[Gathered]]:
-        """Parts of the batch go apart, so that one's exchanges hide behind another's products."""
-        local = len(hidden) // self.layout.count(self.layout.dividing("batch", len(hidden)))
-        count = max(n for n in range(1, self.strands + 1) if local % n == 0)
-        cut = Microbatches(arguments, len(hidden), count, self.layout, strided=True)
-        results = [
-            slots.run_slots(
-                [dropout.for_rows(self.each_slot(), *cut.rows_of(n))], part, cut[n], run_config
-            )
-            for n, part in enumerate(cut.split(hidden, "sequence"))
-        ]
-        hidden, sums, gathered = jax.tree.map(lambda *parts: jnp.stack(parts), *results)
-        total = jax.tree.map(lambda each: each.sum(0), sums)
-        return cut.join(hidden), total, jax.tree.map(lambda each: joined(each, cut), gathered)
-
-    @jit_arrays
-    def _scanned(
-        self, hidden: Hidden, arguments: Arguments, run_config: RunConfig
-    ) -> tuple[Hidden, Sums, list[Gathered]]:
-        add_narrow_kernels(self)
-        layers, own = list(self), dict(self.per_layer)
-        numbers = slots.arrange(layers, np.arange(len(self) // self.period), self.period, True)
-        runs = [[slots.stacked(layers, own, n, self.layout) for n in run] for run in numbers]
-        hidden, sums, gathered = slots.run_slots(runs, hidden, arguments, run_config)
-        return hidden, sums, slots.by_layer(numbers, gathered)
-
-    @jit_arrays
-    def _pipelined(
-        self, hidden: Hidden, arguments: Arguments, keep_inputs: bool
-    ) -> tuple[Hidden, Sums, list[Gathered]]:
-        rows, count = len(hidden), self.microbatches
-        if not count or rows % count:
-            # Up to four a stage, which leaves the stages idle for a fifth of the time at most.
-            local = rows // self.layout.count(self.layout.dividing("batch", rows))
-            count = max(n for n in range(1, 4 * self.layout.size("layers") + 1) if local % n == 0)
-        cut = Microbatches(arguments, rows, count, self.layout, strided=True)
-        return run_gpipe(self.on_stages(), hidden, cut, keep_inputs)
+    def on_stages(self, default_remat: Remat) -> Stages:
+        """Copies of the layers on their pipeline stages, for a schedule that runs them itself."""
+        config = RunConfig(self.layout, policy_of(self.remat or default_remat), self.scan_layers)
+        return Stages(self.section(), config)
 
 
-def _period(builders: list[Builder], num_layers: int) -> int:
-    """How many layers a scan or a stage takes together. With no pattern, they go one by one."""
-    count = len(builders)
-    period = min(n for n in range(1, count + 1) if builders[:n] * (count // n) == builders)
-    return 1 if period == num_layers > len({*map(id, builders)}) else period
+def shortest_period(builders: Sequence[Builder], fewest_repeats: int) -> int:
+    """The length of the shortest pattern that the builders repeat so often; 1 if there is none."""
+    count, builders = len(builders), list(builders)
+    lengths = range(1, count // fewest_repeats + 1)
+    return next((n for n in lengths if builders == builders[:n] * (count // n)), 1)
 
 
 def _compiled(make_layer: Builder, layout: Layout) -> Callable[..., nnx.Module]:
-    """Traced once, so that the layers are alike in all but their values."""
+    """A builder that is traced once, so that its layers are alike in all but their values."""
 
     @jax.jit
     def build(streams: dict[str, jax.Array], index: int) -> nnx.Module:
@@ -235,16 +221,16 @@ def _compiled(make_layer: Builder, layout: Layout) -> Callable[..., nnx.Module]:
 
 
 def adopt(module: nnx.Module, layout: Layout) -> None:
-    """Places a layer, or a part of one, as a stack stores it."""
+    """Shards a layer, or a part of one, as a stack stores it: on a pipeline, over all stages."""
     kernels = []
     for path, part in nnx.iter_modules(module):
         if isinstance(part, LayerStack):
             raise ValueError(f"Layer stacks do not nest, but a layer has one at {path}.")
         kernels += [id(part.kernel)] if isinstance(part, Projection) else []
     for _, variable in named_variables(module):
-        value, about = variable.get_value(), spec_of(variable)
+        value, spec = variable.get_value(), spec_of(variable)
         over_stages = isinstance(variable, nnx.Param) and bool(layout.axes("layers"))
-        update_spec(variable, axes=about.axes or (None,) * jnp.ndim(value), over_stages=over_stages)
+        update_spec(variable, axes=spec.axes or (None,) * jnp.ndim(value), over_stages=over_stages)
         if id(variable) in kernels and (padding := layout.padding_for_stages(variable)):
             value = jnp.pad(value, padding)
             variable.set_value(value)

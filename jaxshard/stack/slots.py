@@ -1,50 +1,56 @@
-"""Running layers: one after another, or with those that are alike stacked and scanned.
+"""Calling layers one after another, or stacking those that are alike for a scan or a pipeline.
 
-Stacking happens inside a step. A slot is a layer whose arrays have leading axes, and a table of
-numbers of that shape says which layer lies where, or -1 for none.
+A slot is a layer that is ready to run. Inside a scan or a pipeline its arrays have leading axes,
+and a table of that shape holds the number of the layer in each place, or -1 for none.
 """
 
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Bool, PyTree
 
 from jaxshard.core.annotations import Hidden
 from jaxshard.core.capturing import is_captured
 from jaxshard.core.param_spec import TRAINED, is_trained, spec_of, update_spec
 from jaxshard.core.trees import hide_static, is_variable, show_static
 from jaxshard.layers import dropout
-from jaxshard.layers.contract import LayerResult, Sums, own_state
+from jaxshard.layers.casts import vouch_for_casts
+from jaxshard.layers.contract import LayerOutput, Sums, in_float32, mutable_state
 from jaxshard.layers.remat import Policy
 from jaxshard.sharding.layout import Layout
 
 T = TypeVar("T")
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # what every layer is called with
-PerLayer = Mapping[str, Sequence[float]]
+Arguments = tuple[tuple[PyTree, ...], dict[str, PyTree]]  # what every layer is called with
+PerLayer = Mapping[str, Sequence[float]]  # keyword arguments with a number for each layer
 
 
 class Slot(NamedTuple):
     layer: nnx.Module
-    arguments: dict[str, Any]  # its own
-    filled: Bool[Array, "..."] | None = None
+    arguments: dict[str, PyTree]  # beside those that all layers get
+    filled: Bool[Array, "..."] | None = None  # false in the places that hold no layer
 
 
 Run = list[Slot]  # slots that follow each other; in a scan, its body
 
 
-class Gathered(NamedTuple):
-    """What a slot leaves besides its activations."""
+class LayerRecord(NamedTuple):
+    """What is kept of one layer's call."""
 
-    layer_input: Hidden | None
-    extra: Any
-    state: nnx.State
+    output: LayerOutput  # with no sums, and with the layer's input as `hidden` if that is kept
+    state: nnx.State  # its variables afterwards
+
+
+class RunResult(NamedTuple):
+    hidden: Hidden
+    sums: Sums
+    records: list[LayerRecord]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,67 +58,64 @@ class RunConfig:
     """How slots run."""
 
     layout: Layout
-    policy: Policy | None
-    scanned: bool
-    keeps_inputs: bool = False
+    remat_policy: Policy | None = None
+    scanned: bool = False
+    keep_inputs: bool = False
 
 
 def run_slots(
-    runs: list[Run], hidden: Hidden, arguments: Arguments, run_config: RunConfig
-) -> tuple[Hidden, Sums, list[Gathered]]:
-    gathered: list[Gathered] = []
+    runs: list[Run], hidden: Hidden, arguments: Arguments, config: RunConfig
+) -> RunResult:
+    """Passes the hidden states through every slot. There is a record for each slot."""
+    records: list[LayerRecord] = []
     total = Sums()
-    if run_config.scanned:
-        unrolled = dataclasses.replace(run_config, scanned=False)
+    if config.scanned:
+        unrolled = dataclasses.replace(config, scanned=False)
 
-        def step(hidden: Hidden, run: Run) -> tuple[Hidden, Any]:
-            hidden, *results = run_slots([run], hidden, arguments, unrolled)
-            return hidden, results
+        def step(hidden: Hidden, run: Run) -> tuple[Hidden, PyTree]:
+            result = run_slots([run], hidden, arguments, unrolled)
+            return result.hidden, (result.sums, result.records)
 
         for run in runs:
-            hidden, results = jax.lax.scan(step, hidden, run)
-            total = total.plus(jax.tree.map(lambda each: each.sum(0), results[0]))
-            gathered += results[1]
-        return hidden, total, gathered
-    apply, shared = _applier(run_config.layout, run_config.policy), hide_static(arguments)
+            hidden, (sums, of_run) = jax.lax.scan(step, hidden, run)
+            total = total.plus(jax.tree.map(lambda by_step: by_step.sum(0), sums))
+            records += of_run
+        return RunResult(hidden, total, records)
+    compiled, shared = _compiled_call(config.layout, config.remat_policy), hide_static(arguments)
     for slot in itertools.chain(*runs):
         state: nnx.State
-        if is_captured(slot.layer):
-            result, state = (
-                _like(hidden, _bound(slot.layer, slot, hidden, arguments)()),
-                nnx.State({}),
-            )
+        if is_captured(slot.layer):  # `nnx.capture` sees only the module itself, not a copy
+            output, state = _call(slot, hidden, arguments), nnx.State({})
         else:
-            result, state = apply(slot, hidden, shared)
-        gathered.append(Gathered(hidden if run_config.keeps_inputs else None, result.extra, state))
-        hidden, total = result.hidden, total.plus(result.sums)
-    return hidden, total, gathered
+            output, state = compiled(slot, hidden, shared)
+        kept = output.replace(hidden=hidden if config.keep_inputs else None, sums=None)
+        records.append(LayerRecord(kept, state))
+        hidden, total = output.hidden, total.plus(output.sums)
+    return RunResult(hidden, total, records)
 
 
-def _bound(layer: Any, slot: Slot, hidden: Hidden, arguments: Arguments) -> Callable[[], Any]:
-    """The layer's call, which adds no frame to a traceback."""
-    return functools.partial(layer, hidden, *arguments[0], **arguments[1], **slot.arguments)
-
-
-def _like(hidden: Hidden, returned: Any) -> LayerResult:
-    result = LayerResult.of(returned)
-    return result._replace(hidden=result.hidden.astype(hidden.dtype))
+def _call(slot: Slot, hidden: Hidden, arguments: Arguments) -> LayerOutput:
+    args, kwargs = arguments[0], arguments[1] | slot.arguments
+    output = LayerOutput.of(slot.layer(hidden, *args, **kwargs), kwargs)
+    return output.replace(hidden=output.hidden.astype(hidden.dtype), sums=in_float32(output.sums))
 
 
 @functools.lru_cache(maxsize=64)
-def _applier(layout: Layout, policy: Policy | None) -> Any:
+def _compiled_call(
+    layout: Layout, policy: Policy | None
+) -> Callable[[Slot, Hidden, Arguments], tuple[LayerOutput, nnx.State]]:
     """One jitted function for all layers, so that those which are alike are traced once."""
 
-    def block(slot: Slot, hidden: Hidden, arguments: Arguments) -> tuple[LayerResult, nnx.State]:
+    def block(slot: Slot, hidden: Hidden, arguments: Arguments) -> tuple[LayerOutput, nnx.State]:
         with jax.named_scope("block"):
-            layer = dropout.forked(layout.pin_variables(slot.layer))
-            output, extra, sums = _like(
-                hidden, _bound(layer, slot, hidden, show_static(arguments))()
-            )
+            layer = vouch_for_casts(dropout.forked(layout.pin_variables(slot.layer)))
+            output = _call(slot._replace(layer=layer), hidden, show_static(arguments))
         if (filled := slot.filled) is not None:
-            output = jnp.where(filled, output, hidden)
-            sums = jax.tree.map(lambda each: jnp.where(filled, each, 0), sums)
-        return LayerResult(output, extra, sums), own_state(layer)
+            output = output.replace(
+                hidden=jnp.where(filled, output.hidden, hidden),
+                sums=jax.tree.map(lambda value: jnp.where(filled, value, 0), output.sums),
+            )
+        return output, mutable_state(layer)
 
     return jax.jit(block if policy is None else jax.checkpoint(block, policy=policy))
 
@@ -120,12 +123,13 @@ def _applier(layout: Layout, policy: Policy | None) -> Any:
 def arrange(
     layers: Sequence[nnx.Module], repeats: np.ndarray, period: int, scanned: bool
 ) -> list[list[np.ndarray]]:
-    """The numbers of each run's slots. `repeats` numbers groups of `period` layers, in order.
+    """For each run, the table of layer numbers of each of its slots.
 
-    Its axes before the last are side by side, like a pipeline's stages. Where layers side by side
-    are unlike, each kind gets a slot. A scan takes the runs that are alike, along a last axis.
+    `repeats` numbers the groups of `period` layers. They follow each other along its last axis,
+    and lie side by side along the others, like a pipeline's stages. Where layers side by side are
+    unlike, each kind gets a slot. A scan joins the runs that are alike, along a last axis.
     """
-    known: dict[Any, int] = {}
+    known: dict[Hashable, int] = {}
     kinds = np.array([known.setdefault(_kind(layer), len(known)) for layer in layers] + [-1])
     runs = []
     for column in np.moveaxis(repeats, -1, 0):
@@ -143,7 +147,7 @@ def arrange(
     return [[np.stack(alike, -1) for alike in zip(*group, strict=True)] for _, group in groups]
 
 
-def _kind(layer: nnx.Module) -> Any:
+def _kind(layer: nnx.Module) -> Hashable:
     """Equal for layers that compute the same function of their arrays."""
     _, structure = jax.tree.flatten(layer, is_leaf=is_variable)
     return structure, tuple((array.shape, array.dtype) for array in jax.tree.leaves(layer))
@@ -152,30 +156,30 @@ def _kind(layer: nnx.Module) -> Any:
 def stacked(
     layers: Sequence[nnx.Module], per_layer: PerLayer, numbers: np.ndarray, layout: Layout
 ) -> Slot:
-    """The layers that `numbers` names, as one. On a pipeline its first axis is the stages."""
+    """The layers in the table `numbers`, as one slot. A pipeline's first axis is its stages."""
 
-    def stack(*nodes: Any) -> Any:
+    def stack(*nodes: PyTree) -> PyTree:
         first = nodes[0]
         arrays = [node.get_value() if is_variable(node) else node for node in nodes]
-        blank = jax.lax.stop_gradient(arrays[0])  # real values, since zeros might give NaN
-        held = iter(arrays)
-        whole = jnp.stack([blank if number < 0 else next(held) for number in numbers.flat])
-        whole = whole.reshape(*numbers.shape, *blank.shape)
+        filler = jax.lax.stop_gradient(arrays[0])  # real values, since zeros might give NaN
+        remaining = iter(arrays)
+        whole = jnp.stack([filler if number < 0 else next(remaining) for number in numbers.flat])
+        whole = whole.reshape(*numbers.shape, *filler.shape)
         if not is_variable(first):
             return whole
-        slot = first.replace(layout.to_stages(whole, spec_of(first), numbers.ndim))
-        update_spec(slot, over_stages=False, trimmed=False)
+        variable = first.replace(layout.to_stages(whole, spec_of(first), numbers.ndim))
+        update_spec(variable, over_stages=False, trimmed=False)
         if any(is_trained((), node) for node in nodes):
-            slot.set_metadata(TRAINED, True)
-        return slot
+            variable.set_metadata(TRAINED, True)
+        return variable
 
     layer = jax.tree.map(stack, *(layers[n] for n in numbers.flat if n >= 0), is_leaf=is_variable)
-    own = {name: jnp.array(values)[numbers] for name, values in per_layer.items()}
-    return Slot(layer, own, jnp.array(numbers >= 0) if (numbers < 0).any() else None)
+    arguments = {name: jnp.array(values)[numbers] for name, values in per_layer.items()}
+    return Slot(layer, arguments, jnp.array(numbers >= 0) if (numbers < 0).any() else None)
 
 
 def by_layer(numbers: list[list[np.ndarray]], by_slot: Sequence[T]) -> list[T]:
-    """Undoes `stacked`, for a pytree of each slot."""
+    """Undoes `stacked`: from a pytree for each slot to one for each layer."""
     found = {
         number: jax.tree.map(lambda array, index=index: array[index], tree)
         for table, tree in zip(itertools.chain(*numbers), by_slot, strict=True)
@@ -183,3 +187,19 @@ def by_layer(numbers: list[list[np.ndarray]], by_slot: Sequence[T]) -> list[T]:
         if number >= 0
     }
     return [found[number] for number in range(len(found))]
+
+
+class Section(NamedTuple):
+    """Consecutive layers that keep the hidden states' shape, and so can be stacked."""
+
+    layers: list[nnx.Module]
+    per_layer: PerLayer
+    period: int  # how many layers a scan's step or a stage takes together
+
+    def unstacked(self) -> Run:
+        """A slot for each layer."""
+        values = {name: np.asarray(numbers) for name, numbers in self.per_layer.items()}
+        return [
+            Slot(layer, {name: values[name][number] for name in values})
+            for number, layer in enumerate(self.layers)
+        ]

@@ -9,19 +9,18 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxshard.core.param_spec import is_trained
+from jaxshard.core.param_spec import WeightCopy, is_trained
 from jaxshard.layers import dropout
 from jaxshard.layers.bad_inputs import InputWatch
-from jaxshard.layers.linear import add_narrow_kernels
-from jaxshard.layers.lora import Original
+from jaxshard.layers.casts import add_casts, vouch_for_casts
+from jaxshard.layers.mode import run_mode, running_with
 from jaxshard.models.naming import WEIGHTS
 from jaxshard.sharding.layout import MeshAxes
-from jaxshard.stack.layer_stack import LayerStack
 from jaxshard.stack.microbatches import Microbatches
 from jaxshard.training.objective import Totals
 from jaxshard.training.replicas import Replicas
 
-_UNCHANGING = (*WEIGHTS, Original)
+_UNCHANGING = (*WEIGHTS, WeightCopy)
 
 
 class Feed(NamedTuple):
@@ -47,29 +46,27 @@ class GradientAccumulation:
     count: int
     prepared: bool  # the model is one of ours, and its inputs are checked already
     in_stacks: int | None = None  # microbatches that each stack makes of a call's rows, as GPipe
-    strands: int = 1  # the most parts of a call's rows that go through a stack side by side
+    row_groups: int = 1  # see `RunMode`
 
     def parts(self, model: Any, replica_axes: MeshAxes) -> list[nnx.Module]:
         gathers_once = replica_axes and replica_axes != model.layout.replica_axes
         if self.count > 1 or gathers_once:
-            add_narrow_kernels(model)
-        for _, module in nnx.iter_modules(model):
-            if isinstance(module, LayerStack):
-                module.microbatches, module.strands = (
-                    self.in_stacks or module.microbatches,
-                    self.strands,
-                )
+            add_casts(model)
         return [model]
 
     def run(self, model: nnx.Module, parts: list[Replicas], feed: Feed) -> Summed:
         (replicas,) = parts
+        mode = dataclasses.replace(
+            run_mode(), microbatches=self.in_stacks, row_groups=self.row_groups
+        )
         sites, _, state = replicas.rest.split(dropout.DropoutState, _UNCHANGING, ...)
 
         def loss(params: nnx.State, state: nnx.State, number: jax.Array) -> Any:
             def call(model: Any, inputs: Any) -> Any:
                 if state:  # each microbatch hands it on to the next
                     nnx.update(model, state)
-                output = output_of(model, inputs, self.prepared)
+                with running_with(mode):
+                    output = output_of(vouch_for_casts(model), inputs, self.prepared)
                 rest = nnx.state(model, nnx.Not(is_trained))
                 ran, _, after = rest.split(dropout.DropoutState, _UNCHANGING, ...)
                 return (

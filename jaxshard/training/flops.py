@@ -13,13 +13,10 @@ from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 from jax.interpreters import partial_eval
 
 from jaxshard.core.arrays import as_arrays
-from jaxshard.layers.attention import Attention
-from jaxshard.layers.experts import MixtureOfExperts
-from jaxshard.layers.heads import HeadPlan
+from jaxshard.layers.mode import RunMode, running_with
 from jaxshard.layers.precision import is_16_bits
 from jaxshard.sharding.layout import Layout, MeshLike
 from jaxshard.training.gradients import value_and_grad
-from jaxshard.training.loss_scale import float16_layers
 
 # Dense bfloat16 TFLOP/s by the makers' data sheets. The first name that a device's kind has counts.
 _PEAKS = {
@@ -62,17 +59,9 @@ def flops_per_step(
 
     def step(model: nnx.Module, arrays: Any) -> Any:
         model = nnx.clone(model)
-        plain: Any = {"layout": Layout(), "remat": False, "microbatches": None}
-        model.set_attributes(**plain, raise_if_not_found=False)
-        for layer in float16_layers(model):  # or the step would be a search for its loss scale
-            layer.dtype = jnp.dtype("float32")  # type: ignore[attr-defined]
-        for _, layer in nnx.iter_modules(model):
-            if isinstance(layer, Attention):
-                layer.implementation = "reference"
-                layer.head_plan = HeadPlan.of(layer.head_plan.heads, layer.head_plan.kv_heads, 1)
-            elif isinstance(layer, MixtureOfExperts):
-                layer.unpadded = True
-        return value_and_grad(model, switches | arrays, loss_fn=loss_fn, wrt=wrt)
+        model.set_attributes(layout=Layout(), raise_if_not_found=False)
+        with running_with(RunMode(counting_flops=True)):
+            return value_and_grad(model, switches | arrays, loss_fn=loss_fn, wrt=wrt)
 
     switches = {name: value for name, value in batch.items() if isinstance(value, int | str)}
     arrays = {

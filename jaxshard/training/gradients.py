@@ -14,6 +14,7 @@ from jaxshard.core.param_spec import TRAINED, is_trained
 from jaxshard.core.trees import Static, jit_arrays, named_variables
 from jaxshard.layers import dropout
 from jaxshard.layers.bad_inputs import InputWatch, nan_if
+from jaxshard.layers.mode import run_mode
 from jaxshard.layers.outputs import mean_of
 from jaxshard.sharding.layout import Layout, MeshAxes
 from jaxshard.stack.microbatches import Microbatches
@@ -98,7 +99,7 @@ def value_and_grad(
     check_trainable(seeded, params, wrt)
     replica_axes = choose_replica_axes(model, params, layout, runner, gather_once)
     objective = Objective(loss_fn, has_aux, in_pieces=runner.count > 1)
-    in_float16 = bool(loss_scale.float16_layers(model))
+    in_float16 = bool(loss_scale.float16_layers(model)) and not run_mode().counting_flops
     plan = _Plan(graphdef, layout, replica_axes, rows, runner, objective, in_float16)
     # A loss_fn may close over values that have changed, so its compilation is never reused.
     step = _compiled_step if loss_fn is None else jit_arrays(lambda *args: _step(*args))

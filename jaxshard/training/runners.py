@@ -8,22 +8,24 @@ from flax import nnx
 
 from jaxshard.core.platforms import memory_of
 from jaxshard.kernels.attention.backends import target_device
-from jaxshard.models.base import PretrainedModel, SingleStack, changing_state
+from jaxshard.models.base import PretrainedModel, changing_state
+from jaxshard.models.single_stack import SingleStack
 from jaxshard.sharding.layout import Layout, MeshAxes
 from jaxshard.stack.pipeline.schedule import Schedule
 from jaxshard.training.accumulation import GradientAccumulation
+from jaxshard.training.one_f_one_b.branches import layers_may_branch
 from jaxshard.training.one_f_one_b.runner import OneFOneB
 
 Runner = GradientAccumulation | OneFOneB
 
-_STRANDS = 2  # four hide no more, and take twice as long to compile
+_ROW_GROUPS = 2  # four hide no more, and take twice as long to compile
 _OWN_CALL = "it has a __call__ of its own"
 _COUPLED = "its loss scores rows against each other"
 
 
 def is_prepared(model: nnx.Module) -> bool:
     """Whether the model's call is `run(prepare(...))`, which a step can take apart."""
-    return isinstance(model, PretrainedModel) and model.has_standard_call()
+    return isinstance(model, PretrainedModel) and type(model).__call__ is PretrainedModel.__call__
 
 
 def choose_runner(
@@ -33,11 +35,13 @@ def choose_runner(
     name, prepared = "1f1b" if schedule is None else schedule, is_prepared(model)
     pipeline = Schedule(name, layout.size("layers"), microbatches, layout.pipeline_chunks)
     if pipeline.stages == 1 and not _is_coupled(model):
-        in_strands = layout.exchanges_sequence and not why_rows_stay_together(model)
-        return GradientAccumulation(microbatches, prepared, strands=_STRANDS if in_strands else 1)
+        in_groups = layout.exchanges_sequence and not why_rows_stay_together(model)
+        return GradientAccumulation(
+            microbatches, prepared, row_groups=_ROW_GROUPS if in_groups else 1
+        )
     if pipeline.stages > 1 and name != "gpipe":
         if not (obstacle := _why_not_1f1b(model, inputs)):
-            return OneFOneB(pipeline)
+            return OneFOneB(pipeline, may_branch=layers_may_branch(model, inputs))
         if schedule is not None:
             raise ValueError(
                 f"schedule={schedule!r} cannot run this {type(model).__name__}, because "

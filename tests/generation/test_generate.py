@@ -282,11 +282,11 @@ def test_a_loop_of_ones_own():
     model = tiny("Qwen2ForCausalLM", "data=2,tensor=2", window)
     step = jax.jit(lambda model, cache, ids, mask: model(ids, mask, cache=cache), donate_argnums=1)
     cache = model.init_cache(2, 7)
-    assert shard_shapes(cache.keys) == {(2, 1, 1, 7, 8)}
+    assert shard_shapes(cache.layers[1].keys) == {(1, 1, 7, 8)}
     first = step(model, cache, IDS[:, :3], np.array([[1, 1, 1], [1, 1, 0]]))
-    assert cache.keys.is_deleted()
+    assert cache.layers[1].keys.is_deleted()
     second = step(model, first.cache, IDS[:, 3:], np.ones((2, 3), int))
-    assert shard_shapes(second.cache.values) == {(2, 1, 1, 7, 8)}
+    assert shard_shapes(second.cache.layers[1].values) == {(1, 1, 7, 8)}
     assert_close(second.logits[0], model(IDS[:1]).logits[0, 3:])
     assert_close(second.logits[1], model(np.delete(IDS[1:], 2, 1)).logits[0, 2:])
     with pytest.raises(ValueError, match="holds 6 of 7 tokens, so 3 more"):
@@ -315,10 +315,10 @@ def test_a_step_moves_no_weight_and_updates_the_cache_in_place_on_an_h100(sizes)
     assert max(c.size for c in h100.collectives(program)) < 256 * 128 // 4  # any weight's shard
 
 
-def test_a_cache_can_be_read_and_built_as_stacked_arrays():
+def test_a_cache_can_be_read_and_reordered():
     model = tiny("Qwen2ForCausalLM")
     cache = model(IDS[:, :3], cache=model.init_cache(2, 7)).cache
-    assert (cache.keys[1] == cache.layers[1][0]).all() and cache.values.shape == (2, 2, 2, 7, 8)
-    rebuilt = js.KVCache(cache.keys, cache.values, cache.order, cache.length)
-    swapped = model(IDS[::-1, 3:], cache=rebuilt.select_rows(np.array([1, 0])))
+    keys, values = cache.layers[1]
+    assert keys.shape == values.shape == (2, 2, 7, 8) and keys[:, :, :3].all()
+    swapped = model(IDS[::-1, 3:], cache=cache.select_rows(np.array([1, 0])))
     assert_close(swapped.logits[::-1], model(IDS).logits[:, 3:])

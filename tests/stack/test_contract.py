@@ -7,8 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from jax.extend.core import jaxprs_in_params
+from jax.interpreters import partial_eval
 
 import jaxshard as js
+from jaxshard.models.samples import sample_batch
 from tests.support import VOCAB, assert_close, config_for, loss_and_grads, mesh_of, text_batch
 from tests.support.own_family import GatedConfig, GatedLayer
 
@@ -181,7 +184,7 @@ def drifting(mesh=None, **options):
 @pytest.mark.parametrize("options", [{}, {"pipeline_chunks": 2, "scan_layers": True}], ids=str)
 def test_1f1b_carries_state(options, monkeypatch):
     expected = loss_and_grads(drifting(), BATCH, microbatches=4)
-    monkeypatch.delattr("jaxshard.stack.layer_stack.run_gpipe")
+    monkeypatch.delattr("jaxshard.stack.running.run_gpipe")
     model = drifting("data=2,pipeline=2", **options)
     assert_close(loss_and_grads(model, BATCH, microbatches=4), expected)
     assert [layer.seen[...] for layer in model.get_stack()] == [4] * 3
@@ -199,3 +202,97 @@ def test_decoding_carries_state_and_sums():
         log_probs.append(jax.nn.log_softmax(output.logits[0, -1])[token])
         cache, new = output.cache, token[None, None]
     assert_close(tokens.log_probs[0], np.array(log_probs))
+
+
+class Penalised(nnx.Module):
+    """Wraps an MLP, and reports the rows that it saw and a loss of 1 for each."""
+
+    def __init__(self, mlp):
+        self.mlp = mlp
+
+    def __call__(self, x):
+        return js.layers.LayerOutput(self.mlp(x), sums=js.layers.Sums(loss=len(x), rows=len(x)))
+
+
+def penalise(model):
+    """Returns the number of layers."""
+    stacks = [m for _, m in nnx.iter_modules(model) if isinstance(m, js.layers.LayerStack)]
+    layers = [layer for stack in stacks for layer in stack]
+    for layer in layers:
+        layer.mlp = Penalised(layer.mlp)
+    return len(layers)
+
+
+@pytest.mark.parametrize("architecture", ["T5ForConditionalGeneration", "Blip2Model"])
+def test_every_stack_s_sums_reach_the_loss(architecture):
+    model = js.from_config(config_for(architecture), rngs=nnx.Rngs(0))
+    batch = sample_batch(model, 2, 5)
+    before, layers = model(**batch), penalise(model)
+    after = model(**batch)
+    assert after.sums["rows"] == 2 * layers
+    assert_close(after.loss_sum, before.loss_sum + 2 * layers)
+
+
+def test_a_vision_transformer_shows_its_sums():
+    sizes = {"image_size": 8, "patch_size": 4, "hidden_size": 8, "num_layers": 2, "num_heads": 2}
+    model = js.VisionTransformer(**sizes, rngs=nnx.Rngs(0))
+    penalise(model)
+    assert model(np.zeros((3, 8, 8, 3), "f")).sums["rows"] == 6
+
+
+class Stateless(nnx.Module):
+    def __init__(self, state):
+        self.state = state
+
+    def init_cache(self, batch_size, capacity):
+        return self.state and jnp.zeros(self.state)
+
+    def __call__(self, hidden, *args, **inputs):
+        return hidden
+
+
+@pytest.mark.parametrize(
+    ("layer", "message"),
+    [
+        (lambda: Counting(None), "Give it a method init_cache"),
+        (lambda: Stateless((3, 1)), r"shape \(3, 1\) for 1 rows"),
+        (lambda: Stateless((1, 3)), "got a cache and did not return it"),
+    ],
+)
+def test_a_cache_that_cannot_work_is_refused(layer, message):
+    model = gated()
+    model.get_stack()[1] = layer()
+    with pytest.raises(ValueError, match=message):
+        jax.eval_shape(lambda model: model([[1, 2]], cache=model.init_cache(1, 4)), model)
+    model.get_stack()[1] = Stateless(None)
+    jax.eval_shape(lambda model: model([[1, 2]], cache=model.init_cache(1, 4)), model)
+
+
+def matrix_casts_in_loops(jaxpr, in_loop=False):
+    """How many float32 matrices of the MLP's shape a step's loops narrow, and use."""
+    count = 0
+    for equation in jaxpr.eqns:
+        if in_loop and equation.primitive.name == "convert_element_type":
+            result = equation.outvars[0].aval
+            count += result.shape == (16, 8) and result.dtype == jnp.bfloat16
+        for inner in jaxprs_in_params(equation.params):
+            count += matrix_casts_in_loops(inner, in_loop or equation.primitive.name == "scan")
+    return count
+
+
+class Doubling(GatedLayer):
+    def __call__(self, *args, **inputs):
+        self.mlp.up.kernel[...] *= 2
+        return super().__call__(*args, **inputs)
+
+
+def test_a_layer_from_outside_casts_once_a_step_unless_it_changes_a_kernel():
+    def casts(model):
+        step = functools.partial(js.value_and_grad, batch=BATCH, microbatches=2)
+        jaxpr = jax.make_jaxpr(lambda model: step(nnx.clone(model))[0])(model).jaxpr
+        return matrix_casts_in_loops(partial_eval.dce_jaxpr(jaxpr, [True])[0])
+
+    model = gated(dtype="bfloat16", param_dtype="float32")
+    assert casts(model) == 0
+    model.get_stack()[1] = Doubling(model.config, **model.options(nnx.Rngs(0)))
+    assert casts(model) == 1

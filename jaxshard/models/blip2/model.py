@@ -9,7 +9,8 @@ import numpy as np
 from jaxshard.core.annotations import Config, PixelsLike
 from jaxshard.layers import ColumnParallelLinear, VocabParallelEmbedding
 from jaxshard.layers.base import Normal
-from jaxshard.layers.outputs import Output
+from jaxshard.layers.contract import Sums
+from jaxshard.layers.outputs import Output, with_sums
 from jaxshard.layers.positions import positions_from
 from jaxshard.layers.programs import jit_recent
 from jaxshard.losses.predictions import ScoredOutput
@@ -52,6 +53,7 @@ class Blip2Output(ScoredOutput):
     loss_sum: Any = None
     loss_count: Any = None
     token_log_probs: Any = None
+    sums: Sums | None = None
 
 
 class ImageFeatures(Output):
@@ -63,6 +65,7 @@ class ImageFeatures(Output):
     attentions: Layers = None
     vision_outputs: PooledOutput
     qformer_outputs: PooledOutput
+    sums: Sums | None = None
 
 
 class _Inputs(NamedTuple):
@@ -223,13 +226,15 @@ class Blip2Model(QueriedImages):
         if (labelled := inputs.labelled) is not None:
             last = loss["predictions"].rearranged(lambda values: values[:, -labelled:])
             loss |= {"predictions": last, "token_log_probs": last.token_log_probs}
-        return Blip2Output(
+        whole = Blip2Output(
             logits=vars(output)["logits"],
             vision_outputs=vision,
             qformer_outputs=qformer,
             language_model_outputs=output,
+            sums=output.sums,
             **loss,
         )
+        return with_sums(whole, vision.sums, qformer.sums)
 
 
 @jit_recent

@@ -14,6 +14,8 @@ from jaxshard.core.errors import check_count
 from jaxshard.core.trees import is_traced
 from jaxshard.layers import MLP, Attention, Dropout, LayerNorm, LayerStack, TransformerBlock
 from jaxshard.layers.base import LayerOptions, Normal
+from jaxshard.layers.contract import LayerOutput, LayerResult
+from jaxshard.layers.outputs import with_sums
 from jaxshard.layers.positions import split_mask
 from jaxshard.models.base import ModelOptions, PretrainedModel
 from jaxshard.models.blip2.table import OTHER_PARTS, QFORMER
@@ -82,19 +84,19 @@ class Blip2QFormerLayer(TransformerBlock):
 
     def __call__(  # type: ignore[override]
         self, hidden: Hidden, mask: Any, image: Any, image_mask: Any, *, queries: int, **ask: Any
-    ) -> Any:
-        hidden, *weights = self.branch("attention", hidden, mask, **ask)
-        parts: list[jax.Array] = []
-        across: list[jax.Array] = []
-        if queries:
-            part = hidden[:, :queries]
-            if self.sees_image:
-                part, *across = self.branch("cross_attention", part, image_mask, keys=image, **ask)
-            parts += self.branch("mlp", part)
+    ) -> LayerResult:
+        attended = self.branch("attention", hidden, mask, **ask)
+        hidden, across = attended.hidden, LayerOutput(attended.hidden[:, :queries])
+        if queries and self.sees_image:
+            across = self.branch("cross_attention", across.hidden, image_mask, keys=image, **ask)
+        parts = [self.branch("mlp", across.hidden)] if queries else []
         if queries < hidden.shape[1]:
-            parts += self.branch("text_mlp", hidden[:, queries:])
-        hidden = self._pin(jnp.concatenate(parts, 1))
-        return (hidden, (*weights, *across)) if weights else hidden
+            parts.append(self.branch("text_mlp", hidden[:, queries:]))
+        return attended.replace(
+            hidden=self._pin(jnp.concatenate([part.hidden for part in parts], 1)),
+            cross_attentions=across.attentions,
+            sums=attended.sums.plus(across.sums, *(part.sums for part in parts)),
+        ).or_hidden()
 
 
 class Blip2QFormerModel(PretrainedModel):
@@ -167,7 +169,7 @@ class Blip2QFormerModel(PretrainedModel):
         return inputs._replace(image=image, image_mask=image_mask)
 
     def run(self, inputs: QFormerInputs) -> PooledOutput:
-        hidden, layer_inputs, weights = self.stack.run(
+        stack = self.stack.run(
             self.dropout(self.norm(inputs.tokens)),
             inputs.mask,
             inputs.image,
@@ -176,13 +178,14 @@ class Blip2QFormerModel(PretrainedModel):
             keep_layer_inputs=inputs.wanted.output_hidden_states,
             output_attentions=inputs.wanted.output_attentions,
         )
-        own = weights and tuple(layer[0] for layer in weights)
-        return PooledOutput(
-            last_hidden_state=hidden,
-            pooler_output=hidden[:, 0],
-            cross_attentions=weights and tuple(w for layer in weights for w in layer[1:]),
-            **ByLayer(layer_inputs, own).fields(hidden),
+        across = tuple(layer for layer in stack.cross_attentions or () if layer is not None)
+        output = PooledOutput(
+            last_hidden_state=stack.hidden,
+            pooler_output=stack.hidden[:, 0],
+            cross_attentions=across if inputs.wanted.output_attentions else None,
+            **ByLayer.of(stack).fields(stack.hidden),
         )
+        return with_sums(output, stack.sums)
 
 
 def _sequence(value: Any, name: str, rows: int | None, width: int) -> Any:

@@ -13,11 +13,12 @@ from jaxshard.core.arrays import as_array
 from jaxshard.core.images.pixels import channels_last, pair, resize_grid
 from jaxshard.layers import MLP, Attention, Conv, LayerNorm, LayerStack, TransformerBlock
 from jaxshard.layers.base import LayerOptions, Normal
-from jaxshard.models.base import ModelOptions, SingleStack, switch
+from jaxshard.models.base import ModelOptions, switch
 from jaxshard.models.blip2.table import OTHER_PARTS, VISION
 from jaxshard.models.config_checks import refuse_is_causal
 from jaxshard.models.naming import label_weights
 from jaxshard.models.outputs import NOT_GATHERED, ByLayer, PooledOutput
+from jaxshard.models.single_stack import SingleStack
 
 
 class VisionInputs(NamedTuple):

@@ -69,7 +69,10 @@ class Qwen2Model(Decoder):
         return dense
 
     def layer_types(self) -> list[str]:
-        return self.config.layer_types
+        """Each layer's kind. A config that lists none has its window, if any, in all layers."""
+        config = self.config
+        kind = "sliding_attention" if config.sliding_window else "full_attention"
+        return getattr(config, "layer_types", None) or [kind] * config.num_hidden_layers
 
     def layer_options(self) -> dict[str, Any]:
         """What a variant of this decoder passes to its layers."""

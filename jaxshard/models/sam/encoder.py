@@ -11,11 +11,12 @@ from jaxshard.core.annotations import Config, Hidden, PixelsLike
 from jaxshard.core.images.pixels import ImageInputs, channels_last, pair, resize_grid, resize_matrix
 from jaxshard.layers import MLP, Conv, LayerNorm, LayerStack, TransformerBlock
 from jaxshard.layers.base import LayerOptions
-from jaxshard.models.base import ModelOptions, SingleStack
+from jaxshard.models.base import ModelOptions
 from jaxshard.models.naming import label_weights
 from jaxshard.models.outputs import NOT_GATHERED, BaseModelOutput, ByLayer
 from jaxshard.models.sam.grid_attention import GridAttention
 from jaxshard.models.sam.table import VISION
+from jaxshard.models.single_stack import SingleStack
 
 CHANNEL_NORM_EPSILON = 1e-6  # of the norms between convolutions, whatever the config says
 

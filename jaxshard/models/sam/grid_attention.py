@@ -11,6 +11,7 @@ from jaxshard.core.annotations import Hidden
 from jaxshard.core.images.pixels import resize_matrix
 from jaxshard.kernels.attention import FactoredBias
 from jaxshard.layers import Attention, dropout
+from jaxshard.layers.contract import LayerOutput
 from jaxshard.layers.products import traits
 from jaxshard.models.sam.windows import cut_windows, join_windows
 
@@ -67,7 +68,7 @@ class GridAttention(Attention):
             raise ValueError("Attention over a grid takes no mask.")
         window = (self.window_size, self.window_size) if self.window_size else grid
         windows = self._cut(hidden, grid, window)
-        result = Attention.__call__(
+        result: Any = Attention.__call__(
             dropout.in_pieces(self, len(windows) // len(hidden)),
             windows,
             query_bias=functools.partial(self._bias, window) if self.relative else None,
@@ -76,10 +77,8 @@ class GridAttention(Attention):
         dropout.advance(self)
         if not output_attentions:
             return self._join(result, grid, window)
-        windows, weights = result
-        return self._join(windows, grid, window), weights.reshape(
-            len(hidden), -1, *weights.shape[2:]
-        )
+        weights = result.attentions.reshape(len(hidden), -1, *result.attentions.shape[2:])
+        return LayerOutput(self._join(result.hidden, grid, window), attentions=weights)
 
     def _bias(self, window: tuple[int, int], q: jax.Array) -> FactoredBias:
         on_grid = q.reshape(len(q), *window, *q.shape[2:])

@@ -11,7 +11,7 @@ from jaxshard.core.arrays import as_array
 from jaxshard.core.images.pixels import pair
 from jaxshard.layers import LayerStack
 from jaxshard.layers.outputs import Output
-from jaxshard.models.base import ModelOptions, SingleStack
+from jaxshard.models.base import ModelOptions
 from jaxshard.models.naming import label_weights
 from jaxshard.models.outputs import NOT_GATHERED, ByLayer, Layers
 from jaxshard.models.sam.encoder import SamVisionModel
@@ -19,6 +19,7 @@ from jaxshard.models.sam.mask_decoder import MaskDecoder
 from jaxshard.models.sam.prompt_encoder import PromptEncoder
 from jaxshard.models.sam.segmenter import Inputs, Segmenter
 from jaxshard.models.sam.table import FOURIER, POINT_FOURIER, WHOLE
+from jaxshard.models.single_stack import SingleStack
 
 
 class SamOutput(Output):

@@ -116,22 +116,22 @@ class Sam2VisionModel(PretrainedModel):
 
     def run(self, inputs: Any) -> Sam2VisionOutput:
         patches = self.patch_embedding(inputs.images)
-        (last, layer_inputs, attended), sums, outputs = self.stack.run_sections(
+        stack, outputs = self.stack.run_sections(
             patches + self._positions(*patches.shape[1:3]),
             keep_layer_inputs=inputs.wanted.output_hidden_states,
             output_attentions=inputs.wanted.output_attentions,
         )
         levels = self._pyramid([outputs[end] for end in self.stage_ends])
         output = Sam2VisionOutput(
-            last_hidden_state=last,
-            hidden_states=layer_inputs and (*layer_inputs, last),
-            attentions=jax.tree.map(lambda each: jax.lax.collapse(each, 0, 2), attended),
+            last_hidden_state=stack.hidden,
+            hidden_states=stack.layer_inputs and (*stack.layer_inputs, stack.hidden),
+            attentions=jax.tree.map(lambda each: jax.lax.collapse(each, 0, 2), stack.attentions),
             fpn_hidden_states=tuple(level.transpose(0, 3, 1, 2) for level in levels),
             fpn_position_encoding=tuple(
                 self.layout.constrain(_sine_positions(level), "batch") for level in levels
             ),
         )
-        return with_sums(output, sums)
+        return with_sums(output, stack.sums)
 
     def _positions(self, rows: int, columns: int) -> jax.Array:
         """A coarse table stretched over the image, plus a window's table repeated."""

@@ -18,7 +18,6 @@ from jaxshard.layers import (
     dropout,
 )
 from jaxshard.layers.base import LayerOptions
-from jaxshard.layers.linear import own_layers
 from jaxshard.layers.products import traits
 from jaxshard.models.sam.windows import cut_windows, join_windows
 
@@ -134,7 +133,8 @@ class HieraBlock(TransformerBlock):
             return 1
         parts = [part for _, part in nnx.iter_modules(self)]
         drops = any(isinstance(part, dropout.Dropout) and part.active for part in parts)
-        if drops or len(own_layers(self)) < len(parts):  # a part of the user's may look further
+        local = [kind.__call__ for kind in _LOCAL_LAYERS]
+        if drops or any(callable(part) and type(part).__call__ not in local for part in parts):
             return 1
         most = min(rows // side, rows * columns // _STRIP)
         return max((n for n in range(1, most + 1) if rows // side % n == 0), default=1)
@@ -150,6 +150,10 @@ class HieraBlock(TransformerBlock):
             hidden = max_pooled(self.layout.constrain(self.shortcut(normed), "batch"), self.stride)
         window = (window[0] // self.stride, window[1] // self.stride)
         update = join_windows(attended, hidden.shape[1:3], window, self.layout)
-        hidden, *sums = self.branch("mlp", hidden + checkpoint_name(update, "attention_output"))
-        shown = [attended.reshape(len(hidden), -1, *window, attended.shape[2])] * output_attentions
-        return (hidden, *shown, *sums) if shown or sums else hidden
+        fed = self.branch("mlp", hidden + checkpoint_name(update, "attention_output"))
+        by_window = attended.reshape(len(hidden), -1, *window, attended.shape[2])
+        return fed.replace(attentions=by_window if output_attentions else None).or_hidden()
+
+
+# The calls that are known to keep to one token or one window.
+_LOCAL_LAYERS = (HieraBlock, PoolingAttention, MLP, Linear, LayerNorm, dropout.Dropout)

@@ -8,15 +8,17 @@ from flax import nnx
 from jaxshard.core.annotations import Config, Hidden
 from jaxshard.layers import Embedding, LayerNorm, LayerStack, Linear, VocabParallelEmbedding
 from jaxshard.layers.base import Normal
-from jaxshard.models.base import ModelOptions, Origin, SingleStack
+from jaxshard.models.base import ModelOptions
 from jaxshard.models.config_checks import refuse_is_causal
 from jaxshard.models.naming import label_weights
+from jaxshard.models.origin import Origin
 from jaxshard.models.outputs import NOT_GATHERED, ByLayer, PooledOutput
 from jaxshard.models.samples import Sampler
 from jaxshard.models.siglip.padding import padded_ids
 from jaxshard.models.siglip.table import BUFFERS, LOGITS, TEXT
 from jaxshard.models.siglip.transformer import SiglipEncoderLayer
 from jaxshard.models.siglip.vision import encoder_sizes
+from jaxshard.models.single_stack import SingleStack
 from jaxshard.models.text_inputs import TextInputs, checked_tokens, text_inputs
 
 

@@ -13,6 +13,7 @@ from jaxshard.core.images.pixels import check_normalised, pair, resize_grid
 from jaxshard.layers import MLP, Attention, Conv, Layer, LayerNorm, LayerStack, TransformerBlock
 from jaxshard.layers.base import LayerOptions, Normal
 from jaxshard.layers.mlp import Activation
+from jaxshard.layers.outputs import with_sums
 from jaxshard.layers.remat import Remat
 from jaxshard.models.outputs import NOT_GATHERED, ByLayer, PooledOutput
 
@@ -161,12 +162,12 @@ class VisionTransformer(Layer):
                 "pass interpolate_pos_encoding=True."
             )
         check_normalised(images, "images")
-        hidden, *by_layer = self.stack.run(
+        stack = self.stack.run(
             self.embed(images),
             keep_layer_inputs=output_hidden_states,
             output_attentions=output_attentions,
         )
-        return self.head(hidden, ByLayer(*by_layer))
+        return with_sums(self.head(stack.hidden, ByLayer.of(stack)), stack.sums)
 
     def embed(self, images: jax.Array) -> Hidden:
         patches = self.patch_embedding(images)

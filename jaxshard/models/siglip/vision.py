@@ -9,7 +9,7 @@ from jaxshard.core.annotations import Config, Hidden, PixelsLike
 from jaxshard.core.images.pixels import ImageInputs, channels_last, resize_grid
 from jaxshard.layers import LayerStack, Linear
 from jaxshard.layers.base import Normal
-from jaxshard.models.base import ModelOptions, SingleStack, switch
+from jaxshard.models.base import ModelOptions, switch
 from jaxshard.models.classification import classification_loss, sequence_labels
 from jaxshard.models.config_checks import refuse_is_causal
 from jaxshard.models.naming import label_weights
@@ -17,6 +17,7 @@ from jaxshard.models.outputs import NOT_GATHERED, ByLayer, ClassifierOutput, Poo
 from jaxshard.models.samples import Sampler
 from jaxshard.models.siglip.table import BUFFERS, CLASSIFIER, LOGITS, VISION
 from jaxshard.models.siglip.transformer import VisionTransformer
+from jaxshard.models.single_stack import SingleStack
 
 
 def encoder_sizes(config: Config) -> dict[str, Any]:

@@ -5,10 +5,11 @@ from typing import Any, Unpack
 import jax
 import jax.numpy as jnp
 
-from jaxshard.core.annotations import Config, EmbedsLike, Hidden, IdsLike, MaskLike
+from jaxshard.core.annotations import Config, EmbedsLike, IdsLike, MaskLike
 from jaxshard.layers import KVCache, LayerStack, VocabParallelEmbedding
 from jaxshard.layers.base import Normal
 from jaxshard.layers.contract import Sums
+from jaxshard.layers.outputs import with_sums
 from jaxshard.losses.predictions import ScoredOutput
 from jaxshard.models.base import ModelOptions, Wanted
 from jaxshard.models.config_checks import refuse_is_causal
@@ -26,6 +27,7 @@ from jaxshard.models.t5.inputs import (
 from jaxshard.models.t5.tower import T5Tower
 from jaxshard.models.text_inputs import TextInputs
 from jaxshard.stack.decoding import empty_cache, run_cached
+from jaxshard.stack.layer_stack import StackOutput
 
 
 class Seq2SeqOutput(ScoredOutput):
@@ -42,7 +44,8 @@ class Seq2SeqOutput(ScoredOutput):
     loss_sum: Any = None
     loss_count: Any = None
     token_log_probs: Any = None
-    cache: Any = None
+    cache: KVCache | None = None
+    sums: Sums | None = None
 
 
 class T5ForConditionalGeneration(LanguageHead):
@@ -131,27 +134,34 @@ class T5ForConditionalGeneration(LanguageHead):
         return inputs.target.cache is None
 
     def run(self, inputs: Seq2SeqInputs) -> Seq2SeqOutput:
-        source, target, fields = inputs.source, inputs.target, {}
+        source, target = inputs.source, inputs.target
+        fields: dict[str, Any] = {}
+        encoder_sums = None
         if source is not None:
             if inputs.is_encoded:
                 encoded = BaseModelOutput(last_hidden_state=source.inputs_embeds)
             else:
                 encoded = self._encode(source, inputs.wanted)
             fields = {f"encoder_{name}": value for name, value in encoded.items()}
+            encoder_sums = fields.pop("encoder_sums", None)
             to_encoder = {"encoded": encoded.last_hidden_state, "encoded_mask": source.key_mask}
         if target.cache is None:
-            hidden, by_layer = self._through(self.decoder, target, inputs.wanted, **to_encoder)
-            own, across = zip(*by_layer["attentions"] or [(None, None)], strict=True)
-            fields["decoder_hidden_states"] = by_layer["hidden_states"]
-            if inputs.wanted.output_attentions:
-                fields |= {"decoder_attentions": own, "cross_attentions": across}
-            hidden *= self.output_scale
+            stack = self._through(self.decoder, target, inputs.wanted, **to_encoder)
         else:
             if source is not None:
                 target = target._replace(cache=self._with_memory(target.cache, **to_encoder))
-            hidden, fields["cache"], _ = self.extend(target)
-            hidden = self.finish(hidden)
-        return Seq2SeqOutput(**fields, **self.scored(hidden, hidden, target.labels, shift=False))
+            stack, fields["cache"] = self.extend(target)
+        hidden = self.decoder.finish(stack.hidden)
+        fields |= {f"decoder_{name}": v for name, v in ByLayer.of(stack).fields(hidden).items()}
+        hidden *= self.output_scale
+        fields |= self.scored(hidden, hidden, target.labels, shift=False)
+        fields["cross_attentions"] = stack.cross_attentions
+        return with_sums(Seq2SeqOutput(**fields), encoder_sums, stack.sums)
+
+    def next_logits(self, inputs: TextInputs) -> tuple[jax.Array, KVCache]:
+        stack, cache = self.extend(inputs)
+        hidden = self.decoder.finish(stack.hidden[:, -1:]) * self.output_scale
+        return self.get_output_embeddings().attend(hidden, jnp.float32), cache
 
     def start_token(self) -> int:
         return start_token(self.config)
@@ -160,7 +170,7 @@ class T5ForConditionalGeneration(LanguageHead):
         """An empty cache that holds the encoder's output."""
         return self._with_memory(cache, self._encode(source, Wanted())[0], source.key_mask)
 
-    def extend(self, target: TextInputs) -> tuple[jax.Array, KVCache, Sums]:
+    def extend(self, target: TextInputs) -> tuple[StackOutput, KVCache]:
         """The decoder stack's output for new tokens, and the cache with them in it."""
         cache = target.cache
         places = cache.length + jnp.arange(target.shape[1])
@@ -173,21 +183,22 @@ class T5ForConditionalGeneration(LanguageHead):
             encoded_mask=cache.memory.mask,
         )
 
-    def finish(self, hidden: Hidden) -> Hidden:
-        return self.decoder.finish(hidden) * self.output_scale
-
     def _with_memory(self, cache: KVCache, encoded: Any, encoded_mask: Any) -> KVCache:
         mask = jnp.ones(encoded.shape[:2], bool) if encoded_mask is None else encoded_mask
         return cache._replace(memory=self.decoder.memory_of(encoded, mask))
 
     def _encode(self, source: TextInputs, wanted: Wanted) -> BaseModelOutput:
-        hidden, by_layer = self._through(self.encoder, source, wanted)
-        return BaseModelOutput(last_hidden_state=hidden, **by_layer)
+        stack = self._through(self.encoder, source, wanted)
+        hidden = self.encoder.finish(stack.hidden)
+        output = BaseModelOutput(last_hidden_state=hidden, **ByLayer.of(stack).fields(hidden))
+        return with_sums(output, stack.sums)
 
-    def _through(self, tower: T5Tower, tokens: TextInputs, wanted: Wanted, **more: Any) -> Any:
+    def _through(
+        self, tower: T5Tower, tokens: TextInputs, wanted: Wanted, **more: jax.Array | None
+    ) -> StackOutput:
         positions = tokens.position_ids
         positions = jnp.arange(tokens.shape[1])[None] if positions is None else positions
-        hidden, *by_layer = tower.stack.run(
+        return tower.stack.run(
             tower.start(tokens.embedded(self.token_embedding)),
             tokens.key_mask,
             bias=tower.positions(positions, positions),
@@ -195,5 +206,3 @@ class T5ForConditionalGeneration(LanguageHead):
             output_attentions=wanted.output_attentions,
             **more,
         )
-        hidden = tower.finish(hidden)
-        return hidden, ByLayer(*by_layer).fields(hidden)

@@ -16,7 +16,8 @@ from jaxshard.layers import (
     dropout,
 )
 from jaxshard.layers.base import LayerOptions, Normal
-from jaxshard.layers.cache import Memory
+from jaxshard.layers.cache import EncoderMemory
+from jaxshard.layers.contract import LayerResult
 from jaxshard.layers.remat import Remat
 from jaxshard.models.t5.positions import RelativeBias
 
@@ -81,28 +82,26 @@ class T5Block(TransformerBlock):
         attention_mask: MaskLike | None = None,
         *,
         encoded: jax.Array | None = None,
-        encoded_mask: Any = None,
-        cached: Any = None,
-        output_attentions: bool = False,
+        encoded_mask: MaskLike | None = None,
         **inputs: Any,
-    ) -> Any:
-        """A decoder's attention weights come as a pair: among its tokens, and to the encoder's."""
-        inputs["output_attentions"] = output_attentions
+    ) -> LayerResult:
         if not self.is_decoder:
             return super().__call__(hidden, attention_mask, **inputs)
-        hidden, *more = self.branch("attention", hidden, attention_mask, **inputs)
-        hidden, *across = self.branch(
+        attended = self.branch("attention", hidden, attention_mask, **inputs)
+        across = self.branch(
             "cross_attention",
-            hidden,
+            attended.hidden,
             encoded_mask,
             keys=encoded,
-            cached=cached,
-            output_attentions=output_attentions,
+            cached=attended.cache and attended.cache.memory,
+            output_attentions=inputs.get("output_attentions", False),
         )
-        (hidden,) = self.branch("mlp", hidden)
-        if output_attentions:
-            return hidden, (*more, *across)
-        return (hidden, *more) if more else hidden
+        fed = self.branch("mlp", across.hidden)
+        return attended.replace(
+            hidden=fed.hidden,
+            cross_attentions=across.attentions,
+            sums=attended.sums.plus(across.sums, fed.sums),
+        ).or_hidden()
 
 
 class T5Tower(Layer):
@@ -141,8 +140,7 @@ class T5Tower(Layer):
     def finish(self, hidden: Hidden) -> Hidden:
         return self.output_dropout(self.norm(hidden))
 
-    def memory_of(self, encoded: jax.Array, mask: jax.Array) -> Memory:
+    def memory_of(self, encoded: jax.Array, mask: jax.Array) -> EncoderMemory:
         """Each decoder layer's keys and values of the encoder's output."""
         attentions = (dropout.forked(layer.cross_attention) for layer in self.stack)
-        keys, values = zip(*(each.keys_and_values(encoded) for each in attentions), strict=True)
-        return Memory(keys, values, mask)
+        return EncoderMemory(tuple(each.keys_and_values(encoded) for each in attentions), mask)

@@ -14,13 +14,14 @@ from jaxshard.core.annotations import Hidden
 from jaxshard.core.param_spec import spec_of
 from jaxshard.core.trees import Static
 from jaxshard.layers import dropout
-from jaxshard.layers.contract import Sums, own_state
-from jaxshard.layers.linear import Projection, add_narrow_kernels
+from jaxshard.layers.casts import add_casts
+from jaxshard.layers.contract import Sums, mutable_state
+from jaxshard.layers.linear import Projection
 from jaxshard.stack import slots
 from jaxshard.stack.microbatches import Microbatches
 from jaxshard.stack.pipeline.schedule import Schedule, Work, layer_slots
 from jaxshard.stack.pipeline.ticks import run_forward
-from jaxshard.stack.slots import Arguments, Gathered, PerLayer, RunConfig
+from jaxshard.stack.slots import Arguments, LayerRecord, RunConfig, RunResult, Section
 
 
 class Stages(nnx.Module):
@@ -29,22 +30,12 @@ class Stages(nnx.Module):
     Matrices are cast before they move. The compiler drops the stored ones, which nothing reads.
     """
 
-    def __init__(
-        self,
-        layers: list[nnx.Module],
-        per_layer: PerLayer,
-        period: int,
-        run_config: RunConfig,
-    ) -> None:
-        self.layout, self.policy, self.scanned = (
-            run_config.layout,
-            run_config.policy,
-            run_config.scanned,
-        )
+    def __init__(self, section: Section, config: RunConfig) -> None:
+        self.layout, self.scanned = config.layout, config.scanned
+        self.remat_policy, self.keep_inputs = config.remat_policy, config.keep_inputs
         shape = (self.layout.size("layers"), self.layout.pipeline_chunks)
-        layers = _with_the_same_adapters(layers)
-        for layer in layers:
-            add_narrow_kernels(layer)
+        layers, per_layer, period = section
+        layers = add_casts(_with_the_same_adapters(layers))
         repeats = np.reshape(layer_slots(len(layers) // period, *shape), (*shape, -1))
         numbers = slots.arrange(layers, repeats, period, self.scanned)
         self.tables = Static(tuple(tuple((n.shape, *n.flat) for n in run) for run in numbers))
@@ -58,7 +49,7 @@ class Stages(nnx.Module):
 
     def state(self) -> list[nnx.State]:
         """The layers' own, by slot."""
-        return [own_state(slot.layer) for slot in itertools.chain(*self.runs)]
+        return [mutable_state(slot.layer) for slot in itertools.chain(*self.runs)]
 
     def on_each(self, function: Callable[..., Any], work: Work, *trees: Any) -> Any:
         """`function(chunk, work, *trees)` on every stage, with the chunk that it has to work on."""
@@ -82,54 +73,51 @@ class Stages(nnx.Module):
         state: list[nnx.State],
         arguments: Arguments,
         rows: tuple[Any, int],
-        keep_inputs: bool = False,
-    ) -> tuple[Hidden, Sums, list[Gathered], list[nnx.State]]:
+    ) -> tuple[Hidden, Sums, list[LayerRecord], list[nnx.State]]:
         """One tick of what `on_each` gives. `state` is that of all the stage's chunks."""
         runs = dropout.for_rows(self.runs, *rows)
         for slot, own in zip(itertools.chain(*runs), self.chunk_of(state, work), strict=True):
             if own:
                 nnx.update(slot.layer, own)
-        run_config = RunConfig(self.layout, self.policy, self.scanned, keep_inputs)
-        hidden, sums, gathered = slots.run_slots(runs, hidden, arguments, run_config)
+        config = RunConfig(self.layout, self.remat_policy, self.scanned, self.keep_inputs)
+        hidden, sums, records = slots.run_slots(runs, hidden, arguments, config)
 
         def handed_on(old: jax.Array, new: jax.Array) -> jax.Array:
             return old.at[work.chunk].set(jnp.where(work.microbatch < 0, old[work.chunk], new))
 
         # A loop cannot carry a variable that the call has only just made.
-        ran = dict(jax.tree.leaves_with_path([each.state for each in gathered]))
+        ran = dict(jax.tree.leaves_with_path([each.state for each in records]))
         after = jax.tree.map_with_path(lambda path, old: handed_on(old, ran[path]), state)
-        gathered = [each._replace(state=nnx.State({})) for each in gathered]
-        return hidden, sums, gathered, after
+        records = [each._replace(state=nnx.State({})) for each in records]
+        return hidden, sums, records, after
 
 
-def run_gpipe(
-    stages: Stages, hidden: Hidden, arguments: Microbatches, keep_inputs: bool
-) -> tuple[Hidden, Sums, list[Gathered]]:
+def run_gpipe(stages: Stages, hidden: Hidden, arguments: Microbatches) -> RunResult:
     """The result is by layer. Microbatches are recomputed, so even one stage saves memory."""
     layout, count = stages.layout, arguments.count
 
     def stage(chunk: Stages, work: Work, hidden: Hidden, state: Any) -> Any:
         number = jnp.maximum(work.microbatch, 0)  # an idle stage needs masks that it can read
-        hidden, sums, gathered, state = chunk.run_chunk(
-            work, hidden, state, arguments[number], arguments.rows_of(number), keep_inputs
+        hidden, sums, records, state = chunk.run_chunk(
+            work, hidden, state, arguments[number], arguments.rows_of(number)
         )
-        return hidden, state, (sums, gathered)
+        return hidden, state, (sums, records)
 
     def tick(hidden: jax.Array, state: Any, work: Work) -> Any:
         return stages.on_each(stage, work, hidden, state)
 
     schedule = Schedule("gpipe", layout.size("layers"), count, layout.pipeline_chunks)
     inputs = arguments.split(hidden, "sequence")
-    hidden, state, (sums, gathered) = run_forward(schedule, layout, tick, inputs, stages.state())
+    hidden, state, (sums, records) = run_forward(schedule, layout, tick, inputs, stages.state())
 
-    slots_first = jax.tree.map(lambda a: jnp.moveaxis(a, 0, 2 + stages.scanned), gathered)
-    gathered = zip(stages.by_layer(slots_first), stages.by_layer(state), strict=True)
-    return (
+    slots_first = jax.tree.map(lambda a: jnp.moveaxis(a, 0, 2 + stages.scanned), records)
+    by_layer = zip(stages.by_layer(slots_first), stages.by_layer(state), strict=True)
+    return RunResult(
         layout.constrain(arguments.join(hidden), "batch", "sequence"),
         jax.tree.map(lambda each: each.sum((0, 1, 2)), sums),
         [
             jax.tree.map(lambda a: joined(a, arguments), each)._replace(state=own)
-            for each, own in gathered
+            for each, own in by_layer
         ],
     )
 

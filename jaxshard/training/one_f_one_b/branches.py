@@ -13,29 +13,53 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
+from jax.extend.core import Jaxpr, jaxprs_in_params
+from jaxtyping import PyTree
 
 from jaxshard.core.annotations import Hidden
 from jaxshard.core.trees import hide_static, show_static
-from jaxshard.layers.linear import own_layers
+from jaxshard.models.single_stack import SingleStack
 from jaxshard.sharding.layout import Layout, MeshAxes, partition
 from jaxshard.stack.pipeline.schedule import Work
 from jaxshard.stack.pipeline.stages import Stages
+from jaxshard.stack.slots import RunConfig, run_slots
 from jaxshard.training.one_f_one_b.passes import Passes, Travelling, as_row, from_row
 
 OLDEST_JAX = (0, 11, 2)  # 0.10 copies every total that passes through a branch
 
 
-def can_branch(stages: Stages, replica_axes: MeshAxes) -> bool:
-    layout = stages.layout
-    return (
-        layout.pipeline_chunks > 1
-        and jax.__version_info__ >= OLDEST_JAX
-        and layout.mesh is not None
-        and layout.mesh.size == layout.count(layout.axes("layers") + replica_axes)
-        and not jax.tree.leaves(stages.state())
-        # A layer of the user's may hold the mesh, which cannot be used inside `shard_map`.
-        and len(own_layers(stages)) == len(list(nnx.iter_modules(stages)))
+def layers_may_branch(model: SingleStack, inputs: PyTree) -> bool:
+    """Whether stages have chunks to choose from, and the layers can run inside `shard_map`.
+
+    One that uses the mesh other than through its `layout` cannot. Tracing them shows that.
+    """
+    if model.layout.pipeline_chunks == 1 or jax.__version_info__ < OLDEST_JAX:
+        return False
+
+    def run_layers(model: SingleStack, hidden: Hidden, inputs: PyTree) -> Hidden:
+        model.set_attributes(layout=(layout := _OnOneDevice(**vars(model.layout))))
+        arguments = (), model.layer_arguments(show_static(inputs))
+        slots = model.get_stack().section().unstacked()
+        return run_slots([slots], hidden, arguments, RunConfig(layout)).hidden
+
+    inputs = hide_static(inputs)
+    hidden = jax.eval_shape(lambda model, inputs: model.embed(show_static(inputs)), model, inputs)
+    return not _names_a_mesh(jax.make_jaxpr(run_layers)(model, hidden, inputs).jaxpr)
+
+
+def _names_a_mesh(jaxpr: Jaxpr) -> bool:
+    return any(
+        equation.primitive.name in ("sharding_constraint", "shard_map", "device_put")
+        or any(map(_names_a_mesh, jaxprs_in_params(equation.params)))
+        for equation in jaxpr.eqns
     )
+
+
+def can_branch(stages: Stages, replica_axes: MeshAxes) -> bool:
+    """Whether each replica's stage is one device, and has no state to hand on."""
+    layout = stages.layout
+    devices = layout.count(layout.axes("layers") + replica_axes)
+    return bool(layout.mesh and layout.mesh.size == devices) and not jax.tree.leaves(stages.state())
 
 
 def chunks_of(stages: Stages) -> nnx.List:

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxshard.layers.outputs import with_sums
-from jaxshard.models.base import SingleStack, changing_state
+from jaxshard.models.base import changing_state
+from jaxshard.models.single_stack import SingleStack
 from jaxshard.sharding.layout import MeshAxes
 from jaxshard.stack.pipeline.schedule import Schedule
 from jaxshard.stack.pipeline.ticks import Parts, run_forward_backward
@@ -21,6 +22,7 @@ from jaxshard.training.replicas import Replicas
 @dataclasses.dataclass(frozen=True)
 class OneFOneB:
     schedule: Schedule
+    may_branch: bool  # see `layers_may_branch`
     prepared = True  # as for `GradientAccumulation`
 
     @property
@@ -31,9 +33,10 @@ class OneFOneB:
         """The model without its layers, and those on their stages."""
         stack = model.get_stack()
         # A stage holds several microbatches' residuals, so it never keeps those that are cheap.
-        stages = stack.on_stages(remat="selective")
+        stages = stack.on_stages(default_remat="selective")
         stack.layers = nnx.List()
-        return [model, chunks_of(stages) if can_branch(stages, replica_axes) else stages]
+        branches = self.may_branch and can_branch(stages, replica_axes)
+        return [model, chunks_of(stages) if branches else stages]
 
     def run(self, model: SingleStack, parts: list[Replicas], feed: Feed) -> Summed:
         (ends, middle), inputs = parts, feed.inputs

@@ -1,0 +1,79 @@
+"""Casting weight matrices to the compute type once a step, for all its microbatches to read.
+
+A layer may change a kernel before it uses it, as weight normalisation does, and the cast is then
+stale. Within one trace, identity shows that. Across a transformation it cannot, so we drop stale
+casts before a module goes through one of ours, and vouch for the rest on the other side. After any
+other transformation or copy nothing vouches for a cast, and the layer casts its kernel again.
+"""
+
+import weakref
+from typing import TypeVar
+
+import jax
+from flax import nnx
+
+from jaxshard.core.param_spec import WeightCopy, spec_of
+
+T = TypeVar("T")
+
+# The kernel and the cast that each layer held when it was vouched for.
+_VOUCHED: weakref.WeakKeyDictionary[nnx.Module, list[jax.Array]] = weakref.WeakKeyDictionary()
+
+
+class CastKernel(WeightCopy):
+    """A kernel in the compute type. Its gradient goes to the kernel."""
+
+
+class CastsKernel(nnx.Module):
+    """The base of layers that read `cast_kernel` in place of `kernel` if there is one."""
+
+    kernel: nnx.Param
+    cast_kernel: CastKernel | None = None
+
+    def cast_once(self) -> jax.Array | None:
+        """The kernel in the compute type, or None if it needs no cast."""
+        raise NotImplementedError
+
+
+def add_casts(tree: T) -> T:
+    """Casts the kernels of a step's own copy of a module, in place."""
+    for layer in _layers_in(tree):
+        if layer.cast_kernel is None and (value := layer.cast_once()) is not None:
+            layer.cast_kernel = nnx.data(CastKernel(value, spec=spec_of(layer.kernel)))
+    return tree
+
+
+def vouch_for_casts(tree: T) -> T:
+    """Notes that the casts match the kernels. Call it just before a layer's own code runs."""
+    for layer in _layers_in(tree):
+        if layer.cast_kernel is not None:
+            _VOUCHED[layer] = _values(layer)
+    return tree
+
+
+def without_stale_casts(tree: T) -> T:
+    """The tree, or a copy that lacks the casts of kernels that may have changed."""
+
+    def is_stale(node: object) -> bool:
+        if not isinstance(node, CastsKernel) or node.cast_kernel is None:
+            return False
+        return list(map(id, _VOUCHED.get(node, []))) != list(map(id, _values(node)))
+
+    def without_cast(layer: CastsKernel) -> CastsKernel:
+        layer = jax.tree.map(lambda array: array, layer)
+        layer.cast_kernel = None
+        return layer
+
+    # Outside a step there are no casts, and no time goes into looking for them.
+    if not _VOUCHED or not any(map(is_stale, _layers_in(tree))):
+        return tree
+    return jax.tree.map(lambda x: without_cast(x) if is_stale(x) else x, tree, is_leaf=is_stale)
+
+
+def _layers_in(tree: object) -> list[CastsKernel]:
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, CastsKernel))
+    return [node for node in nodes if isinstance(node, CastsKernel)]
+
+
+def _values(layer: CastsKernel) -> list[jax.Array]:
+    return jax.tree.leaves((layer.kernel, layer.cast_kernel))

@@ -1,0 +1,42 @@
+"""How the model is to be run, as a train step tells the layers inside it."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+
+import jax
+
+
+@dataclasses.dataclass(frozen=True)
+class RunMode:
+    """Choices that change how layers run, and not what they compute.
+
+    Attributes:
+        microbatches: How many a stack cuts its rows into, as GPipe does. By default one, or on a
+            pipeline as many as keep the stages busy.
+        row_groups: The most groups of rows that may go through a stack side by side, so that one's
+            collectives hide behind another's products. The rows must be independent.
+        counting_flops: The model is traced to count its products, so nothing is tiled, padded
+            or recomputed.
+    """
+
+    microbatches: int | None = None
+    row_groups: int = 1
+    counting_flops: bool = False
+
+
+# A user's own `__call__` may stand between a step and a stack, and would not hand an argument on.
+# JAX counts this context among the arguments of every jitted function.
+_MODE = jax.make_user_context(RunMode())
+
+
+def run_mode() -> RunMode:
+    """The mode of the call that is being traced."""
+    return _MODE.value
+
+
+@contextlib.contextmanager
+def running_with(mode: RunMode) -> Iterator[None]:
+    """Applies the mode to the calls inside the block."""
+    with _MODE(mode):
+        yield
