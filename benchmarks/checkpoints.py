@@ -10,7 +10,6 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 from unittest import mock
 
 import jax
@@ -22,10 +21,10 @@ from flax import nnx
 import jaxshard as js
 from jaxshard.io.formats import arrays_format
 
-Actions = dict[str, Callable[[], Any]]
+Actions = dict[str, Callable[[], object]]  # what to time, in order; the results are ignored
 
 
-def ours(folder: Path, model: Any, optimizer: Any) -> Actions:
+def with_jaxshard(folder: Path, model: nnx.Module, optimizer: nnx.Optimizer) -> Actions:
     checkpoints = js.Checkpoints(folder)
     return {
         "save returns": lambda: checkpoints.save(1, model, optimizer),
@@ -34,7 +33,7 @@ def ours(folder: Path, model: Any, optimizer: Any) -> Actions:
     }
 
 
-def orbax(folder: Path, model: Any, optimizer: Any) -> Actions:
+def with_orbax(folder: Path, model: nnx.Module, optimizer: nnx.Optimizer) -> Actions:
     checkpointer, arrays = ocp.StandardCheckpointer(), jax.tree.leaves((model, optimizer))
     return {
         "save returns": lambda: checkpointer.save(folder / "1", arrays),
@@ -53,9 +52,9 @@ def main() -> None:
     optimizer.update(model, nnx.state(model, nnx.Param))  # zeros would compress to nothing
     print(f"{sum(array.nbytes for array in jax.tree.leaves((model, optimizer))) / 1e9:.2f} GB")
     codecs = arrays_format._CODECS
-    contenders = {"jaxshard": (ours, codecs), "no checksums": (ours, codecs[:-1])}
-    contenders["Orbax"] = (orbax, codecs)
-    seconds: Any = collections.defaultdict(lambda: collections.defaultdict(list))
+    contenders = {"jaxshard": (with_jaxshard, codecs), "no checksums": (with_jaxshard, codecs[:-1])}
+    contenders["Orbax"] = (with_orbax, codecs)
+    seconds = {name: collections.defaultdict[str, list[float]](list) for name in contenders}
     for _ in range(args.rounds):
         for name, (build, chosen) in contenders.items():
             with (

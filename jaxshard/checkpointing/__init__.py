@@ -1,1 +1,1 @@
-"""A run's state: saved, checked, restored on any mesh, and pruned."""
+"""Training checkpoints: saving a run's state, checking it, restoring it on any mesh, pruning."""

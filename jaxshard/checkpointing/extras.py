@@ -1,4 +1,4 @@
-"""A checkpoint's `extra` as JSON that gives back exactly what was saved, and runs no code."""
+"""Stores a checkpoint's `extra` as JSON, which unlike a pickle runs no code when it is read."""
 
 import base64
 from collections.abc import Mapping
@@ -9,47 +9,49 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxshard.core.errors import DamagedError
+from jaxshard.io.formats.manifests import Json
 
 
-def encoded(value: Any, where: str = "extra") -> Any:
-    """JSON's own scalars and lists stay. All else becomes `{kind: content}`."""
+def encode(value: object, where: str = "extra") -> Json:
+    """Keeps JSON's own scalars and lists, and turns all else into `{kind: content}`."""
     if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
-        return {"key": [str(jax.random.key_impl(value)), encoded(jax.random.key_data(value))]}
+        return {"key": [str(jax.random.key_impl(value)), encode(jax.random.key_data(value))]}
     if isinstance(value, jax.Array | np.ndarray | np.generic) and value.dtype.kind not in "OSUMm":
         array = np.asarray(value)
         kind = "scalar" if isinstance(value, np.generic) else "array"
-        return {kind: [array.dtype.name, list(array.shape), encoded(array.tobytes())]}
+        return {kind: [array.dtype.name, list(array.shape), encode(array.tobytes())]}
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, bytes):
         return {"bytes": base64.b64encode(value).decode()}
-    if type(value) in (list, tuple):
-        items = [encoded(item, f"{where}[{number}]") for number, item in enumerate(value)]
+    if isinstance(value, list | tuple) and type(value) in (list, tuple):  # no named tuples
+        items = [encode(item, f"{where}[{number}]") for number, item in enumerate(value)]
         return items if isinstance(value, list) else {"tuple": items}
     if isinstance(value, Mapping):
-        return {"dict": [encoded([key, item], f"{where}[{key!r}]") for key, item in value.items()]}
+        return {"dict": [encode([key, item], f"{where}[{key!r}]") for key, item in value.items()]}
     raise TypeError(
         f"{where} holds a {type(value).__name__}, which a checkpoint cannot. Use numbers, text, "
         "bytes, arrays and random keys, in lists, tuples and dicts."
     )
 
 
-def decoded(value: Any, where: str = "the checkpoint") -> Any:
+def decode(value: Json, where: str = "the checkpoint") -> Any:
+    """Gives back exactly what `encode` was given, with NumPy's arrays for JAX's."""
     try:
-        return _decoded(value)
+        return _decode(value)
     except (ValueError, KeyError, TypeError):  # format version 1 has no checksum to catch it
         raise DamagedError(f"The extra of {where} is damaged.") from None
 
 
-def _decoded(value: Any) -> Any:
+def _decode(value: Any) -> Any:
     if isinstance(value, list):
-        return [_decoded(item) for item in value]
+        return [_decode(item) for item in value]
     if not isinstance(value, dict):
         return value
     ((kind, content),) = value.items()
     if kind == "bytes":
         return base64.b64decode(content)
-    content = _decoded(content)
+    content = _decode(content)
     if kind == "key":
         return jax.random.wrap_key_data(content[1], impl=content[0])
     if kind in ("array", "scalar"):

@@ -1,4 +1,4 @@
-"""Matching a step's tensors with the state that is to take them, before anything changes."""
+"""Checks that a step's tensors fit a model and its optimizer, before a restore changes them."""
 
 import dataclasses
 import functools
@@ -6,26 +6,28 @@ import functools
 import numpy as np
 
 from jaxshard.checkpointing.migration import Migration
-from jaxshard.checkpointing.state import State
-from jaxshard.checkpointing.steps import StoredStep
+from jaxshard.checkpointing.reading import StoredStep
+from jaxshard.checkpointing.state import TrainState
 from jaxshard.core.text import misfit, some
 from jaxshard.io.formats.tensors import Region, Tensor
 from jaxshard.layers.quantized import method_of
 
 
-def fitted(state: State, step: StoredStep) -> dict[str, Tensor]:
-    """The tensors for the state's entries. Only dropout's and originals may be left without."""
-    ours = {entry.name: entry for entry in state.entries}
-    tensors, what = _of_parts(state, step), step.name[0].upper() + step.name[1:]
+def match_tensors(state: TrainState, step: StoredStep) -> dict[str, Tensor]:
+    """Returns the step's tensor for each entry of `state`. Raises if names or shapes differ."""
+    entries = {entry.name: entry for entry in state.entries}
+    tensors, what = _requested_tensors(state, step), step.name[0].upper() + step.name[1:]
     _check_quantized_alike(state, step, what)
-    bounds = {name: step.manifest["tensors"].get(name, {}).get("bound_to") for name in tensors}
-    Migration(tensors, bounds).fit(ours, what)
-    # A rate of zero has no random state, a constant learning rate no counter, and an earlier
-    # release no originals.
-    missing = {name for name in ours.keys() - tensors.keys() if not ours[name].may_be_absent}
-    unknown = {n for n in tensors.keys() - ours.keys() if not _is_dropout_or_counter(n, tensors[n])}
+    bounds = {name: step.manifest["tensors"][name].get("bound_to") for name in tensors}
+    Migration(tensors, bounds).apply(entries, what)
+    # Either side may lack the random state of dropout, if its rate is zero, and the counter of a
+    # schedule, if the learning rate is constant. Steps of an earlier release lack `Original`s.
+    missing = {name for name in entries.keys() - tensors.keys() if not entries[name].may_be_absent}
+    unknown = {
+        n for n in tensors.keys() - entries.keys() if not _is_dropout_or_counter(n, tensors[n])
+    }
     for prefix in state.optimizers:
-        tensors |= _counters(prefix, missing, tensors)
+        tensors |= _new_counters(prefix, missing, tensors)
     if (missing := missing - tensors.keys()) or unknown:
         problems = misfit(sorted(missing), sorted(unknown), 4)
         lacks_rows = any(".token_adapter." in name for name in missing)
@@ -35,23 +37,25 @@ def fitted(state: State, step: StoredStep) -> dict[str, Tensor]:
             + " To leave added tokens frozen, give add_lora trainable_token_indices=[]."
             * lacks_rows
         )
-    for name in sorted(ours.keys() & tensors.keys()):
-        entry = ours[name]
+    for name in sorted(entries.keys() & tensors.keys()):
+        entry = entries[name]
         if bounds.get(name) != entry.bound_to:
             raise ValueError(
                 f"{what} has optimizer state, {name!r}, that depends on its parameter's padding. "
                 "Restore it with the same pipeline and vocab_multiple, or without the optimizer."
             )
-        if tensors[name].shape != entry.stored.stored_shape:
+        if tensors[name].shape != entry.spec.stored_shape:
             raise ValueError(
                 f"{what} holds {name!r} with shape {tensors[name].shape}, but here it is "
-                f"{entry.stored.stored_shape}. Build the model with the same config."
+                f"{entry.spec.stored_shape}. Build the model with the same config."
             )
     return tensors
 
 
-def unrounded(state: State, tensors: dict[str, Tensor], step: StoredStep) -> dict[str, Tensor]:
-    """The same tensors, but reading a value that the state's type cannot hold exactly raises."""
+def refuse_rounding(
+    state: TrainState, tensors: dict[str, Tensor], step: StoredStep
+) -> dict[str, Tensor]:
+    """Wraps the tensors, so that reading a value that the state's type would round raises."""
 
     def read_region(name: str, dtype: np.dtype, region: Region) -> np.ndarray:
         stored = np.asarray(tensors[name].read_region(region), tensors[name].dtype)
@@ -76,7 +80,7 @@ def unrounded(state: State, tensors: dict[str, Tensor], step: StoredStep) -> dic
     }
 
 
-def _check_quantized_alike(state: State, step: StoredStep, what: str) -> None:
+def _check_quantized_alike(state: TrainState, step: StoredStep, what: str) -> None:
     for prefix, model in state.models.items():
         saved = step.manifest.get("settings", {}).get(prefix, {}).get("quantize")
         if saved != (now := method_of(model)):
@@ -86,22 +90,22 @@ def _check_quantized_alike(state: State, step: StoredStep, what: str) -> None:
             )
 
 
-def _of_parts(state: State, step: StoredStep) -> dict[str, Tensor]:
-    """The tensors of those models and optimizers that were asked for."""
+def _requested_tensors(state: TrainState, step: StoredStep) -> dict[str, Tensor]:
+    """Returns the tensors of the models and optimizers in `state`. The step may hold others."""
 
-    def part_of(name: str) -> str:
+    def prefix_of(name: str) -> str:
         words = name.split(".")
         return ".".join(words[: 2 if words[0] in ("models", "optimizers") else 1])
 
     wanted = {*state.models, *state.optimizers}
-    stored = {*map(part_of, step.tensors), *step.manifest.get("settings", ())}
+    stored = {*map(prefix_of, step.tensors), *step.manifest.get("settings", ())}
     if absent := sorted(wanted - stored):
         raise ValueError(
             f"There is no {some(absent)} in {step.name}, which holds {some(sorted(stored))}. Pass "
             "what was saved in a dict in a dict, under the same name, and what was saved alone, "
             "alone."
         )
-    return {name: tensor for name, tensor in step.tensors.items() if part_of(name) in wanted}
+    return {name: tensor for name, tensor in step.tensors.items() if prefix_of(name) in wanted}
 
 
 def _is_dropout_or_counter(name: str, tensor: Tensor) -> bool:
@@ -113,9 +117,9 @@ def _is_counter(name: str, tensor: Tensor) -> bool:
     return name.endswith((".count", ".step", ".gradient_step")) and tensor.shape == ()
 
 
-def _counters(prefix: str, missing: set[str], tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """A new schedule starts where the optimizer's other counters stand, if they agree."""
+def _new_counters(prefix: str, missing: set[str], tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Returns a counter for each new schedule: the optimizer's other counters, if they agree."""
     wanted = [name for name in missing if name.startswith(f"{prefix}.") and name.endswith(".count")]
-    held = [t for n, t in tensors.items() if n.startswith(f"{prefix}.") and _is_counter(n, t)]
-    agree = wanted and len({int(tensor.read()) for tensor in held}) == 1
-    return dict.fromkeys(wanted, held[0]) if agree else {}
+    stored = [t for n, t in tensors.items() if n.startswith(f"{prefix}.") and _is_counter(n, t)]
+    agree = wanted and len({int(tensor.read()) for tensor in stored}) == 1
+    return dict.fromkeys(wanted, stored[0]) if agree else {}

@@ -1,8 +1,8 @@
-"""Which run saved each step in a folder, and so which steps and bases may be deleted."""
+"""Decides from the steps' manifests which have diverged, and which steps and bases may go."""
 
 from typing import NamedTuple
 
-from jaxshard.checkpointing.steps import StoredStep
+from jaxshard.checkpointing.reading import StoredStep
 from jaxshard.checkpointing.storage import MANIFEST, CheckpointStorage, is_base
 from jaxshard.core.errors import DamagedError
 
@@ -16,14 +16,14 @@ class Record(NamedTuple):
 
 
 class History:
-    """Reads each step's manifest when it is first needed. Make a new one after another's writes."""
+    """Caches the steps' records, so make a new one if another run may have written since."""
 
-    def __init__(self, shelf: CheckpointStorage) -> None:
-        self._shelf = shelf
+    def __init__(self, storage: CheckpointStorage) -> None:
+        self._storage = storage
         self._records: dict[int, Record | None] = {}
 
     def record(self, step: int) -> Record | None:
-        """None if the step's manifest is damaged."""
+        """Returns a step's record, or None if its manifest is damaged."""
         if step not in self._records:
             self._records[step] = self._read(step)
         return self._records[step]
@@ -31,32 +31,29 @@ class History:
     def forget(self, step: int) -> None:
         self._records.pop(step, None)
 
-    def newest(self, steps: list[int]) -> Record | None:
-        return next(filter(None, map(self.record, reversed(steps))), None)
-
     def newest_with_a_base(self) -> int | None:
-        if not any(map(is_base, self._shelf.contents())):
+        if not any(map(is_base, self._storage.contents())):
             return None
-        steps = reversed(self._shelf.survey()[0])
+        steps = reversed(self._storage.list_steps().complete)
         return next((n for n in steps if (record := self.record(n)) and record.bases), None)
 
     def diverged(self, step: int) -> list[str]:
-        """The tensors that are not finite in this step, and were in an earlier one of its run."""
+        """Returns the tensors that are not finite in this step, but were earlier in its run."""
         record = self.record(step)
         if record is None or not record.non_finite:
             return []
-        earlier = (each for n, each in self._of_run(record.run).items() if n < step)
-        return sorted({name for each in earlier for name in record.non_finite - each.non_finite})
+        earlier = (names for n, names in self._non_finite_by_step(record.run).items() if n < step)
+        return sorted({name for names in earlier for name in record.non_finite - names})
 
     def superseded(self, newest: int, keep: int) -> list[int]:
-        """The steps of `newest`'s run that `keep` later ones replace, `newest` among them.
+        """Returns the steps of `newest`'s run that `keep` later ones, `newest` included, replace.
 
-        A step replaces another only if it is finite in every tensor in which that one is. Some
-        state is infinite by design, such as a mask, so to ask for all tensors would not do.
+        A step replaces another only if it is finite in every tensor in which that one is. Asking
+        for all tensors to be finite would not do: some state, such as a mask, is never finite.
         """
         if (last := self.record(newest)) is None:
             return []
-        run = {step: record.non_finite for step, record in self._of_run(last.run).items()}
+        run = self._non_finite_by_step(last.run)
         return [
             step
             for step, non_finite in run.items()
@@ -65,23 +62,25 @@ class History:
         ]
 
     def unused_bases(self) -> set[str]:
-        """Those that no step uses, not even one that was set aside or renamed."""
-        contents = self._shelf.contents()
+        """Returns the bases that no step uses, not even one that was set aside or renamed."""
+        contents = self._storage.contents()
         unused = set(filter(is_base, contents))
-        steps = {str(step): step for step in self._shelf.survey()[0]} if unused else {}
-        for name, held in contents.items():
-            if unused and MANIFEST in held:
-                record = self.record(steps[name]) if name in steps else self._read(name)
+        steps = {str(step): step for step in self._storage.list_steps().complete} if unused else {}
+        for folder, names in contents.items():
+            if unused and MANIFEST in names:
+                record = self.record(steps[folder]) if folder in steps else self._read(folder)
                 unused -= record.bases if record else set()
         return unused
 
-    def _of_run(self, run: str | None) -> dict[int, Record]:
-        records = {step: self.record(step) for step in self._shelf.survey()[0]}
-        return {step: record for step, record in records.items() if record and record.run == run}
+    def _non_finite_by_step(self, run: str | None) -> dict[int, frozenset[str]]:
+        records = {step: self.record(step) for step in self._storage.list_steps().complete}
+        return {
+            n: record.non_finite for n, record in records.items() if record and record.run == run
+        }
 
     def _read(self, folder: int | str) -> Record | None:
         try:
-            stored = StoredStep.open(self._shelf, folder)
+            stored = StoredStep.open(self._storage, folder)
         except DamagedError:
             return None
         non_finite = frozenset(stored.manifest.get("non_finite", ()))

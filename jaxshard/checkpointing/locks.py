@@ -1,4 +1,4 @@
-"""One writer at a time, with no lock that outlives its holder."""
+"""Locks that let one run at a time write checkpoints, and that end when their holder dies."""
 
 import contextlib
 import errno
@@ -7,11 +7,14 @@ import threading
 import time
 import weakref
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import filelock
 
 from jaxshard.io.formats import stores
+
+if TYPE_CHECKING:
+    from tensorstore import KvStore
 
 _NAME = ".jaxshard-writer"
 _GRACE_SECONDS = 1.0  # a reader holds the lock for an instant, to set a damaged step aside
@@ -19,14 +22,15 @@ _BEAT_SECONDS, _BEATS_MISSED = 5.0, 4
 
 
 class Lock(Protocol):
-    """Dropping the last reference to it gives it up too."""
+    """A lock that has been acquired. It is also released when it is garbage-collected."""
 
-    def confirm(self) -> None: ...
+    def confirm(self) -> None:
+        """Raises FileExistsError if this process stalled for so long that another took over."""
 
     def release(self) -> None: ...
 
 
-def busy(location: Any) -> FileExistsError:
+def _busy_error(location: stores.Location) -> FileExistsError:
     return FileExistsError(
         f"Another run is writing checkpoints in {location}. Give each run its own folder, or end "
         "the other one; within one program, close() its Checkpoints."
@@ -34,13 +38,13 @@ def busy(location: Any) -> FileExistsError:
 
 
 def lock_folder(folder: Path, wait: bool) -> Lock:
-    """The system's lock or, on a file system that has none, a lease."""
+    """Takes the system's lock or, on a file system that has none, a lease."""
     try:
         return _FolderLock(folder, wait)
     except OSError as error:
         if error.errno not in (errno.ENOLCK, errno.EOPNOTSUPP):
             raise
-    return Lease(stores.open_store(folder), str(folder), wait)
+    return Lease(stores.open_store(folder), folder, wait)
 
 
 class _FolderLock:
@@ -51,21 +55,24 @@ class _FolderLock:
         try:
             self._lock.acquire(timeout=_GRACE_SECONDS * wait)
         except filelock.Timeout:
-            raise busy(folder) from None
+            raise _busy_error(folder) from None
 
     def confirm(self) -> None:
-        """It cannot be lost."""
+        """Does nothing, as this lock cannot be lost."""
 
     def release(self) -> None:
         self._lock.release()
 
 
 class Lease:
-    """A small object or file, which its holder keeps rewriting. One that lies still is free."""
+    """A lock for buckets: a small object that its holder keeps rewriting, as a heartbeat.
 
-    def __init__(self, store: Any, location: str, wait: bool) -> None:
+    With `wait`, a newcomer watches the object, and takes over if it misses several beats.
+    """
+
+    def __init__(self, store: "KvStore", location: stores.Location, wait: bool) -> None:
         self._store, self._location = store, location
-        self._token, self._turn, self._released = secrets.token_hex(), threading.Lock(), False
+        self._token, self._mutex, self._released = secrets.token_hex(), threading.Lock(), False
         seen = self._read()
         for _ in range(_BEATS_MISSED * 4 * wait):
             if not seen.value:
@@ -73,40 +80,40 @@ class Lease:
             time.sleep(_BEAT_SECONDS / 4)
             before, seen = seen, self._read()
             if seen.value and seen.value != before.value:
-                raise busy(location)
+                raise _busy_error(location)
         if (seen.value and not wait) or not self._rewrite(seen):
             if not self._read().value:  # on S3, a missing bucket looks like a lost race
                 raise OSError(f"Cannot write in {location}. Check the bucket's name.")
-            raise busy(location)
+            raise _busy_error(location)
         threading.Thread(target=_keep_alive, args=(weakref.ref(self),), daemon=True).start()
 
-    def _read(self) -> Any:
+    def _read(self) -> "KvStore.ReadResult":
         return self._store.read(_NAME).result()
 
-    def _rewrite(self, seen: Any, keep: bool = True) -> bool:
+    def _rewrite(self, seen: "KvStore.ReadResult", keep: bool = True) -> bool:
+        """Writes a beat, or deletes the object, unless someone has changed it since `seen`."""
         value = f"{self._token} {time.time_ns()}" if keep else None
         stamp = self._store.write(_NAME, value, if_equal=seen.stamp.generation).result()
         # With no generation, another write came first. That may be this very one, if its answer
         # was lost and the client sent it again.
-        return bool(stamp.generation) or self._is_ours(self._read())
+        return bool(stamp.generation) or self._has_token(self._read())
 
-    def _is_ours(self, seen: Any) -> bool:
+    def _has_token(self, seen: "KvStore.ReadResult") -> bool:
         return seen.value.startswith(self._token.encode())
 
     def _renew(self, keep: bool) -> bool:
-        with self._turn:
+        with self._mutex:
             if self._released:
                 return False
             seen, self._released = self._read(), not keep
-            return self._is_ours(seen) and self._rewrite(seen, keep)
+            return self._has_token(seen) and self._rewrite(seen, keep)
 
     def confirm(self) -> None:
-        """Raises if this process stood still for so long that another took over."""
         if not self._renew(keep=True):
-            raise busy(self._location)
+            raise _busy_error(self._location)
 
     def release(self) -> None:
-        with contextlib.suppress(ValueError):  # out of reach, it runs out by itself
+        with contextlib.suppress(ValueError):  # if it is unreachable, it expires by itself
             self._renew(keep=False)
         self._released = True
 

@@ -1,7 +1,8 @@
-"""Optimizer state that was saved for arrays of other shapes.
+"""Converts optimizer state that was saved for parameters of another shape in memory.
 
-Earlier releases held all of a stack's layers in one array. Weights, and state of their shape, were
-stored layer by layer even then. The rest was stored whole, under the first layer's name.
+That is either another padding, or an earlier release, which tensor all of a stack's layers in one
+array. It stored weights, and optimizer state of their shape, layer by layer as now. Other optimizer
+state was stored whole, under the first layer's name.
 """
 
 import collections
@@ -10,46 +11,51 @@ import warnings
 from collections.abc import Callable
 
 import numpy as np
+from flax import nnx
 
 from jaxshard.checkpointing.state import Entry
 from jaxshard.core.param_spec import spec_of, without_numbers
 from jaxshard.io.formats.tensors import Tensor
 
-Bound = list[list[int]] | None  # the parameter's shape in memory, and the layer in each slot
+# A manifest's `bound_to`: the parameter's shape in memory, and the layer in each row of a stack.
+Bound = list[list[int]] | None
+Reader = Callable[[], np.ndarray]
 
 _ADAFACTOR = re.compile(r"\.(v_row|v_col|v)\.")
 _MUON = re.compile(r"\.inner_states\.(muon|adam)\..*?\.([mn]u)\.")
 
 
 class Migration:
-    """Changes `tensors`, and their `bounds`, to suit the entries that are to take them."""
+    """Edits a step's `tensors` and their `bounds` in place, to fit the entries being restored."""
 
     def __init__(self, tensors: dict[str, Tensor], bounds: dict[str, Bound]) -> None:
-        self.tensors, self.bounds, self.stored, self.was = tensors, bounds, {**tensors}, {**bounds}
-        self.alike = collections.defaultdict(list)
+        self.tensors, self.bounds = tensors, bounds
+        self.stored, self.old_bounds = {**tensors}, {**bounds}  # as they were before any edit
+        self.across_layers = collections.defaultdict(list)
         for name in tensors:
-            self.alike[without_numbers(name)].append(name)
+            self.across_layers[without_numbers(name)].append(name)
 
-    def fit(self, ours: dict[str, Entry], what: str) -> None:
-        for name, entry in ours.items():
-            shape = entry.stored.stored_shape
-            held = self.stored.get(name)
-            fits = held is not None and held.shape == shape and self.was.get(name) == entry.bound_to
-            if not fits and entry.parameter is not None and (read := self._reader(entry)):
-                self.tensors[name] = _computed(shape, (held or entry.array).dtype, read)
+    def apply(self, entries: dict[str, Entry], what: str) -> None:
+        for name, entry in entries.items():
+            shape = entry.spec.stored_shape
+            tensor = self.stored.get(name)
+            if tensor and tensor.shape == shape and self.old_bounds[name] == entry.bound_to:
+                continue
+            if entry.parameter is not None and (read := self._converter(entry, entry.parameter)):
+                self.tensors[name] = _computed(shape, (tensor or entry.array).dtype, read)
                 self.bounds[name] = entry.bound_to
-        self._swap_muon_s_branches(ours, what)
-        for name in [name for name in self.stored if ".lora_A." in name and name not in ours]:
+        self._swap_muon_branches(entries, what)
+        # Stacking filled the layers that a PEFT folder left out with adapters of zeros. Drop them.
+        for name in [name for name in self.stored if ".lora_A." in name and name not in entries]:
             if name.startswith("model") and not self.stored[name].read().any():
-                # Adapters of zeros filled the layers that a PEFT folder left out.
                 module = re.sub(r"^(model|models\.[^.]+)\.|A\.weight$", "", name)
-                for each in [each for each in self.tensors if f".{module}" in each]:
-                    del self.tensors[each]
+                for key in [key for key in self.tensors if f".{module}" in key]:
+                    del self.tensors[key]
 
     def _source(self, name: str, layer: int | None) -> tuple[str, int | None] | None:
-        """The stored tensor that has this one in it, and the layer's slot there."""
-        for source in self.alike[without_numbers(name)]:
-            slots = (self.was[source] or [[], []])[1]
+        """Returns the stored tensor that contains this one, and the layer's row there, if any."""
+        for source in self.across_layers[without_numbers(name)]:
+            slots = (self.old_bounds[source] or [[], []])[1]
             if source == name and not slots:
                 return source, None
             numbers = set(zip(source.split("."), name.split("."), strict=True))
@@ -57,29 +63,30 @@ class Migration:
                 return source, slots.index(layer)
         return None
 
-    def _reader(self, entry: Entry) -> Callable[[], np.ndarray] | None:
-        name, layer, shape = entry.name, entry.layer, entry.stored.stored_shape
+    def _converter(self, entry: Entry, parameter: nnx.Variable) -> Reader | None:
+        """Returns a function that computes the entry from what is stored, if that is possible."""
+        name, layer, shape = entry.name, entry.layer, entry.spec.stored_shape
         if entry.array.size == 1 and _ADAFACTOR.search(name):
-            return lambda: np.zeros(shape, entry.array.dtype)  # a placeholder
-        if _ADAFACTOR.search(name) and (squares := self._mean_squares(entry)):
-            return lambda: _factored(squares(), entry)
+            return lambda: np.zeros(shape, entry.array.dtype)  # Adafactor's unused fields
+        if _ADAFACTOR.search(name) and (squares := self._mean_squares(entry, parameter)):
+            return lambda: _factored(squares(), entry, parameter.shape)
         source, slot = self._source(name, layer) or ("", None)
         if slot is not None:  # such as L-BFGS's, which has one more axis in front
-            whole, axes = self.stored[source], len((self.was[source] or [[]])[0])
+            whole, axes = self.stored[source], len((self.old_bounds[source] or [[]])[0])
             return lambda: whole.read().take(slot, max(len(whole.shape) - axes, 0)).reshape(shape)
-        others = self.alike[without_numbers(name)]
+        others = self.across_layers[without_numbers(name)]
         if layer is not None and shape == () and others:  # one number served the whole stack
             return self.stored[others[0]].read
         return None
 
-    def _mean_squares(self, entry: Entry) -> Callable[[], np.ndarray] | None:
-        """Adafactor's estimate for one layer, from its rows and columns or as it was stored."""
+    def _mean_squares(self, entry: Entry, parameter: nnx.Variable) -> Reader | None:
+        """Rebuilds Adafactor's second moment of one layer, from its factors if it has any."""
         row, whole = (_ADAFACTOR.sub(field, entry.name, 1) for field in (".v_row.", ".v."))
-        about, found = spec_of(entry.parameter), self._source(row, entry.layer)  # type: ignore[arg-type]
-        if found is None or (bound := self.was[found[0]]) is None:
+        spec, found = spec_of(parameter), self._source(row, entry.layer)
+        if found is None or (bound := self.old_bounds[found[0]]) is None:
             if (full := self.stored.get(whole)) is None or full.shape == (1,):
                 return None
-            return lambda: full.read().T if about.transposed else full.read()
+            return lambda: full.read().T if spec.transposed else full.read()
         source, slot = found
 
         def read() -> np.ndarray:
@@ -88,17 +95,17 @@ class Migration:
             columns = self.stored[_ADAFACTOR.sub(".v_col.", source, 1)].read()
             shares = rows / np.maximum(rows.mean(second, keepdims=True), 1e-37)
             factors = np.broadcast_arrays(shares, np.expand_dims(columns, second))
-            product = np.multiply(*(each if slot is None else each[slot] for each in factors))
-            product = product.reshape(*product.shape[: len(about.shape) - 1], -1)
-            return product[tuple(map(slice, about.shape))]
+            product = np.multiply(*(f if slot is None else f[slot] for f in factors))
+            product = product.reshape(*product.shape[: len(spec.shape) - 1], -1)
+            return product[tuple(map(slice, spec.shape))]
 
         return read
 
-    def _swap_muon_s_branches(self, ours: dict[str, Entry], what: str) -> None:
-        """Muon took stacked vectors for matrices, and gave the matrices to Adam."""
+    def _swap_muon_branches(self, entries: dict[str, Entry], what: str) -> None:
+        """Muon took stacked vectors for matrices, and left the stacked matrices to Adam."""
         tensors = self.tensors
-        left = {_MUON.sub(r".\2.", n): n for n in tensors if n not in ours and _MUON.search(n)}
-        wanted = {n: _MUON.sub(".mu.", n) for n in ours if n not in tensors and _MUON.search(n)}
+        left = {_MUON.sub(r".\2.", n): n for n in tensors if n not in entries and _MUON.search(n)}
+        wanted = {n: _MUON.sub(".mu.", n) for n in entries if n not in tensors and _MUON.search(n)}
         if not wanted or not left.keys() >= set(wanted.values()):
             return
         for name, momentum in wanted.items():
@@ -114,7 +121,7 @@ class Migration:
         )
 
 
-def _computed(shape: tuple[int, ...], dtype: np.dtype, read: Callable[[], np.ndarray]) -> Tensor:
+def _computed(shape: tuple[int, ...], dtype: np.dtype, read: Reader) -> Tensor:
     return Tensor(shape, dtype, lambda region: read()[region])
 
 
@@ -122,10 +129,9 @@ def _squared(tensor: Tensor) -> Tensor:
     return Tensor(tensor.shape, tensor.dtype, lambda region: tensor.read_region(region) ** 2)
 
 
-def _factored(squares: np.ndarray, entry: Entry) -> np.ndarray:
-    """Adafactor's `v`, `v_row` or `v_col` for a parameter as it now lies in memory."""
+def _factored(squares: np.ndarray, entry: Entry, shape: tuple[int, ...]) -> np.ndarray:
+    """Returns Adafactor's `v`, `v_row` or `v_col` for a parameter with this shape in memory."""
     if ".v." in entry.name:
-        return squares.T if entry.stored.about.transposed else squares
-    shape = entry.parameter.shape  # type: ignore[union-attr]
+        return squares.T if entry.spec.transposed else squares
     squares = np.pad(squares, [(0, a - b) for a, b in zip(shape, squares.shape, strict=True)])
     return squares.mean(np.argsort(shape)[-1 if ".v_row." in entry.name else -2])

@@ -1,4 +1,4 @@
-"""Where steps lie, in a folder or a bucket. A step appears and goes in one atomic operation."""
+"""Keeps steps in a local folder or a bucket, so that each appears and disappears atomically."""
 
 import abc
 import itertools
@@ -7,46 +7,59 @@ import re
 import secrets
 import shutil
 import sys
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 from jaxshard.checkpointing.locks import Lease, Lock, lock_folder
 from jaxshard.core.paths import as_url, local_path
 from jaxshard.io.formats import manifests, stores
 
+if TYPE_CHECKING:
+    from tensorstore import KvStore
+
 STATE, MANIFEST = "state/", f"about/{manifests.NAME}"
-_OF_A_STEP = {"state", "about", "_CHECKPOINT_METADATA", "commit_success.txt", ".DS_Store"}
+_STEP_FILES = {"state", "about", "_CHECKPOINT_METADATA", "commit_success.txt", ".DS_Store"}
+
+
+class Listing(NamedTuple):
+    """The numbered folders of a storage."""
+
+    complete: list[int]  # steps with a manifest, in order
+    broken: list[int]  # steps that have lost theirs
+    foreign: dict[int, list[str]]  # the files in numbered folders that belong to no step
 
 
 class CheckpointStorage(abc.ABC):
-    """Any process may look. The one that holds the lock may change things.
+    """The place that holds a run's steps. Anyone may read it, and the lock's holder may change it.
 
-    A base of frozen weights comes and goes as a step does, with a name in place of a number.
+    A base of frozen weights is handled like a step, with a name in place of a number.
     """
 
-    location: Any
+    location: stores.Location
 
     @abc.abstractmethod
     def contents(self) -> dict[str, set[str]]:
-        """The names in each folder that is finished, with `MANIFEST` if it is there."""
+        """Returns the names inside each finished folder, and `MANIFEST` if it has one."""
 
     @abc.abstractmethod
-    def store(self, step: int | str, finished: bool = True) -> Any: ...
+    def store(self, step: int | str, finished: bool = True) -> "KvStore":
+        """Opens a step's folder."""
 
     @abc.abstractmethod
     def lock(self, wait: bool) -> Lock:
-        """Raises FileExistsError if another run is writing."""
+        """Takes the writer's lock. Raises FileExistsError if another run has it."""
 
     @abc.abstractmethod
-    def begin(self, step: int | str) -> None: ...
+    def begin(self, step: int | str) -> None:
+        """Creates an unfinished step, which readers do not see."""
 
     @abc.abstractmethod
-    def finish(self, step: int | str) -> None: ...
+    def finish(self, step: int | str) -> None:
+        """Makes an unfinished step visible."""
 
     @abc.abstractmethod
     def withdraw(self, step: int | str) -> None:
-        """Makes a step unfinished again."""
+        """Makes a step unfinished again, so that `discard_unfinished` deletes it."""
 
     @abc.abstractmethod
     def discard_unfinished(self) -> None: ...
@@ -54,25 +67,25 @@ class CheckpointStorage(abc.ABC):
     @abc.abstractmethod
     def rename(self, step: int, name: str) -> None: ...
 
-    def survey(self) -> tuple[list[int], list[int], dict[int, list[str]]]:
-        """The steps; those that lost their manifest; and what else lies in numbered folders."""
-        found = {int(n): held for n, held in self.contents().items() if _is_number(n)}
-        others = {step: sorted(held - _OF_A_STEP - {MANIFEST}) for step, held in found.items()}
-        listed = sorted(step for step, held in found.items() if MANIFEST in held)
-        broken = sorted(
-            step for step in found if found[step] and step not in listed and not others[step]
-        )
-        return listed, broken, {step: names for step, names in others.items() if names}
+    def list_steps(self) -> Listing:
+        folders = {int(n): names for n, names in self.contents().items() if _is_number(n)}
+        unknown = {step: names - _STEP_FILES - {MANIFEST} for step, names in folders.items()}
+        foreign = {step: sorted(names) for step, names in unknown.items() if names}
+        complete = sorted(step for step, names in folders.items() if MANIFEST in names)
+        broken = sorted({step for step, names in folders.items() if names} - {*complete, *foreign})
+        return Listing(complete, broken, foreign)
 
-    def set_aside(self, step: int, why: str = "damaged") -> str:
-        names = (f"{step}.{why}" + f"-{number}" * bool(number) for number in itertools.count())
+    def set_aside(self, step: int, fault: str = "damaged") -> str:
+        """Renames a step to a free name such as `7.damaged`, which it returns."""
+        names = (f"{step}.{fault}" + f"-{number}" * bool(number) for number in itertools.count())
         taken = self.contents()
         name = next(name for name in names if name not in taken)
         self.rename(step, name)
         return name
 
 
-def shelf_at(location: str | os.PathLike) -> CheckpointStorage:
+def open_storage(location: str | os.PathLike) -> CheckpointStorage:
+    """Returns the storage for a local path, or for a `gs://` or `s3://` URL."""
     url = as_url(location)
     if url is None:
         return _Folder(local_path(location).absolute())
@@ -94,6 +107,9 @@ def _is_number(name: str) -> bool:
 
 
 class _Folder(CheckpointStorage):
+    """A step is written and deleted under a hidden name, and renamed in between."""
+
+    location: Path
     _UNFINISHED = ".jaxshard-unfinished-"
 
     def __init__(self, location: Path) -> None:
@@ -106,13 +122,13 @@ class _Folder(CheckpointStorage):
         found = {}
         for folder in _entries(self.location):
             names = {path.name for path in _entries(folder)} if _is_number(folder.name) else set()
-            exists = Path.exists if names else os.path.exists  # others may be closed to us
+            exists = Path.exists if names else os.path.exists  # ignores others' permissions
             names |= {MANIFEST} if exists(folder / MANIFEST) else set()
             if folder.is_dir():  # asked last, as the writer may have withdrawn it meanwhile
                 found[folder.name] = names
         return found
 
-    def store(self, step: int | str, finished: bool = True) -> Any:
+    def store(self, step: int | str, finished: bool = True) -> "KvStore":
         return stores.open_store(self.location) / f"{self._path(step, finished).name}/"
 
     def lock(self, wait: bool) -> Lock:
@@ -124,7 +140,7 @@ class _Folder(CheckpointStorage):
 
     def finish(self, step: int | str) -> None:
         self._path(step, False).rename(self._path(step, True))
-        if sys.platform != "win32":  # so that no power cut keeps the pruning and loses this
+        if sys.platform != "win32":  # else a power cut could undo this, and not the pruning
             folder = os.open(self.location, os.O_RDONLY)
             try:
                 os.fsync(folder)
@@ -135,10 +151,8 @@ class _Folder(CheckpointStorage):
         self._path(step, True).rename(self._path(step, False))
 
     def discard_unfinished(self) -> None:
-        for pattern in (
-            f"{self._UNFINISHED}*",
-            "[0-9]*.orbax-checkpoint-tmp*",
-        ):  # version 1 left those
+        # The second pattern is what format version 1 left.
+        for pattern in (f"{self._UNFINISHED}*", "[0-9]*.orbax-checkpoint-tmp*"):
             for path in self.location.glob(pattern):
                 if path.is_symlink():
                     path.unlink()
@@ -168,6 +182,7 @@ class _Bucket(CheckpointStorage):
             raise ValueError(f"{location!r} names no valid bucket. Check its spelling.") from None
 
     def _keys(self) -> dict[str, list[str]]:
+        """Lists the objects, grouped by their top folder."""
         try:
             keys = self._root.list().result()
         except ValueError as error:
@@ -189,7 +204,7 @@ class _Bucket(CheckpointStorage):
             if self._MARKER not in keys
         }
 
-    def store(self, step: int | str, finished: bool = True) -> Any:
+    def store(self, step: int | str, finished: bool = True) -> "KvStore":
         return self._root / f"{step}/"
 
     def lock(self, wait: bool) -> Lock:
@@ -207,7 +222,8 @@ class _Bucket(CheckpointStorage):
         for folder, keys in self._keys().items():
             if (_is_number(folder) or is_base(folder)) and self._MARKER in keys:
                 store = self.store(folder)
-                _await(store.write(key, None) for key in keys if key != self._MARKER)
+                for deletion in [store.write(key, None) for key in keys if key != self._MARKER]:
+                    deletion.result()
                 del store[self._MARKER]
 
     def rename(self, step: int, name: str) -> None:
@@ -215,8 +231,3 @@ class _Bucket(CheckpointStorage):
             self._root[f"{name}/{key}"] = self.store(step)[key]
         self.withdraw(step)
         self.discard_unfinished()
-
-
-def _await(futures: Iterable[Any]) -> None:
-    for future in list(futures):
-        future.result()

@@ -2,6 +2,7 @@ import pytest
 
 from jaxshard.checkpointing import locks
 from tests.support import buckets
+from tests.support.steps import wide
 
 
 @pytest.fixture(scope="session")
@@ -10,9 +11,9 @@ def servers():
         yield gcs
 
 
-@pytest.fixture(params=["folder", "gs", "s3"])
+@pytest.fixture(params=["folder", wide("gs"), wide("s3")])
 def place(request, tmp_path, monkeypatch):
-    """An empty place for checkpoints, of each kind."""
+    """An empty place for checkpoints, of each kind. Tests of buckets ask for theirs by name."""
     monkeypatch.setattr(locks, "_GRACE_SECONDS", 0.1)
     monkeypatch.setattr(locks, "_BEAT_SECONDS", 0.5)
     if request.param == "folder":

@@ -13,11 +13,10 @@ import pytest
 from flax import nnx
 
 import jaxshard as js
-from jaxshard.checkpointing import state
-from jaxshard.checkpointing import storage as shelves
+from jaxshard.checkpointing import state, storage
 from jaxshard.io.formats import manifests, stores
 from tests.support import mesh_of
-from tests.support.steps import Adapted, Tables, holds
+from tests.support.steps import Adapted, Tables, holds, wide
 
 TABLE = np.asarray(Tables(0).b[...]).tobytes()
 
@@ -57,6 +56,7 @@ def harm_the_base(place):
     stores.open_store(place)[key] = data.replace(TABLE, TABLE[::-1])
 
 
+@pytest.mark.parametrize("place", [wide("folder"), "gs", wide("s3")], indirect=True)
 def test_the_base_is_stored_once_and_goes_with_its_last_step(place):
     run(run(place, 1, 2), 3)
     assert copies(place) == 1 and restores(place, 3)
@@ -104,7 +104,7 @@ def test_a_step_that_is_kept_by_another_run_or_name_keeps_its_base(tmp_path):
     assert restores(tmp_path, 1) and restores(tmp_path, 2, seed=1) and copies(tmp_path, 1) == 1
 
 
-@pytest.mark.parametrize("place", ["folder", "gs"], indirect=True)
+@pytest.mark.parametrize("place", ["folder", wide("gs")], indirect=True)
 def test_the_next_save_stores_a_damaged_base_anew(place):
     with js.Checkpoints(place) as checkpoints:
         checkpoints.save(1, Adapted(0, 1))
@@ -133,7 +133,7 @@ def test_a_manifest_cannot_name_a_base_outside_the_folder(tmp_path):
     path = tmp_path / "steps/1/about/jaxshard.json"
     content = json.loads(path.read_text().replace(base, f"../{base}"))
     del content["crc32"]
-    path.write_bytes(manifests.encoded(3, **content))
+    path.write_bytes(manifests.encode(content))
     with pytest.raises(ValueError, match="jaxshard.json of step 1 .* is damaged"):
         restores(tmp_path / "steps", 1)
 
@@ -142,9 +142,9 @@ class Death(BaseException):
     pass
 
 
-@pytest.mark.parametrize("place", ["folder", "gs"], indirect=True)
+@pytest.mark.parametrize("place", ["folder", wide("gs")], indirect=True)
 def test_death_at_any_point_leaves_whole_steps_and_no_base_for_long(place, monkeypatch):
-    kind = type(shelves.shelf_at(place))
+    kind = type(storage.open_storage(place))
     for fatal in itertools.count():
         folder, calls = run(type(place)(f"{place}/{fatal}"), 1), itertools.count()
 
@@ -171,19 +171,19 @@ def test_death_at_any_point_leaves_whole_steps_and_no_base_for_long(place, monke
 
 
 def test_a_failed_save_leaves_no_base_and_no_host_copy(tmp_path, monkeypatch):
-    finish, share, held = shelves._Folder.finish, state.Entry.share, []
+    finish, to_host, held = storage._Folder.finish, state.Entry.to_host, []
 
-    def full_after_the_base(shelf, step):
+    def full_after_the_base(folder, step):
         if step == 1:
             raise OSError(errno.ENOSPC, "No space left on device")
-        finish(shelf, step)
+        finish(folder, step)
 
     def watched(entry):
-        held.append(weakref.ref((result := share(entry)).tensor))
+        held.append(weakref.ref((result := to_host(entry)).tensor))
         return result
 
-    monkeypatch.setattr(shelves._Folder, "finish", full_after_the_base)
-    monkeypatch.setattr(state.Entry, "share", watched)
+    monkeypatch.setattr(storage._Folder, "finish", full_after_the_base)
+    monkeypatch.setattr(state.Entry, "to_host", watched)
     with pytest.raises(OSError, match="Free some space") as kept:
         run(tmp_path, 1)
     assert kept.value and not bases(tmp_path)

@@ -13,14 +13,13 @@ from hypothesis.extra import numpy as arrays
 
 import jaxshard as js
 from jaxshard.checkpointing import extras
-from tests.support import DROPOUT, ROOT, assert_close, shard_shapes, text_batch, tiny
+from tests.support import DROPOUT, PIPELINED, ROOT, assert_close, shard_shapes, text_batch, tiny
 
 FIXTURES = [ROOT / f"tests/fixtures/checkpoints-v{version}" for version in (1, 2, 3)]
-CONFIG = DROPOUT | {"n_layer": 3}
 
 
-def trainee(mesh=None, transform=None, **options):
-    model = tiny(mesh=mesh, config=CONFIG, **options)
+def trainee(mesh=None, transform=None, layers=3, **options):
+    model = tiny(mesh=mesh, config=DROPOUT | {"n_layer": layers}, **options)
     js.add_lora(
         model, rank=2, alpha=2, targets=["c_attn", "lm_head"], dropout=0.1, rngs=nnx.Rngs(0)
     )
@@ -45,7 +44,7 @@ def test_training_goes_on_as_it_would_have_on_another_mesh(tmp_path):
             checkpoints.save(number, *first, extra=extra)
         expected = [step(*first) for _ in range(2)]
         assert (checkpoints.steps, checkpoints.latest_step) == ([2, 3], 3)
-        second = trainee("pipeline=2,tensor=2", pipeline_chunks=2, vocab_multiple=7)
+        second = trainee(PIPELINED, pipeline_chunks=2, vocab_multiple=7)
         before = jax.tree.leaves(js.shardings(second))
         assert_close(checkpoints.restore(*second), (3, extra), 0)
         assert jax.tree.leaves(js.shardings(second)) == before
@@ -83,24 +82,30 @@ def test_what_does_not_fit_changes_nothing(tmp_path):
     with js.Checkpoints(tmp_path) as checkpoints:
         with pytest.raises(FileNotFoundError, match="no checkpoint for any step"):
             checkpoints.restore(tiny())
-        model, optimizer = trainee(transform=factored)
+        model, optimizer = trainee(transform=factored, layers=1)
         checkpoints.save(5, model, optimizer)
         with pytest.raises(ValueError, match=r"Cannot save step 5.*holds \[5\]"):
             checkpoints.save(5, model)
         with pytest.raises(TypeError, match=r"extra\['data'\]\[1\] holds a range"):
             checkpoints.save(6, model, extra={"data": range(3)})
     assert checkpoints.restore(model, optimizer) == (5, None)
-    plain = tiny(config=CONFIG, param_dtype="bfloat16")
+    plain = tiny(config=DROPOUT | {"n_layer": 1}, param_dtype="bfloat16")
     before = js.state_dict(plain)
     for arguments, message in (
         ((plain,), "nothing takes '.*lora_A.*same adapters"),
-        ((model, trainee()[1]), "lacks 'optimizer"),
+        ((model, trainee(layers=1)[1]), "lacks 'optimizer"),
     ):
         with pytest.raises(ValueError, match=message):
             checkpoints.restore(*arguments)
     assert_close(js.state_dict(plain), before, 0)
     with pytest.raises(FileNotFoundError, match=r"step 4, only for \[5\]"):
         checkpoints.restore(model, step=4)
+
+
+def test_a_step_may_hold_only_extra(tmp_path):
+    with js.Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(1, nnx.Dict(), extra="position")
+        assert checkpoints.restore(nnx.Dict()) == (1, "position")
 
 
 def test_numbered_folders_of_other_things_are_not_taken_for_steps(tmp_path):
@@ -185,4 +190,4 @@ _SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text() |
     )
 )
 def test_extra_comes_back_exactly(extra):
-    assert repr(extras.decoded(json.loads(json.dumps(extras.encoded(extra))))) == repr(extra)
+    assert repr(extras.decode(json.loads(json.dumps(extras.encode(extra))))) == repr(extra)

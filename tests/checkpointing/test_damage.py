@@ -18,8 +18,8 @@ import jaxshard as js
 from jaxshard.checkpointing import state
 from jaxshard.core.errors import DamagedError
 from jaxshard.io.formats import arrays_format, stores
-from tests.support import DROPOUT, ROOT, assert_close, tiny
-from tests.support.steps import Tables, flip_a_bit, holds, resumed_steps, saved_steps
+from tests.support import DROPOUT, ROOT, SHARDED, assert_close, tiny
+from tests.support.steps import Tables, flip_a_bit, holds, resumed_steps, saved_steps, wide
 
 
 def harms(data, random):
@@ -48,6 +48,7 @@ def test_no_harm_to_any_file_gives_wrong_values(tmp_path):
     assert refusals > 100
 
 
+@pytest.mark.parametrize("place", ["folder", "gs", wide("s3")], indirect=True)
 def test_the_run_goes_on_from_the_newest_whole_step(place):
     saved_steps(place, 1, 2, 3)
     flip_a_bit(place, 3)
@@ -95,29 +96,29 @@ def test_a_reader_moves_nothing_under_a_writer(place):
 
 
 def test_a_step_that_is_pruned_while_it_is_read_is_no_damage(tmp_path, monkeypatch):
-    fill = state.State.fill
+    fill = state.TrainState.fill
 
     def overtaken(*arguments):
-        monkeypatch.setattr(state.State, "fill", fill)
+        monkeypatch.setattr(state.TrainState, "fill", fill)
         resumed_steps(tmp_path, 2, keep=1)
         fill(*arguments)
 
     saved_steps(tmp_path, 1)
-    monkeypatch.setattr(state.State, "fill", overtaken)
+    monkeypatch.setattr(state.TrainState, "fill", overtaken)
     with warnings.catch_warnings(action="error", category=UserWarning):
         assert js.Checkpoints(tmp_path).restore(Tables())[0] == 2
 
 
 def test_a_reader_spares_a_step_that_was_saved_anew_meanwhile(tmp_path, monkeypatch):
-    fill = state.State.fill
+    fill = state.TrainState.fill
 
     def overtaken(*arguments):
         fill(*arguments)
-        monkeypatch.setattr(state.State, "fill", fill)
+        monkeypatch.setattr(state.TrainState, "fill", fill)
         resumed_steps(tmp_path, 2, keep=1)
 
     flip_a_bit(saved_steps(tmp_path, 1, 2), 2)
-    monkeypatch.setattr(state.State, "fill", overtaken)
+    monkeypatch.setattr(state.TrainState, "fill", overtaken)
     with pytest.warns(UserWarning, match="damaged"):
         js.Checkpoints(tmp_path).restore(Tables())
     assert js.Checkpoints(tmp_path).steps == [2]
@@ -140,7 +141,7 @@ def test_a_file_that_cannot_be_opened_just_now_is_no_damage(tmp_path):
 
 
 @pytest.mark.parametrize("place", ["gs"], indirect=True)
-@pytest.mark.parametrize("status", [400, 401, 403])
+@pytest.mark.parametrize("status", [wide(400), wide(401), 403])
 def test_a_server_s_refusal_is_no_damage(status, place, servers, monkeypatch):
     saved_steps(place, 1)
     monkeypatch.setattr(servers, "refusal", status)
@@ -161,7 +162,7 @@ def bits(*trees):
 
 
 @pytest.mark.each_jax
-@pytest.mark.parametrize("failure", ["damage", "overflow", "interrupt"])
+@pytest.mark.parametrize("failure", [wide("damage"), wide("overflow"), "interrupt"])
 def test_a_failed_restore_changes_nothing_and_holds_no_second_copy(failure, tmp_path, monkeypatch):
     def trainee(**options):
         model = tiny(config=DROPOUT, **options)
@@ -177,7 +178,7 @@ def test_a_failed_restore_changes_nothing_and_holds_no_second_copy(failure, tmp_
         checkpoints.save(1, *source)
     if failure == "damage":
         flip_a_bit(tmp_path, 1, 0.9)
-    target = trainee(mesh="fsdp=2,tensor=2", param_dtype="float16")
+    target = trainee(mesh=SHARDED, param_dtype="float16")
     before, held, replace = bits(*target), [], state.Entry.replace
 
     def watched(entry, array):
@@ -233,7 +234,7 @@ def test_large_tensors_are_cut_so_that_no_chunk_has_two_writers(tmp_path, monkey
             high, wide = rows // down, columns // across
             region = (slice(i * high, (i + 1) * high), slice(j * wide, (j + 1) * wide))
             arrays_format.write(
-                store, [arrays_format.Share("x", tensors["x"], [region])], process, 0
+                store, [arrays_format.LocalShards("x", tensors["x"], [region])], process, 0
             )
         arrays_format.join(store, ["x"], 2)
         found = arrays_format.read(store, arrays_format.spec_of(tensors), 2, "here")

@@ -10,9 +10,10 @@ import pytest
 from flax import nnx
 
 import jaxshard as js
-from jaxshard.checkpointing.state import State
+from jaxshard.checkpointing.arrays import checkpoint_state
 from tests.fixtures.stacked.write import step, trainee
 from tests.support import ROOT, assert_close, mesh_of, tiny
+from tests.support.steps import wide
 
 
 @pytest.fixture
@@ -27,8 +28,10 @@ def restored(tmp_path):
 
 
 def by_name(model, optimizer):
-    entries = State.of(model, optimizer).entries
-    return {e.name: e.stored.tensor().read() for e in entries if e.name.startswith("optimizer")}
+    arrays = checkpoint_state(model, optimizer).items()
+    return {
+        key.partition("@")[0]: np.asarray(a) for key, a in arrays if key.startswith("optimizer")
+    }
 
 
 @functools.cache
@@ -38,7 +41,7 @@ def after_one_step(name):
     return by_name(*state)
 
 
-@pytest.mark.parametrize("mesh", [None, "pipeline=3,tensor=2"])
+@pytest.mark.parametrize("mesh", [None, wide("pipeline=3,tensor=2")])
 def test_adafactor_s_is_split_by_layer(mesh, restored):
     found, expected = by_name(*restored("adafactor", mesh)), after_one_step("adafactor")
     matrices = [n for n in expected if ".c_" in n and n.endswith("weight") and expected[n].size > 1]
@@ -71,7 +74,7 @@ def test_one_number_for_a_stack_serves_each_layer(restored):
 
 def test_adafactor_s_moves_between_paddings_and_other_state_is_refused(tmp_path):
     def state(transform, **options):
-        model = tiny(**options)
+        model = tiny(config={"n_layer": 1}, **options)
         return model, js.place(nnx.Optimizer(model, transform, wrt=nnx.Param), model.mesh)
 
     def gram(params):

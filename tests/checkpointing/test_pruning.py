@@ -10,11 +10,11 @@ from flax import nnx
 
 import jaxshard as js
 from jaxshard.checkpointing import state
-from tests.support import mesh_of
-from tests.support.steps import Tables, holds, resumed_steps, saved_steps
+from tests.support import SHARDED, mesh_of
+from tests.support.steps import Tables, holds, resumed_steps, saved_steps, wide
 
 
-@pytest.mark.parametrize("place", ["folder", "gs"], indirect=True)
+@pytest.mark.parametrize("place", ["folder", wide("gs")], indirect=True)
 def test_a_new_run_prunes_only_its_own_steps_even_once_it_is_resumed(place):
     saved_steps(place, 10, 20)
     with pytest.raises(ValueError, match="Cannot save step 20"):
@@ -48,7 +48,7 @@ def spoil(variable, value=np.nan):
 
 @pytest.mark.parametrize(
     ("where", "value", "mesh"),
-    [("weight", np.nan, None), ("momentum", np.inf, None), ("momentum", np.nan, "fsdp=4")],
+    [("weight", np.nan, None), wide("momentum", np.inf, None), ("momentum", np.nan, SHARDED)],
 )
 def test_diverged_steps_prune_no_good_one(where, value, mesh, tmp_path, monkeypatch):
     monkeypatch.setattr(state, "_SMALL", 64)  # so that only the last device has the value

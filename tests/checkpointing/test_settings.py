@@ -8,11 +8,21 @@ from flax import nnx
 
 import jaxshard as js
 from jaxshard.checkpointing import settings
-from jaxshard.checkpointing.state import State
+from jaxshard.checkpointing.state import TrainState
 from jaxshard.io.load import abstract_model
 from jaxshard.layers.rotary import Rotary
-from tests.support import DROPOUT, FLAN, assert_close, config_for, shard_shapes, tiny
-from tests.support.steps import Tables, holds
+from tests.support import (
+    DROPOUT,
+    FLAN,
+    PIPELINED,
+    SHARDED,
+    assert_close,
+    config_for,
+    mesh_of,
+    shard_shapes,
+    tiny,
+)
+from tests.support.steps import Tables, holds, wide
 
 YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 64}
 
@@ -58,7 +68,7 @@ def test_another_model_is_refused_by_name_unless_it_is_meant(change, names, of_q
 def test_what_may_differ(of_qwen):
     options = {"remat": True, "dtype": "bfloat16", "param_dtype": "bfloat16", "vocab_multiple": 3}
     options |= {"attention_dropout": 0.1, "pad_token_id": 0, "attention": "reference"}
-    model = qwen(mesh=js.make_mesh(tensor=2), **options)
+    model = qwen(mesh=mesh_of(SHARDED), **options)
     with pytest.raises(ValueError, match="from float32 to bfloat16.*param_dtype='float32'"):
         of_qwen.restore(model)
     assert of_qwen.restore(model, allow_changes="param_dtype") == (1, None)
@@ -107,16 +117,17 @@ def test_dropout_may_be_switched_off(tmp_path):
 
 def record(model, transform=None):
     optimizers = {"optimizer": nnx.Optimizer(model, transform, wrt=nnx.Param)} if transform else {}
-    return settings.of(State({"model": model}, optimizers, []))
+    return settings.record(TrainState({"model": model}, optimizers, []))
 
 
 @pytest.mark.parametrize(
     ("architecture", "config"),
     [
-        *((name, {}) for name in ("GPT2LMHeadModel", "Qwen3ForCausalLM", "OPTForCausalLM")),
-        *((name, {}) for name in ("SamModel", "SiglipModel", "Blip2ForConditionalGeneration")),
-        ("T5ForConditionalGeneration", FLAN),
-        ("T5ForConditionalGeneration", {}),
+        ("GPT2LMHeadModel", {}),
+        *(wide(name, {}) for name in ("Qwen3ForCausalLM", "OPTForCausalLM")),
+        *(wide(name, {}) for name in ("SamModel", "SiglipModel", "Blip2ForConditionalGeneration")),
+        wide("T5ForConditionalGeneration", FLAN),
+        wide("T5ForConditionalGeneration", {}),
     ],
 )
 def test_an_export_is_still_the_same_model(architecture, config, tmp_path):
@@ -216,7 +227,7 @@ def test_several_models_in_one_step(tmp_path):
             nnx.update(part, jax.tree.map(lambda a, n=number: a + n * shift, nnx.state(part)))
         return models, optimizers
 
-    saved, other = run(1), run(0, "tensor=2,pipeline=2")
+    saved, other = run(1), run(0, PIPELINED)
     with js.Checkpoints(tmp_path) as checkpoints:
         checkpoints.save(1, *saved)
         checkpoints.restore(*other)

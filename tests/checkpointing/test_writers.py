@@ -8,16 +8,17 @@ import shutil
 import signal
 
 import pytest
+import tensorstore
 
 import jaxshard as js
 from jaxshard.checkpointing import locks
-from jaxshard.checkpointing import storage as shelves
-from jaxshard.checkpointing.state import State
+from jaxshard.checkpointing.state import TrainState
 from jaxshard.io.formats import arrays_format, stores
 from tests.support import run_python
-from tests.support.steps import Tables, holds, resumed_steps, saved_steps
+from tests.support.steps import Tables, holds, resumed_steps, saved_steps, wide
 
 
+@pytest.mark.parametrize("place", ["folder", wide("gs"), "s3"], indirect=True)
 def test_the_second_writer_is_refused_and_readers_are_not(place):
     with js.Checkpoints(place) as first, js.Checkpoints(place) as second:
         first.save(5, Tables(5))
@@ -50,10 +51,11 @@ import jaxshard as js
 from tests.support.steps import Tables
 
 checkpoints = js.Checkpoints(sys.argv[1])
+assert "orbax.checkpoint" not in sys.modules  # which only a save should pay for
 checkpoints.save(1, Tables(1)), checkpoints.wait()
 if os.fork() == 0:
     os.close(1), os.close(2), time.sleep(10), os._exit(0)
-checkpoints._shelf.finish = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+checkpoints._storage.finish = lambda _: os.kill(os.getpid(), signal.SIGKILL)
 checkpoints.save(2, Tables(0)), checkpoints.wait()
 """
 
@@ -66,7 +68,7 @@ def test_a_killed_run_leaves_no_lock_and_no_half_step(place):
 
 
 @pytest.mark.parametrize("place", ["gs"], indirect=True)
-@pytest.mark.parametrize("stalls_in", [(State, "shares"), (arrays_format, "write")])
+@pytest.mark.parametrize("stalls_in", [wide((TrainState, "to_host")), (arrays_format, "write")])
 def test_a_writer_that_stood_still_leaves_its_successor_s_step_be(stalls_in, place, monkeypatch):
     original = getattr(*stalls_in)
 
@@ -125,6 +127,7 @@ class Death(BaseException):
     pass
 
 
+@pytest.mark.wide  # test_bases.py dies at coarser points
 def test_death_at_any_point_of_pruning_leaves_whole_steps(tmp_path, monkeypatch):
     saved_steps(tmp_path / "start", 1, 2)
     for fatal in itertools.count():
@@ -159,22 +162,27 @@ def test_death_at_any_point_of_pruning_leaves_whole_steps(tmp_path, monkeypatch)
     assert fatal > 15
 
 
-@pytest.mark.parametrize("place", ["gs", "s3"], indirect=True)
+@pytest.mark.parametrize("place", ["gs", wide("s3")], indirect=True)
 def test_a_bucket_unlists_a_step_before_it_deletes_it(place, monkeypatch):
-    def die_after_one(futures):
-        next(futures).result()
-        raise Death
+    write = tensorstore.KvStore.write
+
+    def die_after_one_deletion(store, key, value, **options):
+        written = write(store, key, value, **options)
+        if value is None and store.path.endswith("/1/"):
+            written.result()
+            raise Death
+        return written
 
     saved_steps(place, 1)
     with monkeypatch.context() as patch, pytest.raises(Death):
-        patch.setattr(shelves, "_await", die_after_one)
+        patch.setattr(tensorstore.KvStore, "write", die_after_one_deletion)
         resumed_steps(place, 2, keep=1)
     assert js.Checkpoints(place).steps == [2]
     resumed_steps(place, 3, keep=1)
     assert {key[:2] for key in stores.open_store(place).list().result()} == {b"3/"}
 
 
-@pytest.mark.parametrize("scheme", ["gs", "s3"])
+@pytest.mark.parametrize("scheme", ["gs", wide("s3")])
 def test_a_bucket_that_is_not_there_is_named(scheme, servers):
     with pytest.raises(OSError, match="no-such.*(NOT_FOUND|bucket's name)"):
         saved_steps(f"{scheme}://no-such/run", 1)

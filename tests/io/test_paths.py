@@ -12,9 +12,10 @@ import jaxshard as js
 from jaxshard.cli import main
 from jaxshard.io.convert import convert, export
 from tests.support import assert_close, run_python, tiny
-from tests.support.steps import Tables, holds, saved_steps
+from tests.support.steps import Tables, holds, saved_steps, wide
 
-ODD = ["lr=[1e-4] {a,b}*?", "~old/logs:/a|b#%41\n", "a\\b", "x.__lock", "caf\udce9"]
+ODD = ["lr=[1e-4] {a,b}*? café", wide("~old/logs:/a|b#%41\n")]
+NOT_FOR_TENSORSTORE = ["a\\b", "x.__lock", "caf\udce9"]
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +38,22 @@ def test_any_path_works_for_every_format(name, saved, adapted, tmp_path, monkeyp
     saved_steps(f"{name}/steps", 1, 2, keep=1)
     assert js.Checkpoints(f"{name}/steps").restore(tables := Tables())[0] == 2 and holds(tables, 2)
     assert os.listdir() == [name.partition("/")[0]]
+
+
+@pytest.mark.parametrize("name", NOT_FOR_TENSORSTORE)
+def test_a_path_that_tensorstore_would_misread_is_refused_by_it_alone(name, saved, tmp_path):
+    export(saved[0], folder := tmp_path / name)
+    for call in (lambda: saved_steps(folder, 1), lambda: convert(folder, folder, overwrite=True)):
+        with pytest.raises(ValueError, match="cannot take. Rename the folder"):
+            call()
+    assert os.listdir(tmp_path) == [name]
+    assert_close(js.state_dict(js.from_pretrained(folder)), saved[1], 0)
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    saved_steps("~/steps", 1)
+    assert js.Checkpoints(tmp_path / "steps").steps == [1]
 
 
 @pytest.mark.oracle
@@ -73,6 +90,7 @@ def test_a_url_is_never_taken_for_a_folder(url, saved, adapted, tmp_path, monkey
     assert not os.listdir()
 
 
+@pytest.mark.wide
 def test_the_example_refuses_a_url_before_it_trains():
     result = run_python("examples/finetune.py", "--out", "gs://bucket/x", check=False)
     assert result.returncode == 2 and "is a URL" in result.stderr

@@ -1,10 +1,9 @@
 """The folder that `jaxshard convert` writes: an Orbax checkpoint and a manifest."""
 
+import contextlib
 import dataclasses
-import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 from jaxshard.core.errors import DamagedError
 from jaxshard.io.formats import arrays_format, manifests, stores
@@ -12,24 +11,26 @@ from jaxshard.io.formats.progress import progress
 from jaxshard.io.formats.tensors import Tensor
 
 MANIFEST, WEIGHTS = manifests.NAME, "orbax"
+FORMAT_VERSION = 2
 _BUFFER_BYTES = 2**26
 
 
 def read(folder: Path) -> dict[str, Tensor]:
-    def tensors() -> dict[str, Tensor]:
-        manifest = manifests.decoded((folder / MANIFEST).read_bytes(), folder)
+    """Opens a converted folder's tensors, without reading their values yet."""
+    with _advise_on_damage():
+        manifest = manifests.decode((folder / MANIFEST).read_bytes(), folder, FORMAT_VERSION)
         store, version = stores.open_store(folder / WEIGHTS), manifest["format_version"]
-        return arrays_format.read(store, manifest.get("tensors"), version, folder)
-
+        tensors = arrays_format.read(store, manifest["tensors"], version, folder)
     return {
-        name: dataclasses.replace(t, read_region=functools.partial(_with_cure, t.read_region))
-        for name, t in _with_cure(tensors).items()
+        name: dataclasses.replace(tensor, read_region=_advise_on_damage()(tensor.read_region))
+        for name, tensor in tensors.items()
     }
 
 
-def _with_cure(function: Callable[..., Any], *arguments: Any) -> Any:
+@contextlib.contextmanager
+def _advise_on_damage() -> Iterator[None]:
     try:
-        return function(*arguments)
+        yield
     except DamagedError as error:
         raise DamagedError(f"{error} Copy the whole folder, or convert the model again.") from None
 
@@ -38,8 +39,10 @@ def write(folder: Path, tensors: Mapping[str, Tensor]) -> None:
     """Writes the tensors, with one of them in memory at a time."""
     (folder / WEIGHTS).mkdir()
     store = stores.open_store(folder / WEIGHTS)
-    shares = [arrays_format.Share(name, t, [t.whole]) for name, t in tensors.items()]
+    shards = [arrays_format.LocalShards(name, t, [t.whole]) for name, t in tensors.items()]
     sizes = (tensor.nbytes for tensor in tensors.values())
-    arrays_format.write(store, progress(shares, sizes, "Converting"), 0, _BUFFER_BYTES)
+    arrays_format.write(store, progress(shards, sizes, "Converting"), 0, _BUFFER_BYTES)
     arrays_format.join(store, tensors, 1)
-    (folder / MANIFEST).write_bytes(manifests.encoded(tensors=arrays_format.spec_of(tensors)))
+    infos = arrays_format.spec_of(tensors)
+    manifest = manifests.Manifest(format_version=FORMAT_VERSION, tensors=infos)
+    (folder / MANIFEST).write_bytes(manifests.encode(manifest))
