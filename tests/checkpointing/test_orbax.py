@@ -1,5 +1,8 @@
 """A user's own Orbax `CheckpointManager`, and what Orbax costs those who use none."""
 
+import concurrent.futures
+import socket
+
 import jax
 import numpy as np
 import optax
@@ -156,3 +159,33 @@ def test_only_a_save_imports_orbax_and_it_may_be_a_program_s_last_line(tmp_path)
     printed = run_python("-c", WITHOUT_WAITING, saved_steps(tmp_path, 1))
     assert "absl" not in printed.stderr  # Orbax logs through it
     assert js.Checkpoints(tmp_path).restore(model := Tables())[0] == 2 and holds(model, 2)
+
+
+IN_TWO_PROCESSES = """
+import pathlib, sys, jax
+rank, address, folder = int(sys.argv[1]), sys.argv[2], pathlib.Path(sys.argv[3])
+jax.distributed.initialize(
+    address, 2, rank, coordinator_bind_address=address, cluster_detection_method="deactivate"
+)
+from tests.checkpointing.test_orbax import *
+
+state._SMALL = 64
+source, target = trainee("data=2,tensor=2"), trainee("fsdp=4", vocab_multiple=8)
+source[1].update(source[0], nnx.state(source[0], nnx.Param))
+through_orbax(folder, source, target)
+assert_close(weights_and_moments(*target), weights_and_moments(*source), 0)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.wide
+def test_two_processes(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+
+    def run(rank):
+        environment = {"JAX_NUM_CPU_DEVICES": "2", "JAX_COMPILATION_CACHE_DIR": None}
+        return run_python("-c", IN_TWO_PROCESSES, rank, address, tmp_path, **environment)
+
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        list(pool.map(run, range(2)))
