@@ -19,7 +19,7 @@ from benchmarks.processes import measured
 from jaxshard.io.formats import safetensors_format
 from jaxshard.io.formats.tensors import Tensor
 from jaxshard.io.load import abstract_model
-from jaxshard.io.parameters import stored_parameters
+from jaxshard.io.weights.parameters import stored_parameters
 
 _LAYER_BYTES, _TABLES_BYTES = 0.354e9, 0.524e9
 # Loading ends with a forward pass, since transformers maps the files and reads them late.

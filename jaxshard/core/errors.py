@@ -1,8 +1,7 @@
-"""Errors that are a user's to mend."""
+"""The library's own error types, and helpers for raising errors."""
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 from jaxshard.core.text import printable
 
@@ -17,17 +16,18 @@ class DamagedError(ValueError):
 
 @contextlib.contextmanager
 def printable_errors() -> Iterator[None]:
-    """Escapes an error and its causes, which may quote a file or a server."""
+    """Escapes control characters in an error and its causes, which may quote a file or a server."""
     try:
         yield
     except Exception as error:
-        waiting: list[Any] = [error]
-        for each in waiting:
-            each.args = tuple(printable(a) if isinstance(a, str) else a for a in each.args)
-            waiting += [e for e in (each.__cause__, each.__context__) if e and e not in waiting]
+        chain: list[BaseException] = [error]
+        for link in chain:
+            link.args = tuple(printable(a) if isinstance(a, str) else a for a in link.args)
+            chain += [e for e in (link.__cause__, link.__context__) if e and e not in chain]
         raise
 
 
-def check_count(name: str, value: Any) -> None:
+def check_count(name: str, value: object) -> None:
+    """Raises unless the argument called `name` is a positive `int`."""
     if type(value) is not int or value < 1:
         raise ValueError(f"{name}={value!r}: give a whole number from 1 up.")

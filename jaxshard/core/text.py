@@ -1,7 +1,11 @@
 """Showing text that came from a user or a checkpoint."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from treescope.renderers import TreescopeSubtreeRenderer
+    from treescope.rendering_parts import RenderableAndLineAnnotations
 
 
 def printable(text: str) -> str:
@@ -10,7 +14,7 @@ def printable(text: str) -> str:
 
 
 def some(names: Iterable[str], most: int = 8) -> str:
-    """A few names for a message. They come from a file, so control characters are escaped."""
+    """Lists the first few names for a message, quoted so that control characters are escaped."""
     names = list(names)
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(map(repr, names[:most])) + more
@@ -19,7 +23,7 @@ def some(names: Iterable[str], most: int = 8) -> str:
 def misfit(
     missing: Sequence[str], unknown: Sequence[str], most: int = 8, lack: str = "it lacks"
 ) -> str:
-    """How stored names differ from those that are wanted."""
+    """Says, for a message, which tensors are missing from a checkpoint and which are unknown."""
     problems = [f"{lack} {some(missing, most)}"] * bool(missing)
     problems += [f"nothing takes {some(unknown, most)}"] * bool(unknown)
     return "; ".join(problems)
@@ -28,7 +32,9 @@ def misfit(
 class ShownBriefly:
     """Makes Treescope show a dataclass's `repr`, and not its fields, which may be whole files."""
 
-    def __treescope_repr__(self, path: str | None, subtree_renderer: Any) -> Any:
+    def __treescope_repr__(
+        self, path: str | None, subtree_renderer: "TreescopeSubtreeRenderer"
+    ) -> "RenderableAndLineAnnotations":
         from treescope import rendering_parts  # Flax brings it
 
         return rendering_parts.build_one_line_tree_node(rendering_parts.text(repr(self)), path)

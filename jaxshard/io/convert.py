@@ -3,36 +3,35 @@
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, Unpack
 
+import numpy as np
+from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxshard.core.errors import printable_errors
+from jaxshard.core.fields import Fields
 from jaxshard.core.paths import local_path
-from jaxshard.io import experts
-from jaxshard.io.added_tokens import warn_of_short_tokenizer, without_short_tokenizer
-from jaxshard.io.carried import tensors_to_save
-from jaxshard.io.companions import digest
-from jaxshard.io.configs import (
-    build_config,
-    config_content,
-    exported_tensors,
-    overridden,
-    settle,
-    spelt_both_ways,
-    with_dtype,
-)
-from jaxshard.io.folders import MODEL, check_target, write_folder
 from jaxshard.io.formats import orbax_format, safetensors_format
 from jaxshard.io.formats.json_files import json_bytes
 from jaxshard.io.formats.tensors import Tensor, cast
-from jaxshard.io.generation_settings import check_fetched, with_generation_settings
 from jaxshard.io.load import abstract_model, from_pretrained
-from jaxshard.io.matching import match_tensors, rounded, stored_dtype, without_ignored
-from jaxshard.io.saved_files import files_for, with_source_tokenizer
-from jaxshard.io.source import CONFIG, SOURCE_TOKENIZER, Source
+from jaxshard.io.metadata import config as configs
+from jaxshard.io.metadata.files import CONFIG, SOURCE_TOKENIZER, tokenizer_digest
+from jaxshard.io.metadata.generation_config import check_fetched, with_generation_settings
+from jaxshard.io.output.added_tokens import warn_of_short_tokenizer, without_short_tokenizer
+from jaxshard.io.output.folder import MODEL, check_target, write_folder
+from jaxshard.io.output.tokenizer import merge_with_folder, with_source_tokenizer
+from jaxshard.io.save import tensors_to_save
+from jaxshard.io.sources.hub import HubOptions
+from jaxshard.io.sources.source import Source
+from jaxshard.io.weights.experts import fuse_experts, split_experts
+from jaxshard.io.weights.names import match_tensors, without_ignored
+from jaxshard.io.weights.parameters import round_to, stored_dtype
 from jaxshard.layers.precision import float_type
 from jaxshard.lora.adapters import merge_lora
+from jaxshard.models.base import PretrainedModel
 from jaxshard.models.registry import architecture_of
 
 
@@ -52,79 +51,81 @@ def export(
     """Rewrites a checkpoint as a Hugging Face folder. Only experts may change their names."""
     max_bytes = safetensors_format.shard_bytes(max_shard_size)
     write = functools.partial(safetensors_format.write, max_bytes=max_bytes)
-    spell = experts.fused if fused_experts else experts.separate
-    _rewrite(source, folder, write, spell=spell, **options)
+    _rewrite(source, folder, write, fuse_experts if fused_experts else split_experts, **options)
 
 
 @printable_errors()
 def _rewrite(
-    source: Any,
-    folder: Any,
-    write: Callable[..., None],
+    source: str | os.PathLike | Source,
+    folder: str | os.PathLike,
+    write: Callable[[Path, Mapping[str, Tensor]], None],
+    arrange_experts: Callable[[nnx.Module, dict[str, Tensor]], dict[str, Tensor]] | None = None,
     *,
-    spell: Callable[..., dict[str, Tensor]] | None = None,
     dtype: DTypeLike | None = None,
     overwrite: bool = False,
     layout: str | None = None,
-    overrides: Mapping[str, Any] | None = None,
+    overrides: Fields | None = None,
     ignore_tensors: Sequence[str] | str = (),
-    **hub_options: Any,
+    **hub_options: Unpack[HubOptions],
 ) -> None:
-    dtype, overrides = None if dtype is None else float_type(dtype), overrides or {}
+    new_dtype, overrides = None if dtype is None else float_type(dtype), overrides or {}
     target, found = local_path(folder), Source.find(source, overrides, layout, **hub_options)
-    for each in (found.folder, found.adapter):
-        check_target(target, MODEL, overwrite, each)
-    converted = (target / orbax_format.MANIFEST).exists()
-    if not overwrite and (target / CONFIG).exists() and converted != (write is orbax_format.write):
+    for source_folder in (found.folder, found.adapter):
+        check_target(target, MODEL, overwrite, source_folder)
+    is_orbax = (target / orbax_format.MANIFEST).exists()
+    if not overwrite and (target / CONFIG).exists() and is_orbax != (write is orbax_format.write):
         raise FileExistsError(
             f"{target} holds a model in the other format. Are SRC and OUT swapped? To replace it, "
             "pass --overwrite."
         )
-    read = functools.partial(_merged, dtype=dtype) if found.adapter else _checked
-    model, content, tensors = read(found, overrides, ignore_tensors)
-    tensors = tensors if spell is None else spell(model, tensors)
+    if found.adapter:
+        model, content, tensors = _merge_adapter(found, overrides, ignore_tensors, new_dtype)
+    else:
+        model, content, tensors = _check_checkpoint(found, overrides, ignore_tensors)
+    tensors = tensors if arrange_experts is None else arrange_experts(model, tensors)
     check_fetched(model, found.files, found.provenance)
-    own = with_generation_settings(found.files, found.config, overrides)
-    config = json_bytes(with_dtype(content, dtype) | {SOURCE_TOKENIZER: digest(own)})
+    source_files = with_generation_settings(found.files, found.config, overrides)
+    content = configs.with_dtype(content, new_dtype)
+    config = json_bytes(content | {SOURCE_TOKENIZER: tokenizer_digest(source_files)})
 
     def files() -> dict[str, bytes]:
         source = found.adapter or found.folder
-        chosen = files_for(target, own, content, overwrite, source, found.name)
+        chosen = merge_with_folder(target, source_files, content, overwrite, source, found.name)
         chosen = with_source_tokenizer(chosen, model, found.provenance)
         return without_short_tokenizer(chosen, model, target) | {CONFIG: config}
 
-    write_folder(target, MODEL, files, cast(tensors, dtype), write, overwrite)
+    write_folder(target, MODEL, files, cast(tensors, new_dtype), write, overwrite)
     warn_of_short_tokenizer(model, target)
 
 
-def _checked(
-    found: Source, overrides: Mapping[str, Any], ignore: Sequence[str] | str
-) -> tuple[Any, dict, dict[str, Tensor]]:
-    content = overridden(found.config, overrides)
-    config = build_config(content, {})
-    settle(config, lambda: found.tensors, content)
+def _check_checkpoint(
+    found: Source, overrides: Fields, ignore: Sequence[str] | str
+) -> tuple[PretrainedModel, Fields, dict[str, Tensor]]:
+    """Checks the tensors against a model without weights. Returns that, and what to write."""
+    content = configs.apply_overrides(found.config, overrides)
+    config = configs.build_config(content, {})
+    configs.settle_config(config, lambda: found.tensors, content)
     model = abstract_model(config)
-    matched = match_tensors(model, found.tensors, ignore=ignore)
+    matched = match_tensors(model, found.tensors, {}, ignore)
     tensors = without_ignored(found.tensors, ignore, model.base_prefix)
     # transformers 4 needs a tower's prefix, and a tied tensor under its first name.
     tensors = {model.file_prefix * (name in matched) + name: t for name, t in tensors.items()}
-    for own in {*model.tied_names().values(), *model.copies}:
-        if not tensors.keys() & {own, own.removeprefix(f"{model.base_prefix}.")}:
-            tensors[own] = matched[own]
-    return model, spelt_both_ways(content, config), exported_tensors(config, tensors)
+    for name in {*model.tied_names().values(), *model.copies}:
+        if not tensors.keys() & {name, name.removeprefix(f"{model.base_prefix}.")}:
+            tensors[name] = matched[name]
+    content = configs.with_legacy_fields(content, config)
+    return model, content, configs.exported_tensors(config, tensors)
 
 
-def _merged(
-    found: Source,
-    overrides: Mapping[str, Any],
-    ignore: Sequence[str] | str,
-    dtype: DTypeLike | None,
-) -> tuple[Any, dict, dict[str, Tensor]]:
-    """An adapter is added into its base model, which takes the whole model in memory."""
-    stored = stored_dtype(rounded(found.tensors, found.provenance.rounded_to, ()))
-    # So that the sum is rounded once, to the type that was asked for.
+def _merge_adapter(
+    found: Source, overrides: Fields, ignore: Sequence[str] | str, dtype: np.dtype | None
+) -> tuple[PretrainedModel, Fields, dict[str, Tensor]]:
+    """Loads the whole base model and adds the adapter into it. Returns that, and what to write."""
+    stored = stored_dtype(round_to(found.tensors, found.provenance.rounded_to, ()))
+    # For another type, add in float32, so that the sum is rounded only once.
+    options: dict[str, Any] = {"ignore_tensors": ignore, **overrides}
     wide = None if dtype is None or dtype == stored else "float32"
-    model = from_pretrained(found, param_dtype=wide, ignore_tensors=ignore, **overrides)
+    model = from_pretrained(found, param_dtype=wide, **options)
     merge_lora(model, dtype=None if dtype is None else model.param_dtype)
-    content = config_content(model.config, architecture_of(model), model.param_dtype)
-    return model, content, exported_tensors(model.config, tensors_to_save(model))
+    content = configs.exported_config(model.config, architecture_of(model), model.param_dtype)
+    return model, content, configs.exported_tensors(model.config, tensors_to_save(model))

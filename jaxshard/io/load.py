@@ -1,11 +1,12 @@
-"""Building models: from a checkpoint, from a config, or with no weights at all."""
+"""Building models: from a checkpoint, from a PyTorch model, from a config, or with no weights."""
 
+import contextlib
 import dataclasses
-import functools
+import fnmatch
 import os
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import jax
 from flax import nnx
@@ -17,28 +18,17 @@ from jaxshard.core.errors import printable_errors
 from jaxshard.core.text import some
 from jaxshard.core.trees import named_variables
 from jaxshard.io.adapters.load import adapter_tensors, fit_vocabulary, for_adapter, put_adapter
-from jaxshard.io.carried import carry
-from jaxshard.io.configs import (
-    as_json,
-    build_config,
-    merged,
-    resizes_images,
-    settle,
-    with_image_size,
-)
-from jaxshard.io.formats.tensors import Tensor
-from jaxshard.io.generation_settings import check_fetched, restore_generation_settings
-from jaxshard.io.hub import HUB_OPTIONS
-from jaxshard.io.matching import (
-    globs_in,
-    match_overridden,
-    rounded,
-    stored_dtype,
-    without_ignored,
-)
-from jaxshard.io.parameters import load_all, state_dict, stored_parameters
-from jaxshard.io.quantizing import empty_stacks, load_quantized
-from jaxshard.io.source import Source
+from jaxshard.io.formats.pytorch import from_state_dict
+from jaxshard.io.formats.tensors import Tensor, cast
+from jaxshard.io.metadata import config as configs
+from jaxshard.io.metadata.files import GENERATION_CONFIG
+from jaxshard.io.metadata.generation_config import check_fetched, restore_generation_config
+from jaxshard.io.sources.hub import HUB_OPTIONS
+from jaxshard.io.sources.source import Source
+from jaxshard.io.state_dict import state_dict
+from jaxshard.io.weights.names import as_globs, match_tensors, without_ignored
+from jaxshard.io.weights.parameters import load_all, round_to, stored_dtype, stored_parameters
+from jaxshard.io.weights.quantize import load_quantized, make_quantized_parameters
 from jaxshard.kernels.attention import backends
 from jaxshard.layers.attention import Attention
 from jaxshard.layers.precision import MIXED
@@ -46,8 +36,12 @@ from jaxshard.layers.quantized import check_method
 from jaxshard.layers.remat import Remat
 from jaxshard.models.base import PretrainedModel
 from jaxshard.models.config_checks import naming_fields
-from jaxshard.models.registry import ModelClass, check_supported, model_class
+from jaxshard.models.provenance import Provenance
+from jaxshard.models.registry import CLASSES, ModelClass, check_supported, model_class
 from jaxshard.sharding.layout import Layout, MeshLike, Rules
+
+if TYPE_CHECKING:
+    import torch
 
 _LAYOUT_OPTIONS = ("rules", "sequence_parallel", "pipeline_chunks")
 _MODEL_OPTIONS = ("dtype", "param_dtype", "attention", "remat", "scan_layers", "vocab_multiple")
@@ -58,7 +52,7 @@ def from_pretrained(
     source: str | os.PathLike | Source,
     *,
     mesh: MeshLike = None,
-    cls: Any = None,
+    cls: ModelClass | str | None = None,
     dtype: DTypeLike | None = None,
     param_dtype: DTypeLike | None = None,
     quantize: str | None = None,
@@ -79,7 +73,7 @@ def from_pretrained(
         source: A hub id, a Hugging Face folder or its weight file, a PEFT adapter, a folder from
             `jaxshard convert`, or a checkpoint in a layout that `convert` recognises. An adapter's
             base is loaded with the options that it was trained with, unless you pass others.
-        cls: The model class; by default the one that the config names.
+        cls: The model class, or its name; by default the one that the config names.
         dtype: The type to compute in; by default `param_dtype`. For training, "mixed" holds
             float32 weights, and computes in bfloat16 on an accelerator that has that type.
         param_dtype: The type to hold the weights in; by default the stored one.
@@ -105,65 +99,64 @@ def from_pretrained(
         mesh, rules=rules, sequence_parallel=sequence_parallel, pipeline_chunks=pipeline_chunks
     )
     hub_options = {key: more.pop(key) for key in HUB_OPTIONS if key in more}
-    found, asked = Source.find(source, more, **hub_options), more
-    recorded = found.provenance  # with an adapter, how its base was loaded
-    more, ignore = (
-        merged(recorded.overrides, asked),
-        recorded.ignore_tensors + globs_in(ignore_tensors),
-    )
+    found = Source.find(source, more, **hub_options)
+
+    # An adapter's folder records the options that its base was loaded with.
+    recorded = found.provenance
+    overrides = configs.merge_fields(recorded.overrides, more)
+    ignore = recorded.ignore_tensors + as_globs(ignore_tensors)
     check_method(quantize := quantize or recorded.quantize)
     if found.adapter is not None:
-        cls, more = for_adapter(found.adapter, found.config, cls, more)
-    config = build_config(found.config, more)
-    cls = model_class(config, cls)
-    options: dict[str, Any] = {
-        "attention": attention,
-        "remat": remat,
-        "vocab_multiple": vocab_multiple,
-    }
-    options |= {"dtype": dtype, "param_dtype": param_dtype}
-    options |= {"scan_layers": True} if scan_layers else {}  # a subclass may not take it
+        cls, overrides = for_adapter(found.adapter, found.config, cls, overrides)
 
-    build = functools.partial(_built, cls, config, layout, options)
-    model = _abstract(build)  # before the download, so that a bad option fails at once
-    unsettled = config.to_dict()
-    settle(config, lambda: found.tensors, found.config, more)
-    if config.to_dict() != unsettled:
-        model = _abstract(build)
-    exact = match_overridden(model, found.tensors, more, ignore)
-    tensors = rounded(exact, recorded.rounded_to, model.float32_parts)
+    # Build the model with shapes for weights before the download, so a bad option fails at once.
+    # Build it again if the tensors then change its config or its type.
+    config = configs.build_config(found.config, overrides)
+    builder = _Builder(model_class(config, cls), config, layout, {})
+    builder.options.update(attention=attention, remat=remat, vocab_multiple=vocab_multiple)
+    builder.options.update(dtype=dtype, param_dtype=param_dtype)
+    if scan_layers:  # passed only if set, since a subclass may not take it
+        builder.options["scan_layers"] = True
+    model, fields = builder.abstract(), config.to_dict()
+    configs.settle_config(config, lambda: found.tensors, found.config, overrides)
+    if config.to_dict() != fields:
+        model = builder.abstract()
+    exact = match_tensors(model, found.tensors, overrides, ignore)
+    tensors = round_to(exact, recorded.rounded_to, model.float32_parts)
     stored = stored_dtype(tensors, model.float32_parts)
     if param_dtype is None and stored != model.param_dtype:
-        options["param_dtype"] = stored
-        model = _abstract(build)
+        builder.options["param_dtype"] = stored
+        model = builder.abstract()
     _check_attention(model)
+
     quantized = load_quantized(model, quantize, exact) if quantize else ()
-    parameters = [p for p in stored_parameters(model) if p.name not in quantized]
-    types = {p.name: p.variable.get_value().dtype for p in parameters}
-    tensors = {
-        name: tensor.astype(types[name], name)
-        for name, tensor in tensors.items()
-        if name not in quantized
-    }
-    supplied = {*tensors, *(adapter_tensors(found.adapter) if found.adapter else ())}
-    if new := [p.name for p in parameters if p.name not in supplied]:
+    loaded = _load_parameters(model, tensors, skip=quantized)
+    supplied = {*loaded, *quantized, *(adapter_tensors(found.adapter) if found.adapter else ())}
+    if new := [p.name for p in stored_parameters(model) if p.name not in supplied]:
         warnings.warn(
             f"The checkpoint has no fitting {some(new)}: this head is new. Train it.", stacklevel=2
         )
-    load_all([parameter for parameter in parameters if parameter.name in tensors], tensors)
-    _initialise_rest(model, build, nnx.Rngs(0) if rngs is None else rngs)
-    model.origin.files, model.origin.name = dict(found.files), found.name
-    model.origin.folder = found.folder and found.folder.absolute()
-    model.origin.dtype_from_checkpoint = param_dtype is None
-    model.origin.provenance = dataclasses.replace(
-        recorded, overrides=as_json(more), ignore_tensors=ignore, quantize=quantize, exports=[]
+    _initialize_rest(model, builder, nnx.Rngs(0) if rngs is None else rngs)
+
+    # Keep what saving will need from the source.
+    origin = model.origin
+    origin.files, origin.name = dict(found.files), found.name
+    origin.folder = found.folder and found.folder.absolute()
+    origin.dtype_from_checkpoint = param_dtype is None
+    origin.provenance = dataclasses.replace(
+        recorded,
+        overrides=configs.as_json(overrides),
+        ignore_tensors=ignore,
+        quantize=quantize,
+        exports=[],
     )
     if model.carried:
-        carry(model, without_ignored(found.tensors, ignore))
-    if resizes_images(more):
-        model.origin.files = with_image_size(found.files, model)
+        _keep_for_export(model, without_ignored(found.tensors, ignore))
+    if configs.resizes_images(overrides):
+        origin.files = configs.with_image_size(found.files, model)
     check_fetched(model, found.files, recorded)
-    restore_generation_settings(model, found.config, asked)
+    restore_generation_config(model, found.config, more)
+
     if found.adapter is not None:
         fit_vocabulary(model, found.adapter)
         put_adapter(model, found.adapter, rngs)
@@ -171,66 +164,120 @@ def from_pretrained(
     return model
 
 
+def from_torch(module: "torch.nn.Module", **options: Any) -> Any:
+    """A copy of a transformers model, with the options of `from_pretrained`.
+
+    It may be wrapped by `torch.compile` or `DistributedDataParallel`, and lie on any device. The
+    tokenizer of the checkpoint that it was loaded from follows it when it is saved.
+    """
+    while (inner := getattr(module, "_orig_mod", getattr(module, "module", None))) is not None:
+        module = inner
+    if not (hasattr(module, "state_dict") and hasattr(getattr(module, "config", 0), "to_dict")):
+        raise TypeError(
+            f"from_torch takes a transformers model, not a {type(module).__name__}. For a file or "
+            "a folder, use js.from_pretrained."
+        )
+    if getattr(module, "peft_config", None):
+        raise ValueError(
+            "This model has a PEFT adapter. Pass model.merge_and_unload(), or save the adapter and "
+            "give its folder to js.from_pretrained."
+        )
+    names = [cls.__name__ for cls in type(module).__mro__]
+    architecture = next((name for name in names if name in CLASSES), names[0])
+    config = module.config.to_dict() | {"architectures": [architecture]}
+    name = getattr(module, "name_or_path", None) or None
+    source = Source(name, config, lambda: from_state_dict(module.state_dict()), files={})
+    if name is not None:
+        with contextlib.suppress(OSError, ValueError):  # it may name no checkpoint that we can open
+            commit = getattr(module.config, "_commit_hash", None)
+            original = Source.reopen(Provenance(name, commit), local_files_only=True)
+            source.files, source.provenance = original.files, original.provenance
+    if (settings := getattr(module, "generation_config", None)) is not None:
+        source.files[GENERATION_CONFIG] = settings.to_json_string().encode()
+    return from_pretrained(source, **options)
+
+
 @printable_errors()
 def from_config(
-    config: Config, *, rngs: nnx.Rngs, mesh: MeshLike = None, cls: Any = None, **more: Any
+    config: Config,
+    *,
+    rngs: nnx.Rngs,
+    mesh: MeshLike = None,
+    cls: ModelClass | str | None = None,
+    quantize: str | None = None,
+    **more: Any,
 ) -> Any:
     """A model from a transformers config, initialised straight into its shards, in eval mode.
 
     It takes the options and config overrides of `from_pretrained`. The weights depend on `rngs`
     and not on the mesh. With `quantize`, they are all initialised first, at their full size.
     """
-    check_method(quantize := more.pop("quantize", None))
-    model = _builder(config, mesh, cls, more)(rngs)
+    check_method(quantize)
+    model = _Builder.of(config, mesh, cls, **more).build(rngs)
     _check_attention(model)
     if quantize:
-        held = state_dict(model).items()
-        tensors = {name: Tensor(each.shape, each.dtype, each.__getitem__) for name, each in held}
-        load_quantized(model, quantize, tensors)
+        load_quantized(model, quantize, {n: Tensor.of(a) for n, a in state_dict(model).items()})
     model.eval()
     return model
 
 
-def abstract_model(config: Config, *, mesh: MeshLike = None, cls: Any = None, **more: Any) -> Any:
+def abstract_model(config: Config, *, quantize: str | None = None, **options: Any) -> Any:
     """`from_config` with shapes and shardings for weights, to compile for absent devices."""
-    check_method(quantize := more.pop("quantize", None))
-    model = _abstract(_builder(config, mesh, cls, more))
+    check_method(quantize)
+    model = _Builder.of(config, **options).abstract()
     if quantize:
-        empty_stacks(model, quantize)
+        make_quantized_parameters(model, quantize)
     model.eval()
     return model
 
 
-def _builder(config: Config, mesh: MeshLike, cls: Any, more: dict[str, Any]) -> Callable[..., Any]:
-    if not hasattr(config, "to_dict"):
-        raise TypeError(
-            f"The config is a {type(config).__name__}. Pass a transformers config, such as "
-            "GPT2Config(...) or AutoConfig.from_pretrained(...)."
-        )
-    check_supported(config.model_type, config.architectures)
-    layout = Layout.of(mesh, **{key: more.pop(key) for key in _LAYOUT_OPTIONS if key in more})
-    options = {key: more.pop(key) for key in _MODEL_OPTIONS if key in more}
-    config = build_config(config.to_dict(), more) if more else config
-    cls = model_class(config, cls)
-    return functools.partial(_built, cls, config, layout, options)
+@dataclasses.dataclass
+class _Builder:
+    """A model class with the arguments for its constructor."""
+
+    cls: ModelClass
+    config: Config
+    layout: Layout
+    options: dict[str, Any]
+
+    @staticmethod
+    def of(
+        config: Config, mesh: MeshLike = None, cls: ModelClass | str | None = None, **more: Any
+    ) -> "_Builder":
+        """Sorts the keywords into options of the layout, options of the model, and overrides."""
+        if not hasattr(config, "to_dict"):
+            raise TypeError(
+                f"The config is a {type(config).__name__}. Pass a transformers config, such as "
+                "GPT2Config(...) or AutoConfig.from_pretrained(...)."
+            )
+        check_supported(config.model_type, config.architectures)
+        layout = Layout.of(mesh, **{key: more.pop(key) for key in _LAYOUT_OPTIONS if key in more})
+        options = {key: more.pop(key) for key in _MODEL_OPTIONS if key in more}
+        config = configs.build_config(config.to_dict(), more) if more else config
+        return _Builder(model_class(config, cls), config, layout, options)
+
+    def build(self, rngs: nnx.Rngs) -> PretrainedModel:
+        with naming_fields(self.config):
+            return self.cls(self.config, mesh=self.layout, rngs=rngs, **self.options)
+
+    def abstract(self) -> PretrainedModel:
+        """The model with a `ShapeDtypeStruct` in place of each array."""
+        model = jax.eval_shape(lambda: self.build(nnx.Rngs(0)))
+        return model.layout.abstract(model)
 
 
-def _built(
-    cls: ModelClass, config: Config, layout: Layout, options: dict[str, Any], rngs: nnx.Rngs
-) -> PretrainedModel:
-    with naming_fields(config):
-        return cls(config, mesh=layout, rngs=rngs, **options)
+def _load_parameters(
+    model: PretrainedModel, tensors: Mapping[str, Tensor], skip: Collection[str]
+) -> Collection[str]:
+    """Fills each parameter that has a tensor, in the parameter's type. Returns their names."""
+    parameters = [p for p in stored_parameters(model) if p.name in tensors and p.name not in skip]
+    typed = {p.name: tensors[p.name].astype(p.variable.dtype, p.name) for p in parameters}
+    load_all(parameters, typed)
+    return typed.keys()
 
 
-def _abstract(build: Callable[[nnx.Rngs], Any]) -> Any:
-    model = jax.eval_shape(lambda: build(nnx.Rngs(0)))
-    return model.layout.abstract(model)
-
-
-def _initialise_rest(
-    model: PretrainedModel, build: Callable[[nnx.Rngs], Any], rngs: nnx.Rngs
-) -> None:
-    """Fills what no checkpoint holds. The rest of the initialisation is dropped unrun."""
+def _initialize_rest(model: PretrainedModel, builder: _Builder, rngs: nnx.Rngs) -> None:
+    """Initialises what the checkpoint did not fill, such as dropout's keys and a new head."""
     empty = {
         path: variable
         for path, variable in named_variables(model)
@@ -239,14 +286,15 @@ def _initialise_rest(
     if not empty:
         return
 
-    def initialise(keys: dict[str, jax.Array]) -> dict[str, jax.Array]:
-        fresh = dict(named_variables(build(nnx.Rngs(**keys))))
+    def initialize(keys: dict[str, jax.Array]) -> dict[str, jax.Array]:
+        fresh = dict(named_variables(builder.build(nnx.Rngs(**keys))))
         return {path: fresh[path].get_value() for path in empty}
 
     shardings = {path: variable.get_value().sharding for path, variable in empty.items()}
     keys = {name: stream() for name, stream in rngs.items()}
-    # Run piece by piece, a layer compiles once. As one program, every layer would.
-    traced, shapes = jax.make_jaxpr(initialise, return_shape=True)(keys)
+    # Trace the whole constructor, drop what the loaded weights would have needed, and run the rest
+    # one operation at a time. Under jit it would compile each layer anew, and this compiles one.
+    traced, shapes = jax.make_jaxpr(initialize, return_shape=True)(keys)
     needed, _ = partial_eval.dce_jaxpr(traced.jaxpr, [True] * len(empty), instantiate=True)
     values = jax.core.eval_jaxpr(needed, traced.consts, *jax.tree.leaves(keys))
     values = jax.tree.unflatten(jax.tree.structure(shapes), values)
@@ -254,7 +302,15 @@ def _initialise_rest(
         empty[path].set_value(value)
 
 
+def _keep_for_export(model: PretrainedModel, stored: Mapping[str, Tensor]) -> None:
+    """Keeps on the host the tensors that the model never reads, but that its exports must have."""
+    names = [name for glob in model.carried for name in fnmatch.filter(stored, glob)]
+    tensors = cast({name: stored[name] for name in names}, model.param_dtype)
+    model.origin.carried = {n: (t.shape, t.dtype, t.read().tobytes()) for n, t in tensors.items()}
+
+
 def _check_attention(model: PretrainedModel) -> None:
+    """Raises now, and not at the first call, if the chosen attention back end cannot run."""
     device = backends.target_device(model.layout)
     for _, layer in nnx.iter_modules(model):
         if isinstance(layer, Attention):

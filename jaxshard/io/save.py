@@ -2,30 +2,33 @@
 
 import functools
 import os
+import tempfile
 
 import jax
+import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxshard.core.paths import local_path
-from jaxshard.io.added_tokens import warn_of_short_tokenizer
-from jaxshard.io.carried import tensors_to_save
-from jaxshard.io.companions import digest
-from jaxshard.io.configs import config_content, exported_tensors
-from jaxshard.io.experts import fused, separate
-from jaxshard.io.folders import MODEL, write_folder
-from jaxshard.io.formats import safetensors_format
+from jaxshard.io.adapters.save import base_of
+from jaxshard.io.formats import safetensors_format, stores
 from jaxshard.io.formats.json_files import json_bytes
-from jaxshard.io.formats.tensors import cast
-from jaxshard.io.generation_settings import with_end_token
-from jaxshard.io.matching import stored_dtype
-from jaxshard.io.saved_files import TokenizerOption, files_of_model
-from jaxshard.io.source import CONFIG, SOURCE_TOKENIZER
+from jaxshard.io.formats.tensors import Tensor, cast
+from jaxshard.io.metadata.config import exported_config, exported_tensors
+from jaxshard.io.metadata.files import CONFIG, SOURCE_TOKENIZER, tokenizer_digest
+from jaxshard.io.metadata.generation_config import with_end_token
+from jaxshard.io.output.added_tokens import warn_of_short_tokenizer
+from jaxshard.io.output.folder import ADAPTER, MODEL, check_target, write_folder
+from jaxshard.io.output.tokenizer import TokenizerOption, files_to_save
+from jaxshard.io.sources.source import holds_model
+from jaxshard.io.weights.experts import fuse_experts, split_experts
+from jaxshard.io.weights.parameters import stored_dtype, stored_tensors
 from jaxshard.layers.precision import float_type
 from jaxshard.layers.quantized import method_of
 from jaxshard.lora.adapters import adapted, as_base_model
 from jaxshard.models.base import PretrainedModel
 from jaxshard.models.registry import architecture_of
+from jaxshard.sharding.processes import ProcessGroup
 
 
 def save_pretrained(
@@ -74,20 +77,51 @@ def save_pretrained(
             "nnx.clone in one of them."
         )
     target, max_bytes = local_path(folder), safetensors_format.shard_bytes(max_shard_size)
-    dtype = None if dtype is None else float_type(dtype)
-    tensors = (fused if fused_experts else separate)(model, cast(tensors_to_save(model), dtype))
+    tensors = cast(tensors_to_save(model), None if dtype is None else float_type(dtype))
+    tensors = (fuse_experts if fused_experts else split_experts)(model, tensors)
     tensors = exported_tensors(model.config, tensors)
     stored = stored_dtype(tensors, model.float32_parts)
-    config = with_end_token(config_content(model.config, architecture_of(model), stored), model)
-
-    write = functools.partial(safetensors_format.write, max_bytes=max_bytes)
-    config[SOURCE_TOKENIZER] = digest(model.origin.files)
+    config = with_end_token(exported_config(model.config, architecture_of(model), stored), model)
+    config[SOURCE_TOKENIZER] = tokenizer_digest(model.origin.files)
 
     def files() -> dict[str, bytes]:
-        return files_of_model(model, target, tokenizer, overwrite) | {CONFIG: json_bytes(config)}
+        return files_to_save(model, target, tokenizer, overwrite) | {CONFIG: json_bytes(config)}
 
+    write = functools.partial(safetensors_format.write, max_bytes=max_bytes)
     write_folder(target, MODEL, files, tensors, write, overwrite, model.origin.folder)
     if (saved := os.path.abspath(target)) not in model.origin.provenance.exports:
         model.origin.provenance.exports.append(saved)  # where `save_lora` may find its base
     if tokenizer is None:
         warn_of_short_tokenizer(model, target)
+
+
+def tensors_to_save(model: PretrainedModel) -> dict[str, Tensor]:
+    """The weights under their names in a file, and the tensors that were kept only for export."""
+    tensors = {model.file_prefix + name: tensor for name, tensor in stored_tensors(model).items()}
+    for name, (shape, dtype, content) in model.origin.carried.items():
+        tensors[name] = Tensor.of(np.frombuffer(content, dtype).reshape(shape))
+    return tensors
+
+
+def check_output_folder(
+    model: PretrainedModel, folder: str | os.PathLike, *, overwrite: bool = False
+) -> None:
+    """Raises now what saving the model there would raise after the training. It saves nothing.
+
+    That is `save_lora` for a model with adapters, whose base it also looks for, and else
+    `save_pretrained`. With several processes all must call this.
+    """
+    target, has_adapters = local_path(folder), bool(adapted(model))
+    if has_adapters:
+        base_of(model, target)
+
+    def check() -> None:
+        kind, source = (ADAPTER, None) if has_adapters else (MODEL, model.origin.folder)
+        check_target(target, kind, overwrite, source)
+        if not (has_adapters and holds_model(target)):  # beside its base, that tokenizer stays
+            files_to_save(model, target, None, overwrite)
+        nearest = next(path for path in (target, *target.absolute().parents) if path.exists())
+        with stores.writing(target):
+            tempfile.TemporaryFile(dir=nearest).close()
+
+    ProcessGroup().first(check)

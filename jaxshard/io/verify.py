@@ -2,40 +2,47 @@
 
 import copy
 import tempfile
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxshard.io.convert import export
 from jaxshard.io.formats import weight_files
-from jaxshard.io.formats.pytorch_format import import_torch
+from jaxshard.io.formats.pytorch import import_torch
 from jaxshard.io.load import from_pretrained
-from jaxshard.io.source import Source
+from jaxshard.io.sources.source import Source
 from jaxshard.models.registry import architecture_of
 from jaxshard.models.samples import sample_batch
+from jaxshard.sharding.layout import MeshLike
+
+if TYPE_CHECKING:
+    import torch
 
 _LENGTH = 12
-_FIRST = (
-    "vision",
-    "qformer",
-    "encoder",
-    "text_model",
-    "language_model",
-    "decoder",
-    "hidden_states",
+# The beginnings of outputs' names, in the order in which a model computes them.
+_ORDER = (
+    *("vision", "qformer", "encoder", "text_model"),
+    *("language_model", "decoder", "hidden_states"),
 )
 _NOT_COMPARED = ("loss", "cache", "past_key_values")
 
 
 class Difference(NamedTuple):
+    """How far one layer's result, or one output, is from PyTorch's."""
+
     place: str
     error: float  # in relative norm
 
 
 def verify(
-    source: str, reference: str | None, mesh: Any, dtype: Any, ignore_tensors: Sequence[str] = ()
+    source: str,
+    reference: str | None,
+    mesh: MeshLike,
+    dtype: DTypeLike,
+    ignore_tensors: Sequence[str] = (),
 ) -> list[Difference]:
     """The error at each layer and output, in the order in which they are computed.
 
@@ -50,54 +57,67 @@ def verify(
     if "labels" in batch and not getattr(model.text_part().config, "is_encoder_decoder", False):
         del batch["labels"]
     with jax.default_matmul_precision("highest"):
-        ours = dict(_arrays(model(**batch, output_hidden_states=True), ""))
+        actual = dict(_arrays(model(**batch, output_hidden_states=True), ""))
     architecture = architecture_of(model)
     del model
     original = found if reference is None else Source.find(reference)
-    theirs = _in_pytorch(original, architecture, ignore_tensors)
-    if getattr(theirs.config, "image_token_index", 0) is None:
-        batch = _with_placeholders(theirs, batch)
+    torch_model = _load_in_pytorch(original, architecture, ignore_tensors)
+    if getattr(torch_model.config, "image_token_index", 0) is None:
+        batch = _with_placeholders(torch_model, batch)
     tensors = {name: torch.tensor(array) for name, array in batch.items()}
     tensors = {name: t if t.is_floating_point() else t.long() for name, t in tensors.items()}
     with torch.no_grad():
-        expected = dict(_arrays(theirs(**tensors, output_hidden_states=True), ""))
+        expected = dict(_arrays(torch_model(**tensors, output_hidden_states=True), ""))
     return [
-        Difference(name, _error(ours[name], expected[name])) for name in ours if name in expected
+        Difference(name, _error(actual[name], expected[name]))
+        for name in actual
+        if name in expected
     ]
 
 
-def _in_pytorch(found: Source, architecture: str, ignore_tensors: Sequence[str]) -> Any:
+def _load_in_pytorch(
+    found: Source, architecture: str, ignore_tensors: Sequence[str]
+) -> "torch.nn.Module":
+    """Loads a checkpoint in transformers, through an export if that cannot open it as it is."""
     import transformers
 
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as scratch:
-        folder: Any = found.folder
         found.tensors  # noqa: B018 (fetches them)
-        usual = found.is_standard and any((folder / n).exists() for n in weight_files.STANDARD)
-        if ignore_tensors or not usual:
-            export(found, folder := scratch, dtype="float32", ignore_tensors=ignore_tensors)
+        folder = found.folder if found.is_standard and not ignore_tensors else None
+        if folder and not any((folder / name).exists() for name in weight_files.STANDARD):
+            folder = None
+        if folder is None:
+            export(found, scratch, dtype="float32", ignore_tensors=ignore_tensors)
         model = getattr(transformers, architecture).from_pretrained(
-            folder, dtype="float32", attn_implementation="eager"
+            folder or scratch, dtype="float32", attn_implementation="eager"
         )
-        model = copy.deepcopy(model) if folder is scratch else model  # it may map the files
+        model = model if folder else copy.deepcopy(model)  # its weights may map the scratch files
     for part in model.modules():  # not every model hands the argument on to its towers
         if isinstance(part, transformers.PreTrainedModel):
             part.config.output_hidden_states = True
     return model.eval()
 
 
-def _with_placeholders(theirs: Any, batch: dict[str, Any]) -> dict[str, Any]:
-    """transformers 5 drops the image from a prompt that has none. Token 0 is in no sample."""
-    if not hasattr(theirs, "language_model"):
+def _with_placeholders(
+    torch_model: "torch.nn.Module", batch: dict[str, np.ndarray]
+) -> dict[str, np.ndarray]:
+    """Starts the prompt with image placeholders, without which transformers 5 drops the image.
+
+    The config names no such token, so this takes 0, which `sample_batch` never draws.
+    """
+    if not hasattr(torch_model, "language_model"):
         return batch
-    theirs.config.image_token_index = 0
-    ids = np.pad(batch["input_ids"], ((0, 0), (theirs.config.num_query_tokens, 0)))
+    torch_model.config.image_token_index = 0
+    ids = np.pad(batch["input_ids"], ((0, 0), (torch_model.config.num_query_tokens, 0)))
     return batch | {"input_ids": ids, "attention_mask": np.ones_like(ids)}
 
 
-def _arrays(output: Any, prefix: str) -> Iterator[tuple[str, np.ndarray]]:
+def _arrays(output: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, np.ndarray]]:
+    """Flattens a model's output into labelled arrays, in the order in which they are computed."""
+
     def order(name: str) -> tuple[int, bool]:
-        rank = next((n for n, start in enumerate(_FIRST) if name.startswith(start)), len(_FIRST))
+        rank = next((n for n, start in enumerate(_ORDER) if name.startswith(start)), len(_ORDER))
         return rank, not name.endswith("hidden_states")
 
     for name in sorted(output.keys(), key=order):
@@ -112,7 +132,7 @@ def _arrays(output: Any, prefix: str) -> Iterator[tuple[str, np.ndarray]]:
             yield prefix + name, _numpy(value)
 
 
-def _numpy(array: Any) -> np.ndarray:
+def _numpy(array: "jax.Array | torch.Tensor") -> np.ndarray:
     return np.asarray(array.numpy() if hasattr(array, "numpy") else array, np.float32)
 
 

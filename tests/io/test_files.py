@@ -14,9 +14,9 @@ from safetensors.numpy import load_file, save_file
 import jaxshard as js
 from jaxshard.io.convert import convert, export
 from jaxshard.io.formats import safetensors_format
-from jaxshard.io.source import Source
-from tests.support import assert_close, oracle, text_batch, tiny
-from tests.support.files import reconfigure, rewrite
+from jaxshard.io.sources.source import Source
+from tests.support import SHARDED, assert_close, mesh_of, oracle, text_batch, tiny
+from tests.support.files import reconfigure, rewrite, wide
 
 
 def assert_opens(source, saved, **options):
@@ -33,7 +33,9 @@ def as_pytorch(folder):
 
 
 @pytest.mark.oracle
-@pytest.mark.parametrize("kind", ["bin", "old bin", "sharded bin", "pt", "pth of a trainer"])
+@pytest.mark.parametrize(
+    "kind", [wide("bin"), "old bin", "sharded bin", wide("pt"), "pth of a trainer"]
+)
 def test_pytorch_files(saved, folder, kind, tmp_path):
     import argparse
 
@@ -56,7 +58,7 @@ def test_pytorch_files(saved, folder, kind, tmp_path):
         wrapped = {f"module.{name}": torch.nn.Parameter(v) for name, v in state.items()}
         others = {"args": argparse.Namespace(lr=1), "best": np.float64(2), "optimizer": {0: state}}
         torch.save({"model": wrapped, **others}, folder / "last.pth")
-    assert_opens(folder, saved, mesh=js.make_mesh(tensor=2))
+    assert_opens(folder, saved, mesh=mesh_of(SHARDED))
     export(folder, tmp_path / "out")
     reopened = oracle.reopen(tmp_path / "out", "GPT2LMHeadModel").state_dict()
     assert_close({name: oracle.numpy(reopened[name]) for name in saved[1]}, saved[1], 0)
@@ -149,7 +151,7 @@ def test_safetensors_of_every_type_and_shape_are_found_in_their_file(tmp_path):
         tensors[name].read()
 
 
-@pytest.mark.parametrize("architecture", ["GPT2LMHeadModel", "Qwen2ForCausalLM"])
+@pytest.mark.parametrize("architecture", [wide("GPT2LMHeadModel"), "Qwen2ForCausalLM"])
 def test_loaded_weights_share_no_memory_with_their_file(tmp_path, architecture):
     model, path = tiny(architecture), tmp_path / "model.safetensors"
     js.save_pretrained(model, tmp_path)
@@ -190,9 +192,7 @@ def test_shards(saved, tmp_path):
         ({"activation_function": "prelu"}, "activation_function = 'prelu'.* Choose from"),
         ({"attn_pdrop": 1}, "attn_pdrop = 1"),
         ({"n_layer": 0}, "n_layer = 0"),
-        ({"n_layer": 10**9}, "claims 'n_layer' = 1000000000"),
-        ({"n_embd": 2**40}, "claims 'n_embd'"),
-        ({"num_labels": 10**10}, "claims 'num_labels'"),
+        ({"n_embd": 2**20}, r"\(96,\) in the checkpoint, but the config makes it \(3145728,\)"),
         ({"n_head": 0}, "n_head = 0"),
         ({"vocab_size": 2**25}, r"\(101, 32\) in the checkpoint.*vocab_size=101"),
         ({"model_type": "mine", "auto_map": {"AutoModel": "mine.Mine"}}, "'mine'.*not supported"),
@@ -263,16 +263,16 @@ def test_a_peft_adapter_beside_its_model_is_applied(folder):
     ("architecture", "config"),
     [
         ("Qwen2ForCausalLM", {}),
-        ("T5ForConditionalGeneration", {"tie_word_embeddings": False}),
-        ("SamModel", {}),
-        ("SiglipVisionModel", {}),
+        wide("T5ForConditionalGeneration", {"tie_word_embeddings": False}),
+        wide("SamModel", {}),
+        wide("SiglipVisionModel", {}),
     ],
 )
 def test_from_torch(architecture, config):
     import torch
 
     theirs, source = oracle.checkpoint(architecture, **config)
-    model = js.from_torch(torch.nn.DataParallel(theirs), mesh=js.make_mesh(tensor=2))
+    model = js.from_torch(torch.nn.DataParallel(theirs), mesh=mesh_of(SHARDED))
     assert type(model).__name__ == architecture
     assert_close(js.state_dict(model), js.state_dict(js.from_pretrained(source)), 0)
     with torch.device("meta"), pytest.raises(ValueError, match="meta device"):

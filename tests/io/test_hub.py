@@ -9,13 +9,14 @@ import traceback
 import urllib.parse
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, errors, hf_hub_download
 
 import jaxshard as js
 from jaxshard.io.convert import convert, export
-from jaxshard.io.source import Source
+from jaxshard.io.sources.source import Source
 from tests.support import assert_close, tiny
 from tests.support.adapters import with_lora
+from tests.support.files import wide
 
 COMMIT, LATER = "c" * 40, "d" * 40
 REFUSALS = {"gated": (403, "GatedRepo"), "misspelt": (404, "RepoNotFound")}
@@ -38,7 +39,9 @@ class Hub(http.server.BaseHTTPRequestHandler):
             ]
         else:
             listing = {"id": "a/b", "sha": commit, "siblings": [{"rfilename": n} for n in files]}
-        body = files[name] if name else json.dumps(listing).encode()
+        if name and name not in files:
+            status, error = 404, "EntryNotFound"
+        body = files.get(name, b"") if name else json.dumps(listing).encode()
         if self.server.fails(path):
             status, body = self.server.status, json.dumps({"error": "\x1b[2Jslow down"}).encode()
         self.send_response(status)
@@ -58,11 +61,17 @@ def tag(content):
     return hashlib.sha1(content).hexdigest()
 
 
+@pytest.fixture(scope="module")
+def served(saved, tmp_path_factory):
+    export(saved[0], folder := tmp_path_factory.mktemp("served"), max_shard_size="60KB")
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
 @pytest.fixture
-def hub(saved, tmp_path, monkeypatch):
-    export(saved[0], tmp_path / "served", max_shard_size="60KB")
+def hub(served, tmp_path, monkeypatch):
+    monkeypatch.setattr(time, "sleep", lambda _: None)  # between the client's own attempts
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.files = {path.name: path.read_bytes() for path in (tmp_path / "served").iterdir()}
+        server.files = dict(served)
         server.fails = lambda path: False
         server.later = {}  # the files of a commit that is pushed during the first download
         server.fetched, address = [], f"http://127.0.0.1:{server.server_port}"
@@ -81,10 +90,11 @@ def test_only_what_is_needed_is_fetched_and_then_opens_offline(hub, saved, tmp_p
     hub.files |= dict.fromkeys(("pytorch_model.bin", "onnx/model.onnx", "README.md", "x.py"), b"no")
     assert_close(js.state_dict(js.from_pretrained("a/b")), saved[1], 0)
     assert sorted(hub.fetched) == needed
-    next(tmp_path.glob("cache/*/snapshots/*/tokenizer.json")).unlink()  # as transformers leaves it
+    next(tmp_path.glob("cache/*/snapshots/*/tokenizer.json")).unlink()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert_close(js.state_dict(js.from_pretrained("a/b")), saved[1], 0)
-    with pytest.raises(FileNotFoundError, match="not in the cache.*network and HF_HUB_OFFLINE"):
+    for revision in (None, COMMIT):
+        assert_close(js.state_dict(js.from_pretrained("a/b", revision=revision)), saved[1], 0)
+    with pytest.raises(FileNotFoundError, match="no local folder.*cached.*HF_HUB_OFFLINE"):
         js.from_pretrained("a/other")
 
 
@@ -105,55 +115,55 @@ def test_an_old_repository_falls_back_to_its_bin(hub):
 def test_refusals(hub):
     with pytest.raises(ValueError, match="is a URL"):
         js.from_pretrained("a/b", cache_dir="gs://bucket/cache")
-    with pytest.raises(PermissionError, match="gated. Accept its terms"):
+    with pytest.raises(OSError, match="Cannot access gated repo"):
         js.from_pretrained("a/gated")
-    with pytest.raises(FileNotFoundError, match="no such model. Check its spelling"):
+    with pytest.raises(FileNotFoundError, match="(?s)no local folder.*Repository Not Found"):
         js.from_pretrained("a/misspelt")
     hub.shutdown()
     hub.server_close()
-    with pytest.raises(FileNotFoundError, match="out of reach"):
+    with pytest.raises(FileNotFoundError, match="(?s)no local folder.*internet connection"):
         js.from_pretrained("a/b")
 
 
 @pytest.mark.parametrize(
     ("status", "failing"),
-    [(429, "weights"), (503, "weights"), (500, "all"), (429, "all but cached")],
+    [
+        (429, "all but cached"),
+        (500, "all"),
+        wide(429, "weights"),
+        wide(503, "weights"),
+    ],
 )
-def test_the_hub_s_trouble_is_reported_as_such(status, failing, hub, saved, monkeypatch):
-    monkeypatch.setattr(time, "sleep", lambda _: None)  # between the client's own attempts
+def test_the_hub_s_trouble_is_reported_as_such(status, failing, hub, saved):
     if failing == "all but cached":
         Source.find("a/b")
     hub.status, hub.fails = status, lambda path: failing != "weights" or path.endswith("tensors")
-    with pytest.raises(ConnectionError, match=f"answered {status} .* Try again later") as caught:
+    with pytest.raises(OSError) as caught:
         js.from_pretrained("a/b")
-    assert "\x1b" not in "".join(traceback.format_exception(caught.value))
+    report = "".join(traceback.format_exception(caught.value))
+    assert f"{status} {http.HTTPStatus(status).phrase}" in report and "\x1b" not in report
     hub.fails = lambda path: False
     js.from_pretrained("a/b")
     hub.fails = lambda path: True
     assert_close(js.state_dict(js.from_pretrained("a/b")), saved[1], 0)
 
 
-@pytest.mark.parametrize("name", ["config.json", "adapter_config.json", "jaxshard.json"])
-def test_a_file_that_decides_what_to_load_must_come(name, hub, monkeypatch):
-    monkeypatch.setattr(time, "sleep", lambda _: None)
+@pytest.mark.parametrize(
+    "name", [wide("config.json"), "adapter_config.json", wide("jaxshard.json")]
+)
+def test_a_file_that_decides_what_to_load_must_come(name, hub):
     hub.files.setdefault(name, b"{}")
     hub.status, hub.fails = 503, lambda path: path.endswith(f"/{name}")
     for _ in range(2):  # the second time with what the first left in the cache, and no hub at all
-        with pytest.raises(ConnectionError, match="answered 503"):
+        with pytest.raises(FileNotFoundError, match="could not be fetched"):
             js.from_pretrained("a/b")
         hub.fails = lambda path: True
 
 
-def test_a_mirror_that_cannot_list_the_commit_still_serves(hub, saved):
-    hub.status, hub.fails = 404, lambda path: "/tree/" in path
-    assert_close(js.state_dict(js.from_pretrained("a/b")), saved[1], 0)
-
-
 @pytest.mark.parametrize("name", ["tokenizer.json", "generation_config.json"])
-def test_a_companion_that_fails_to_come_is_an_error(name, hub, monkeypatch):
-    monkeypatch.setattr(time, "sleep", lambda _: None)
+def test_a_companion_that_fails_to_come_is_an_error(name, hub):
     hub.status, hub.fails = 503, lambda path: path.endswith(name)
-    with pytest.raises(ConnectionError, match="answered 503"):
+    with pytest.raises(FileNotFoundError, match="could not be fetched"):
         js.from_pretrained("a/b")
 
 
@@ -182,9 +192,24 @@ def test_what_the_cache_lacks_is_not_taken_to_be_absent(hub, tmp_path, monkeypat
     (cached / "generation_config.json").unlink()
     with pytest.raises(FileNotFoundError, match="generation_config.json of 'a/b'"):
         js.from_pretrained("a/b", local_files_only=True)
+
+
+def test_a_file_that_the_repository_lacks_is_not_missed_offline(hub):
     del hub.files["generation_config.json"]
     for is_offline in (False, True):  # the first tells the cache that there is none
         js.from_pretrained("a/b", local_files_only=is_offline)
+
+
+def test_a_cache_that_was_filled_file_by_file_opens_offline(hub, saved):
+    """That is how transformers fills it, with no listing of the repository."""
+    del hub.files["generation_config.json"]
+    for name in hub.files:
+        hf_hub_download("a/b", name)
+    with pytest.raises(FileNotFoundError, match="generation_config.json of 'a/b'"):
+        js.from_pretrained("a/b", local_files_only=True)
+    with pytest.raises(errors.EntryNotFoundError):  # the cache now marks it as absent
+        hf_hub_download("a/b", "generation_config.json")
+    assert_close(js.state_dict(js.from_pretrained("a/b", local_files_only=True)), saved[1], 0)
 
 
 def test_a_converted_folder_on_the_hub_opens_and_then_opens_offline(hub, saved, tmp_path):

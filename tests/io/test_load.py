@@ -9,19 +9,19 @@ import pytest
 from safetensors.numpy import load_file
 
 import jaxshard as js
-from jaxshard.io.configs import build_config
 from jaxshard.io.convert import export
-from jaxshard.io.parameters import stored_parameters
-from jaxshard.io.source import Source
-from tests.support import assert_close, config_for, run_python, tiny
-from tests.support.files import reconfigure, rewrite
+from jaxshard.io.metadata.config import build_config
+from jaxshard.io.sources.source import Source
+from jaxshard.io.weights.parameters import stored_parameters
+from tests.support import PIPELINED, assert_close, config_for, mesh_of, tiny
+from tests.support.files import reconfigure, rewrite, wide
 
 EMBEDDING, BIAS = "transformer.wte.weight", "transformer.h.1.ln_1.bias"
 
 
 @pytest.mark.each_jax
 def test_each_shard_reads_only_its_slice(saved):
-    model = js.from_pretrained(saved[0], mesh=js.make_mesh(data=2, pipeline=2, tensor=2))
+    model = js.from_pretrained(saved[0], mesh=mesh_of(PIPELINED))
     assert_close(js.state_dict(model), saved[1], 0)
     read = []
 
@@ -59,7 +59,7 @@ def test_other_spellings_of_the_same_weights(saved, folder, change):
     assert load_file(folder / "out/model.safetensors").keys() & {EMBEDDING, "wte.weight"}
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", wide("utf-16")])
 def test_a_config_saved_on_windows_with_no_architecture(saved, folder, encoding, monkeypatch):
     reconfigure(folder, encoding, architectures=None)
     monkeypatch.setenv("HOME", str(folder.parent))
@@ -67,7 +67,7 @@ def test_a_config_saved_on_windows_with_no_architecture(saved, folder, encoding,
 
 
 @pytest.mark.parametrize(
-    "name", ["FSDPGPT2LMHeadModel", "PeftModelForCausalLM", "DistributedDataParallel"]
+    "name", ["FSDPGPT2LMHeadModel", wide("PeftModelForCausalLM"), "DistributedDataParallel"]
 )
 def test_a_wrapper_s_name_and_a_stale_quantization_config(saved, folder, name):
     reconfigure(folder, architectures=[name], quantization_config={"load_in_4bit": True})
@@ -117,9 +117,9 @@ def test_weights_that_do_not_fit(folder, change, message):
     ("extra", "glob"),
     [
         ("v_head.summary.weight", "v_head.*"),
-        ("module.v_head.weight", "v_head.*"),
-        ("transformer.h.0.gate.weight", "transformer.h.0.gate.*"),
-        ("lm_head.bias", "lm_head.bias"),
+        wide("module.v_head.weight", "v_head.*"),
+        wide("transformer.h.0.gate.weight", "transformer.h.0.gate.*"),
+        wide("lm_head.bias", "lm_head.bias"),
         ("lm_head.weight", "lm_head.weight"),
     ],
 )
@@ -206,9 +206,9 @@ def test_another_number_of_labels_starts_a_new_head(tmp_path):
 
 def test_a_lost_head_is_not_new(folder):
     reconfigure(folder, tie_word_embeddings=False)
-    with pytest.raises(ValueError, match="lacks 'lm_head.weight'.*cls=js.GPT2Model"):
+    with pytest.raises(ValueError, match="lacks 'lm_head.weight'.*cls='GPT2Model'"):
         js.from_pretrained(folder)
-    assert type(js.from_pretrained(folder, cls=js.GPT2Model)) is js.GPT2Model
+    assert type(js.from_pretrained(folder, cls="GPT2Model")) is js.GPT2Model
     export(folder, folder / "out", overrides={"architectures": ["GPT2Model"]})
     assert type(js.from_pretrained(folder / "out")) is js.GPT2Model
 
@@ -255,16 +255,6 @@ def test_overrides_reach_what_is_derived_from_them():
         content, {"rope_scaling": {"type": "linear", "factor": 2.0}}
     ).rope_parameters
     assert (rope["rope_type"], rope["factor"], rope["rope_theta"]) == ("linear", 2, 5e5)
-
-
-def test_loading_and_saving_need_no_pytorch(saved, tmp_path):
-    program = (
-        "import sys; sys.modules['torch'] = None\n"
-        "import jaxshard as js\n"
-        "js.save_pretrained(js.from_pretrained(sys.argv[1]), sys.argv[2])"
-    )
-    run_python("-c", program, saved[0], tmp_path)
-    assert_close(load_file(tmp_path / "model.safetensors"), saved[1], 0)
 
 
 @pytest.mark.each_jax

@@ -11,13 +11,16 @@ import pytest
 import jaxshard as js
 from jaxshard.io.convert import convert, export
 from jaxshard.io.formats import arrays_format, safetensors_format
-from tests.support import assert_close, run_python
-from tests.support.files import names_in
+from jaxshard.io.sources.source import Source
+from tests.support import SHARDED, assert_close, mesh_of, run_python
+from tests.support.files import names_in, wide
 from tests.support.steps import flip_a_bit
 
-# Kills itself as it reads the tenth tensor for writing; or first fails under a limit on file size.
+# With no PyTorch, it writes a folder, then fails to write others under a limit on file size, and
+# at last kills itself as it reads the tenth tensor for writing.
 PROGRAM = """
 import itertools, os, resource, signal, sys
+sys.modules["torch"] = None
 import jaxshard as js
 from jaxshard.io import convert
 from jaxshard.io.formats import tensors
@@ -25,6 +28,7 @@ from jaxshard.io.formats import tensors
 command, source, *targets = sys.argv[1:]
 model = js.from_pretrained(source)
 write = getattr(convert, command, lambda _, target, **options: js.save_pretrained(model, target))
+write(source, source + "-copy")
 resource.setrlimit(resource.RLIMIT_FSIZE, (3000, -1))
 for target in targets:
     try:
@@ -51,14 +55,17 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
 
 
-@pytest.mark.parametrize("command", ["convert", "export", "save"])
-def test_a_full_disk_and_a_kill_leave_what_was_there(command, saved, folder, tmp_path):
+@pytest.mark.parametrize("command", [wide("convert"), wide("export"), "save"])
+def test_writing_needs_no_pytorch_and_survives_a_full_disk_and_a_kill(
+    command, saved, folder, tmp_path
+):
     source, before = shutil.copytree(saved[0], tmp_path / "source"), contents(folder)
     with js.Checkpoints(f"{source}-steps", keep=1) as checkpoints:
         checkpoints.save(1, js.from_pretrained(source))
     arguments = ("-c", PROGRAM, command, source, folder, tmp_path / "new")
     result = run_python(*arguments, check=False, JAX_COMPILATION_CACHE_DIR=None)
     assert result.returncode == -signal.SIGKILL, result.stderr
+    assert_close(js.state_dict(js.from_pretrained(f"{source}-copy")), saved[1], 0)
     *failures, left = result.stdout.splitlines()
     if command == "save":
         assert (failures.pop(), checkpoints.steps) == ("[1]", [1, 3])
@@ -94,7 +101,7 @@ def test_death_between_any_two_renames_leaves_the_old_model_or_the_new(
                 pass
         if (folder / "config.json").exists():  # all that transformers would go by
             assert contents(folder) == contents(saved[0])
-        found = js.state_dict(js.from_pretrained(folder))
+        found = {name: tensor.read() for name, tensor in Source.find(folder).tensors.items()}
         assert_close(found, halved if fatal else saved[1], 0)
         assert ("model.safetensors" in names_in(folder)) == (fatal == 0)
     assert fatal > 10
@@ -127,9 +134,9 @@ def test_a_copy_that_does_not_read_back_replaces_nothing(rewrite, folder, monkey
     assert contents(folder) == before and names_in(folder) == sorted(before)
 
 
-@pytest.mark.parametrize("share", [0.1, 0.5, 0.8])
+@pytest.mark.parametrize("share", [wide(0.1), 0.5, wide(0.8)])
 def test_a_flipped_bit_in_a_converted_folder_shows_in_sliced_reads(share, saved, tmp_path):
     convert(saved[0], tmp_path)
     flip_a_bit(tmp_path, "orbax", share)
     with pytest.raises(ValueError, match=r"'transformer\..*' in .* is damaged.*convert the model"):
-        js.from_pretrained(tmp_path, mesh=js.make_mesh(fsdp=2, tensor=4))
+        js.from_pretrained(tmp_path, mesh=mesh_of(SHARDED))

@@ -7,15 +7,9 @@ import jaxshard as js
 from tests.support import tiny
 
 
-@pytest.fixture(scope="module")
-def source(tmp_path_factory):
-    js.save_pretrained(tiny(), folder := tmp_path_factory.mktemp("source"))
-    return folder
-
-
 @pytest.mark.parametrize("has_adapters", [False, True])
-def test_it_agrees_with_saving_and_writes_nothing(has_adapters, source, tmp_path):
-    model, save = js.from_pretrained(source), js.save_pretrained
+def test_it_agrees_with_saving_and_writes_nothing(has_adapters, saved, tmp_path):
+    model, save = js.from_pretrained(saved[0]), js.save_pretrained
     if has_adapters:
         save = js.save_lora
         js.add_lora(model, rank=2, alpha=4, rngs=nnx.Rngs(0))
@@ -30,9 +24,9 @@ def test_it_agrees_with_saving_and_writes_nothing(has_adapters, source, tmp_path
     js.check_output_folder(model, tmp_path / "new/folder")
 
 
-def test_the_source_and_a_base_that_is_only_in_memory(source, tmp_path):
+def test_the_source_and_a_base_that_is_only_in_memory(saved, tmp_path):
     with pytest.raises(FileExistsError, match="the source itself"):
-        js.check_output_folder(js.from_pretrained(source), source)
+        js.check_output_folder(js.from_pretrained(saved[0]), saved[0])
     js.add_lora(model := tiny(), rank=2, alpha=4, rngs=nnx.Rngs(0))
     with pytest.raises(ValueError, match="only in memory"):
         js.check_output_folder(model, tmp_path)

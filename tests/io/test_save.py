@@ -9,36 +9,36 @@ from safetensors.numpy import load_file, save_file
 
 import jaxshard as js
 from jaxshard.io.convert import convert, export
-from tests.support import ROOT, assert_close, oracle, text_batch, tiny
-from tests.support.files import names_in
+from tests.support import PIPELINED, ROOT, SHARDED, assert_close, mesh_of, oracle, text_batch, tiny
+from tests.support.files import names_in, wide
 
 
 def bits(tensors):
     return {name: (value.dtype, value.shape, value.tobytes()) for name, value in tensors.items()}
 
 
+LINEAR_ROPE = {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 50.0}}
+ODD_SIZES = {"num_attention_heads": 14, "hidden_size": 56, "intermediate_size": 37}
+FOUR_WAYS = "pipeline=2,tensor=4"
+
+
 @pytest.mark.oracle
 @pytest.mark.parametrize(
-    ("architecture", "config"),
+    ("architecture", "config", "mesh"),
     [
-        ("GPT2Model", {}),
-        ("GPT2LMHeadModel", {}),
-        ("GPT2ForSequenceClassification", {"num_labels": 3, "pad_token_id": 0}),
-        (
-            "Qwen2Model",
-            {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 50.0}},
-        ),
-        (
-            "Qwen2ForCausalLM",
-            {"num_attention_heads": 14, "hidden_size": 56, "intermediate_size": 37},
-        ),
-        ("Qwen2ForTokenClassification", {"num_labels": 3}),
-        ("LlamaForCausalLM", {"tie_word_embeddings": True, "num_hidden_layers": 3}),
+        ("GPT2LMHeadModel", {}, PIPELINED),
+        wide("GPT2Model", {}, FOUR_WAYS),
+        wide("GPT2LMHeadModel", {}, FOUR_WAYS),
+        wide("GPT2ForSequenceClassification", {"num_labels": 3, "pad_token_id": 0}, FOUR_WAYS),
+        wide("Qwen2Model", LINEAR_ROPE, FOUR_WAYS),
+        wide("Qwen2ForCausalLM", ODD_SIZES, FOUR_WAYS),
+        wide("Qwen2ForTokenClassification", {"num_labels": 3}, FOUR_WAYS),
+        wide("LlamaForCausalLM", {"tie_word_embeddings": True, "num_hidden_layers": 3}, FOUR_WAYS),
     ],
 )
-def test_transformers_opens_what_was_saved(architecture, config, tmp_path):
+def test_transformers_opens_what_was_saved(architecture, config, mesh, tmp_path):
     theirs, source = oracle.checkpoint(architecture, **config)
-    model = js.from_pretrained(source, mesh=js.make_mesh(pipeline=2, tensor=4))
+    model = js.from_pretrained(source, mesh=mesh_of(mesh))
     js.save_pretrained(model, tmp_path, max_shard_size="30KB")
     assert "model.safetensors.index.json" in names_in(tmp_path)
     reopened, batch = (
@@ -107,7 +107,7 @@ def test_the_source_and_other_folders_need_overwrite(saved, folder, tmp_path):
 
 
 @pytest.mark.each_jax
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("dtype", [wide("float32"), "bfloat16", wide("float16")])
 def test_convert_then_export_gives_back_every_bit(saved, folder, tmp_path, dtype):
     tensors = {name: value.astype(dtype) for name, value in saved[1].items()}
     tensors["transformer.ln_f.bias"][:3] = [np.nan, -0.0, np.inf]
@@ -119,9 +119,7 @@ def test_convert_then_export_gives_back_every_bit(saved, folder, tmp_path, dtype
     assert bits(load_file(tmp_path / "back/model.safetensors")) == bits(tensors)
     assert names_in(tmp_path / "back") == names_in(folder)
     assert bits(ocp.PyTreeCheckpointer().restore(tmp_path / "jax/orbax")) == bits(tensors)
-    loaded = js.state_dict(
-        js.from_pretrained(tmp_path / "jax", mesh=js.make_mesh(fsdp=2, tensor=4))
-    )
+    loaded = js.state_dict(js.from_pretrained(tmp_path / "jax", mesh=mesh_of(SHARDED)))
     assert bits(loaded) == bits({name: tensors[name] for name in saved[1]})
 
 

@@ -5,16 +5,20 @@ import numpy as np
 import pytest
 
 import jaxshard as js
-from tests.support import assert_close, oracle, text_batch, tiny
+from tests.support import PIPELINED, assert_close, oracle, text_batch, tiny
+from tests.support.files import wide
 
 NAME = "transformer.h.1.attn.c_attn.weight"
 
 
 @pytest.mark.oracle
-@pytest.mark.parametrize("architecture", ["GPT2LMHeadModel", "Qwen2ForCausalLM"])
-def test_it_takes_pytorch_s_and_keeps_each_device_s_share(architecture):
+@pytest.mark.parametrize(
+    ("architecture", "mesh"),
+    [("GPT2LMHeadModel", PIPELINED), wide("Qwen2ForCausalLM", "pipeline=2,fsdp=2,tensor=2")],
+)
+def test_it_takes_pytorch_s_and_keeps_each_device_s_share(architecture, mesh):
     theirs, _ = oracle.checkpoint(architecture)
-    model, ids = tiny(architecture, "pipeline=2,fsdp=2,tensor=2"), text_batch()["input_ids"]
+    model, ids = tiny(architecture, mesh), text_batch()["input_ids"]
     before = jax.tree.leaves(js.shardings(model))
     wrapped = {f"module.{name}": tensor for name, tensor in theirs.state_dict().items()}
     assert js.load_state_dict(model, wrapped) == ([], [])

@@ -11,6 +11,7 @@ from transformers import PreTrainedTokenizerFast
 import jaxshard as js
 from jaxshard.io.convert import export
 from tests.support.adapters import with_lora
+from tests.support.files import wide
 
 FILE = "tokenizer.json"
 
@@ -28,7 +29,7 @@ def save_adapter(source, target, **options):
     js.save_lora(with_lora(js.from_pretrained(source), targets="c_fc"), target, **options)
 
 
-@pytest.mark.parametrize("save", [save_model, save_adapter, export])
+@pytest.mark.parametrize("save", [save_model, save_adapter, wide(export)])
 def test_another_model_s_tokenizer_leaves_and_the_user_s_stays(save, saved, folder, tmp_path):
     (folder / FILE).write_text("another model's")
     save(folder, out := tmp_path / "out")

@@ -10,6 +10,7 @@ import jaxshard as js
 from jaxshard.io.convert import export
 from jaxshard.models.samples import sample_batch
 from tests.support import FLAN, assert_close, oracle, run_python
+from tests.support.files import wide
 
 PROGRAM = """
 import sys, numpy as np, torch, transformers
@@ -28,11 +29,11 @@ YARN = {
     "original_max_position_embeddings": 16,
     "rope_theta": 50.0,
 }
-CASES = [
-    ("GPT2LMHeadModel", {}),
-    ("Qwen2ForCausalLM", {"rope_parameters": YARN}),
-    ("LlamaForCausalLM", {"rope_parameters": {"rope_theta": 20.0}, "tie_word_embeddings": True}),
+CASES = [("Qwen2ForCausalLM", {"rope_parameters": YARN})]
+MORE_CASES = [
     ("T5ForConditionalGeneration", FLAN),
+    ("GPT2LMHeadModel", {}),
+    ("LlamaForCausalLM", {"rope_parameters": {"rope_theta": 20.0}, "tie_word_embeddings": True}),
     ("SamModel", {}),
     ("SiglipModel", {}),
     ("SiglipVisionModel", {}),
@@ -43,9 +44,10 @@ CASES = [
 
 
 @pytest.mark.oracle
-def test_it_gives_the_logits_that_transformers_5_gave(tmp_path):
+@pytest.mark.parametrize("cases", [CASES, wide(MORE_CASES)], ids=["Qwen2", "the others"])
+def test_it_gives_the_logits_that_transformers_5_gave(cases, tmp_path):
     expected = {}
-    for number, (architecture, config) in enumerate(CASES):
+    for number, (architecture, config) in enumerate(cases):
         theirs, source = oracle.checkpoint(architecture, **config)
         model = js.from_pretrained(source)
         batch = {

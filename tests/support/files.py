@@ -2,14 +2,22 @@
 
 import json
 
+import pytest
 from safetensors.numpy import load_file, save_file
 
 
+def wide(*values):
+    """A case of a parametrised test that only `make test-wide` runs."""
+    return pytest.param(*values, marks=pytest.mark.wide)
+
+
 def rewrite(folder, change):
+    """Replaces the folder's tensors by `change(tensors)`."""
     save_file(change(load_file(folder / "model.safetensors")), folder / "model.safetensors")
 
 
 def reconfigure(folder, encoding="utf-8", **changes):
+    """Sets fields in the folder's config.json."""
     config = json.loads((folder / "config.json").read_text()) | changes
     (folder / "config.json").write_text(json.dumps(config, indent=1), encoding, newline="\r\n")
 

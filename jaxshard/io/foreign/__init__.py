@@ -11,15 +11,15 @@ LAYOUTS = {"sam": sam, "timm": timm, "megatron": megatron}
 __all__ = ["LAYOUTS", "Foreign", "rank_files", "translated"]
 
 
-def translated(found: Foreign, layout: str | None) -> Translated | None:
-    """None if no layout is named, and the tensors' names show none."""
+def translate(found: Foreign, layout: str | None) -> Translated | None:
+    """Translates from `layout`, or from the one that the names show. None if they show none."""
     if layout is not None and layout not in LAYOUTS:
         raise ValueError(f"Unknown layout {layout!r}. Choose from {', '.join(LAYOUTS)}.")
     found = found._replace(parts=[unwrapped(part) for part in found.parts])
     names = found.parts[0].keys()
     sam.refuse_sam2(names)
     for name, reader in LAYOUTS.items():
-        if layout in (None, name) and any(key.endswith(reader.TELLTALE) for key in names):
+        if layout in (None, name) and any(key.endswith(reader.MARKER) for key in names):
             try:
                 return reader.translate(found)
             except KeyError as error:
@@ -28,7 +28,7 @@ def translated(found: Foreign, layout: str | None) -> Translated | None:
                 ) from None
     if layout is not None:
         raise ValueError(
-            f"The {layout} layout has a tensor called *{LAYOUTS[layout].TELLTALE}, but this "
+            f"The {layout} layout has a tensor called *{LAYOUTS[layout].MARKER}, but this "
             f"checkpoint has {some(names, 3)}. Leave out the layout, or name another."
         )
     return None

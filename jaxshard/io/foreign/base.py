@@ -7,13 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxshard.core.fields import Json
 from jaxshard.io.formats.tensors import Tensor
 
 
 class Foreign(NamedTuple):
+    """A checkpoint as another library wrote it."""
+
     parts: list[dict[str, Tensor]]  # one for each tensor rank
-    files: list[Path]  # that those came from
-    config: dict[str, Any]  # of any config.json beside them
+    files: list[Path]  # the file of each part
+    config: dict[str, Any]  # the content of any config.json beside them
     overrides: Mapping[str, Any]
 
     def config_of(self, model_type: str) -> dict[str, Any]:
@@ -22,26 +25,28 @@ class Foreign(NamedTuple):
 
 
 class Translated(NamedTuple):
-    config: dict[str, Any]
+    """The same checkpoint as transformers would have written it."""
+
+    config: dict[str, Json]
     tensors: dict[str, Tensor]
     files: dict[str, bytes]
 
 
 def renamed(name: str, rules: Mapping[str, str]) -> str:
-    """Applies each substitution in turn. A name that none fits is reported when it fits nothing."""
+    """Applies each regular expression in turn. A name left unchanged is reported at loading."""
     for pattern, replacement in rules.items():
         name = re.sub(pattern, replacement, name)
     return name
 
 
 def count_numbered(names: Iterable[str], pattern: str) -> int:
-    """How many different numbers stand at the pattern's group."""
+    """Counts the layers, as the different numbers that the pattern's group matches."""
     return len({match[1] for name in names if (match := re.match(pattern, name))})
 
 
 def derived(change: Callable[..., np.ndarray], *sources: Tensor) -> Tensor:
     """A tensor that is computed from whole other ones when it is read."""
-    # Arrays of items with no bytes give the shape for free.
+    # Run it on arrays whose items have no bytes, to learn the shape without any memory.
     shape = change(*(np.empty(source.shape, []) for source in sources)).shape
     return Tensor(
         shape, sources[0].dtype, lambda region: change(*(s.read() for s in sources))[region]

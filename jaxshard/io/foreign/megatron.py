@@ -3,16 +3,15 @@
 import functools
 import re
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from jaxshard.core.fields import check_types
+from jaxshard.core.fields import Json, check_types
 from jaxshard.io.foreign.base import Foreign, Translated, count_numbered, derived, renamed
-from jaxshard.io.formats import pytorch_format, weight_files
+from jaxshard.io.formats import pytorch, weight_files
 from jaxshard.io.formats.tensors import Tensor
 
-TELLTALE = "query_key_value.weight"
+MARKER = "query_key_value.weight"  # the end of a name that only this layout has
 _RANK = re.compile(r"(?:rank|(?<![a-z])tp)[_-]?(\d+)(?:_(\d+))?")
 _RULES = {
     r"^.*word_embeddings\.weight": "wte.weight",
@@ -28,7 +27,8 @@ _RULES = {
     r"^(?:.*\.final_layernorm|.*\.final_norm|final_layernorm|norm)\.": "ln_f.",
     r"^(?:.*output_layer|head|head\.dense)\.weight": "lm_head.weight",
 }
-_PASSED_OVER = ("._extra_state", ".attn.bias", ".attn.masked_bias")
+_BUFFERS = ("._extra_state", ".attn.bias", ".attn.masked_bias")
+# Training arguments that make a model something other than GPT-2.
 _VARIANTS = (
     *("apply_residual_connection_post_layernorm", "apply_layernorm_1p"),
     *("swiglu", "squared_relu", "group_query_attention", "use_rotary_position_embeddings"),
@@ -68,7 +68,7 @@ def rank_files(folder: Path) -> list[Path]:
 
 def translate(found: Foreign) -> Translated:
     ranks = [{renamed(name, _RULES): t for name, t in part.items()} for part in found.parts]
-    ranks = [{n: t for n, t in rank.items() if not n.endswith(_PASSED_OVER)} for rank in ranks]
+    ranks = [{n: t for n, t in rank.items() if not n.endswith(_BUFFERS)} for rank in ranks]
     if any(rank.keys() != ranks[0].keys() for rank in ranks):
         raise ValueError("The ranks' files hold different tensors. Use those of one checkpoint.")
     check_types(found.config_of("gpt2"), _SIZE_TYPES, "config.json")
@@ -88,13 +88,13 @@ def translate(found: Foreign) -> Translated:
             f"width of {width} on {len(ranks)} ranks. Pass --set n_head=N (in Python, n_head=N)."
         )
     tensors = {
-        name: _merged(name, [rank[name] for rank in ranks], width, heads) for name in ranks[0]
+        name: _merge_ranks(name, [rank[name] for rank in ranks], width, heads) for name in ranks[0]
     }
     size = found.overrides.get("vocab_size") or config.get("vocab_size")
     for name in tensors.keys() & {"wte.weight", "lm_head.weight"}:  # padded to divide among ranks
         tensors[name] = derived(lambda table: table[:size], tensors[name])
     head = tensors.get("lm_head.weight")
-    sizes = {
+    sizes: dict[str, Json] = {
         "model_type": "gpt2",
         "architectures": ["GPT2LMHeadModel"],
         "vocab_size": tensors["wte.weight"].shape[0],
@@ -107,11 +107,11 @@ def translate(found: Foreign) -> Translated:
         "tie_word_embeddings": not head
         or np.array_equal(head.read(), tensors["wte.weight"].read()),
     }
-    inside = {"transformer." * (name != "lm_head.weight") + name: t for name, t in tensors.items()}
-    return Translated(sizes | config, inside, {})
+    tensors = {"transformer." * (name != "lm_head.weight") + name: t for name, t in tensors.items()}
+    return Translated(sizes | config, tensors, {})
 
 
-def _merged(name: str, parts: list[Tensor], width: int, heads: int) -> Tensor:
+def _merge_ranks(name: str, parts: list[Tensor], width: int, heads: int) -> Tensor:
     """One tensor from the ranks' parts. GPT-2 stores its matrices `[inputs, outputs]`."""
 
     def joined(axis: int) -> Tensor:
@@ -139,11 +139,11 @@ def _queries_first(rows: np.ndarray, heads: int) -> np.ndarray:
     return by_head.swapaxes(0, 1).reshape(rows.shape).T
 
 
-def _training_settings(files: list[Path]) -> dict[str, Any]:
+def _training_settings(files: list[Path]) -> dict[str, Json]:
     """The config fields among the arguments that Megatron saves."""
-    if not files or files[0].suffix not in pytorch_format.SUFFIXES:
+    if not files or files[0].suffix not in pytorch.SUFFIXES:
         return {}
-    content = pytorch_format.unpickle(files[0])
+    content = pytorch.unpickle(files[0])
     check_types(content, {"checkpoint_version": int | float}, files[0])
     # Megatron's oldest files have no version. Nor have ColossalAI's, which have no language_model.
     is_oldest = "iteration" in content and "language_model" in content.get("model", ())

@@ -3,16 +3,16 @@
 from collections.abc import Iterable
 from typing import Any
 
-from jaxshard.core.fields import check_types
+from jaxshard.core.fields import Json, check_types
 from jaxshard.io.foreign.base import Foreign, Translated, count_numbered, renamed
 from jaxshard.io.formats.json_files import json_bytes
 from jaxshard.io.formats.tensors import Tensor
 from jaxshard.models.sam.encoder import processor_sizes
 
-TELLTALE = "pe_layer.positional_encoding_gaussian_matrix"
+MARKER = "pe_layer.positional_encoding_gaussian_matrix"  # only this layout has it
 _HEADS = r"(output_hypernetworks_mlps\.\d+|iou_prediction_head)"
 _RULES = {
-    rf"prompt_encoder\.{TELLTALE}": "shared_image_embedding.positional_embedding",
+    rf"prompt_encoder\.{MARKER}": "shared_image_embedding.positional_embedding",
     r"^image_encoder\.blocks": "vision_encoder.layers",
     r"^image_encoder": "vision_encoder",
     r"patch_embed\.proj": "patch_embed.projection",
@@ -36,14 +36,11 @@ _RULES = {
     rf"{_HEADS}\.layers\.1": r"\1.layers.0",
 }
 _DEFAULT_SIZES = {"image_size": 1024, "patch_size": 16}
-_PROCESSOR = {
-    "image_processor_type": "SamImageProcessor",
-    "processor_class": "SamProcessor",
-}
+_PROCESSOR = {"image_processor_type": "SamImageProcessor", "processor_class": "SamProcessor"}
 
 
 def refuse_sam2(names: Iterable[str]) -> None:
-    """Meta's SAM 2 files have the telltale tensor too, under another prefix."""
+    """Meta's SAM 2 files have the `MARKER` too, under another prefix."""
     if any({"sam_prompt_encoder", "sam_mask_decoder"} & {*name.split(".")} for name in names):
         raise ValueError(
             "This is a SAM 2 checkpoint in Meta's layout, which jaxshard does not read. Use one in "
@@ -54,7 +51,7 @@ def refuse_sam2(names: Iterable[str]) -> None:
 
 def translate(found: Foreign) -> Translated:
     tensors = {renamed(name, _RULES): tensor for name, tensor in found.parts[0].items()}
-    config = found.config_of("sam") or _config(tensors)
+    config: dict[str, Any] = found.config_of("sam") or _config(tensors)
     check_types(config, {"vision_config": dict | None}, "config.json")
     vision = _DEFAULT_SIZES | (config.get("vision_config") or {})
     check_types(vision, dict.fromkeys(_DEFAULT_SIZES, int | list[int]), "config.json")
@@ -62,7 +59,9 @@ def translate(found: Foreign) -> Translated:
     return Translated(config, tensors, {"preprocessor_config.json": json_bytes(processor)})
 
 
-def _config(tensors: dict[str, Tensor]) -> dict[str, Any]:
+def _config(tensors: dict[str, Tensor]) -> dict[str, Json]:
+    """Works out the config from the tensors' shapes."""
+
     def shape(name: str) -> tuple[int, ...]:
         return tensors[name].shape
 

@@ -1,15 +1,14 @@
 """timm's SigLIP vision towers, which pool with `attn_pool`."""
 
 import math
-from typing import Any
 
 import numpy as np
 
-from jaxshard.core.fields import check_types
+from jaxshard.core.fields import Json, check_types
 from jaxshard.io.foreign.base import Foreign, Translated, count_numbered, derived, renamed
 from jaxshard.io.formats.tensors import Tensor
 
-TELLTALE = "attn_pool.latent"
+MARKER = "attn_pool.latent"  # the end of a name that only this layout has
 _RULES = {
     r"^patch_embed\.proj": "embeddings.patch_embedding",
     r"^blocks\.": "encoder.layers.",
@@ -17,7 +16,7 @@ _RULES = {
     r"\.attn\.proj": ".self_attn.out_proj",
     r"\.attn\.qkv": ".self_attn.qkv",
     r"^norm\.": "post_layernorm.",
-    r"^head\.": "timm_classifier.",  # which nothing takes, so that it is reported
+    r"^head\.": "timm_classifier.",  # not SigLIP's `head`, so loading must report it
     r"^attn_pool\.latent": "head.probe",
     r"^attn_pool\.proj": "head.attention.out_proj",
     r"^attn_pool\.norm": "head.layernorm",
@@ -45,7 +44,8 @@ def translate(found: Foreign) -> Translated:
     return Translated(config, {f"vision_model.{name}": t for name, t in tensors.items()}, {})
 
 
-def _config(tensors: dict[str, Tensor], found: Foreign) -> dict[str, Any]:
+def _config(tensors: dict[str, Tensor], found: Foreign) -> dict[str, Json]:
+    """Works out the config from the tensors' shapes and timm's own config.json."""
     width, channels, patch, _ = tensors["embeddings.patch_embedding.weight"].shape
     size = math.isqrt(tensors["embeddings.position_embedding.weight"].shape[0]) * patch
     if (heads := found.overrides.get("num_attention_heads", _HEADS.get(width))) is None:

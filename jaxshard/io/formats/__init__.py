@@ -1,1 +1,1 @@
-"""File formats. They know tensors, and not models."""
+"""A module for each file format. They read and write `Tensor`s, and know nothing of models."""

@@ -1,6 +1,7 @@
 """Reading and writing the JSON files of a model folder."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,5 +19,5 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def json_bytes(content: Any) -> bytes:
+def json_bytes(content: Mapping[str, Any]) -> bytes:
     return (json.dumps(content, indent=2, sort_keys=True) + "\n").encode()

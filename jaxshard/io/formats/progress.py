@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 class ProgressBar(tqdm):
-    """A bar for terminals and notebooks, which stays out of logs."""
+    """A bar that shows only in terminals and notebooks, and is cleared when it ends."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(
@@ -18,7 +18,7 @@ class ProgressBar(tqdm):
 
 
 def progress(items: Iterable[T], sizes: Iterable[int], label: str) -> Iterator[T]:
-    """Yields the items under a bar of bytes."""
+    """Yields the items, and advances a progress bar by each one's size in bytes."""
     sizes = list(sizes)
     with ProgressBar(total=sum(sizes), desc=label, unit="B", unit_scale=True) as bar:
         for item, size in zip(items, sizes, strict=True):

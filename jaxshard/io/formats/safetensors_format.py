@@ -6,16 +6,16 @@ import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from jaxshard.core.fields import Json
 from jaxshard.core.text import some
 from jaxshard.io.formats.json_files import json_bytes
 from jaxshard.io.formats.progress import progress
-from jaxshard.io.formats.tensors import Region, Tensor
+from jaxshard.io.formats.tensors import Region, Tensor, view
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _DTYPES = {
@@ -34,17 +34,20 @@ _UNITS = {"": 1} | {
 
 
 def read_file(path: Path) -> dict[str, Tensor]:
+    """The tensors of one file. Only its header is read now."""
     stamp = _stamp(path)
     try:
         with safe_open(path, "numpy") as file:
-            views = {name: file.get_slice(name) for name in file.offset_keys()}
-            header = {name: (view.get_shape(), view.get_dtype()) for name, view in views.items()}
+            slices = {name: file.get_slice(name) for name in file.offset_keys()}
+            header = {name: (s.get_shape(), s.get_dtype()) for name, s in slices.items()}
     except SafetensorError as error:
         raise ValueError(
             f"{path} is cut short or damaged ({str(error)!r}). Fetch it again."
         ) from None
-    if odd := [name for name, (_, code) in header.items() if code not in _DTYPES]:
-        raise ValueError(f"{path} has quantised tensors ({some(odd)}). Use unquantised weights.")
+    if unknown := [name for name, (_, code) in header.items() if code not in _DTYPES]:
+        raise ValueError(
+            f"{path} has quantised tensors ({some(unknown)}). Use unquantised weights."
+        )
 
     def read_region(name: str, region: Region) -> np.ndarray:
         if _stamp(path) != stamp:
@@ -54,9 +57,9 @@ def read_file(path: Path) -> dict[str, Tensor]:
         shape, dtype = tensors[name].shape, tensors[name].dtype
         if not tensors[name].nbytes:
             return np.empty(shape, dtype)[region]
-        # The library's reader would copy. Mapped for each read, as mapped pages count as memory.
-        mapped: Any = np.memmap(path, dtype, "r", starts[name], shape)
-        return mapped[(*region, ...)]
+        # The library's reader would copy. The file is mapped anew for each read, because pages
+        # count as the process's memory for as long as they are mapped.
+        return view(np.memmap(path, dtype, "r", starts[name], shape), region)
 
     tensors = {
         name: Tensor(tuple(shape), _DTYPES[code], functools.partial(read_region, name))
@@ -75,6 +78,7 @@ def _stamp(path: Path) -> tuple[int, int]:
 
 
 def shard_bytes(size: int | str) -> int:
+    """Parses a `max_shard_size`, such as "5GB"."""
     match = re.fullmatch(r"(\d+\.?\d*) *([a-z]*)", str(size).strip().lower())
     if match is None or match[2] not in _UNITS or not float(match[1]):
         raise ValueError(f"max_shard_size={size!r}: give a number of bytes, or a size like '5GB'.")
@@ -82,9 +86,9 @@ def shard_bytes(size: int | str) -> int:
 
 
 def write(folder: Path, tensors: Mapping[str, Tensor], max_bytes: int) -> None:
-    """Writes the tensors, reading each once and in order."""
+    """Writes the tensors as one file, or as shards with an index. Each is read once, in order."""
     shards: list[dict[str, Tensor]] = [{}]
-    filled = 0  # the hub's splitter would reorder tensors, and processes must read in one order
+    filled = 0  # huggingface_hub's splitter reorders, but all processes must read in one order
     for name, tensor in tensors.items():
         if shards[-1] and filled + tensor.nbytes > max_bytes:
             shards, filled = [*shards, {}], 0
@@ -101,8 +105,8 @@ def write(folder: Path, tensors: Mapping[str, Tensor], max_bytes: int) -> None:
 
 
 def write_file(path: Path, tensors: Mapping[str, Tensor]) -> None:
-    # The safetensors library wants a whole file's tensors in memory; this needs one at a time.
-    header: dict[str, dict] = {"__metadata__": {"format": "pt"}}
+    """Holds one tensor in memory at a time, where the safetensors library needs them all."""
+    header: dict[str, Json] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name, tensor in tensors.items():
         offsets = [end, end := end + tensor.nbytes]

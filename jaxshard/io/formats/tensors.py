@@ -3,13 +3,12 @@
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 Region = tuple[slice, ...]
-_STRIP = 16
+_STRIP_COLUMNS = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,6 +19,10 @@ class Tensor:
     dtype: np.dtype
     read_region: Callable[[Region], np.ndarray]  # may be a view of a mapped file
 
+    @staticmethod
+    def of(array: np.ndarray) -> "Tensor":
+        return Tensor(array.shape, array.dtype, array.__getitem__)
+
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
@@ -29,12 +32,13 @@ class Tensor:
         return tuple(slice(0, extent) for extent in self.shape)
 
     def read(self) -> np.ndarray:
+        """All its values, as a contiguous array that does not map a file."""
         whole = self.read_region(self.whole)
         if not isinstance(whole, np.memmap) and (np.ndim(whole) < 2 or whole.flags.c_contiguous):
             return np.asarray(whole, order="C")
         return copy_into(np.empty(whole.shape, whole.dtype), whole)
 
-    def astype(self, dtype: Any, name: str) -> "Tensor":
+    def astype(self, dtype: np.dtype | None, name: str) -> "Tensor":
         """Casts a floating-point tensor as it is read. A value that overflows is an error."""
         if dtype is None or dtype == self.dtype or not jnp.issubdtype(self.dtype, jnp.floating):
             return self
@@ -53,30 +57,36 @@ class Tensor:
         return Tensor(self.shape, np.dtype(dtype), read_region)
 
 
+def view(array: np.ndarray, region: Region) -> np.ndarray:
+    """`array[region]`, but a view even of an array with no axes, where that gives a scalar."""
+    return array[region] if region else array
+
+
 def copy_into(target: np.ndarray, values: np.ndarray) -> np.ndarray:
     """`target[...] = values`, but several times faster if that transposes a large matrix."""
     if values.ndim < 2 or values.strides[-1] == values.itemsize or values.dtype != target.dtype:
         target[...] = values
         return target
     plain, source = (array.view(f"u{array.itemsize}") for array in (target, values))
-    for start in range(0, values.shape[-1], _STRIP):  # narrow enough to stay in the cache
-        plain[..., start : start + _STRIP] = source[..., start : start + _STRIP]
+    for start in range(0, values.shape[-1], _STRIP_COLUMNS):  # a strip stays in the CPU's cache
+        strip = (..., slice(start, start + _STRIP_COLUMNS))
+        plain[strip] = source[strip]
     return target
 
 
-def cast(tensors: Mapping[str, Tensor], dtype: Any) -> dict[str, Tensor]:
+def cast(tensors: Mapping[str, Tensor], dtype: np.dtype | None) -> dict[str, Tensor]:
     return {name: tensor.astype(dtype, name) for name, tensor in tensors.items()}
 
 
 def unwrapped(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Without what DistributedDataParallel and torch.compile put in names."""
+    """Removes `module.` and `_orig_mod.`, which DDP and torch.compile add, from the names."""
     plain: dict[str, Tensor] = {}
     for name, tensor in tensors.items():
-        own = ".".join(part for part in name.split(".") if part not in ("module", "_orig_mod"))
-        if own in plain and not np.array_equal(plain[own].read(), tensor.read()):
+        bare = ".".join(part for part in name.split(".") if part not in ("module", "_orig_mod"))
+        if bare in plain and not np.array_equal(plain[bare].read(), tensor.read()):
             raise ValueError(
-                f"The checkpoint holds {own!r} twice, once as {name!r}, with different values. "
+                f"The checkpoint holds {bare!r} twice, once as {name!r}, with different values. "
                 "Save one model in it."
             )
-        plain[own] = tensor
+        plain[bare] = tensor
     return plain

@@ -1,29 +1,24 @@
 """Choosing a folder's weight files, and reading them whatever their format."""
 
 import fnmatch
-from collections.abc import Iterable
 from pathlib import Path
 
 from jaxshard.core.fields import check_types
 from jaxshard.core.text import some
-from jaxshard.io.formats import pytorch_format, safetensors_format
+from jaxshard.io.formats import pytorch, safetensors_format
 from jaxshard.io.formats.json_files import read_json
 from jaxshard.io.formats.tensors import Tensor
 
-SUFFIXES = (".safetensors", *pytorch_format.SUFFIXES)
-# The best first.
-STANDARD = (
-    safetensors_format.SINGLE,
-    safetensors_format.INDEX,
-    pytorch_format.SINGLE,
-    pytorch_format.INDEX,
-)
-SHARDS = "*-?????-of-?????.*"
+SUFFIXES = (".safetensors", *pytorch.SUFFIXES)
+INDEXES = (safetensors_format.INDEX, pytorch.INDEX)
+# The names that transformers writes, in order of preference.
+STANDARD = (safetensors_format.SINGLE, safetensors_format.INDEX, pytorch.SINGLE, pytorch.INDEX)
+_SHARDS = "*-?????-of-?????.*"
 _NOT_WEIGHTS = ("training_args.*", "optim*", "scheduler*", "rng_state*", "scaler*", "adapter_*")
 
 
 def candidates(folder: Path) -> list[Path]:
-    """The files that may hold a model: the standard one, or else any that look the part."""
+    """The files that may hold a model: one with a standard name, or any with a known suffix."""
     for name in STANDARD:
         if (folder / name).exists():
             return [folder / name]
@@ -37,12 +32,13 @@ def candidates(folder: Path) -> list[Path]:
 
 
 def only_candidate(folder: Path) -> Path:
+    """The folder's weight file or index. It raises if there is none, or several."""
     found = candidates(folder)
     if not found:
         raise FileNotFoundError(
             f"{folder} has no {STANDARD[0]!r}, nor any other weight file. Fetch it again."
         )
-    if any(fnmatch.fnmatch(path.name, SHARDS) for path in found):
+    if any(fnmatch.fnmatch(path.name, _SHARDS) for path in found):
         raise FileNotFoundError(f"{folder} has shards, but not their .index.json. Fetch it again.")
     if len(found) > 1:
         raise ValueError(
@@ -52,9 +48,9 @@ def only_candidate(folder: Path) -> Path:
     return found[0]
 
 
-def whole_of(path: Path) -> Path:
-    """For a shard, the index that lists it. Any other file is whole."""
-    if not fnmatch.fnmatch(path.name, SHARDS):
+def index_or_file(path: Path) -> Path:
+    """For a shard, the index that lists it. For any other file, the file itself."""
+    if not fnmatch.fnmatch(path.name, _SHARDS):
         return path
     indexes = sorted(path.parent.glob("*.index.json"))
     return next((index for index in indexes if path.name in files_of(index)), path)
@@ -82,30 +78,22 @@ def _is_inside(index: Path, name: str) -> bool:
     if Path(name).is_absolute() or ".." in Path(name).parts:
         return False
     # In the hub's cache every file, the index too, is a link into one other folder.
-    target, homes = (
-        (index.parent / name).resolve(),
-        (index.parent.resolve(), index.resolve().parent),
-    )
+    target = (index.parent / name).resolve()
+    homes = index.parent.resolve(), index.resolve().parent
     in_cache = target.parent.name == "blobs" and index.resolve().is_relative_to(target.parents[1])
     return in_cache or any(map(target.is_relative_to, homes))
 
 
-def read(path: Path) -> dict[str, Tensor]:
+def read(file: Path) -> dict[str, Tensor]:
     """The tensors of a weight file, or of all that an index names."""
-    return _joined(path.parent / name for name in files_of(path))
-
-
-def _joined(paths: Iterable[Path]) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
-    for path in paths:
+    for path in [file.parent / name for name in files_of(file)]:
         if not path.is_file():
             raise FileNotFoundError(f"{path.parent} has no {path.name!r}. Fetch it again.")
         with path.open("rb") as raw:
             if raw.read(23) == b"version https://git-lfs":
                 raise ValueError(f"{path} is only a Git LFS pointer. Run: git lfs pull")
-        found = (safetensors_format if path.suffix == SUFFIXES[0] else pytorch_format).read_file(
-            path
-        )
+        found = (safetensors_format if path.suffix == ".safetensors" else pytorch).read_file(path)
         if twice := found.keys() & tensors.keys():
             raise ValueError(
                 f"Two files in {path.parent} hold {some(twice)}. Save the model again."

@@ -1,6 +1,7 @@
-"""Telling a checkpoint that another library quantised from one whose config only says so.
+"""Refusing checkpoints that another library quantised.
 
-A model that was expanded again, as merging QLoRA's adapters does, keeps its `quantization_config`.
+The config alone does not tell: a model that was dequantised again, as merging QLoRA's adapters
+does, keeps its `quantization_config`. Such a checkpoint is loaded.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -8,28 +9,31 @@ from pathlib import Path
 
 import jax.numpy as jnp
 
+from jaxshard.core.fields import Json
 from jaxshard.core.text import some
 from jaxshard.io.formats import weight_files
 from jaxshard.io.formats.json_files import read_json
 from jaxshard.io.formats.tensors import Tensor
 
 FIELD = "quantization_config"
-_PACKED = (".qweight", ".absmax", ".SCB", ".weight_scale", ".weight_scale_inv", ".weight_packed")
-# These show in the tensors. Others, such as BitNet's, may round plain weights as they run.
-_STORE_CODES = ("bitsandbytes", "gptq", "awq", "fp8", "fbgemm_fp8", "compressed-tensors")
+_SUFFIXES = (".qweight", ".absmax", ".SCB", ".weight_scale", ".weight_scale_inv", ".weight_packed")
+# The methods that show in the tensors. Others, such as BitNet, round plain weights at run time.
+_VISIBLE_METHODS = ("bitsandbytes", "gptq", "awq", "fp8", "fbgemm_fp8", "compressed-tensors")
 
 Reader = Callable[[], dict[str, Tensor]]
 
 
-def packed(names: Iterable[str]) -> list[str]:
+def quantized_names(names: Iterable[str]) -> list[str]:
     """The names that only quantised checkpoints have."""
-    return [name for name in names if name.endswith(_PACKED)]
+    return [name for name in names if name.endswith(_SUFFIXES)]
 
 
-def if_stale(claim: object, read: Reader, name: str | None, folder: Path | None) -> Reader:
-    """`read`, but it refuses the tensors unless they belie the `quantization_config`."""
-    method = claim.get("quant_method") if isinstance(claim, Mapping) else None
-    method = getattr(method, "value", method) or "bitsandbytes"  # whose oldest configs name none
+def refuse_if_quantized(
+    config: Json, read: Reader, name: str | None, folder: Path | None
+) -> Reader:
+    """Wraps `read` for a checkpoint with a `quantization_config`, to accept only plain tensors."""
+    method = config.get("quant_method") if isinstance(config, Mapping) else None
+    method = getattr(method, "value", method) or "bitsandbytes"  # its oldest configs name none
 
     def refusal(evidence: str = "") -> ValueError:
         return ValueError(
@@ -39,9 +43,10 @@ def if_stale(claim: object, read: Reader, name: str | None, folder: Path | None)
         )
 
     # An index tells before the weights are downloaded.
-    indexes = [folder / index for index in weight_files.STANDARD[1::2]] if folder else []
+    indexes = [folder / index for index in weight_files.INDEXES] if folder else []
     listed = (read_json(index).get("weight_map") for index in indexes if index.is_file())
-    if method not in _STORE_CODES or any(packed(m) for m in listed if isinstance(m, dict)):
+    is_listed = any(quantized_names(names) for names in listed if isinstance(names, dict))
+    if is_listed or method not in _VISIBLE_METHODS:
         raise refusal()
 
     def read_plain() -> dict[str, Tensor]:
@@ -51,7 +56,7 @@ def if_stale(claim: object, read: Reader, name: str | None, folder: Path | None)
             raise refusal(f" {error}") from None
         weights = (name for name in tensors if name.endswith(".weight"))
         codes = [name for name in weights if not jnp.issubdtype(tensors[name].dtype, jnp.floating)]
-        if found := packed(tensors) + codes:
+        if found := quantized_names(tensors) + codes:
             raise refusal(f" It holds {some(found, 2)}.")
         return tensors
 

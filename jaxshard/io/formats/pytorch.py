@@ -1,4 +1,4 @@
-"""PyTorch's pickled files, read through PyTorch so that they run no code."""
+"""PyTorch's pickled files, read with `weights_only=True` so that they run no code."""
 
 import functools
 import pickle
@@ -6,7 +6,8 @@ import threading
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,27 +16,30 @@ from jaxshard.core.paths import for_libraries
 from jaxshard.core.text import some
 from jaxshard.io.formats.tensors import Region, Tensor
 
+if TYPE_CHECKING:
+    import torch
+
 SINGLE, INDEX = "pytorch_model.bin", "pytorch_model.bin.index.json"
 SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 _MODEL_KEYS = ("state_dict", "model_state_dict", "model", "module")  # in a training checkpoint
-# What trainers save beside the weights. Objects of these packages are read as inert records.
-_BYSTANDERS = ("argparse.", "megatron.", "numpy.", "pathlib.", "deepspeed.")
+# What trainers save beside the weights. Objects of these packages are read as `Record`s.
+_TRAINER_PACKAGES = ("argparse.", "megatron.", "numpy.", "pathlib.", "deepspeed.")
 _REOPEN_BYTES = 2**27
-_REOPENING = threading.Lock()  # PyTorch keeps one list of safe classes for all threads
+_REOPEN_LOCK = threading.Lock()  # PyTorch keeps one list of safe classes for all threads
 
 
 class Record:
     """Stands in for a pickled object, and only keeps its attributes."""
 
-    def __init__(self, *_: Any, **__: Any) -> None:
+    def __init__(self, *_: object, **__: object) -> None:
         pass
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: object) -> None:
         if isinstance(state, dict):
             vars(self).update(state)
 
 
-def import_torch(purpose: str) -> Any:
+def import_torch(purpose: str) -> ModuleType:
     try:
         import torch
     except ImportError:
@@ -48,7 +52,7 @@ def unpickle(path: Path) -> Any:
     torch, zipped = import_torch(f"Reading {path}"), zipfile.is_zipfile(path)
     try:
         unsafe = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipped else []
-        if refused := [name for name in unsafe if not name.startswith(_BYSTANDERS)]:
+        if refused := [name for name in unsafe if not name.startswith(_TRAINER_PACKAGES)]:
             raise pickle.UnpicklingError(some(refused))
         # A class for each name, because PyTorch keeps these in a set of classes.
         records = [(type("Record", (Record,), {}), name) for name in unsafe]
@@ -69,13 +73,14 @@ def unpickle(path: Path) -> Any:
 
 
 class _File:
-    """Opened afresh now and then: pages of a mapped file count as memory until it closes."""
+    """A file that is reopened after each `_REOPEN_BYTES`, since mapped pages count as memory."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.bytes_read, self.mapped = path, 0, zipfile.is_zipfile(path)
         self.tensors = self._open()
 
-    def _open(self) -> dict[str, Any]:
+    def _open(self) -> "dict[str, torch.Tensor]":
+        """The model's tensors, which a trainer may have nested under one of `_MODEL_KEYS`."""
         content = unpickle(self.path)
         while isinstance(content, Mapping):
             inner = (content.get(key) for key in _MODEL_KEYS)
@@ -85,7 +90,7 @@ class _File:
         return {}
 
     def read(self, name: str, region: Region) -> np.ndarray:
-        with _REOPENING:
+        with _REOPEN_LOCK:
             if self.mapped and self.bytes_read > _REOPEN_BYTES:
                 self.tensors, self.bytes_read = self._open(), 0
             tensor = self.tensors[name]
@@ -93,7 +98,7 @@ class _File:
         return _read_region(tensor, region)
 
 
-def _flattened(content: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+def _flattened(content: Mapping[str, Any], prefix: str) -> "Iterator[tuple[str, torch.Tensor]]":
     for key, value in content.items():
         if isinstance(value, Mapping):
             yield from _flattened(value, f"{prefix}{key}.")
@@ -113,7 +118,8 @@ def read_file(path: Path) -> dict[str, Tensor]:
     }
 
 
-def from_state_dict(state: Mapping[str, Any]) -> dict[str, Tensor]:
+def from_state_dict(state: "Mapping[str, torch.Tensor]") -> dict[str, Tensor]:
+    """Wraps live PyTorch tensors, on any device, without copying them."""
     tensors = dict(_flattened(state, ""))
     if absent := [name for name, tensor in tensors.items() if tensor.is_meta]:
         raise ValueError(f"{some(absent)} are on the meta device. Load the model's weights first.")
@@ -123,17 +129,17 @@ def from_state_dict(state: Mapping[str, Any]) -> dict[str, Tensor]:
     }
 
 
-def _dtype(name: str, tensor: Any) -> np.dtype:
+def _dtype(name: str, tensor: "torch.Tensor") -> np.dtype:
     kind = str(tensor.dtype).removeprefix("torch.")
     if tensor.is_quantized or kind.startswith(("float8", "float4")):
         raise ValueError(f"{name!r} is {kind}, so quantised. Use unquantised weights.")
     return jnp.dtype(kind)
 
 
-def _read_region(tensor: Any, region: Region) -> np.ndarray:
+def _read_region(tensor: "torch.Tensor", region: Region) -> np.ndarray:
     import torch
 
     part = tensor.detach()[region].to("cpu", copy=True)
-    if part.dtype == torch.bfloat16:  # which NumPy lacks
+    if part.dtype == torch.bfloat16:  # `numpy()` refuses this type
         return part.view(torch.int16).numpy().view(jnp.bfloat16)
     return part.numpy()

@@ -1,0 +1,1 @@
+"""The small files beside the weights: configs, generation settings, tokenizer and processor."""

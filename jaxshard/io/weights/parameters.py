@@ -1,0 +1,234 @@
+"""Copying values between a sharded parameter and the tensor that a checkpoint stores it as.
+
+The two can differ in three ways, which the parameter's `ParamSpec` describes: in memory it may be
+padded, be transposed, and have the columns of a fused projection in another order.
+"""
+
+import contextlib
+import fnmatch
+import functools
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import PyTree
+
+from jaxshard.core.param_spec import name_of, spec_of
+from jaxshard.core.trees import is_traced, named_variables
+from jaxshard.io.formats.progress import progress
+from jaxshard.io.formats.tensors import Region, Tensor, cast, copy_into, view
+from jaxshard.layers.precision import float_type
+from jaxshard.layers.quantized import Codes, Scales, dequantize
+from jaxshard.models.naming import WEIGHTS
+
+Bounds: TypeAlias = tuple[tuple[int, int], ...]  # a shard's start and stop on each axis
+
+_READER_THREADS = 4
+_LARGE_BYTES = 2**28  # larger tensors are read one at a time, to limit the host's memory
+
+
+class StoredParameter:
+    """A parameter with the name and the shape that it has in a checkpoint."""
+
+    def __init__(self, path: str, variable: nnx.Variable) -> None:
+        self.variable, self.name, self.spec = variable, name_of(path, variable), spec_of(variable)
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        return self.spec.stored_shape
+
+    about = property(lambda self: self.spec)  # until its callers say `spec`
+
+    def load(self, tensor: Tensor, sharding: jax.sharding.Sharding | None) -> jax.Array:
+        """A new value for the parameter. It reads only this process's shards, each one once."""
+        shape = self.variable.get_value().shape
+        # Wait for each transfer, so that host copies do not pile up.
+        if sharding is None:
+            whole = self._read_shard(tensor, tuple((0, extent) for extent in shape))
+            return jax.device_put(whole).block_until_ready()
+        replicas: dict[Bounds, list[jax.Device]] = {}
+        for device, index in sharding.addressable_devices_indices_map(shape).items():
+            replicas.setdefault(bounds_of(index, shape), []).append(device)
+        shards = []
+        for bounds, devices in replicas.items():
+            shard = self._read_shard(tensor, bounds)
+            shards += jax.block_until_ready([jax.device_put(shard, device) for device in devices])
+        return jax.make_array_from_single_device_arrays(shape, sharding, shards)
+
+    def holds(self, tensor: Tensor) -> bool:
+        """Whether this process's shards equal the tensor, once that is cast to their type."""
+        if tensor.shape != self.stored_shape:
+            return False
+        array = jnp.asarray(self.variable.get_value())
+        for shard in (shard for shard in array.addressable_shards if shard.replica_id == 0):
+            bounds = bounds_of(shard.index, array.shape)
+            unpadded = tuple(slice(s.stop - s.start) for s in self._without_padding(bounds))
+            values = view(np.asarray(shard.data[...]), unpadded)
+            stored = view(self._read_shard(tensor, bounds), unpadded)
+            # Compare the bits first, since NumPy is slow with 16-bit floats.
+            differs = values.view(f"u{values.itemsize}") != stored.view(f"u{values.itemsize}")
+            if differs.any() and (values[differs] != stored[differs]).any():  # -0.0 equals 0.0
+                return False
+        return True
+
+    def tensor(self) -> Tensor:
+        """The reverse of `load`. With several processes, all must read the result."""
+        array = self.variable.get_value()
+        return Tensor(
+            self.stored_shape, array.dtype, lambda r: self.spec.as_stored(_to_host(array))[r]
+        )
+
+    def _without_padding(self, bounds: Bounds) -> Region:
+        ends = zip(bounds, self.spec.shape, strict=True)
+        return tuple(slice(start, max(start, min(stop, size))) for (start, stop), size in ends)
+
+    def _read_shard(self, tensor: Tensor, bounds: Bounds) -> np.ndarray:
+        """One shard of the parameter, with zeros for its padding."""
+        shape = tuple(stop - start for start, stop in bounds)
+        dtype, region = self.variable.get_value().dtype, self._without_padding(bounds)
+        shard = np.zeros(shape, dtype)
+        unpadded = view(shard, tuple(slice(part.stop - part.start) for part in region))
+        if unpadded.size:
+            values = np.asarray(self._read_region(tensor, region))
+            # `device_put` copies a strided view by itself. A contiguous one must be copied here,
+            # or the array might share its memory with the mapped file.
+            if (values.shape, values.dtype) == (shape, dtype) and not values.flags.c_contiguous:
+                return values
+            copy_into(unpadded, values)
+        return shard
+
+    def _read_region(self, tensor: Tensor, region: Region) -> np.ndarray:
+        """Reads a region that is given in the parameter's own axes and order of columns."""
+
+        def read(region: Region) -> np.ndarray:
+            return self.spec.swap(tensor.read_region(self.spec.swapped(region)))
+
+        groups, parts = self.spec.groups, self.spec.parts or 1
+        if groups == 1:
+            return read(region)
+        # The columns are blocks in the order [group, part] here, and [part, group] in the file.
+        (*rows, wanted), width, pieces = region, self.spec.shape[-1] // groups // parts, []
+        for block in range(wanted.start // width, -(-wanted.stop // width)):
+            group, part = divmod(block, parts)
+            shift = (part * groups + group - block) * width
+            start, stop = max(wanted.start, block * width), min(wanted.stop, (block + 1) * width)
+            pieces.append(read((*rows, slice(start + shift, stop + shift))))
+        return np.concatenate(pieces, -1)
+
+
+class QuantizedParameter(StoredParameter):
+    """A quantised weight, which reads as its dequantised values. It cannot be loaded into."""
+
+    def __init__(self, path: str, codes: nnx.Variable, scales: nnx.Variable | None) -> None:
+        super().__init__(path, codes)
+        if scales is None or self.spec.packing is None:
+            raise ValueError(
+                f"{self.name!r} is quantised, and this state lacks its scales. Pass the model."
+            )
+        self.scales, self.packing, self.spec = scales, self.spec.packing, self.spec.unpacked()
+
+    def tensor(self) -> Tensor:
+        arrays = self.variable.get_value(), self.scales.get_value()
+
+        def read_region(region: Region) -> np.ndarray:
+            return self.spec.as_stored(_to_host(dequantize(*arrays, self.packing)))[region]
+
+        return Tensor(self.stored_shape, jnp.dtype(self.packing.dtype), read_region)
+
+
+def stored_parameters(tree: PyTree) -> list[StoredParameter]:
+    """The parameters of a model, or the entries of its gradients."""
+    variables = dict(named_variables(tree))
+
+    def stored(path: str, variable: nnx.Variable) -> StoredParameter:
+        if not isinstance(variable, Codes):
+            return StoredParameter(path, variable)
+        scales = variables.get(".".join([*path.split(".")[:-1], "scales"]))
+        return QuantizedParameter(path, variable, scales)
+
+    return [
+        stored(path, variable)
+        for path, variable in variables.items()
+        if isinstance(variable, WEIGHTS) and not isinstance(variable, Scales)
+    ]
+
+
+def stored_tensors(tree: PyTree) -> dict[str, Tensor]:
+    """A model's weights or gradients as a checkpoint's tensors. Nothing is copied until read."""
+    parameters = stored_parameters(tree)
+    if any(is_traced(parameter.variable.get_value()) for parameter in parameters):
+        raise ValueError("Weights cannot be read under jit. Do this outside the step.")
+    if len(tensors := {p.name: p.tensor() for p in parameters}) < len(parameters):
+        raise ValueError("This holds several models with the same tensor names. Pass one of them.")
+    return tensors
+
+
+def load_all(parameters: Sequence[StoredParameter], tensors: Mapping[str, Tensor]) -> None:
+    """Fills parameters that so far hold only a shape and a sharding, on several threads."""
+    device = jax.default_device.value  # other threads do not inherit it
+    large_lock = threading.Lock()
+
+    def load(parameter: StoredParameter) -> jax.Array:
+        tensor = tensors[parameter.name]
+        lock = large_lock if tensor.nbytes > _LARGE_BYTES else contextlib.nullcontext()
+        with jax.default_device(device), lock:
+            return parameter.load(tensor, parameter.variable.get_value().sharding)
+
+    # The largest first, while there is still room for their host copies.
+    parameters = sorted(parameters, key=lambda parameter: -parameter.variable.get_value().size)
+    sizes = (tensors[parameter.name].nbytes for parameter in parameters)
+    with ThreadPoolExecutor(_READER_THREADS) as pool:
+        arrays = progress(pool.map(load, parameters), sizes, "Loading weights")
+        for parameter, array in zip(parameters, arrays, strict=True):
+            parameter.variable.set_value(array)
+
+
+def stored_dtype(tensors: Mapping[str, Tensor], float32_parts: Sequence[str] = ()) -> np.dtype:
+    """The type that all the floating-point tensors have. If they differ, or are float64, float32.
+
+    A float16 model still counts as float16 if its `float32_parts` are float32.
+    """
+    floats = {n: t.dtype for n, t in tensors.items() if jnp.issubdtype(t.dtype, jnp.floating)}
+    rest = {floats[n] for n in floats if not any(fnmatch.fnmatchcase(n, p) for p in float32_parts)}
+    types = rest if rest == {np.dtype("f2")} else set(floats.values())
+    return types.pop() if len(types) == 1 and np.dtype("f8") not in types else np.dtype("f4")
+
+
+def round_to(
+    tensors: Mapping[str, Tensor], dtype: str | None, float32_parts: Sequence[str]
+) -> dict[str, Tensor]:
+    """The tensors with the values that a model loaded with `param_dtype=dtype` would hold."""
+    narrow = None if dtype is None else float_type(dtype)
+    globs = float32_parts if narrow == np.float16 else ()
+    wide = {name: tensors[name] for glob in globs for name in fnmatch.filter(tensors, glob)}
+    return cast(tensors, narrow) | wide
+
+
+def bounds_of(index: Region | None, shape: tuple[int, ...]) -> Bounds:
+    """A shard's index in hashable form, with no open ends."""
+    return tuple(part.indices(extent)[:2] for part, extent in zip(index or (), shape, strict=True))
+
+
+def _to_host(array: jax.Array | np.ndarray) -> np.ndarray:
+    """A NumPy copy of the whole array. If it spans several processes, this is a collective."""
+    if not isinstance(array, jax.Array):
+        return np.array(array)
+    if not array.is_fully_addressable:
+        assert isinstance(array.sharding, NamedSharding)
+        return np.array(_replicate(array.sharding.mesh)(array))
+    whole = np.empty(array.shape, array.dtype)  # np.asarray would leave a copy cached on the array
+    for shard in array.addressable_shards:
+        if shard.replica_id == 0:
+            whole[shard.index] = shard.data[...]
+    return whole
+
+
+@functools.cache
+def _replicate(mesh: Mesh) -> Callable[[jax.Array], jax.Array]:
+    return jax.jit(lambda array: array, out_shardings=NamedSharding(mesh, PartitionSpec()))
