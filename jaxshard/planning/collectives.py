@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxshard.planning.hardware import HOST
+from jaxshard.planning.hardware import GPUS_PER_HOST
 from jaxshard.planning.program import Program, Shape, numbers
 
 _KINDS = ("all-gather", "all-reduce", "reduce-scatter", "all-to-all", "collective-permute")
@@ -42,7 +42,7 @@ class Collective(NamedTuple):
     @property
     def bytes_between_hosts(self) -> int:
         """A device's share of the bytes that cross hosts. A ring has one hop out of each host."""
-        hosts = len({device // HOST for device in self.group})
+        hosts = len({device // GPUS_PER_HOST for device in self.group})
         return self.bytes_sent * hosts // len(self.group) if hosts > 1 else 0
 
 
@@ -68,7 +68,10 @@ def device_group(attributes: str, ids: Sequence[int]) -> tuple[int, ...]:
     """One group's indices into `ids`, from any of the four ways in which HLO writes groups."""
     if found := re.search(r"source_target_pairs=\{(\{.*?\})\}", attributes):
         pairs = map(numbers, found[1].split("},"))
-        return max(pairs, key=lambda pair: abs(ids[pair[0]] // HOST - ids[pair[1]] // HOST))
+        return max(
+            pairs,
+            key=lambda pair: abs(ids[pair[0]] // GPUS_PER_HOST - ids[pair[1]] // GPUS_PER_HOST),
+        )
     if found := re.search(r"replica_groups=\{\{(.*?)\}", attributes):
         return numbers(found[1])
     if found := re.search(rf"replica_groups=\[\d+,(\d+)\]<={_IOTA}", attributes):

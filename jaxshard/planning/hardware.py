@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax
 from jax.experimental import topologies
 
-HOST = 8  # GPUs on one host
+GPUS_PER_HOST = 8
 USABLE_SHARE = 0.9  # of a GPU's memory; CUDA and NCCL need the rest
 DEFAULT_SHARE = 0.75  # what JAX takes unless it is told otherwise
 
@@ -31,7 +31,7 @@ class Gpu(NamedTuple):
 
     def link(self, group: Sequence[int]) -> float:
         """The speed of a ring through these devices, assuming one network card for each GPU."""
-        hosts = len({device // HOST for device in group})
+        hosts = len({device // GPUS_PER_HOST for device in group})
         if hosts == 1:
             return self.within_host
         return min(self.within_host, self.between_hosts * len(group) / hosts)
@@ -109,7 +109,7 @@ gpu_device_info {{
 def absent_devices(gpu: str | Gpu, count: int) -> list[jax.Device]:
     """Devices to compile for, which cannot run. This needs the CUDA plugin, and starts JAX."""
     jax.devices()  # loads the plugin
-    topology = f"1x{-(-count // HOST)}x{min(count, HOST)}"
+    topology = f"1x{-(-count // GPUS_PER_HOST)}x{min(count, GPUS_PER_HOST)}"
     target = _target_config(GPUS[gpu] if isinstance(gpu, str) else gpu)
     return topologies.get_topology_desc("", "cuda", target_config=target, topology=topology).devices
 

@@ -1,7 +1,7 @@
-"""Measuring the memory, communication and time of one choice of mesh and options."""
+"""Measuring the memory, communication and time of one choice, as fields of a `Candidate`."""
 
 import collections
-from typing import Required, TypedDict
+from typing import Any
 
 import jax
 
@@ -15,28 +15,15 @@ from jaxshard.planning.workload import Choice, Workload
 from jaxshard.sharding.mesh import make_mesh
 
 
-class Figures(TypedDict, total=False):
-    """The measured fields of a `Candidate`."""
-
-    parameter_bytes: Required[int]
-    optimizer_bytes: Required[int]
-    activation_bytes: int
-    bytes_by_collective: dict[str, int]
-    between_hosts_bytes: int
-    compute_seconds: float
-    communication_seconds: float
-    waiting_seconds: float
-    needed_flops: int
-    error: str
-
-
-def stored(workload: Workload, choice: Choice) -> Figures:
+def stored(workload: Workload, choice: Choice) -> dict[str, Any]:
     """The bytes of the parameters and the optimizer, which are exact and need no compiler."""
     mesh = jax.sharding.AbstractMesh(tuple(choice.sizes.values()), tuple(choice.sizes))
     return _stored(TrainStep(workload, choice, mesh))
 
 
-def compiled(workload: Workload, choice: Choice, kind: type[TrainStep] = TrainStep) -> Figures:
+def compiled(
+    workload: Workload, choice: Choice, kind: type[TrainStep] = TrainStep
+) -> dict[str, Any]:
     """Compiles the step for the workload's GPUs, and reads all figures off the program."""
     gpu, devices = GPUS[workload.gpu], absent_devices(workload.gpu, workload.devices)
     step = kind(workload, choice, make_mesh(**choice.sizes, devices=devices))
@@ -61,5 +48,5 @@ def compiled(workload: Workload, choice: Choice, kind: type[TrainStep] = TrainSt
     }
 
 
-def _stored(step: TrainStep) -> Figures:
+def _stored(step: TrainStep) -> dict[str, Any]:
     return {"parameter_bytes": step.parameter_bytes, "optimizer_bytes": step.optimizer_bytes}

@@ -22,7 +22,7 @@ from jaxshard.layers.precision import float_type
 from jaxshard.models.base import PretrainedModel
 from jaxshard.models.registry import check_supported, model_class
 from jaxshard.planning import hardware, measure, search
-from jaxshard.planning.outline import Outline, outline
+from jaxshard.planning.outline import outline
 from jaxshard.planning.results import Candidate, Plan
 from jaxshard.planning.workload import Choice, MeshSizes, Workload, mesh_sizes
 
@@ -79,7 +79,7 @@ def plan(
         architecture=chosen.__name__,
         module=chosen.__module__,
         gpu=str(gpu).lower(),
-        devices=(devices or hardware.HOST) if sizes is None else math.prod(sizes.values()),
+        devices=(devices or hardware.GPUS_PER_HOST) if sizes is None else math.prod(sizes.values()),
         batch=batch,
         length=length,
         lora=DEFAULT_RANK if lora is True else None if lora is False else lora,
@@ -90,30 +90,14 @@ def plan(
         param_dtype=float_type(param_dtype).name,
         class_is_chosen=cls is not None,
     )
-    search_options = workload, name, sizes, top
-    if not hardware.has_cuda_plugin():
-        return _isolated(partial(_plan_without_compiling, *search_options))
-
-    def compile_choice(choice: Choice) -> measure.Figures:
-        if progress is not None:
-            progress(f"Compiling {choice}")
-        try:
-            return _isolated(partial(measure.compiled, workload, choice))
-        except (ChildProcessError, ValueError) as error:
-            return _isolated(partial(measure.stored, workload, choice)) | {"error": str(error)}
-
-    return _plan(*search_options, _isolated(partial(outline, workload)), compile_choice)
+    if hardware.has_cuda_plugin():
+        return _plan(workload, name, sizes, top, compiles=True, progress=progress)
+    # With no compiler nothing can abort, so one child process does it all.
+    return _isolated(partial(_plan, workload, name, sizes, top, compiles=False))
 
 
 def _isolated(call: Callable[[], T]) -> T:
     return run_isolated(call, JAX_PLATFORMS="cpu")
-
-
-def _plan_without_compiling(
-    workload: Workload, source: str | None, sizes: dict[str, int] | None, top: int
-) -> Plan:
-    """Nothing here can abort, so one child process does all of it."""
-    return _plan(workload, source, sizes, top, outline(workload), partial(measure.stored, workload))
 
 
 def _plan(
@@ -121,13 +105,23 @@ def _plan(
     source: str | None,
     sizes: dict[str, int] | None,
     top: int,
-    model: Outline,
-    figures_of: Callable[[Choice], measure.Figures],
+    compiles: bool,
+    progress: Callable[[str], None] | None = None,
 ) -> Plan:
     """Measures the `top` most promising choices, and sorts them by the result."""
+    model = _isolated(partial(outline, workload)) if compiles else outline(workload)
 
     def candidate(choice: Choice) -> Candidate:
-        return Candidate(workload, source, model.has_loss, choice, **figures_of(choice))
+        with_figures = partial(Candidate, workload, source, model.has_loss, choice)
+        stored = partial(measure.stored, workload, choice)
+        if not compiles:
+            return with_figures(**stored())
+        if progress is not None:
+            progress(f"Compiling {choice}")
+        try:
+            return with_figures(**_isolated(partial(measure.compiled, workload, choice)))
+        except (ChildProcessError, ValueError) as error:
+            return with_figures(**_isolated(stored), error=str(error))
 
     choices, leanest = search.ranked(workload, model, sizes)
     found = [candidate(choice) for choice in choices[:top]]
@@ -136,7 +130,8 @@ def _plan(
     found.sort(key=_rank)
     shown = {str(c.choice) for c in found}
     others = tuple(str(choice) for choice in choices if str(choice) not in shown)
-    return Plan(workload, model.parameters, tuple(found), others, _notes(found), model.has_length)
+    notes = _notes(found, compiles)
+    return Plan(workload, model.parameters, tuple(found), others, notes, model.has_length)
 
 
 def _config_of(source: str | os.PathLike | Config) -> tuple[dict[str, Any], str | None]:
@@ -169,11 +164,11 @@ def _rank(candidate: Candidate) -> tuple[int, float]:
     return (0, candidate.estimated_seconds or 0) if candidate.fits else (1, 0)
 
 
-def _notes(found: list[Candidate]) -> tuple[str, ...]:
+def _notes(found: list[Candidate], compiles: bool) -> tuple[str, ...]:
     notes = [f"{c.choice} did not compile. {c.error}" for c in found if c.error]
     if any("ptxas" in note or "libdevice" in note for note in notes):
         notes.append(hardware.install_advice())
-    if not any(c.total_bytes or c.error for c in found):  # there is no CUDA plugin
+    if not compiles:
         notes.append("Parameter and optimizer bytes are exact; the order is a rough guess.")
         notes.append(hardware.install_advice())
     if not found[0].has_loss:

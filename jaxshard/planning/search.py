@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from jaxshard.core.padding import round_up
-from jaxshard.planning.hardware import GPUS, HOST, USABLE_SHARE
+from jaxshard.planning.hardware import GPUS, GPUS_PER_HOST, USABLE_SHARE
 from jaxshard.planning.outline import Outline, Stack
 from jaxshard.planning.workload import AXES, Choice, Workload
 from jaxshard.sharding.mesh import OUTERMOST_FIRST
@@ -43,7 +43,7 @@ def ranked(
     if mesh is not None:
         meshes = [Choice(**mesh)]
     else:
-        most_experts = min(max(stack.experts for stack in model.stacks), HOST)
+        most_experts = min(max(stack.experts for stack in model.stacks), GPUS_PER_HOST)
         meshes = [Choice(**sizes) for sizes in _meshes(workload.devices)]
         meshes = [on for on in meshes if on.expert <= most_experts and _options(workload, on)]
         meshes = [on for on in meshes if _is_sensible(model, on)] or meshes
@@ -77,7 +77,7 @@ def _is_sensible(model: Outline, on: Choice) -> bool:
     """False if an axis splits the model's largest stack too finely to be of use."""
     main = max(model.stacks, key=lambda stack: stack.parameters * stack.tokens)
     return (
-        on.tensor <= min(HOST, main.heads)
+        on.tensor <= min(GPUS_PER_HOST, main.heads)
         and on.pipeline <= main.layers
         and (on.context == 1 or main.tokens // on.context >= _SHORTEST_SHARD)
     )
@@ -126,6 +126,7 @@ def _memory(workload: Workload, model: Outline, on: Choice) -> float:
     for stack in model.stacks:
         layers, weights = _stage_layers(stack, on), stack.parameters / stack.layers / on.tensor
         residual = 2 * stack.width / (on.tensor if on.sequence_parallel else 1)
+        # A token's bytes: `residual` is its hidden state, `inside` one layer's activations.
         inside = 10 * residual + 4 * weights * stack.active / stack.parameters / stack.width
         weights *= _local_share([stack], stack.parameters, on)
         # The share of a layer's activations that each `remat` keeps for the backward pass.
@@ -133,9 +134,8 @@ def _memory(workload: Workload, model: Outline, on: Choice) -> float:
         share = shares.get(on.remat or ("selective" if on.pipeline > 1 else False))
         kept = residual + 2 * stack.width / on.tensor if share is None else share * inside
         in_flight = layers * (2 * on.pipeline - 1) * kept
-        total += (
-            _local_tokens(workload, stack, on) * (in_flight + inside + 6 * residual) + 6 * weights
-        )
+        per_token = in_flight + inside + 6 * residual
+        total += _local_tokens(workload, stack, on) * per_token + 6 * weights
         if on.fsdp * on.context * on.pipeline * on.microbatches == 1 and not (on.remat or packed):
             total += 2 * layers * weights  # bfloat16 copies, kept for the backward pass
     return total
@@ -172,9 +172,8 @@ def _seconds(workload: Workload, model: Outline, on: Choice) -> float:
         tick += 2 * passes * tokens * layers * products / on.tensor / gpu.flops
         residual = 2 * tokens * stack.width
         tick += 10 * passes * layers * residual / gpu.memory_bandwidth  # norms and residuals
-        tick += ring("tensor", 4 * (forwards + 1) * layers * residual) + ring(
-            "pipeline", 16 * residual
-        )
+        to_next_stage = ring("pipeline", 16 * residual)
+        tick += ring("tensor", 4 * (forwards + 1) * layers * residual) + to_next_stage
         tick += ring("expert", (2 * forwards + 3) * layers * residual * on.expert)
         tick += 4 * passes * stack.top_k * layers * residual / gpu.memory_bandwidth  # sorted rows
         keys = 2 * residual * on.context * max(stack.kv_heads / on.tensor, 1) / stack.heads

@@ -9,11 +9,11 @@ import jax
 
 from jaxshard.core.errors import check_count
 from jaxshard.layers.quantized import check_method
-from jaxshard.planning.hardware import GPUS, HOST
+from jaxshard.planning.hardware import GPUS, GPUS_PER_HOST
 from jaxshard.sharding.mesh import read_sizes
 from jaxshard.stack.pipeline.schedule import Schedule
 
-_MOST_DEVICES = 2**14
+_MAX_DEVICES = 2**14
 AXES = ("data", "fsdp", "pipeline", "expert", "context", "tensor")  # in a mesh's order
 MeshSizes = str | Mapping[str, int] | jax.sharding.Mesh | jax.sharding.AbstractMesh
 
@@ -54,10 +54,11 @@ class Workload:
                 "Quantised weights cannot train. Add --lora (lora=True in Python), or leave out "
                 "quantize."
             )
-        if self.devices > _MOST_DEVICES or (self.devices > HOST and self.devices % HOST):
+        partial_host = self.devices > GPUS_PER_HOST and self.devices % GPUS_PER_HOST
+        if partial_host or self.devices > _MAX_DEVICES:
             raise ValueError(
-                f"devices={self.devices} is no number of whole hosts. Give up to {HOST}, or a "
-                f"multiple of {HOST} up to {_MOST_DEVICES}."
+                f"devices={self.devices} is no number of whole hosts. Give up to {GPUS_PER_HOST}, "
+                f"or a multiple of {GPUS_PER_HOST} up to {_MAX_DEVICES}."
             )
         if self.batch % (self.microbatches or 1):
             raise ValueError(

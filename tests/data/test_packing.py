@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxshard as js
-from tests.support import assert_close, loss_and_grads, tiny
+from tests.support import CONTEXT, assert_close, loss_and_grads, tiny
 
 DOCUMENTS = [np.random.default_rng(n).integers(0, 101, n) for n in (9, 2, 13, 5, 1, 7, 6)]
 
@@ -87,14 +87,18 @@ def apart(architecture):
     ("architecture", "mesh", "attention"),
     [
         ("GPT2LMHeadModel", None, "reference"),
-        ("GPT2LMHeadModel", "tensor=2", "triton"),
-        ("Qwen2ForCausalLM", "context=2,pipeline=2", "blockwise"),
+        ("Qwen2ForCausalLM", CONTEXT, "blockwise"),
+        pytest.param("GPT2LMHeadModel", "tensor=2", "triton", marks=pytest.mark.wide),
+        pytest.param(
+            "Qwen2ForCausalLM", "context=2,pipeline=2", "blockwise", marks=pytest.mark.wide
+        ),
     ],
 )
 def test_a_packed_batch_equals_its_documents_apart(architecture, mesh, attention):
     model = tiny(architecture, mesh)
     model.set_attributes(implementation=attention, interpret=True)
-    packed = js.pack(DOCUMENTS, 27)  # longer than GPT-2's position table
+    rows = 2 * model.layout.size("batch")
+    packed = js.pack(DOCUMENTS, 27, rows_multiple=rows)  # longer than GPT-2's position table
     packed["labels"] = packed["input_ids"]  # the model itself must cut at boundaries and padding
     assert_close(loss_and_grads(model, packed, microbatches=2), apart(architecture))
 

@@ -15,11 +15,12 @@ from jaxshard.planning.collectives import Collective, device_group
 from jaxshard.planning.outline import outline
 from jaxshard.planning.program import Program
 from jaxshard.planning.step import TrainStep
-from jaxshard.planning.workload import Choice, Workload
-from tests.support import ROOT, bytes_by_device, config_for, h100
+from jaxshard.planning.workload import Choice, Workload, mesh_sizes
+from tests.support import PIPELINED, ROOT, UNEVEN, bytes_by_device, config_for, h100, tiny
 from tests.support.machines import abort
 
 SEVEN_B = ROOT / "examples/configs/qwen2.5-7b.json"
+WIDE = pytest.mark.wide
 
 
 def workload(architecture, **options):
@@ -29,25 +30,32 @@ def workload(architecture, **options):
 
 @pytest.mark.each_jax
 @pytest.mark.parametrize(
-    ("architecture", "sizes", "lora"),
+    ("architecture", "mesh", "lora"),
     [
-        ("Qwen2ForCausalLM", {"fsdp": 2, "pipeline": 2, "tensor": 2}, None),
-        ("GPT2LMHeadModel", {"data": 2, "tensor": 3}, 2),
+        ("Qwen2ForCausalLM", PIPELINED, None),
+        ("GPT2LMHeadModel", UNEVEN, 2),
+        pytest.param("Qwen2ForCausalLM", "fsdp=2,pipeline=2,tensor=2", None, marks=WIDE),
+        pytest.param("GPT2LMHeadModel", "data=2,tensor=3", 2, marks=WIDE),
     ],
 )
-def test_stored_bytes_equal_a_real_model_s(architecture, sizes, lora):
-    mesh, wrt = js.make_mesh(**sizes), nnx.LoRAParam if lora else nnx.Param
-    model = js.from_config(config_for(architecture), mesh=mesh, rngs=nnx.Rngs(0))
+def test_stored_bytes_equal_a_real_model_s(architecture, mesh, lora):
+    model, wrt = tiny(architecture, mesh), nnx.LoRAParam if lora else nnx.Param
     if lora:
         js.add_lora(model, rank=lora, alpha=4, rngs=nnx.Rngs(0))
-    optimizer = js.place(nnx.Optimizer(model, optax.adamw(1e-5), wrt=wrt), mesh)
-    planned = measure.stored(workload(architecture, lora=lora), Choice(**sizes))
+    optimizer = js.place(nnx.Optimizer(model, optax.adamw(1e-5), wrt=wrt), model.mesh)
+    planned = measure.stored(workload(architecture, lora=lora), Choice(**mesh_sizes(mesh, None)))
     assert {planned["parameter_bytes"]} == {*bytes_by_device(nnx.state(model, nnx.Param)).values()}
     assert {planned["optimizer_bytes"]} == {*bytes_by_device(optimizer).values()}
 
 
 @pytest.mark.parametrize(
-    "architecture", ["SamModel", "Sam2Model", "SiglipModel", "Blip2ForConditionalGeneration"]
+    "architecture",
+    [
+        "SiglipModel",
+        "Blip2ForConditionalGeneration",
+        pytest.param("SamModel", marks=WIDE),
+        pytest.param("Sam2Model", marks=WIDE),
+    ],
 )
 def test_image_models_get_meshes(architecture):
     work = workload(architecture)
@@ -77,23 +85,33 @@ def test_the_command_on_a_7b_model(capsys):
     assert "scan_layers=True" in found["code"] and 0.5 < found["ceiling"] < 0.9
 
 
+@pytest.mark.parametrize(
+    ("flags", "rank"), [("", None), ("--lora", 16), ("--lora 4", 4), ("--lora --top 1", 16)]
+)
+def test_the_rank_after_lora_is_optional(flags, rank, monkeypatch, capsys):
+    monkeypatch.setitem(vars(js), "plan", lambda **options: options["lora"])
+    with pytest.raises(SystemExit, match="0"):
+        main(["plan", "model", *flags.split()])
+    assert capsys.readouterr().out == f"{rank}\n"
+
+
 @pytest.mark.parametrize("scanned", [False, True])
 def test_the_planned_model_scans_its_layers_if_asked(scanned):
     step = TrainStep(workload("Qwen2ForCausalLM", scan_layers=scanned), Choice(), None)
     assert step.model.get_stack().scan_layers is scanned
 
 
-def test_without_the_plugin_it_gives_stored_bytes_and_the_cure(monkeypatch):
+def test_without_the_plugin_it_gives_stored_bytes_and_the_cure(tmp_path, monkeypatch):
     monkeypatch.setattr(hardware, "has_cuda_plugin", lambda: False)
-    plan = js.plan(SEVEN_B, gpu="A100", mesh="data=8")
+    huge = config_for("Qwen2ForCausalLM", vocab_size=2**25, hidden_size=128)
+    huge.to_json_file(tmp_path / "huge.json")
+    plan = js.plan(tmp_path / "huge.json", gpu="A100", mesh="data=8", length=8)
     assert plan.best.fits is False and plan.best.activation_bytes is None
     assert plan.best.parameter_bytes == 4 * plan.parameters
     assert re.search(r"^pip install jax-cuda13-plugin==\S+ nvidia-cuda-nvcc$", str(plan), re.M)
     assert "None fits" in plan._repr_html_()
 
 
-@pytest.mark.each_jax
-@pytest.mark.h100
 @pytest.mark.parametrize("architecture", ["Qwen3ForCausalLM", "Qwen3MoeForCausalLM"])
 def test_only_a_sparse_model_gets_an_expert_axis(architecture):
     config = config_for(architecture, num_hidden_layers=1).to_dict()
@@ -102,6 +120,8 @@ def test_only_a_sparse_model_gets_an_expert_axis(architecture):
     assert {choice.expert for choice in choices} == ({1, 2, 4} if "Moe" in architecture else {1})
 
 
+@pytest.mark.each_jax
+@pytest.mark.h100
 def test_collectives_count_once_for_each_trip():
     mesh = h100.mesh(tensor=4)
 

@@ -1,7 +1,9 @@
 """The command line and the scripts, run as a user runs them."""
 
 import re
+import runpy
 import shutil
+import sys
 
 import pytest
 import transformers
@@ -9,13 +11,13 @@ from safetensors.numpy import load_file
 
 import jaxshard as js
 from jaxshard.cli import main
-from tests.support import assert_close, oracle, run_python, tiny
+from tests.support import ROOT, assert_close, oracle, run_python, tiny
 from tests.support.blip2 import INSTRUCTED
 from tests.support.files import rewrite
 from tests.support.text import language_model_folder
 
 
-def test_the_scripts_convert_and_export(tmp_path):
+def test_the_scripts_convert_and_export(tmp_path, monkeypatch):
     model = tiny("Qwen2ForCausalLM")
     js.save_pretrained(model, tmp_path / "hf")
     mesh = ("--mesh", "tensor=2", "--simulate", "2")
@@ -23,7 +25,10 @@ def test_the_scripts_convert_and_export(tmp_path):
         "convert/hf_to_jax.py", tmp_path / "hf", tmp_path / "jax", *mesh, JAX_NUM_CPU_DEVICES=None
     )
     assert re.search(r"q_proj.weight .* -, tensor", shown.stdout)
-    run_python("convert/jax_to_hf.py", tmp_path / "jax", tmp_path / "back", "--dtype", "float16")
+    arguments = [str(tmp_path / "jax"), str(tmp_path / "back"), "--dtype", "float16"]
+    monkeypatch.setattr(sys, "argv", ["jax_to_hf.py", *arguments])
+    with pytest.raises(SystemExit, match="0"):
+        runpy.run_path(str(ROOT / "convert/jax_to_hf.py"), run_name="__main__")
     expected = {name: value.astype("float16") for name, value in js.state_dict(model).items()}
     assert_close(load_file(tmp_path / "back/model.safetensors"), expected, 0)
 
@@ -65,6 +70,19 @@ def test_generate_streams_and_chats(tmp_path, capsys):
         assert (stopped.value.code, capsys.readouterr().out) == (0, expected + "\n")
 
 
+@pytest.mark.wide
+def test_generate_prints_the_best_beam(tmp_path, capsys):
+    source, _ = language_model_folder(tmp_path)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    prompt = tokenizer(["Qso itA"], return_tensors="np")
+    ids = js.generate(js.from_pretrained(source), **prompt, max_new_tokens=9, num_beams=2)
+    options = ["--prompt", "so it", "--chat", "--max-new-tokens", "9", "--num-beams", "2"]
+    with pytest.raises(SystemExit, match="0"):
+        main(["generate", str(source), *options])
+    expected = tokenizer.decode(ids[0, 7:], skip_special_tokens=True)
+    assert expected and capsys.readouterr().out == expected + "\n"
+
+
 @pytest.mark.parametrize("command", ["convert", "export"])
 def test_a_value_head_is_left_out_on_request(command, tmp_path, capsys):
     js.save_pretrained(model := tiny(), source := tmp_path / "policy")
@@ -84,21 +102,22 @@ def test_help_needs_no_jax():
     assert not re.search(r"\| +jax$", result.stderr, re.M)
 
 
+OTHER_FAMILIES = [
+    ("SamModel", {}, "vision layer 3"),
+    ("SiglipModel", {}, "text model layer 1"),
+    ("Blip2ForConditionalGeneration", {"image_token_index": None}, "qformer layer 3"),
+    ("Blip2ForImageTextRetrieval", {}, "vision model layer 1"),
+    (INSTRUCTED, {"text": ("T5ForConditionalGeneration", {"num_layers": 1})}, "qformer layer 1"),
+    ("T5ForConditionalGeneration", {}, "decoder layer 1"),
+]
+
+
 @pytest.mark.oracle
 @pytest.mark.parametrize(
     ("architecture", "config", "place"),
     [
         ("LlamaForCausalLM", {}, "layer 1"),
-        ("SamModel", {}, "vision layer 3"),
-        ("SiglipModel", {}, "text model layer 1"),
-        ("Blip2ForConditionalGeneration", {"image_token_index": None}, "qformer layer 3"),
-        ("Blip2ForImageTextRetrieval", {}, "vision model layer 1"),
-        (
-            INSTRUCTED,
-            {"text": ("T5ForConditionalGeneration", {"num_layers": 1})},
-            "qformer layer 1",
-        ),
-        ("T5ForConditionalGeneration", {}, "decoder layer 1"),
+        *(pytest.param(*case, marks=pytest.mark.wide) for case in OTHER_FAMILIES),
     ],
 )
 def test_verify_names_the_first_layer_that_differs(architecture, config, place, tmp_path, capsys):

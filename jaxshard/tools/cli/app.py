@@ -3,7 +3,8 @@
 import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,25 +14,48 @@ from typer.core import TyperCommand
 import jaxshard
 from jaxshard.core.errors import UnknownOptionError
 from jaxshard.core.text import printable
-from jaxshard.tools.cli.options import (
-    DType,
-    IgnoreTensors,
-    LayoutName,
-    Mesh,
-    MeshToShow,
-    Overwrite,
-    Quantize,
-    Revision,
-    Settings,
-    Simulate,
-    Source,
-    Target,
-    overrides_from,
-    start_devices,
-)
 
 if TYPE_CHECKING:
     import jax
+
+# The arguments that several commands share.
+Source = Annotated[
+    str,
+    typer.Argument(metavar="SRC", help="A hub id, a model's folder or its weight file."),
+]
+Target = Annotated[str, typer.Argument(metavar="OUT", help="The folder to write.")]
+DType = Annotated[
+    str | None, typer.Option(help="float32, bfloat16 or float16. By default the stored type.")
+]
+Overwrite = Annotated[
+    bool, typer.Option("--overwrite", help="Allow OUT to be SRC, or a folder of other files.")
+]
+LayoutName = Annotated[
+    str | None,
+    typer.Option(help="sam, timm or megatron. By default it is recognised from the names."),
+]
+Settings = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="FIELD=VALUE", help="Set a config field, as in n_head=16."),
+]
+IgnoreTensors = Annotated[
+    list[str] | None,
+    typer.Option(metavar="GLOB", help="Leave out stored tensors, like 'v_head.*'. Repeatable."),
+]
+Quantize = Annotated[
+    str | None, typer.Option(help="int8 or nf4: quantize and freeze the layers' linear weights.")
+]
+Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")]
+Mesh = Annotated[str | None, typer.Option(help="Like data=2,tensor=2.")]
+MeshToShow = Annotated[
+    str | None,
+    typer.Option(
+        help="Then load OUT on a mesh like data=2,tensor=2 and show where its weights lie."
+    ),
+]
+Simulate = Annotated[
+    int | None, typer.Option(min=1, metavar="N", help="Use N simulated CPU devices.")
+]
 
 app = typer.Typer(
     help="Move weights between Hugging Face and JAX, try a model, plan a mesh, check a GPU.",
@@ -60,6 +84,7 @@ def _options(
 
 @app.command()
 def convert(
+    context: typer.Context,
     source: Source,
     target: Target,
     dtype: DType = None,
@@ -72,17 +97,14 @@ def convert(
     simulate: Simulate = None,
 ) -> None:
     """Write a checkpoint as an Orbax folder, with its config and tokenizer."""
-    device_mesh, overrides = start_devices(mesh, simulate), overrides_from(settings)
     from jaxshard.io.convert import convert
 
-    reading: dict[str, Any] = {"layout": layout, "overrides": overrides, "revision": revision}
-    reading |= {"ignore_tensors": ignore_tensors or ()}
-    convert(source, target, dtype=dtype, overwrite=overwrite, **reading)
-    _print_written(target, device_mesh)
+    _rewrite(convert, **context.params)
 
 
 @app.command()
 def export(
+    context: typer.Context,
     source: Source,
     target: Target,
     dtype: DType = None,
@@ -100,14 +122,9 @@ def export(
     simulate: Simulate = None,
 ) -> None:
     """Write a checkpoint as a Hugging Face folder that transformers opens."""
-    device_mesh, overrides = start_devices(mesh, simulate), overrides_from(settings)
     from jaxshard.io.convert import export
 
-    reading: dict[str, Any] = {"layout": layout, "overrides": overrides, "revision": revision}
-    reading |= {"ignore_tensors": ignore_tensors or ()}
-    writing: dict[str, Any] = {"max_shard_size": max_shard_size, "fused_experts": fused_experts}
-    export(source, target, dtype=dtype, overwrite=overwrite, **writing, **reading)
-    _print_written(target, device_mesh)
+    _rewrite(export, **context.params)
 
 
 @app.command()
@@ -125,7 +142,7 @@ def verify(
     simulate: Simulate = None,
 ) -> None:
     """Compare a model with PyTorch layer by layer, and name the first layer that differs."""
-    device_mesh = start_devices(mesh, simulate)
+    device_mesh = _start_devices(mesh, simulate)
     from jaxshard.io.verify import verify
     from jaxshard.layers.precision import float_type
 
@@ -170,7 +187,7 @@ def generate(
     simulate: Simulate = None,
 ) -> None:
     """Print a model's continuation of a prompt as it comes."""
-    device_mesh = start_devices(mesh, simulate)
+    device_mesh = _start_devices(mesh, simulate)
     from jaxshard.tools.cli.generate import load_for_prompt, print_continuation
 
     options = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
@@ -199,6 +216,7 @@ class _PlanCommand(TyperCommand):
 
 @app.command(cls=_PlanCommand)
 def plan(
+    context: typer.Context,
     source: Annotated[
         str, typer.Argument(metavar="SRC", help="A hub id, a model's folder or its config file.")
     ],
@@ -224,22 +242,9 @@ def plan(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Find meshes to train a model on, from its config alone and with no GPU."""
-    found = jaxshard.plan(
-        source,
-        gpu=gpu,
-        devices=devices,
-        batch=batch,
-        length=length,
-        mesh=mesh,
-        lora=lora,
-        quantize=quantize,
-        remat=remat,
-        microbatches=microbatches,
-        scan_layers=scan_layers,
-        param_dtype=param_dtype,
-        top=top,
-        progress=(lambda line: print(line, file=sys.stderr)) if sys.stderr.isatty() else None,
-    )
+    options = {name: value for name, value in context.params.items() if name != "as_json"}
+    progress = partial(print, file=sys.stderr) if sys.stderr.isatty() else None
+    found = jaxshard.plan(**options, progress=progress)
     print(json.dumps(found.to_dict(), indent=2) if as_json else found)
 
 
@@ -257,10 +262,53 @@ def doctor(
     print("No problems found.")
 
 
-def _print_written(target: str, mesh: "jax.sharding.Mesh | None") -> None:
+def _rewrite(
+    rewrite: Callable[..., None],
+    source: str,
+    target: str,
+    settings: Sequence[str] | None,
+    ignore_tensors: Sequence[str] | None,
+    mesh: str | None,
+    simulate: int | None,
+    **options: Any,
+) -> None:
+    """Runs `convert` or `export` with the command's arguments."""
+    device_mesh, overrides = _start_devices(mesh, simulate), _parse_overrides(settings)
+    rewrite(source, target, overrides=overrides, ignore_tensors=ignore_tensors or (), **options)
     print(printable(f"Wrote {target}"))
-    if mesh is not None:
-        print(jaxshard.summary(jaxshard.from_pretrained(target, mesh=mesh)))
+    if device_mesh is not None:
+        print(jaxshard.summary(jaxshard.from_pretrained(target, mesh=device_mesh)))
+
+
+def _start_devices(mesh: str | None, simulate: int | None) -> "jax.sharding.Mesh | None":
+    """Sets JAX up for a command, and returns the mesh of `--mesh`."""
+    import jax
+
+    from jaxshard.core.compilation_cache import enable_compilation_cache
+
+    enable_compilation_cache()
+    if simulate is not None:
+        jax.config.update("jax_platforms", "cpu")
+        jax.config.update("jax_num_cpu_devices", simulate)
+    return None if mesh is None else jaxshard.parse_mesh(mesh)
+
+
+def _parse_overrides(settings: Sequence[str] | None) -> dict[str, Any]:
+    """Parses `--set`. A value is JSON or else text, and a dotted name is a nested field."""
+    overrides: dict[str, Any] = {}
+    for setting in settings or ():
+        path, equals, text = setting.partition("=")
+        if not (path and equals):
+            raise ValueError(f"Cannot read --set {setting!r}. Write it like n_head=16.")
+        *parts, field = path.strip().split(".")
+        part = overrides
+        for name in parts:
+            part = part.setdefault(name, {})
+        try:
+            part[field] = json.loads({"True": "true", "False": "false"}.get(text, text))
+        except ValueError:
+            part[field] = text
+    return overrides
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
