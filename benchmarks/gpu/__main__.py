@@ -11,33 +11,37 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 
 _STARTED = time.monotonic()  # before the slow imports
 
-from benchmarks.gpu import devices, experts, jobs, kernels, ours, theirs  # noqa: E402
+from benchmarks.gpu import attention, devices, experts, in_jaxshard, in_pytorch, jobs  # noqa: E402
 from benchmarks.gpu.record import OK, Record, line_of  # noqa: E402
 from benchmarks.gpu.run import OutOfTimeError, Run  # noqa: E402
-from jaxshard.kernels.ragged_dot.backends import GPU_ORDER  # noqa: E402
+from jaxshard.kernels.ragged_dot.backends import RAGGED_DOT  # noqa: E402
 
 _UNFINISHED = 3  # the exit status if nothing failed, but work is left
+
+
+def _library(contender: str) -> ModuleType:
+    return in_pytorch if contender in in_pytorch.MODES else in_jaxshard
 
 
 def _models(run: Run, section: str, cases: dict[str, jobs.Job], *names: str) -> None:
     for case, job in cases.items():
         case, job = (f"tiny {case}", jobs.tiny(job)) if run.smoke else (case, job)
         builders: dict[str, Callable] = {
-            name: functools.partial((theirs if name in theirs.WAYS else ours).timed, job, name)
-            for name in names
+            name: functools.partial(_library(name).timed, job, name) for name in names
         }
         run.time(section, case, builders, job.flops(), job.tokens, whole_model=True)
 
 
 def _attention(run: Run) -> None:
     names = ("hopper", "cudnn", "triton", "mma", "sdpa", "reference")  # the last is plain XLA
-    for case, call in (kernels.SMOKE if run.smoke else kernels.TIMED).items():
+    for case, call in (attention.SMOKE if run.smoke else attention.TIMED).items():
         for direction, backward in (("forward", False), ("backward", True)):
             builders: dict[str, Callable] = {
-                name: functools.partial(kernels.timed, call, name, backward) for name in names
+                name: functools.partial(attention.timed, call, name, backward) for name in names
             }
             run.time("attention", f"{case}, {direction}", builders, call.flops(backward))
 
@@ -46,7 +50,7 @@ def _experts(run: Run) -> None:
     for case, product in (experts.SMOKE if run.smoke else experts.TIMED).items():
         builders: dict[str, Callable] = {
             name: functools.partial(experts.timed, product, name)
-            for name in (*GPU_ORDER, "ragged_dot")
+            for name in (*(backend.name for backend in RAGGED_DOT.backends), "ragged_dot")
         }
         run.time("experts", case, builders, product.flops)
 
@@ -55,28 +59,32 @@ def _compile(run: Run) -> None:
     """A smoke run's shapes are tiny, so this shows that the real ones compile and fit."""
     for case, job in jobs.ALL.items() if run.smoke else ():
         if job.trains:
-            run.measure("compile", case, "auto", functools.partial(ours.compiled_for_h100, job))
+            run.measure(
+                "compile", case, "auto", functools.partial(in_jaxshard.compiled_for_h100, job)
+            )
 
 
 SECTIONS: dict[str, Callable[[Run], None]] = {
     "kernels": lambda run: run.tests("kernels"),
-    "train": lambda run: _models(run, "train", jobs.SMALL, "auto", *theirs.WAYS),
+    "train": lambda run: _models(run, "train", jobs.SMALL, "auto", *in_pytorch.MODES),
     "attention": _attention,
-    "train-3b": lambda run: _models(run, "train-3b", jobs.LARGE, "auto", *theirs.WAYS),
+    "train-3b": lambda run: _models(run, "train-3b", jobs.LARGE, "auto", *in_pytorch.MODES),
     "models": lambda run: run.tests("models", whole_model=True),
     "hopper": lambda run: _models(run, "hopper", jobs.SMALL | jobs.LARGE, "hopper"),
-    "jobs": lambda run: _models(run, "jobs", jobs.MORE, "auto", *theirs.WAYS),
+    "jobs": lambda run: _models(run, "jobs", jobs.MORE, "auto", *in_pytorch.MODES),
     "experts": _experts,
     "compile": _compile,
 }
 
 
-def _summarise(record: Record) -> None:
-    """Our speed on each whole model, as a multiple of the faster PyTorch's."""
+def _summarize(record: Record) -> None:
+    """Prints our speed on each whole model as a multiple of PyTorch's best, and the failures."""
     timed = [row for row in record.rows().values() if row["status"] == OK and "seconds" in row]
     for row in timed:
-        peers = [p for p in timed if p["case"] == row["case"] and p["contender"] in theirs.WAYS]
-        if peers and row["contender"] not in theirs.WAYS:
+        peers = [
+            p for p in timed if p["case"] == row["case"] and p["contender"] in in_pytorch.MODES
+        ]
+        if peers and row["contender"] not in in_pytorch.MODES:
             ratio = min(peer["seconds"] for peer in peers) / row["seconds"]
             against = f"PyTorch ({' and '.join(peer['contender'] for peer in peers)})"
             print(f"{row['case']}, {row['contender']}: {ratio:.2f} times the speed of {against}")
@@ -102,13 +110,13 @@ def main() -> None:
     record, left = Record(args.out, args.match, args.retry), [*args.only]
     run = Run(record, args.smoke, _STARTED + args.seconds)
     try:
-        run.describe(devices.spec_of)
+        run.record_machine(devices.identify)
         while left:
             SECTIONS[left[0]](run)
             del left[0]
     except OutOfTimeError:
         pass
-    _summarise(record)
+    _summarize(record)
     print(f"{len(record.failures())} failed. The results are in {record.path}.")
     if left:
         print(f"Time is up. Run this again with the same folder, for {', '.join(left)}.")

@@ -1,8 +1,8 @@
-"""The device as JAX and as PyTorch find it. Only a contender's process may ask."""
+"""Finds the device for JAX and PyTorch. Call these only in a contender's own process."""
 
 import os
 from collections.abc import Callable
-from typing import Any
+from types import ModuleType
 
 import jax
 
@@ -10,13 +10,13 @@ import jaxshard as js
 from benchmarks.contest import UnavailableError
 
 
-def spec_of() -> Callable[[], tuple[str, str, float | None]]:
-    """The work gives the platform, the device's kind and its nominal FLOP/s."""
+def identify() -> Callable[[], tuple[str, str, float | None]]:
+    """Returns a function that gives the platform, the device's kind and its nominal FLOP/s."""
     return lambda: (jax.devices()[0].platform, jax.devices()[0].device_kind, js.peak_flops())
 
 
-def pytorch() -> tuple[Any, str, Callable[[], None]]:
-    """The module, its device, and a function that waits for that device."""
+def pytorch() -> tuple[ModuleType, str, Callable[[], None]]:
+    """Returns `torch`, its device, and a function that waits for that device."""
     try:
         import torch
     except ImportError:

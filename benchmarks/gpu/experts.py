@@ -1,16 +1,17 @@
-"""Grouped products: the shapes of published mixtures of experts, beside `jax.lax.ragged_dot`."""
+"""Times our ragged dot at the shapes of published models, beside `jax.lax.ragged_dot`."""
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.contest import UnavailableError
-from jaxshard.kernels.ragged_dot import backends, routes, self_test
-from jaxshard.kernels.ragged_dot.tiles import Tiles
+from jaxshard.kernels.ragged_dot import backends, self_test
+from jaxshard.kernels.ragged_dot.tiles import RaggedDotSpec, Tiles
+from jaxshard.kernels.requirements import Target
 
 _DTYPE = "bfloat16"
 
@@ -23,12 +24,12 @@ class Product(NamedTuple):
 
     @property
     def flops(self) -> float:
-        """Of the product and its two gradients. Padding does not count."""
+        """The FLOPs of the product and its two gradients. Padding does not count."""
         return 6 * self.rows * self.inputs * self.outputs
 
     @property
     def tile(self) -> int:
-        return routes.wanted_rows(self.rows // self.groups)
+        return backends.tile_rows(self.rows // self.groups)
 
 
 TIMED = {
@@ -39,21 +40,21 @@ TIMED = {
 SMOKE = {"smoke experts": Product(2, 20, 16, 16)}
 
 
-def _device_for(name: str) -> Any:
-    device = jax.devices()[0]
-    if obstacle := backends.obstacle(name, device, _DTYPE):
-        raise UnavailableError(obstacle)
+def _device_for(name: str, product: Product) -> jax.Device:
+    device, spec = jax.devices()[0], RaggedDotSpec(_DTYPE, product.tile)
+    if reason := backends.RAGGED_DOT[name].unsupported(Target.of(device), spec):
+        raise UnavailableError(reason)
     return device
 
 
 def timed(product: Product, name: str, repeats: int) -> Callable[[], None]:
-    """Each row picks a group at random."""
+    """Returns the work to time. Each row picks a group at random."""
     groups, rows, inputs, outputs = product
     sizes = np.random.default_rng(0).multinomial(rows, [1 / groups] * groups).astype(np.int32)
-    step: Any = _ragged_products
-    grouping: Any = jnp.asarray(sizes)
+    step: Callable = _ragged_products
+    grouping: jax.Array | Tiles = jnp.asarray(sizes)
     if name != "ragged_dot":
-        backend, height = routes.route(name, _device_for(name), product.tile)
+        backend, height = backends.build(name, _device_for(name, product), product.tile)
         owners = np.repeat(np.arange(groups, dtype=np.int32), -(-sizes // height))
         step, rows = functools.partial(self_test.products, backend), len(owners) * height
         grouping = Tiles(jnp.asarray(owners), jnp.int32(len(owners)))
@@ -69,6 +70,8 @@ def timed(product: Product, name: str, repeats: int) -> Callable[[], None]:
     return work
 
 
-def _ragged_products(rows: Any, cotangent: Any, kernels: Any, sizes: Any) -> Any:
+def _ragged_products(
+    rows: jax.Array, cotangent: jax.Array, kernels: jax.Array, sizes: jax.Array
+) -> tuple:
     out, pull_back = jax.vjp(lambda a, b: jax.lax.ragged_dot(a, b, sizes), rows, kernels)
     return out, pull_back(cotangent)

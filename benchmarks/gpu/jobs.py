@@ -12,13 +12,13 @@ class Job(NamedTuple):
     """A decoder's train step or its decoding after a prompt, or an image encoder's forward pass."""
 
     architecture: str
-    fields: dict[str, Any]
+    fields: dict[str, Any]  # of its config
     batch: int
     length: int = 0
     new_tokens: int = 0
     rows: str = "full"  # or "padded", or "packed"
     lora: int | None = None  # the rank, on every linear layer but the head
-    remat: bool | str = False  # ours, to fit in 80 GB; PyTorch accumulates gradients instead
+    remat: bool | str = False  # jaxshard's, to fit in 80 GB; PyTorch accumulates gradients
 
     @property
     def trains(self) -> bool:
@@ -30,7 +30,7 @@ class Job(NamedTuple):
         return "float32" if self.trains and not self.lora else "bfloat16"
 
     @property
-    def config(self) -> Any:
+    def config(self) -> transformers.PreTrainedConfig:
         kind = transformers.Qwen2Config if self.length else transformers.SamVisionConfig
         return kind(**self.fields, architectures=[self.architecture])
 
@@ -51,12 +51,12 @@ class Job(NamedTuple):
 
     @property
     def tokens(self) -> int:
-        """That a step trains on or generates. Padding does not count."""
+        """The tokens that a step trains on or generates. Padding does not count."""
         mask = self.inputs().get("attention_mask")
         return self.batch * (self.new_tokens or self.length) if mask is None else int(mask.sum())
 
     def flops(self) -> float | None:
-        """That a train step needs. With padding or packing, much of that would be skipped."""
+        """Counts a train step's FLOPs. None with padding or packing, which skip many of them."""
         if not self.trains or self.rows != "full":
             return None
         config = self.config
@@ -68,7 +68,9 @@ class Job(NamedTuple):
         return self.tokens * ((4 if self.lora else 6) * weights + 6 * layers * width * self.length)
 
 
-def _qwen(width: int, inner: int, layers: int, heads: int, kv_heads: int, **more: Any) -> Any:
+def _qwen(
+    width: int, inner: int, layers: int, heads: int, kv_heads: int, **more: int
+) -> dict[str, int]:
     sizes = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": layers}
     sizes |= {"num_attention_heads": heads, "num_key_value_heads": kv_heads}
     return sizes | {"vocab_size": 151_936, "tie_word_embeddings": True} | more
@@ -89,7 +91,7 @@ ALL = SMALL | LARGE | MORE
 
 
 def tiny(job: Job) -> Job:
-    """The same work at a size for a CPU."""
+    """Returns the same work at a size for a CPU."""
     if job.architecture == SAM:
         sizes = {"hidden_size": 16, "num_attention_heads": 1, "num_hidden_layers": 2}
         fields = sizes | {"image_size": 64, "window_size": 2, "global_attn_indexes": [1]}

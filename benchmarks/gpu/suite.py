@@ -1,4 +1,4 @@
-"""Running tests/gpu into a record. This module is also the pytest plugin that writes it.
+"""Runs tests/gpu and records each result. This module is also the pytest plugin that does so.
 
 Several pytest processes each take the next test that no other has claimed, and one that dies is
 replaced.
@@ -22,8 +22,8 @@ import pytest
 from benchmarks.gpu.record import FAILED, OK, SKIPPED, Record
 
 ROOT = Path(__file__).parents[2]
-_SETTINGS = "JAXSHARD_GPU_RECORD"  # how the plugin learns of them
-_MOST_PROCESSES = 8  # they share the card
+_SETTINGS = "JAXSHARD_GPU_RECORD"  # the environment variable that passes `_Settings` to the plugin
+_MAX_PROCESSES = 8  # they share the GPU
 _POISONED = 99  # the exit status after a CUDA error, which every later test would get too
 _ENDED = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
 
@@ -44,7 +44,7 @@ class _Settings(NamedTuple):
         self.record.add(self.section, case, "pytest", status, " ".join(text.split()), **facts)
 
     def running(self, process: int) -> Path:
-        """Holds the name of the process's test, while it runs one."""
+        """Returns the file that holds the name of the process's test, while it runs one."""
         return Path(self.claims, f"process-{process}")
 
 
@@ -68,20 +68,20 @@ def run(
             stack.callback(process.kill)
             return process
 
-        going, broken = [start() for _ in range(min(_MOST_PROCESSES, os.cpu_count() or 1))], []
-        while going:
+        alive, broken = [start() for _ in range(min(_MAX_PROCESSES, os.cpu_count() or 1))], []
+        while alive:
             if time.monotonic() > deadline:
                 return False
             time.sleep(0.1)
-            for process in [each for each in going if each.poll() is not None]:
-                going.remove(process)
+            for process in [p for p in alive if p.poll() is not None]:
+                alive.remove(process)
                 if (running := settings.running(process.pid)).exists():
                     cause = f"its process crashed, or passed {limit} s; see tests.log"
                     settings.add(running.read_text(), FAILED, cause, hung=True)
                     running.unlink()
-                    going.append(start())
+                    alive.append(start())
                 elif process.returncode == _POISONED:
-                    going.append(start())
+                    alive.append(start())
                 elif process.returncode not in _ENDED:
                     broken.append(process.returncode)
     if broken:

@@ -1,1 +1,1 @@
-"""What GPU kernels share, whatever they compute: the card, their vetting, and Mosaic's engines."""
+"""Attention and the ragged dot. Each has several back ends, and `selection` chooses among them."""

@@ -10,9 +10,9 @@ import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import Mesh
 
-MESH_AXES = ("data", "fsdp", "pipeline", "context", "tensor")
+from jaxshard.sharding.axes import KNOWN_AXES
+
 OUTERMOST_FIRST = ("data", "pipeline", "fsdp", "expert", "context", "tensor")  # across hosts
-KNOWN_AXES = [*MESH_AXES, "expert"]  # with those that families register
 
 
 def make_mesh(
@@ -23,14 +23,14 @@ def make_mesh(
     context: int = 1,
     tensor: int = 1,
     expert: int | None = None,
-    devices: Sequence[Any] | None = None,
+    devices: Sequence[jax.Device] | None = None,
     **more: int,
 ) -> Mesh:
-    """A mesh with the five standard axes, `tensor` on the closest devices.
+    """Builds a mesh with the five standard axes, with `tensor` on the closest devices.
 
     One axis may be -1 and takes the devices that are left. In one process, a mesh smaller than
-    the machine takes the first devices. A mesh has `expert`, or one of the `more` axes that a
-    family has registered, only if it is named, just before `context`.
+    the machine takes the first devices. `expert`, and the `more` axes that a family has registered,
+    are part of the mesh only if you name them. They come just before `context`.
     """
     if unknown := [name for name in more if name not in KNOWN_AXES]:
         raise TypeError(f"There is no mesh axis {unknown[0]!r}. Use {', '.join(KNOWN_AXES)}.")
@@ -75,8 +75,8 @@ def make_mesh(
     return Mesh(np.array(pool[:needed]).reshape(shape), tuple(sizes))
 
 
-def _spans_hosts(pool: list[Any]) -> bool:
-    """A slice is the devices that share fast links, whichever processes drive them."""
+def _spans_hosts(pool: list[jax.Device]) -> bool:
+    """Whether some devices lack fast links to others. JAX calls a linked set a slice."""
     slices = {getattr(device, "slice_index", device.process_index) for device in pool}
     processes = {device.process_index for device in pool}
     # GPUs that are only described to the compiler all claim the first slice.
@@ -95,11 +95,12 @@ def _spare_threads_for_simulation() -> None:
 
 
 def parse_mesh(text: str) -> Mesh:
-    """The mesh that a command line spells `data=2,tensor=2`."""
+    """Builds the mesh for text such as `data=2,tensor=2`."""
     return make_mesh(**read_sizes(text))
 
 
 def read_sizes(text: str) -> dict[str, Any]:
+    """Returns the arguments of `make_mesh` for text such as `data=2,tensor=2`."""
     sizes: dict[str, Any] = {}
     for item in text.split(","):
         name, _, size = (part.strip() for part in item.partition("="))

@@ -1,21 +1,19 @@
 """Options for XLA that suit a step on a mesh."""
 
-from typing import Any
-
 import jax
 
 from jaxshard.sharding.layout import Layout, MeshLike
 
 _FOR_GPUS = {
     "xla_gpu_enable_latency_hiding_scheduler": True,
-    # Joining q, k and v's products copies their weights, and keeps their gradients from being
+    # Merging q, k and v's products copies their weights, and keeps their gradients from being
     # added up inside the product.
     "xla_gpu_dot_merger_threshold_mb": 0,
 }
 
 
-def compiler_options(mesh: MeshLike = None) -> dict[str, Any]:
-    """For `jit`'s `compiler_options`, on a train step. A CPU has none."""
+def compiler_options(mesh: MeshLike = None) -> dict[str, bool | int]:
+    """Returns the `compiler_options` to give `jit` for a train step. Only a GPU has any."""
     mesh = mesh.mesh if isinstance(mesh, Layout) else mesh
     device = mesh.devices.flat[0] if isinstance(mesh, jax.sharding.Mesh) else jax.devices()[0]
     return dict(_FOR_GPUS) if device.platform == "gpu" else {}

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.experimental import multihost_utils
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jaxshard.core.arrays import as_arrays
 from jaxshard.core.trees import is_module, is_traced
-from jaxshard.sharding.layout import Layout, MeshLike, Rules, with_auto_axes
+from jaxshard.sharding.layout import Layout, MeshLike, Rules, partition, with_auto_axes
 
 T = TypeVar("T")
 
@@ -29,14 +29,15 @@ def shard_batch(
     layout = Layout.of(mesh, rules=rules)
     processes = jax.process_count() if local else 1
 
-    def put(array: Any) -> Any:
+    def put(array: jax.Array | np.ndarray) -> jax.Array | np.ndarray:
         if not hasattr(array, "shape"):
             return array
         if layout.mesh is None:
             return jnp.asarray(array)
         if array.ndim == 0:
-            return _put(array, layout.sharding())
-        sharding: Any = layout.sharding(layout.dividing("batch", len(array) * processes))
+            return _put(array, NamedSharding(layout.mesh, PartitionSpec()))
+        split = layout.dividing("batch", len(array) * processes)
+        sharding = NamedSharding(layout.mesh, partition(split))
         if processes > 1:
             if _rows_follow_processes(sharding, len(array)):
                 return jax.make_array_from_process_local_data(sharding, np.asarray(array))
@@ -59,7 +60,7 @@ def place(tree: T, mesh: MeshLike) -> T:
         return tree
     replicated = NamedSharding(with_auto_axes(target), PartitionSpec())
 
-    def put(leaf: Any) -> Any:
+    def put(leaf: T) -> T | jax.Array:
         if isinstance(leaf, nnx.Pytree):
             nnx.update(leaf, jax.tree.map(put, nnx.state(leaf)))
         elif isinstance(leaf, jax.Array | np.ndarray) and _mesh_of(leaf) != replicated.mesh:
@@ -69,8 +70,8 @@ def place(tree: T, mesh: MeshLike) -> T:
     return jax.tree.map(put, tree, is_leaf=lambda node: isinstance(node, nnx.Pytree))
 
 
-def shardings(tree: Any) -> Any:
-    """The tree with each array replaced by its sharding, for `in_shardings` and `out_shardings`.
+def shardings(tree: T) -> T:
+    """Replaces each array by its sharding, for `in_shardings` and `out_shardings`.
 
     Arrays that are not on the mesh of the others are reported as replicated on it.
     """
@@ -79,7 +80,7 @@ def shardings(tree: Any) -> Any:
         raise ValueError("Shardings are not known under jit. Call js.shardings before it.")
     mesh = next(filter(None, map(_mesh_of, leaves)), None)
 
-    def sharding(leaf: Any) -> Any:
+    def sharding(leaf: jax.Array) -> jax.sharding.Sharding | None:
         if mesh is not None and _mesh_of(leaf) is None:
             return NamedSharding(mesh, PartitionSpec())
         return getattr(leaf, "sharding", None)
@@ -87,20 +88,22 @@ def shardings(tree: Any) -> Any:
     return jax.tree.map(sharding, tree)
 
 
-def _mesh_of(array: Any) -> Any:
+def _mesh_of(array: jax.Array | np.ndarray) -> Mesh | AbstractMesh | None:
     return getattr(getattr(array, "sharding", None), "mesh", None)
 
 
-def _put(array: Any, sharding: Any) -> jax.Array:
+def _put(array: jax.Array | np.ndarray, sharding: NamedSharding) -> jax.Array:
     if isinstance(array, jax.Array):
         return jax.device_put(array, sharding)
     # device_put would send a host array to every other process, to compare.
     return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
 
 
-def _rows_follow_processes(sharding: Any, local_rows: int) -> bool:
+def _rows_follow_processes(sharding: NamedSharding, local_rows: int) -> bool:
+    """Whether every device needs only rows that its own process passes."""
     rows = local_rows * jax.process_count()
-    for device, (index,) in sharding.devices_indices_map((rows,)).items():
+    indices: Mapping[jax.Device, tuple[slice, ...]] = sharding.devices_indices_map((rows,))
+    for device, (index,) in indices.items():
         start, stop, _ = index.indices(rows)
         if not start // local_rows == (stop - 1) // local_rows == device.process_index:
             return False

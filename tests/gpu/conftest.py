@@ -9,5 +9,5 @@ import pytest
 def _no_fallback():
     """`auto` would hide a kernel that fails, and the answers would still be right."""
     with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*(attention|product) failed its check")
+        warnings.filterwarnings("error", ".*failed its self-test")
         yield

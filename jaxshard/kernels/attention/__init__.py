@@ -1,6 +1,6 @@
-"""Flash attention: one front door, and one file for each back end."""
+"""Flash attention. `flash` is the entry point, and `backends` lists the implementations."""
 
 from jaxshard.kernels.attention.factored import FactoredBias
-from jaxshard.kernels.attention.front import flash_attention
+from jaxshard.kernels.attention.flash import flash_attention
 
 __all__ = ["FactoredBias", "flash_attention"]

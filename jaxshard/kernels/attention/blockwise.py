@@ -2,31 +2,38 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxshard.core.annotations import Heads
 from jaxshard.core.padding import pad_axis, round_up
 from jaxshard.core.platforms import Traits, zeros_after
+from jaxshard.kernels.attention import sharded
 from jaxshard.kernels.attention.factored import FactoredBias, selectors
-from jaxshard.kernels.attention.masks import Masks, Settings, apply_dropout, apply_masks, pad_masks
+from jaxshard.kernels.attention.masks import Masks, apply_dropout, apply_masks, pad_masks
+from jaxshard.kernels.attention.ring import Passes
+from jaxshard.kernels.attention.spec import Settings
 from jaxshard.kernels.attention.tiles import (
+    Cotangent,
+    Gradients,
     Softmax,
     absorb,
     live_range,
     live_tiles,
-    pad_statistics,
     tile_gradient,
     unpad,
 )
+from jaxshard.kernels.pallas import Index
 
 T = TypeVar("T")
+Tile = tuple[Index, ...]  # a tile's number along batch, heads, queries and keys
+# What an array's last two axes are. "grid rows" is the first factor of a `FactoredBias`.
+Kind = Literal["queries", "keys", "transposed keys", "scores", "grid rows"]
 
-Tile = tuple[Any, ...]  # its number along batch, heads, queries and keys
-
-_NARROW_GRID = 32  # its rows are too short for a CPU's vectors, so its bias joins the product
+_NARROW_GRID = 32  # below this width a CPU's vectors go unfilled, so the bias joins q @ k
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,15 +67,14 @@ class _Tiling:
     def lengths(self) -> tuple[int, int]:
         return self.sizes[2] * self.counts[2], self.sizes[3] * self.counts[3]
 
-    def region(self, array: jax.Array, tile: Tile, kind: str) -> tuple[list[Any], list[int]]:
-        """Start and size of a tile in an array shaped like the `queries`, `keys`, `scores`, or
-        the `grid rows` of a factored bias."""
+    def region(self, array: jax.Array, tile: Tile, kind: Kind) -> tuple[list[Index], list[int]]:
+        """Returns the start and size of a tile in `array`, for a dynamic slice."""
         numbers, sizes = list(tile), list(self.sizes)
         if kind == "keys":
             numbers[2], sizes[1], sizes[2] = numbers[3], sizes[1] // self.group, sizes[3]
         if kind == "grid rows":
             sizes[3] //= self.grid_width
-        elif kind == "turned keys":
+        elif kind == "transposed keys":
             sizes[1], sizes[2] = sizes[1] // self.group, array.shape[2]
         elif kind != "scores":
             sizes[3] = array.shape[3]
@@ -76,14 +82,14 @@ class _Tiling:
         places = zip(numbers, sizes, array.shape, strict=True)
         return [jnp.int32(n * size if size < extent else 0) for n, size, extent in places], sizes
 
-    def take(self, tree: T, tile: Tile, kind: str) -> T:
+    def take(self, tree: T, tile: Tile, kind: Kind) -> T:
         return jax.tree.map(lambda a: lax.dynamic_slice(a, *self.region(a, tile, kind)), tree)
 
-    def put(self, array: jax.Array, tile: Tile, kind: str, value: jax.Array) -> jax.Array:
+    def put(self, array: jax.Array, tile: Tile, kind: Kind, value: jax.Array) -> jax.Array:
         starts, _ = self.region(array, tile, kind)
         return lax.dynamic_update_slice(array, value.astype(array.dtype), starts)
 
-    def add(self, array: jax.Array, tile: Tile, kind: str, value: jax.Array) -> jax.Array:
+    def add(self, array: jax.Array, tile: Tile, kind: Kind, value: jax.Array) -> jax.Array:
         old = self.take(array, tile, kind)
         shared = tuple(axis for axis, extent in enumerate(old.shape) if extent == 1)
         return self.put(array, tile, kind, old + value.sum(shared, keepdims=True))
@@ -98,31 +104,31 @@ class _Tiling:
     def take_masks(self, masks: Masks, tile: Tile) -> Masks:
         return jax.tree.map(lambda mask, kind: self.take(mask, tile, kind), masks, _kinds(masks))
 
-    def loop(self, masks: Masks, visit: Callable[[Any, Any, T], T], carry: T) -> T:
-        """Calls `visit(place, (start, stop), carry)` for each row of tiles and its live range."""
+    def loop(self, masks: Masks, visit: Callable[[Tile, Index, Index, T], T], carry: T) -> T:
+        """Calls `visit(tile, start, stop, carry)` for each query tile and its live key tiles."""
         live = live_tiles(masks, self.sizes[0] * self.counts[0], self.counts[2:])
         starts, stops = live_range(live.reshape(self.counts[0], -1, *self.counts[2:]).any(1))
 
-        def step(number: Any, carry: T) -> T:
+        def step(number: jax.Array, carry: T) -> T:
             rest, query = lax.div(number, self.counts[2]), lax.rem(number, self.counts[2])
             row, head = lax.div(rest, self.counts[1]), lax.rem(rest, self.counts[1])
-            return visit((row, head, query), (starts[row, query], stops[row, query]), carry)
+            return visit((row, head, query), starts[row, query], stops[row, query], carry)
 
         return lax.fori_loop(0, self.counts[0] * self.counts[1] * self.counts[2], step, carry)
 
     def grouped(self, tile: jax.Array) -> jax.Array:
-        """The query heads of a group count as more queries."""
+        """Reshapes a group's query heads into more queries of one head."""
         rows, heads, height, _ = self.sizes
         return tile.reshape(rows, heads // self.group, self.group * height, -1)
 
     def matmul(self, equation: str, left: jax.Array, right: jax.Array) -> jax.Array:
-        """A tile that goes by query times one that goes by key."""
+        """Multiplies a tile that has the query heads by one that has the key heads."""
         result = jnp.einsum(equation, self.grouped(left), right, preferred_element_type=jnp.float32)
         return result.reshape(*self.sizes[:3], -1)
 
-    def summed(self, turned: jax.Array, scores: jax.Array) -> jax.Array:
-        """A sum over queries, features first: a CPU is slow with a transposed left side."""
-        return jnp.matmul(turned, self.grouped(scores), preferred_element_type=jnp.float32)
+    def over_queries(self, transposed: jax.Array, scores: jax.Array) -> jax.Array:
+        """Contracts the queries. The left side comes transposed, as a CPU is slow to do that."""
+        return jnp.matmul(transposed, self.grouped(scores), preferred_element_type=jnp.float32)
 
 
 def _kinds(masks: Masks) -> Masks:
@@ -136,7 +142,7 @@ def _largest_divisor(number: int, limit: int) -> int:
 
 def _heads_first(array: jax.Array, length: int, settings: Settings) -> jax.Array:
     array = pad_axis(array, 1, length).swapaxes(1, 2)
-    # Widened once, or each tile would be at every visit.
+    # Cast here, once, or each tile would be cast at every visit.
     return array if settings.traits.has_16_bit_products else array.astype(jnp.float32)
 
 
@@ -149,39 +155,39 @@ def _scores(
 ) -> jax.Array:
     if settings.platform != "cpu":
         return apply_masks(tiling.matmul("bhqd,bhkd->bhqk", q, k) * settings.scale, masks)
-    q = q * settings.scale  # which spares a pass over the scores
+    q = q * settings.scale  # which saves a pass over the scores
     if masks.factors is not None and tiling.grid_width < _NARROW_GRID:
         picks = selectors(jnp.int32(0), k.shape[2], tiling.grid_width, masks.factors)
-        one_hot = [jnp.broadcast_to(each, (*k.shape[:2], *each.shape)) for each in picks]
+        one_hot = [jnp.broadcast_to(pick, (*k.shape[:2], *pick.shape)) for pick in picks]
         q = jnp.concatenate([q, *masks.factors.finite(jnp.float32)], 3)
         k, masks = jnp.concatenate([k, *one_hot], 3), masks._replace(factors=None)
     return apply_masks(tiling.matmul("bhqd,bhkd->bhqk", q, k), masks)
 
 
 def forward(
-    q: jax.Array, k: jax.Array, v: jax.Array, masks: Masks, settings: Settings
-) -> tuple[jax.Array, Softmax]:
+    q: Heads, k: Heads, v: Heads, masks: Masks, settings: Settings
+) -> tuple[Heads, Softmax]:
     tiling = _Tiling.of(q, k, masks, settings.traits)
     masks = tiling.pad_masks(masks, q, k)
     queries = _heads_first(q, tiling.lengths[0], settings)
     keys_values = tuple(_heads_first(array, tiling.lengths[1], settings) for array in (k, v))
 
-    def visit(place: Any, key_range: Any, results: Any) -> Any:
-        q_tile = tiling.take(results[0], (*place, 0), "queries")
+    def visit(query_tile: Tile, first: Index, stop: Index, results: tuple) -> tuple:
+        q_tile = tiling.take(results[0], (*query_tile, 0), "queries")
 
-        def step(key_tile: Any, carry: Any) -> Any:
+        def step(key_tile: Index, carry: tuple) -> tuple:
             out, softmax = carry
-            k_tile, v_tile = tiling.take(keys_values, (*place, key_tile), "keys")
-            local = tiling.take_masks(masks, (*place, key_tile))
-            scores = _scores(tiling, q_tile, k_tile, local, settings)
+            k_tile, v_tile = tiling.take(keys_values, (*query_tile, key_tile), "keys")
+            tile_masks = tiling.take_masks(masks, (*query_tile, key_tile))
+            scores = _scores(tiling, q_tile, k_tile, tile_masks, settings)
             softmax, weights, decay = absorb(softmax, scores)
-            weights = apply_dropout(weights, local, settings.dropout_rate).astype(v_tile.dtype)
+            weights = apply_dropout(weights, tile_masks, settings.dropout_rate).astype(v_tile.dtype)
             return out * decay + tiling.matmul("bhqk,bhkd->bhqd", weights, v_tile), softmax
 
         start = (jnp.zeros(q_tile.shape, jnp.float32), Softmax.empty((*q_tile.shape[:3], 1)))
-        out, softmax = lax.fori_loop(key_range[0], key_range[1], step, start)
+        out, softmax = lax.fori_loop(first, stop, step, start)
         return jax.tree.map(
-            lambda whole, part: tiling.put(whole, (*place, 0), "queries", part),
+            lambda whole, part: tiling.put(whole, (*query_tile, 0), "queries", part),
             results,
             (out * softmax.scale, softmax),
         )
@@ -192,61 +198,57 @@ def forward(
 
 
 def backward(
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
-    masks: Masks,
-    settings: Settings,
-    softmax: Softmax,
-    delta: jax.Array,
-    d_out: jax.Array,
-) -> tuple[jax.Array, jax.Array, jax.Array, Masks]:
+    q: Heads, k: Heads, v: Heads, masks: Masks, settings: Settings, cotangent: Cotangent
+) -> Gradients:
     tiling = _Tiling.of(q, k, masks, settings.traits)
     biases, masks = masks.biases, tiling.pad_masks(masks, q, k)
-    queries, d_out = (_heads_first(array, tiling.lengths[0], settings) for array in (q, d_out))
+    queries, d_out = (_heads_first(a, tiling.lengths[0], settings) for a in (q, cotangent.d_out))
     keys, values = (_heads_first(array, tiling.lengths[1], settings) for array in (k, v))
-    softmax, delta = pad_statistics(softmax, delta, tiling.lengths[0])
+    softmax, delta = cotangent.statistics(tiling.lengths[0])
 
-    def visit(place: Any, key_range: Any, grads: Any) -> Any:
+    def visit(query_tile: Tile, first: Index, stop: Index, grads: tuple) -> tuple:
         q_tile, d_out_tile, softmax_tile, delta_tile = tiling.take(
-            (queries, d_out, softmax, delta), (*place, 0), "queries"
+            (queries, d_out, softmax, delta), (*query_tile, 0), "queries"
         )
+        transposed = [tiling.grouped(tile).swapaxes(2, 3) for tile in (q_tile, d_out_tile)]
 
-        turned = [tiling.grouped(tile).swapaxes(2, 3) for tile in (q_tile, d_out_tile)]
-
-        def step(key_tile: Any, carry: Any) -> Any:
+        def step(key_tile: Index, carry: tuple) -> tuple:
             dq_tile, dk, dv, d_bias = carry
-            tile = (*place, key_tile)
+            tile = (*query_tile, key_tile)
             k_tile, v_tile = tiling.take((keys, values), tile, "keys")
-            local = tiling.take_masks(masks, tile)
+            tile_masks = tiling.take_masks(masks, tile)
             d_weights = tiling.matmul("bhqd,bhkd->bhqk", d_out_tile, v_tile)
             weights, d_scores = tile_gradient(
-                _scores(tiling, q_tile, k_tile, local, settings),
+                _scores(tiling, q_tile, k_tile, tile_masks, settings),
                 d_weights,
                 softmax_tile,
                 delta_tile,
-                local,
+                tile_masks,
                 settings.dropout_rate,
             )
             d_bias = jax.tree.map(
                 lambda total, kind, part: tiling.add(total, tile, kind, part),
                 d_bias,
                 _kinds(d_bias),
-                _bias_gradients(local, d_scores),
+                _bias_gradients(tile_masks, d_scores),
             )
             weights, d_scores = weights.astype(q_tile.dtype), d_scores.astype(q_tile.dtype)
             dq_tile += tiling.matmul("bhqk,bhkd->bhqd", d_scores, k_tile)
-            dk = tiling.add(dk, tile, "turned keys", tiling.summed(turned[0], d_scores))
-            dv = tiling.add(dv, tile, "turned keys", tiling.summed(turned[1], weights))
+            dk = tiling.add(
+                dk, tile, "transposed keys", tiling.over_queries(transposed[0], d_scores)
+            )
+            dv = tiling.add(
+                dv, tile, "transposed keys", tiling.over_queries(transposed[1], weights)
+            )
             return dq_tile, dk, dv, d_bias
 
         dq, *rest = grads
         start = (jnp.zeros(q_tile.shape, jnp.float32), *rest)
-        dq_tile, *rest = lax.fori_loop(key_range[0], key_range[1], step, start)
-        return tiling.put(dq, (*place, 0), "queries", dq_tile), *rest
+        dq_tile, *rest = lax.fori_loop(first, stop, step, start)
+        return tiling.put(dq, (*query_tile, 0), "queries", dq_tile), *rest
 
-    blank = (queries, keys.swapaxes(2, 3), values.swapaxes(2, 3), masks.biases)
-    zeros = jax.tree.map(lambda like: zeros_after(delta, like.shape), blank)
+    shapes = (queries, keys.swapaxes(2, 3), values.swapaxes(2, 3), masks.biases)
+    zeros = jax.tree.map(lambda like: zeros_after(delta, like.shape), shapes)
     dq, dk, dv, d_bias = tiling.loop(masks, visit, zeros)
     dk, dv = dk.swapaxes(2, 3), dv.swapaxes(2, 3)
     dq, dk = _restore(dq * settings.scale, q), _restore(dk * settings.scale, k)
@@ -259,3 +261,6 @@ def _bias_gradients(masks: Masks, d_scores: jax.Array) -> Masks:
         return grads
     on_grid = d_scores.reshape(*masks.factors.rows.shape, -1)
     return grads._replace(factors=FactoredBias(on_grid.sum(-1), on_grid.sum(-2)))
+
+
+attend = sharded.tiled(Passes(forward, backward))

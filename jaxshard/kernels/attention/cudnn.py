@@ -1,12 +1,13 @@
 """cuDNN's attention, through JAX.
 
-It knows causal masks and causal windows, in linear memory. Any other mask reaches it as a dense
-array. It also knows padding on the right, but telling that from another key mask takes a
-conditional in every layer, and the host waits at each.
+cuDNN takes causal masks and causal windows in linear memory. Any other mask reaches it as a dense
+array. It also takes padding on the right, but to tell that from another key mask would need a
+conditional in every layer, and on a GPU the host waits at each conditional.
 """
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,31 +16,46 @@ from jax.custom_batching import custom_vmap
 
 from jaxshard.core.annotations import Heads
 from jaxshard.core.padding import pad_axis, round_up
-from jaxshard.kernels.attention.masks import Masks, Settings, apply_masks, pad_masks
+from jaxshard.kernels.attention import sharded
+from jaxshard.kernels.attention.masks import Masks, apply_masks, pad_masks
+from jaxshard.kernels.attention.spec import AttentionSpec, Settings
 from jaxshard.kernels.attention.tiles import LOWEST, unpad
+from jaxshard.kernels.requirements import Target
 
+T = TypeVar("T")
 _HIDDEN = -(2.0**15)  # finite in float16, and no score can make up for it
 TILE = 128  # keys that its backward pass takes at a time on Hopper
 
 
-def is_native(masks: Masks) -> bool:
-    """Whether cuDNN needs no dense array."""
-    return masks.pattern is not None and not jax.tree.leaves(masks.biases)
+def unsupported(target: Target, spec: AttentionSpec) -> str | None:
+    if spec.dropout:
+        return "its dropout would not give the other back ends' mask"
+    if spec.splits_length:
+        return "it cannot split the length over a context axis"
+    return spec.head_dim_above(128 if target.gpu.capability < (9, 0) else 256)
 
 
-def attend(q: Heads, k: Heads, v: Heads, masks: Masks, settings: Settings) -> jax.Array:
-    """One shard's output."""
-    if not is_native(masks):
+def avoided(target: Target, spec: AttentionSpec) -> str | None:
+    if spec.key_mask or spec.segments or spec.has_bias or (spec.window and not spec.causal):
+        return "it would need this mask or bias as a dense array"
+    return "it does not compile for an absent device" if target.is_absent else None
+
+
+def _attend_shard(q: Heads, k: Heads, v: Heads, masks: Masks, settings: Settings) -> Heads:
+    if masks.pattern is None or jax.tree.leaves(masks.biases):
         return _with_dense_bias(q, k, v, masks, settings)
     causal, window = masks.pattern.causal, masks.pattern.window
-    options = {"is_causal": causal, "local_window_size": window and (window - 1, 0)}
+    options: dict[str, Any] = {"is_causal": causal, "local_window_size": window and (window - 1, 0)}
     # Under a causal mask, only the query that `_call` adds sees the key that it adds.
     lengths = _lengths(q, _even(k) if causal else k.shape[1])
     return _under_any_vmap(functools.partial(_call, settings=settings, **options), q, k, v, lengths)
 
 
+attend = sharded.with_whole_length(_attend_shard)
+
+
 def _lengths(q: Heads, keys: int) -> dict[str, jax.Array]:
-    """Arguments that make cuDNN mask the end of a tile that is not full.
+    """Returns the arguments that make cuDNN mask the end of a tile that is not full.
 
     Without them, its backward pass on Hopper gives that end a score of zero, and so NaN for a query
     whose log-sum-exp is below -88.7 (NVIDIA/cudnn-frontend, pull request 628).
@@ -69,11 +85,12 @@ def _call(q: Heads, k: Heads, v: Heads, settings: Settings, **options: Any) -> j
 
 @custom_vmap
 def _mapped_alike(arrays: list[jax.Array]) -> list[jax.Array]:
+    """The identity. Under `vmap`, it returns every array mapped along its first axis."""
     return arrays
 
 
 @_mapped_alike.def_vmap
-def _map_all(size: int, mapped: Any, arrays: list[jax.Array]) -> Any:
+def _map_all(size: int, mapped: list[list[bool]], arrays: list[jax.Array]) -> tuple[list, list]:
     # Empty arrays stand for cuDNN's absent operands.
     wanted = [bool(is_mapped or a.size) for a, is_mapped in zip(arrays, *mapped, strict=True)]
     cases = zip(arrays, *mapped, wanted, strict=True)
@@ -81,26 +98,26 @@ def _map_all(size: int, mapped: Any, arrays: list[jax.Array]) -> Any:
     return _mapped_alike(arrays), wanted
 
 
-def _aligned(tree: Any) -> Any:
+def _aligned(tree: T) -> T:
     leaves, structure = jax.tree.flatten(tree)
     return jax.tree.unflatten(structure, _mapped_alike(leaves))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _under_any_vmap(
-    function: Any, q: Heads, k: Heads, v: Heads, sizes: dict[str, Any]
+    function: Callable[..., Heads], q: Heads, k: Heads, v: Heads, sizes: dict[str, jax.Array]
 ) -> jax.Array:
-    """JAX can map cuDNN only if every operand is mapped, along its first axis. This sees to it."""
+    """Calls cuDNN with every operand mapped along its first axis, as JAX's vmap rule requires."""
     q, k, v, sizes = _aligned((q, k, v, sizes))
     return function(q, k, v, **sizes)
 
 
-def _forward(function: Any, *arguments: Any) -> Any:
+def _forward(function: Callable[..., Heads], *arguments: Any) -> tuple[Heads, Callable]:
     *arrays, sizes = _aligned(arguments)
     return jax.vjp(functools.partial(function, **sizes), *arrays)
 
 
-def _backward(_: Any, pull_back: Any, d_out: jax.Array) -> Any:
+def _backward(_: Callable, pull_back: Callable, d_out: Heads) -> tuple:
     pull_back, d_out = _aligned((pull_back, d_out))
     return *pull_back(d_out), None
 
@@ -121,9 +138,10 @@ def _with_dense_bias(q: Heads, k: Heads, v: Heads, masks: Masks, settings: Setti
 def _as_bias(
     masks: Masks, q: Heads, k: Heads, lengths: tuple[int, int]
 ) -> tuple[jax.Array, jax.Array]:
+    """Returns all the masks as one dense bias, and whether each query sees a key."""
     if masks.factors is not None:
-        own = apply_masks(jnp.zeros((), jnp.float32), masks.biases)
-        masks = masks._replace(bias=own, factors=None)
+        bias = apply_masks(jnp.zeros((), jnp.float32), masks.biases)
+        masks = masks._replace(bias=bias, factors=None)
     masks = pad_masks(masks, (q.shape[1], k.shape[1]), lengths)
     dense = apply_masks(jnp.zeros((len(q), 1, *lengths), jnp.float32), masks)
     # Each row's largest entry moves to zero, where 16 bits are finest.

@@ -8,6 +8,8 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from jaxshard.kernels.pallas import Index
+
 
 class FactoredBias(NamedTuple):
     """The bias `rows[..., q, i] + columns[..., q, j]` for the key at `(i, j)` of a row-major grid.
@@ -19,20 +21,20 @@ class FactoredBias(NamedTuple):
     columns: Float[Array, "batch heads queries grid_width"]
 
     def dense(self) -> jax.Array:
-        """The bias of whole rows of the grid."""
+        """Builds the `[batch, heads, queries, keys]` bias, in float32 or wider."""
         rows, columns = (factor.astype(jnp.promote_types(factor.dtype, "f")) for factor in self)
         return lax.collapse(rows[..., :, None] + columns[..., None, :], rows.ndim - 1)
 
     def finite(self, dtype: DTypeLike) -> "FactoredBias":
-        """In a type, and with no minus infinity, whose product with a selector's zero is NaN."""
+        """Casts, and clips minus infinity, whose product with a selector's zero would be NaN."""
         lowest = jnp.finfo(dtype).min / 4
         return FactoredBias(*(jnp.maximum(factor.astype(dtype), lowest) for factor in self))
 
 
-def selectors(first_key: jax.Array, keys: int, grid_width: int, like: FactoredBias) -> FactoredBias:
-    """For each factor, the one-hot `[keys, size]` matrix that picks a run of keys' entries.
+def selectors(first_key: Index, keys: int, grid_width: int, like: FactoredBias) -> FactoredBias:
+    """Returns one-hot `[keys, size]` matrices of the row and column of each key from `first_key`.
 
-    A kernel, which cannot gather, multiplies by these.
+    A kernel cannot gather, so it multiplies each factor by its matrix.
     """
 
     def one_hot(coordinate: jax.Array, size: int) -> jax.Array:

@@ -1,47 +1,49 @@
 """Masks, biases and dropout, defined once for all back ends.
 
-Each is held as small arrays that broadcast against `[batch, heads, queries, keys]` scores. They
-are padded, sharded, tiled and sent round a ring just as the queries and keys they describe, so no
-back end needs to know where its tile lies.
+Each is a small array that broadcasts against the `[batch, heads, queries, keys]` scores. These are
+padded, sharded, tiled and sent round a ring together with the queries and keys that they describe,
+so no back end needs to know the offset of its tile.
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Float, Integer
 
 from jaxshard.core.padding import pad_axis
-from jaxshard.core.platforms import Traits, traits_of
 from jaxshard.core.rng import keeps
 from jaxshard.core.trees import is_traced
-from jaxshard.kernels.gpu_info import GpuInfo
+from jaxshard.kernels.attention.factored import FactoredBias
 
 HIDDEN = -1  # the index of a key that no query sees
+PerQuery: TypeAlias = Integer[Array, "#batch #heads queries 1"]
+PerKey: TypeAlias = Integer[Array, "#batch #heads 1 keys"]
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Pattern:
-    """Says, even under jit, that a mask is made of these alone. A causal one is on a square."""
+    """A mask that is known at trace time. A causal one has as many queries as keys."""
 
     causal: bool
     window: int | None  # only with `causal`
 
 
 class Masks(NamedTuple):
-    """The masks, the bias and dropout: all but `q @ k` in the weights. Absent parts are None."""
+    """A call's masks, biases and dropout. Absent parts are None. A kernel gets them as Refs."""
 
-    first_key: Any = None  # a query sees the keys whose index lies from first to last
-    last_key: Any = None
-    query_segment: Any = None
-    query_hash: Any = None
-    key_index: Any = None
-    key_segment: Any = None
-    key_hash: Any = None
-    bias: Any = None
-    factors: Any = None  # a FactoredBias, whose last axes are not the keys
-    pattern: Any = None
+    first_key: PerQuery | None = None  # a query sees the keys with `key_index` from first to last
+    last_key: PerQuery | None = None
+    query_segment: PerQuery | None = None
+    query_hash: PerQuery | None = None  # with `key_hash`, decides which weights dropout keeps
+    key_index: PerKey | None = None
+    key_segment: PerKey | None = None
+    key_hash: PerKey | None = None
+    bias: Float[Array, "#batch #heads #queries #keys"] | None = None
+    factors: FactoredBias | None = None
+    pattern: Pattern | None = None  # set if it says all that the arrays above mask
 
     @property
     def biases(self) -> "Masks":
@@ -55,62 +57,51 @@ class Masks(NamedTuple):
         return Masks(**{name: getattr(self, name) for name in names})
 
     def updated(self, other: "Masks") -> "Masks":
-        return Masks(*(old if new is None else new for old, new in zip(self, other, strict=True)))
+        """Returns these masks, with each part that `other` has taken from there."""
+        pairs = zip(self, other, strict=True)
+        return Masks._make(old if new is None else new for old, new in pairs)
 
 
 QUERY_MASKS = ("first_key", "last_key", "query_segment", "query_hash")
 KEY_MASKS = ("key_index", "key_segment", "key_hash")
 
 
-class Settings(NamedTuple):
-    """The static arguments of a back end."""
-
-    scale: float
-    dropout_rate: float = 0.0
-    platform: str = "cpu"
-    interpret: bool = False
-    card: GpuInfo = GpuInfo()
-
-    @property
-    def traits(self) -> Traits:
-        return traits_of(self.platform)
-
-
 def make_masks(
     queries: int,
     keys: int,
-    *,
-    causal: bool,
-    window: Any,
-    key_mask: jax.Array | None,
-    segment_ids: tuple[jax.Array, jax.Array] | None,
+    causal: bool = False,
+    window: int | jax.Array | None = None,
+    key_mask: jax.Array | None = None,
+    segment_ids: tuple[jax.Array, jax.Array] | None = None,
     order: tuple[jax.Array, jax.Array] | None = None,
 ) -> Masks:
-    """The masks of a call.
+    """Builds the masks of a call.
 
-    The last query is aligned with the last key, unless `order` gives each row's queries and keys
-    their places, with `HIDDEN` for a key that is not seen.
+    The last query is aligned with the last key, unless `order` gives the positions of each row's
+    queries and keys, with `HIDDEN` for a key that is not seen.
     """
-    own, index = order or (jnp.arange(keys - queries, keys)[None], jnp.arange(keys)[None])
-    own, masks = own.astype(jnp.int32)[:, None, :, None], Masks()
+    position, index = order or (jnp.arange(keys - queries, keys)[None], jnp.arange(keys)[None])
+    position, masks = position.astype(jnp.int32)[:, None, :, None], Masks()
     if causal or window is not None or key_mask is not None or order:
         index = index if key_mask is None else jnp.where(key_mask, index, HIDDEN)
         masks = masks._replace(key_index=index.astype(jnp.int32)[:, None, None])
     if window is not None:
         reach = jnp.minimum(window, queries + keys).astype(jnp.int32) - 1
-        masks = masks._replace(first_key=jnp.maximum(own - reach, 0), last_key=own + reach)
-    if causal:
-        masks = masks._replace(last_key=own)
-    if segment_ids is not None:
-        of_queries, of_keys = (ids.astype(jnp.int32) for ids in segment_ids)
         masks = masks._replace(
-            query_segment=of_queries[:, None, :, None], key_segment=of_keys[:, None, None]
+            first_key=jnp.maximum(position - reach, 0), last_key=position + reach
+        )
+    if causal:
+        masks = masks._replace(last_key=position)
+    if segment_ids is not None:
+        query_ids, key_ids = (ids.astype(jnp.int32) for ids in segment_ids)
+        masks = masks._replace(
+            query_segment=query_ids[:, None, :, None], key_segment=key_ids[:, None, None]
         )
     known_window = window is None or (causal and not is_traced(window))
     same_in_every_row = key_mask is None and segment_ids is None and order is None
     if known_window and same_in_every_row and (queries == keys or not causal):
-        cuts = None if window is None or int(window) >= keys else int(window)
-        masks = masks._replace(pattern=Pattern(bool(causal), cuts))
+        effective = None if window is None or int(window) >= keys else int(window)
+        masks = masks._replace(pattern=Pattern(bool(causal), effective))
     return masks
 
 
@@ -123,9 +114,9 @@ def apply_masks(scores: jax.Array, masks: Masks) -> jax.Array:
     visible = None
     if masks.key_index is not None:
         visible = masks.key_index >= (0 if masks.first_key is None else masks.first_key)
-    if masks.last_key is not None:
-        visible &= masks.key_index <= masks.last_key
-    if masks.key_segment is not None:
+        if masks.last_key is not None:
+            visible &= masks.key_index <= masks.last_key
+    if masks.query_segment is not None and masks.key_segment is not None:
         same = masks.query_segment == masks.key_segment
         visible = same if visible is None else visible & same
     return scores if visible is None else jnp.where(visible, scores, -jnp.inf)
@@ -134,6 +125,7 @@ def apply_masks(scores: jax.Array, masks: Masks) -> jax.Array:
 def apply_dropout(weights: jax.Array, masks: Masks, rate: float) -> jax.Array:
     if not rate:
         return weights
+    assert masks.query_hash is not None and masks.key_hash is not None
     return jnp.where(keeps(masks.query_hash, masks.key_hash, rate), weights / (1 - rate), 0.0)
 
 

@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxshard.core.annotations import Heads
-from jaxshard.kernels.attention.masks import Masks, Settings, apply_dropout, apply_masks
+from jaxshard.kernels.attention.masks import Masks, apply_dropout, apply_masks
+from jaxshard.kernels.attention.spec import Settings
 from jaxshard.kernels.attention.tiles import LOWEST, Softmax
 
 _STRIP = 256  # queries
@@ -13,16 +14,16 @@ _STRIP = 256  # queries
 def attend(
     q: Heads, k: Heads, v: Heads, masks: Masks, settings: Settings
 ) -> tuple[jax.Array, jax.Array]:
-    """The output, and the `[batch, heads, queries, keys]` weights after dropout."""
+    """Returns the output, and the `[batch, heads, queries, keys]` weights after dropout."""
     (batch, queries, heads, _), (_, keys, kv_heads, _) = q.shape, k.shape
     wide = jnp.promote_types(q.dtype, jnp.float32)
-    # Heads first, as a cache lies: else the compiler transposes the whole cache at every token.
+    # Heads first, as in a KV cache, or the compiler transposes the whole cache at every token.
     k, v = k.swapaxes(1, 2), v.swapaxes(1, 2)
     grouped = q.swapaxes(1, 2).reshape(batch, kv_heads, -1, q.shape[3])
-    if settings.traits.repacks_operands and queries == 1:  # so keep the right side small
+    if settings.traits.repacks_operands and queries == 1:  # a CPU copies the right operand
         axes = ((3,), (3,)), ((0, 1), (0, 1))
-        turned = jax.lax.dot_general(k, grouped, axes, preferred_element_type=wide)
-        scores = (turned * settings.scale).swapaxes(2, 3)
+        transposed = jax.lax.dot_general(k, grouped, axes, preferred_element_type=wide)
+        scores = (transposed * settings.scale).swapaxes(2, 3)
     else:
         scores = jnp.einsum("bhqd,bhkd->bhqk", grouped, k, preferred_element_type=wide)
         scores *= settings.scale
@@ -37,13 +38,13 @@ def attend(
 
 
 def attend_in_strips(q: Heads, k: Heads, v: Heads, masks: Masks, settings: Settings) -> jax.Array:
-    """The output in memory linear in the length, in any type and with every derivative."""
+    """Attends a strip of queries at a time: in linear memory, any dtype and any derivative."""
     if q.shape[1] <= _STRIP:
         return attend(q, k, v, masks, settings)[0]
 
     @jax.checkpoint
     def of_query(number: jax.Array) -> jax.Array:
-        own = jax.tree.map(lambda t: t[:, :, number, None] if t.shape[2] > 1 else t, masks)
-        return attend(q[:, number, None], k, v, own, settings)[0][:, 0]
+        query_masks = jax.tree.map(lambda t: t[:, :, number, None] if t.shape[2] > 1 else t, masks)
+        return attend(q[:, number, None], k, v, query_masks, settings)[0][:, 0]
 
     return jax.lax.map(of_query, jnp.arange(q.shape[1]), batch_size=_STRIP).swapaxes(0, 1)

@@ -1,129 +1,134 @@
-"""Runs a tiled back end on each shard of a mesh, and makes it differentiable.
+"""Runs a back end on each shard of a mesh, and makes a tiled one differentiable.
 
 The custom gradient sits outside `shard_map`, so the only collectives are the ones written here.
 """
 
 import dataclasses
 import functools
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import PartitionSpec
 
 from jaxshard.core.annotations import Heads
 from jaxshard.core.padding import pad_axis, round_up
-from jaxshard.kernels.attention.masks import Masks, Settings, pad_masks
-from jaxshard.kernels.attention.ring import Ring
+from jaxshard.kernels.attention.masks import Masks, pad_masks
+from jaxshard.kernels.attention.ring import Passes, Ring
+from jaxshard.kernels.attention.spec import Attend, Settings
+from jaxshard.kernels.attention.tiles import Cotangent, Gradients, Softmax
 from jaxshard.sharding.layout import Layout, MeshAxes, partition, psum
 
 
 @dataclasses.dataclass(frozen=True)
-class _Plan:
-    backend: Any
-    settings: Settings
-    layout: Layout
-    split: tuple[MeshAxes, MeshAxes, MeshAxes, MeshAxes]  # of batch, heads, queries and keys
+class _Split:
+    """The mesh axes that split each axis of the scores."""
 
-    def like_scores(self, tree: Any) -> Any:
-        def spec(array: jax.Array) -> Any:
-            dims = zip(self.split, array.shape, strict=True)
+    batch: MeshAxes
+    heads: MeshAxes
+    queries: MeshAxes = ()
+    keys: MeshAxes = ()
+
+    @classmethod
+    def of(cls, layout: Layout, k: Heads, *length_axes: MeshAxes) -> "_Split":
+        batch, heads = layout.dividing("batch", len(k)), layout.dividing("heads", k.shape[2])
+        return cls(batch, heads, *length_axes)
+
+    def specs(self, masks: Masks) -> tuple[PartitionSpec, PartitionSpec, PartitionSpec, Masks]:
+        """Returns the partition specs of q, k, v and the masks."""
+
+        def spec(mask: jax.Array) -> PartitionSpec:
+            dims = zip(dataclasses.astuple(self), mask.shape, strict=True)
             return partition(*(axes if extent > 1 else () for axes, extent in dims))
 
-        return jax.tree.map(spec, tree)
+        q, k = (partition(self.batch, length, self.heads) for length in (self.queries, self.keys))
+        return q, k, k, jax.tree.map(spec, masks)
 
     @property
-    def specs(self) -> tuple[Any, Any, Any]:
-        """Of the queries, of the keys, and of the statistics that each query has."""
-        batch, heads, queries, keys = self.split
-        return (
-            partition(batch, queries, heads),
-            partition(batch, keys, heads),
-            partition(batch, heads, queries),
-        )
+    def softmax_spec(self) -> PartitionSpec:
+        return partition(self.batch, self.heads, self.queries)
 
 
-def attend(
-    q: Heads,
-    k: Heads,
-    v: Heads,
-    masks: Masks,
-    settings: Settings,
-    backend: Any,
-    layout: Layout,
-    causal: bool,
-) -> jax.Array:
-    queries, keys = q.shape[1], k.shape[1]
-    shards = layout.size("length")
-    query_axes = layout.axes("length") if queries >= shards else ()
-    key_axes: MeshAxes = ()
-    if query_axes:
-        padded = (round_up(queries, 2 * shards), keys)
+@dataclasses.dataclass(frozen=True)
+class _Plan:
+    passes: Passes | Ring
+    settings: Settings
+    layout: Layout
+    split: _Split
+
+
+def with_whole_length(function: Callable[[Heads, Heads, Heads, Masks, Settings], Heads]) -> Attend:
+    """Makes a back end of a differentiable function, which gets a shard of the batch and heads."""
+
+    def attend(
+        q: Heads, k: Heads, v: Heads, masks: Masks, settings: Settings, layout: Layout, _: bool
+    ) -> Heads:
+        specs = _Split.of(layout, k).specs(masks)
+        run = layout.per_shard(lambda q, k, v, m: function(q, k, v, m, settings), specs, specs[0])
+        return run(q, k, v, masks)
+
+    return attend
+
+
+def tiled(passes: Passes) -> Attend:
+    """Makes a back end of a forward and a backward pass. It can split the length too."""
+
+    def attend(
+        q: Heads, k: Heads, v: Heads, masks: Masks, settings: Settings, layout: Layout, causal: bool
+    ) -> Heads:
+        queries, keys, shards = q.shape[1], k.shape[1], layout.size("length")
+        query_axes = layout.axes("length") if queries >= shards else ()
         # With a bias, or keys from another sequence, each shard gathers all the keys instead.
-        if queries == keys and masks.bias is None and masks.factors is None:
-            backend, key_axes = Ring(backend, query_axes, shards, causal), query_axes
-            padded = (padded[0], padded[0])
-        masks = pad_masks(masks, (queries, keys), padded)
-        q, k, v = pad_axis(q, 1, padded[0]), pad_axis(k, 1, padded[1]), pad_axis(v, 1, padded[1])
-    batch_axes, head_axes = layout.dividing("batch", len(q)), layout.dividing("heads", k.shape[2])
-    plan = _Plan(backend, settings, layout, (batch_axes, head_axes, query_axes, key_axes))
-    return _attend(plan, q, k, v, masks)[:, :queries]
+        in_ring = query_axes and queries == keys and masks.bias is None and masks.factors is None
+        if query_axes:
+            length = round_up(queries, 2 * shards)
+            padded = (length, length if in_ring else keys)
+            masks = pad_masks(masks, (queries, keys), padded)
+            q, k, v = pad_axis(q, 1, length), pad_axis(k, 1, padded[1]), pad_axis(v, 1, padded[1])
+        split = _Split.of(layout, k, query_axes, query_axes if in_ring else ())
+        on_shard = Ring(passes, query_axes, shards, causal) if in_ring else passes
+        return _attend(_Plan(on_shard, settings, layout, split), q, k, v, masks)[:, :queries]
 
-
-def attend_whole_rows(
-    q: Heads, k: Heads, v: Heads, masks: Masks, settings: Settings, function: Any, layout: Layout
-) -> jax.Array:
-    """For a back end that is one differentiable function, and keeps the length whole."""
-    split = (layout.dividing("batch", len(q)), layout.dividing("heads", k.shape[2]), (), ())
-    plan = _Plan(function, settings, layout, split)
-    queries, keys, _ = plan.specs
-    return layout.per_shard(
-        lambda *shards: function(*shards, settings),
-        (queries, keys, keys, plan.like_scores(masks)),
-        queries,
-    )(q, k, v, masks)
+    return attend
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(plan: _Plan, q: Heads, k: Heads, v: Heads, masks: Masks) -> jax.Array:
+def _attend(plan: _Plan, q: Heads, k: Heads, v: Heads, masks: Masks) -> Heads:
     return _forward(plan, q, k, v, masks)[0]
 
 
-def _forward(plan: _Plan, q: Heads, k: Heads, v: Heads, masks: Masks) -> tuple[jax.Array, Any]:
-    queries, keys, statistics = plan.specs
+def _forward(plan: _Plan, q: Heads, k: Heads, v: Heads, masks: Masks) -> tuple[Heads, tuple]:
+    specs = plan.split.specs(masks)
     out, softmax = plan.layout.per_shard(
-        lambda *shards: plan.backend.forward(*shards, plan.settings),
-        (queries, keys, keys, plan.like_scores(masks)),
-        (queries, statistics),
+        lambda q, k, v, masks: plan.passes.forward(q, k, v, masks, plan.settings),
+        specs,
+        (specs[0], plan.split.softmax_spec),
     )(q, k, v, masks)
     out, softmax = jax.tree.map(lambda array: checkpoint_name(array, "attention"), (out, softmax))
     return out, (q, k, v, masks, out, softmax)
 
 
-def _backward(plan: _Plan, saved: Any, d_out: jax.Array) -> Any:
-    queries, keys, statistics = plan.specs
-    biases = saved[3].biases
+def _backward(plan: _Plan, residuals: tuple, d_out: Heads) -> Gradients:
+    split, masks = plan.split, residuals[3]
+    biases, specs = masks.biases, split.specs(masks)
 
     def on_shard(
-        q: Heads, k: Heads, v: Heads, masks: Masks, out: Any, softmax: Any, d_out: Any
-    ) -> Any:
+        q: Heads, k: Heads, v: Heads, masks: Masks, out: Heads, softmax: Softmax, d_out: Heads
+    ) -> Gradients:
         delta = (out.astype(jnp.float32) * d_out).sum(-1, keepdims=True).swapaxes(1, 2)
-        dq, dk, dv, d_bias = plan.backend.backward(
-            q, k, v, masks, plan.settings, softmax, delta, d_out
-        )
-        if not plan.split[3]:
-            dk, dv = psum(dk, plan.split[2]), psum(dv, plan.split[2])
-        return dq, dk, dv, jax.tree.map(sum_over_sharers, d_bias, biases)
+        cotangent = Cotangent(d_out, softmax, delta)
+        dq, dk, dv, d_biases = plan.passes.backward(q, k, v, masks, plan.settings, cotangent)
+        if not split.keys:
+            dk, dv = psum(dk, split.queries), psum(dv, split.queries)
+        return dq, dk, dv, jax.tree.map(sum_where_broadcast, d_biases, biases)
 
-    def sum_over_sharers(grad: jax.Array, whole: jax.Array) -> jax.Array:
-        dims = zip(plan.split, whole.shape, strict=True)
+    def sum_where_broadcast(grad: jax.Array, bias: jax.Array) -> jax.Array:
+        dims = zip(dataclasses.astuple(split), bias.shape, strict=True)
         return psum(grad, sum((axes for axes, extent in dims if extent == 1), ()))
 
-    return plan.layout.per_shard(
-        on_shard,
-        (queries, keys, keys, plan.like_scores(saved[3]), queries, statistics, queries),
-        (queries, keys, keys, plan.like_scores(biases)),
-    )(*saved, d_out)
+    in_specs = (*specs, specs[0], split.softmax_spec, specs[0])
+    return plan.layout.per_shard(on_shard, in_specs, split.specs(biases))(*residuals, d_out)
 
 
 _attend.defvjp(_forward, _backward)

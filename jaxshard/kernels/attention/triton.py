@@ -6,9 +6,8 @@ kernel uses atomics, so gradients repeat bit for bit.
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,67 +15,84 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pl_triton
 
+from jaxshard.core.annotations import Heads
 from jaxshard.core.padding import pad_axis, round_up
-from jaxshard.kernels.attention.factored import selectors
-from jaxshard.kernels.attention.masks import Masks, Settings, apply_dropout, apply_masks, pad_masks
+from jaxshard.kernels.attention import sharded
+from jaxshard.kernels.attention.factored import FactoredBias, selectors
+from jaxshard.kernels.attention.masks import Masks, apply_dropout, apply_masks, pad_masks
+from jaxshard.kernels.attention.ring import Passes
+from jaxshard.kernels.attention.spec import AttentionSpec, Settings
 from jaxshard.kernels.attention.tiles import (
     BiasTiles,
+    Cotangent,
+    Gradients,
     Softmax,
     absorb,
-    group_parts,
-    in_parts,
+    group_splits,
     live_range,
     live_tiles,
-    pad_statistics,
-    sum_parts,
+    split_gradient,
+    sum_splits,
     tile_gradient,
     unpad,
 )
 from jaxshard.kernels.gpu_info import GpuInfo
-from jaxshard.kernels.mosaic.arithmetic import divide, dot
+from jaxshard.kernels.pallas import MIN_TILE, Index, Ref, Shaped, divide, dot, present
+from jaxshard.kernels.requirements import Target
 
-_SMALLEST_SIDE = 16  # of a tensor-core product
+T = TypeVar("T")
+Range = tuple[Ref, Ref]  # `[batch, tiles]`: the start and stop of the other side's live tiles
+Inputs = tuple[Ref, Ref, Ref, Masks]  # q, k, v and the masks
+BackwardInputs = tuple[Ref, Ref, Ref, Ref, Masks, Softmax, Ref]  # also d_out, softmax and delta
 _STAGES = 2
 
 
 def _side(size: int) -> int:
-    return max(_SMALLEST_SIDE, pl.next_power_of_2(size))
+    return max(MIN_TILE, pl.next_power_of_2(size))
 
 
-def _shared_bytes(
-    q: Any, masks: Masks, card: GpuInfo, backwards: bool, tile: tuple[int, int]
-) -> int:
-    """An upper bound, fitted to what Triton asks for: it stages every operand of a step."""
-    (height, width), depth = tile, _side(q.shape[3])
+def _shared_bytes(spec: AttentionSpec, gpu: GpuInfo, backwards: bool, tile: tuple[int, int]) -> int:
+    """Bounds a kernel's shared memory. It is fitted to Triton, which stages every operand."""
+    (height, width), depth = tile, _side(spec.head_dim)
     entries = ((1 + backwards) * height + 2 * width) * depth + height * width
-    size = entries * q.dtype.itemsize + 32 * (height + width)  # the last for masks and statistics
-    for factor in masks.factors or ():
-        size += (height + width) * _side(factor.shape[3]) * factor.dtype.itemsize
-    if masks.bias is not None:
+    size = entries * jnp.dtype(spec.dtype).itemsize
+    size += 32 * (height + width)  # masks and statistics
+    for side, dtype in spec.factors:
+        size += (height + width) * _side(side) * jnp.dtype(dtype).itemsize
+    if spec.bias:
         size += 4 * height * width
-    # On an H100 or B200 it keeps two copies of the tiles that pass by.
-    return int(size * (1.6 if 9 <= card.capability[0] <= 11 else 1.15))
+    # On an H100 or B200 it double-buffers the tiles that the loop reads.
+    return int(size * (1.6 if 9 <= gpu.capability[0] <= 11 else 1.15))
 
 
-def _tile(q: Any, masks: Masks, settings: Settings, backwards: bool) -> tuple[int, int]:
-    """The largest that the registers hold, halved until it fits in shared memory too."""
-    row_bytes, card = _side(q.shape[3]) * q.dtype.itemsize, settings.card
+def _tile(spec: AttentionSpec, gpu: GpuInfo, backwards: bool) -> tuple[int, int]:
+    """Returns the largest tile that the registers hold, halved until shared memory does too."""
+    row_bytes = _side(spec.head_dim) * jnp.dtype(spec.dtype).itemsize
     if row_bytes <= 256:
         height, width = (64, 64) if backwards else (128, 64)
     else:
         height, width = (32, 32) if backwards else (64, 32)
     if row_bytes > 512:
         height, width = height // 2, width // 2
-    while _shared_bytes(q, masks, card, backwards, (height, width)) > card.shared_memory:
-        if height == _SMALLEST_SIDE:
+    while _shared_bytes(spec, gpu, backwards, (height, width)) > gpu.shared_memory:
+        if height == MIN_TILE:
             break
         height, width = (height // 2, width) if height > width else (height, width // 2)
     return height, width
 
 
-def obstacle(q: Any, masks: Masks, settings: Settings) -> str | None:
-    smallest = (_SMALLEST_SIDE, _SMALLEST_SIDE)
-    return settings.card.shortfall(_shared_bytes(q, masks, settings.card, True, smallest))
+def unsupported(target: Target, spec: AttentionSpec) -> str | None:
+    least = _shared_bytes(spec, target.gpu, True, (MIN_TILE, MIN_TILE))
+    return spec.head_dim_above(256) or target.gpu.lacks_shared_memory(least)
+
+
+class _Place(NamedTuple):
+    """A tile of the scores."""
+
+    row: Index
+    head: Index
+    query_tile: Index
+    key_tile: Index
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,11 +112,10 @@ class _Kernel:
     grid_width: int  # of a factored bias
 
     @classmethod
-    def of(cls, q: Any, k: Any, masks: Masks, settings: Settings, backwards: bool) -> "_Kernel":
-        depth, (height, width) = _side(q.shape[3]), _tile(q, masks, settings, backwards)
-        height, width = (
-            min(side, _side(length)) for side, length in ((height, q.shape[1]), (width, k.shape[1]))
-        )
+    def of(cls, q: Heads, k: Heads, masks: Masks, settings: Settings, backwards: bool) -> "_Kernel":
+        height, width = _tile(AttentionSpec.of(q, k, masks, settings), settings.gpu, backwards)
+        height, width = min(height, _side(q.shape[1])), min(width, _side(k.shape[1]))
+        depth = _side(q.shape[3])
         lengths = (round_up(q.shape[1], height), round_up(k.shape[1], width))
         warps = 8 if depth >= 128 or height == 128 else 4
         grid_width = 0 if masks.factors is None else masks.factors.columns.shape[3]
@@ -112,7 +127,7 @@ class _Kernel:
         return self.lengths[0] // self.height, self.lengths[1] // self.width
 
     def with_short_steps(self, biases: Masks) -> tuple["_Kernel", "_Kernel"]:
-        """For looping over keys and over queries, by 32 where 64 would spill registers."""
+        """Returns the kernels that loop over keys and over queries, by 32 if 64 would spill."""
         step = 32 if self.depth >= 128 or jax.tree.leaves(biases) else 64
         return (
             dataclasses.replace(self, width=min(self.width, step)),
@@ -124,70 +139,66 @@ class _Kernel:
 
     def pad_masks(self, masks: Masks, q: jax.Array, k: jax.Array) -> Masks:
         masks = pad_masks(masks, (q.shape[1], k.shape[1]), self.lengths)
-        finite = masks.factors and masks.factors.finite(masks.factors.rows.dtype)
+        if masks.factors is None:
+            return masks
+        finite = masks.factors.finite(masks.factors.rows.dtype)
         widened = jax.tree.map(lambda f: pad_axis(f, 3, _side(f.shape[3])), finite)
         return masks._replace(factors=widened)
 
-    def queries(self, tile: Any) -> Any:
+    def queries(self, tile: Index) -> pl.Slice | slice:
         return pl.ds(tile * self.height, self.height)
 
-    def keys(self, tile: Any) -> Any:
+    def keys(self, tile: Index) -> pl.Slice | slice:
         return pl.ds(tile * self.width, self.width)
 
-    def load(self, refs: Any, row: Any, head: Any, query_tile: Any, key_tile: Any) -> Any:
-        """A tile of arrays that broadcast against the scores."""
-        place = (row, head, self.queries(query_tile), self.keys(key_tile))
-        shared = (0, 0, slice(None), slice(None))
+    def load(self, refs: T, at: _Place) -> T:
+        """Reads a tile of arrays that broadcast against the scores."""
+        index = (at.row, at.head, self.queries(at.query_tile), self.keys(at.key_tile))
+        broadcast = (0, 0, slice(None), slice(None))
 
-        def read(ref: Any) -> jax.Array:
-            choices = zip(place, shared, ref.shape, strict=True)
-            return ref[tuple(only if extent == 1 else own for own, only, extent in choices)]
+        def read(ref: Ref) -> jax.Array:
+            choices = zip(index, broadcast, ref.shape, strict=True)
+            return ref[tuple(whole if extent == 1 else part for part, whole, extent in choices)]
 
         return jax.tree.map(read, refs)
 
-    def load_masks(self, refs: Masks, row: Any, head: Any, query_tile: Any, key_tile: Any) -> Masks:
-        """A tile of the masks, a factored bias multiplied out."""
-        masks = self.load(refs._replace(factors=None), row, head, query_tile, key_tile)
+    def load_masks(self, refs: Masks, at: _Place) -> Masks:
+        """Reads a tile of the masks. A factored bias becomes part of the dense one."""
+        masks = self.load(refs._replace(factors=None), at)
         if refs.factors is None:
             return masks
+        pairs = zip(refs.factors, self.selectors(refs.factors, at.key_tile), strict=True)
         rows, columns = (
-            dot(ref[row, head, self.queries(query_tile), :], picks.T)
-            for ref, picks in zip(refs.factors, self.selectors(refs.factors, key_tile), strict=True)
+            dot(ref[at.row, at.head, self.queries(at.query_tile), :], picks.T)
+            for ref, picks in pairs
         )
-        return masks._replace(
-            bias=rows + columns if masks.bias is None else rows + columns + masks.bias
-        )
+        bias = rows + columns
+        return masks._replace(bias=bias if masks.bias is None else bias + masks.bias)
 
-    def selectors(self, factors: Any, key_tile: Any) -> Any:
+    def selectors(self, factors: FactoredBias, key_tile: Index) -> FactoredBias:
         picks = selectors(key_tile * self.width, self.width, self.grid_width, factors)
         return jax.tree.map(lambda one_hot, ref: one_hot.astype(ref.dtype), picks, factors)
 
     def scores(self, q: jax.Array, k: jax.Array, masks: Masks) -> jax.Array:
         return apply_masks(dot(q, k.T) * self.settings.scale, masks)
 
-    def gradient(self, inputs: Any, row: Any, head: Any, query_tile: Any, key_tile: Any) -> Any:
-        """A tile's weights and score gradient, and the q, k and d_out that they multiply."""
-        q_ref, k_ref, v_ref, d_out_ref, term_refs, *statistics = inputs
+    def gradient(self, inputs: BackwardInputs, at: _Place) -> tuple[jax.Array, ...]:
+        """Returns a tile's weights and score gradient, and the q, k and d_out of that tile."""
+        q_ref, k_ref, v_ref, d_out_ref, mask_refs, *statistics = inputs
+        row, head, query_tile, key_tile = at
         q, d_out = (ref[row, self.queries(query_tile), head, :] for ref in (q_ref, d_out_ref))
         kv_head, _ = divide(head, self.group)
         k, v = (ref[row, self.keys(key_tile), kv_head, :] for ref in (k_ref, v_ref))
-        masks = self.load_masks(term_refs, row, head, query_tile, key_tile)
-        softmax, delta = self.load(statistics, row, head, query_tile, key_tile)
-        weights, d_scores = tile_gradient(
-            self.scores(q, k, masks),
-            dot(d_out, v.T),
-            softmax,
-            delta,
-            masks,
-            self.settings.dropout_rate,
-            on_gpu=True,
-        )
-        return weights, d_scores, q, k, d_out
+        masks, (softmax, delta) = self.load_masks(mask_refs, at), self.load(statistics, at)
+        scores, rate = self.scores(q, k, masks), self.settings.dropout_rate
+        grads = tile_gradient(scores, dot(d_out, v.T), softmax, delta, masks, rate, on_gpu=True)
+        return *grads, q, k, d_out
 
-    def bias_tiles(self, q: Any, bias: Any) -> BiasTiles:
+    def bias_tiles(self, q: Shaped, bias: Shaped) -> BiasTiles:
         return BiasTiles(bias.shape, (q.shape[0], q.shape[2], *self.counts))
 
-    def launch(self, body: Callable[..., None], grid: Any, results: Any, *inputs: Any) -> Any:
+    def launch(self, body: Callable, grid: tuple[int, int], results: Any, *inputs: tuple) -> Any:
+        """Runs `body(self, *input_refs, *result_refs)`. Profiles show it as `flash` + its name."""
         return pl.pallas_call(
             functools.partial(body, self),
             out_shape=jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), results),
@@ -198,134 +209,136 @@ class _Kernel:
         )(*inputs)
 
 
-def _place(tiles: int) -> tuple[Any, Any, Any]:
-    """Row, head and tile of this program. Only the first grid axis may exceed 65,535."""
+def _program(tiles: int) -> tuple[Index, Index, Index]:
+    """Returns this program's row, head and tile. Only the first grid axis may exceed 65,535."""
     row, tile = divide(pl.program_id(0), tiles)
     return row, pl.program_id(1), tile
 
 
-def _forward(kernel: _Kernel, inputs: Any, ranges: Any, out_ref: Any, softmax_refs: Any) -> None:
-    q_ref, k_ref, v_ref, term_refs = inputs
-    row, head, tile = _place(kernel.counts[0])
+def _forward(
+    kernel: _Kernel, inputs: Inputs, live: Range, out_ref: Ref, softmax_refs: list[Ref]
+) -> None:
+    q_ref, k_ref, v_ref, mask_refs = inputs
+    row, head, tile = _program(kernel.counts[0])
     q = q_ref[row, kernel.queries(tile), head, :]
     kv_head, _ = divide(head, kernel.group)
 
-    def step(key_tile: Any, carry: Any) -> Any:
+    def step(key_tile: Index, carry: tuple[jax.Array, Softmax]) -> tuple[jax.Array, Softmax]:
         out, softmax = carry
         k, v = (ref[row, kernel.keys(key_tile), kv_head, :] for ref in (k_ref, v_ref))
-        masks = kernel.load_masks(term_refs, row, head, tile, key_tile)
+        masks = kernel.load_masks(mask_refs, _Place(row, head, tile, key_tile))
         softmax, weights, decay = absorb(softmax, kernel.scores(q, k, masks), on_gpu=True)
         weights = apply_dropout(weights, masks, kernel.settings.dropout_rate)
         return out * decay + dot(weights, v), softmax
 
     start = (jnp.zeros(q.shape, jnp.float32), Softmax.empty((kernel.height, 1)))
-    out, softmax = lax.fori_loop(ranges[0][row, tile], ranges[1][row, tile], step, start)
+    out, softmax = lax.fori_loop(live[0][row, tile], live[1][row, tile], step, start)
     out_ref[row, kernel.queries(tile), head, :] = (out * softmax.scale).astype(out_ref.dtype)
     for ref, value in zip(softmax_refs, softmax, strict=True):
         ref[row, head, kernel.queries(tile), :] = value
 
 
 def _query_gradient(
-    kernel: _Kernel, inputs: Any, ranges: Any, dq_ref: Any, factor_refs: Any
+    kernel: _Kernel, inputs: BackwardInputs, live: Range, dq_ref: Ref, factor_refs: Any
 ) -> None:
-    """The gradients of what each query has for itself: q, and the factors of its bias."""
-    row, head, tile = _place(kernel.counts[0])
+    """Computes the gradients of q and of a factored bias, which are both sums over keys."""
+    row, head, tile = _program(kernel.counts[0])
 
-    def step(key_tile: Any, grads: Any) -> Any:
-        _, d_scores, _, k, _ = kernel.gradient(inputs, row, head, tile, key_tile)
+    def step(key_tile: Index, grads: tuple) -> tuple:
+        _, d_scores, _, k, _ = kernel.gradient(inputs, _Place(row, head, tile, key_tile))
         picks = factor_refs and kernel.selectors(factor_refs, key_tile)
         return jax.tree.map(lambda grad, right: grad + dot(d_scores, right), grads, (k, picks))
 
-    def zeros(ref: Any) -> jax.Array:
+    def zeros(ref: Ref) -> jax.Array:
         return jnp.zeros((kernel.height, ref.shape[3]), jnp.float32)
 
     start = jax.tree.map(zeros, (dq_ref, factor_refs))
-    dq, d_factors = lax.fori_loop(ranges[0][row, tile], ranges[1][row, tile], step, start)
+    dq, d_factors = lax.fori_loop(live[0][row, tile], live[1][row, tile], step, start)
     dq_ref[row, kernel.queries(tile), head, :] = (dq * kernel.settings.scale).astype(dq_ref.dtype)
     for ref, grad in zip(factor_refs or (), d_factors or (), strict=True):
         ref[row, head, kernel.queries(tile), :] = grad.astype(ref.dtype)
 
 
-def _key_gradient(kernel: _Kernel, inputs: Any, ranges: Any, dk_ref: Any, dv_ref: Any) -> None:
-    """The share of one of the parts into which a key head's query heads are split."""
-    (row, part, tile), heads = _place(kernel.counts[1]), inputs[0].shape[2] // dk_ref.shape[2]
+def _key_gradient(
+    kernel: _Kernel, inputs: BackwardInputs, live: Range, dk_ref: Ref, dv_ref: Ref
+) -> None:
+    """Computes dk and dv, summed over one split of a key head's query heads."""
+    (row, split, tile), heads = _program(kernel.counts[1]), inputs[0].shape[2] // dk_ref.shape[2]
 
-    def for_head(head: Any, grads: Any) -> Any:
-        def step(query_tile: Any, grads: Any) -> Any:
-            weights, d_scores, q, _, d_out = kernel.gradient(inputs, row, head, query_tile, tile)
+    def for_head(head: Index, grads: tuple) -> tuple:
+        def step(query_tile: Index, grads: tuple) -> tuple:
+            at = _Place(row, head, query_tile, tile)
+            weights, d_scores, q, _, d_out = kernel.gradient(inputs, at)
             weights, d_scores = weights.astype(q.dtype), d_scores.astype(q.dtype)
             return grads[0] + dot(d_scores.T, q), grads[1] + dot(weights.T, d_out)
 
-        return lax.fori_loop(ranges[0][row, tile], ranges[1][row, tile], step, grads)
+        return lax.fori_loop(live[0][row, tile], live[1][row, tile], step, grads)
 
     zeros = jnp.zeros((kernel.width, kernel.depth), jnp.float32)
-    dk, dv = lax.fori_loop(part * heads, (part + 1) * heads, for_head, (zeros, zeros))
-    dk_ref[row, kernel.keys(tile), part, :] = (dk * kernel.settings.scale).astype(dk_ref.dtype)
-    dv_ref[row, kernel.keys(tile), part, :] = dv.astype(dv_ref.dtype)
+    dk, dv = lax.fori_loop(split * heads, (split + 1) * heads, for_head, (zeros, zeros))
+    dk_ref[row, kernel.keys(tile), split, :] = (dk * kernel.settings.scale).astype(dk_ref.dtype)
+    dv_ref[row, kernel.keys(tile), split, :] = dv.astype(dv_ref.dtype)
 
 
-def _bias_gradient(kernel: _Kernel, inputs: Any, d_bias_ref: Any) -> None:
-    """One tile of a dense bias's gradient, summed over the rows and heads that share it."""
-    tiles = kernel.bias_tiles(inputs[0], inputs[4].bias)
-    row, head, tile = _place(tiles.own[2] * tiles.own[3])
-    query_tile, key_tile = divide(tile, tiles.own[3])
+def _bias_gradient(kernel: _Kernel, inputs: BackwardInputs, d_bias_ref: Ref) -> None:
+    """Computes a tile of a dense bias's gradient, summed where it was broadcast."""
+    tiles = kernel.bias_tiles(inputs[0], present(inputs[4].bias))
+    row, head, tile = _program(tiles.counts[2] * tiles.counts[3])
+    query_tile, key_tile = divide(tile, tiles.counts[3])
 
-    def step(number: Any, total: jax.Array) -> jax.Array:
-        place = tiles.sharer((row, head, query_tile, key_tile), number)
-        return total + kernel.gradient(inputs, *place)[1]
+    def step(number: Index, total: jax.Array) -> jax.Array:
+        at = _Place(*tiles.term((row, head, query_tile, key_tile), number))
+        return total + kernel.gradient(inputs, at)[1]
 
     start = jnp.zeros((kernel.height, kernel.width), jnp.float32)
-    total = lax.fori_loop(jnp.int32(0), jnp.int32(tiles.sharers), step, start)
+    total = lax.fori_loop(jnp.int32(0), jnp.int32(tiles.terms), step, start)
     d_bias_ref[row, head, kernel.queries(query_tile), kernel.keys(key_tile)] = total
 
 
 def forward(
-    q: jax.Array, k: jax.Array, v: jax.Array, masks: Masks, settings: Settings
-) -> tuple[jax.Array, Softmax]:
+    q: Heads, k: Heads, v: Heads, masks: Masks, settings: Settings
+) -> tuple[Heads, Softmax]:
     kernel = _Kernel.of(q, k, masks, settings, backwards=False)
     batch, length, heads, _ = q.shape
     masks = kernel.pad_masks(masks, q, k)
     inputs = (kernel.pad(q, 0), kernel.pad(k, 1), kernel.pad(v, 1), masks)
-    statistic: Any = jax.ShapeDtypeStruct((batch, heads, kernel.lengths[0], 1), jnp.float32)
+    statistic = jax.ShapeDtypeStruct((batch, heads, kernel.lengths[0], 1), jnp.float32)
     out, softmax = kernel.launch(
         _forward,
         (batch * kernel.counts[0], heads),
-        (inputs[0], Softmax(statistic, statistic)),
+        (inputs[0], [statistic, statistic]),
         inputs,
         live_range(live_tiles(masks, batch, kernel.counts)),
     )
-    return unpad(out, q), jax.tree.map(lambda array: array[:, :, :length], softmax)
+    return unpad(out, q), Softmax(*(array[:, :, :length] for array in softmax))
 
 
 def backward(
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
-    masks: Masks,
-    settings: Settings,
-    softmax: Softmax,
-    delta: jax.Array,
-    d_out: jax.Array,
-) -> tuple[jax.Array, jax.Array, jax.Array, Masks]:
+    q: Heads, k: Heads, v: Heads, masks: Masks, settings: Settings, cotangent: Cotangent
+) -> Gradients:
     kernel = _Kernel.of(q, k, masks, settings, backwards=True)
     batch, _, heads, _ = q.shape
     query_tiles, key_tiles = kernel.counts
     biases, masks = masks.biases, kernel.pad_masks(masks, q, k)
-    large = (kernel.pad(q, 0), kernel.pad(k, 1), kernel.pad(v, 1), kernel.pad(d_out, 0))
-    inputs = (*large, masks, *pad_statistics(softmax, delta, kernel.lengths[0]))
+    padded = (kernel.pad(q, 0), kernel.pad(k, 1), kernel.pad(v, 1), kernel.pad(cotangent.d_out, 0))
+    inputs = (*padded, masks, *cotangent.statistics(kernel.lengths[0]))
     by_query, by_key = kernel.with_short_steps(biases)
     live = live_tiles(masks, batch, by_query.counts)
-    grid, results = (batch * query_tiles, heads), (large[0], masks.factors)
+    grid, results = (batch * query_tiles, heads), (padded[0], masks.factors)
     dq, d_factors = by_query.launch(_query_gradient, grid, results, inputs, live_range(live))
     live = live_tiles(masks, batch, by_key.counts).swapaxes(1, 2)
-    parts = group_parts(q, large[1], settings.card)
-    grid, result = (batch * key_tiles, k.shape[2] * parts), in_parts(large[1], parts)
+    splits = group_splits(q, padded[1].shape, settings.gpu)
+    grid = (batch * key_tiles, k.shape[2] * splits)
+    result = split_gradient(padded[1].shape, k.dtype, splits)
     found = by_key.launch(_key_gradient, grid, (result, result), inputs, live_range(live))
-    dk, dv = (sum_parts(grad, parts) for grad in found)
+    dk, dv = (sum_splits(grad, splits) for grad in found)
     d_bias = None
-    if biases.bias is not None:  # a launch of its own, which the compiler drops for a constant mask
+    if masks.bias is not None:  # a separate launch, so that the compiler can drop it if unused
         tiles = kernel.bias_tiles(q, masks.bias)
-        grid = (math.prod(tiles.own) // tiles.own[1], tiles.own[1])
+        grid = (tiles.counts[0] * tiles.counts[2] * tiles.counts[3], tiles.counts[1])
         result = tiles.result(kernel.height, kernel.width)
         d_bias = tiles.summed(kernel.launch(_bias_gradient, grid, result, inputs))
     return unpad((dq, dk, dv, Masks(bias=d_bias, factors=d_factors)), (q, k, v, biases))
+
+
+attend = sharded.tiled(Passes(forward, backward))

@@ -1,1 +1,1 @@
-"""What the Mosaic GPU kernels share: one engine for Hopper's wgmma and one for mma."""
+"""What Mosaic GPU kernels share: the `Engine` contract, and its `wgmma` and `mma` versions."""

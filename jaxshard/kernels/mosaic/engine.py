@@ -1,56 +1,88 @@
-"""The contract between a kernel, which says what to compute, and the engine that runs it."""
+"""The contract between a Mosaic GPU kernel and the engine that runs it.
+
+A kernel says what each thread block reads and computes. An engine copies those tiles to shared
+memory and multiplies them, with the instructions of one generation of GPUs.
+"""
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-Tiles = Sequence[Any]  # references, or their shapes; None for an array that this call lacks
-Sum = tuple[jax.Array, Sequence[tuple[Any, Any]]]  # a start, and pairs whose products add to it
-Loop = Callable[[Callable[[Any, Tiles, Any], Any], Any], Any]  # (body(step, tiles, carry), carry)
+from jaxshard.kernels.pallas import Index, Ref, present
+
+T = TypeVar("T")
 
 
-class Sweep(NamedTuple):
-    """One block's work. It holds some tiles in shared memory while others pass through."""
+@dataclasses.dataclass(frozen=True)
+class TileShape:
+    """A tile in shared memory. `wgmma` needs the same `swizzle` on both sides of a product."""
 
-    held: Tiles
-    steps: Any
-    passing: Callable[[Any], Tiles]  # at a step
-    compute: Callable[[Any, Tiles, Loop], None]  # given a consumer's number and the held tiles
+    shape: tuple[int, ...]
+    dtype: jnp.dtype
+    swizzle: int | None = None  # in bytes; by default the widest that fits
+
+    @property
+    def is_operand(self) -> bool:
+        """False for float32 statistics, which enter no product."""
+        return self.dtype.itemsize == 2
+
+
+# In both, None stands for an array that this call lacks.
+Tiles: TypeAlias = Sequence[Ref | None]
+TileShapes: TypeAlias = Sequence[TileShape | None]
+Place: TypeAlias = tuple[Index, Index, Index]  # a thread block's row, head and block in the grid
+Sum: TypeAlias = tuple[jax.Array, Sequence[tuple[Ref | jax.Array, Ref]]]  # start + sum(a @ b)
+Write: TypeAlias = tuple[jax.Array, Ref | None, Ref]  # a value, a staging tile and a target
+
+
+class Loop(Protocol):
+    def __call__(self, body: Callable[[Index, Tiles, T], T], carry: T, /) -> T:
+        """Runs `body(step, streamed tiles, carry)` at each step, once those tiles have arrived."""
+
+
+class BlockWork(NamedTuple):
+    """One thread block's work: some tiles stay in shared memory while others stream through."""
+
+    resident: Tiles  # in global memory
+    steps: Index
+    streamed: Callable[[Index], Tiles]  # at a step, in global memory
+    compute: Callable[[Index, Tiles, Loop], None]  # gets a consumer's number and the resident tiles
 
 
 class Launch(NamedTuple):
-    """`kernel(place, inputs, results)` returns the `Sweep` at a row, head and block of the grid."""
+    """`kernel(place, inputs, results)` gets these two pytrees as Refs, and returns its work."""
 
     name: str
-    kernel: Callable[[Any, Any, Any], Sweep]
+    kernel: Callable[..., BlockWork]
     grid: tuple[int, int, int]
-    inputs: Any
-    results: Any
-    held: Tiles
-    passing: Tiles
-    spare: Any = None  # a tile for each consumer's `write_out`, which it gets after the held ones
+    inputs: tuple
+    results: Any  # arrays or their shapes
+    resident: TileShapes
+    streamed: TileShapes
+    staging: TileShape | None = None  # for `write_out`; a consumer gets it after the resident tiles
 
 
 class Engine(Protocol):
     @property
     def consumers(self) -> int:
-        """The warpgroups that share a block's rows."""
+        """The number of warpgroups that compute, each on its share of a block's rows."""
 
-    def run(self, launch: Launch) -> Any: ...
+    def run(self, launch: Launch) -> Any:
+        """Returns the arrays of `launch.results`."""
 
     def multiply(self, *sums: Sum) -> list[jax.Array]:
         """A right side is a tile in shared memory. A left side is one too, or from `as_left`."""
 
-    def as_left(self, value: jax.Array, dtype: Any) -> jax.Array:
-        """A float32 result, as the left side of another product."""
+    def as_left(self, value: jax.Array, dtype: jnp.dtype) -> jax.Array:
+        """Converts a float32 result to the left side of another product."""
 
-    def write_out(self, *parts: tuple[jax.Array, Any, Any]) -> None:
-        """Writes each `(value, spare, target)`. `spare` is a tile that it may pass through."""
+    def write_out(self, *writes: Write) -> None:
+        """Writes values to global memory. It may overwrite the staging tiles on the way."""
 
 
 def zeros(height: int, width: int) -> jax.Array:
@@ -58,42 +90,28 @@ def zeros(height: int, width: int) -> jax.Array:
     return plgpu.layout_cast(jnp.zeros((height, width), jnp.float32), plgpu.Layout.WGMMA)
 
 
-def transposed_pairs(lefts: Tiles, rights: Tiles) -> list[tuple[Any, Any]]:
+def transposed_pairs(lefts: Tiles, rights: Tiles) -> list[tuple[Ref, Ref]]:
     pairs = zip(lefts, rights, strict=True)
-    return [(left, right.transpose((1, 0))) for left, right in pairs if left is not None]
-
-
-def is_operand(tile: Any) -> bool:
-    """False for the statistics, which enter no product."""
-    return tile is not None and tile.dtype.itemsize == 2
-
-
-@dataclasses.dataclass(frozen=True)
-class Operand:
-    """A tile whose swizzle is given, because `wgmma` wants the same on both sides."""
-
-    shape: tuple[int, ...]
-    dtype: Any
-    swizzle: int
+    return [(a, present(b).transpose((1, 0))) for a, b in pairs if a is not None]
 
 
 def widest_swizzle(shape: tuple[int, ...]) -> int:
-    """A tile is cut into pieces of 8 rows by so many bytes, which four warps share evenly."""
+    """Returns the widest n for which four warps evenly share a tile's 8-row, n-byte pieces."""
     rows, row_bytes = shape[0], 2 * shape[1]
     return next(n for n in (128, 64, 32) if row_bytes % n == rows * row_bytes % (32 * n) == 0)
 
 
-def buffer(slots: int, tile: Any) -> Any:
-    """Shared memory for several tiles of one shape."""
-    if not is_operand(tile):
+def buffer(slots: int, tile: TileShape) -> Ref:
+    """Declares shared memory for several tiles of one shape. The kernel gets it as a Ref."""
+    if not tile.is_operand:
         return plgpu.SMEM((slots, *tile.shape), tile.dtype)
-    swizzle = tile.swizzle if isinstance(tile, Operand) else widest_swizzle(tile.shape)
+    swizzle = tile.swizzle or widest_swizzle(tile.shape)
     transforms = (plgpu.TilingTransform((8, swizzle // 2)), plgpu.SwizzleTransform(swizzle))
     return plgpu.SMEM((slots, *tile.shape), tile.dtype, transforms=transforms)
 
 
-def store(target: Any, value: jax.Array) -> None:
-    """From registers straight to global memory."""
+def store(target: Ref, value: jax.Array) -> None:
+    """Writes from registers straight to global memory."""
     if hasattr(plgpu, "store"):  # from JAX 0.12
         plgpu.store(target, value.astype(target.dtype), optimized=False)
     else:
@@ -101,21 +119,21 @@ def store(target: Any, value: jax.Array) -> None:
 
 
 def call(
-    body: Callable[[Any, Any, Any, Any], None],
+    body: Callable[..., None],
     name: str,
     grid: tuple[int, int, int],
-    inputs: Any,
+    inputs: tuple,
     results: Any,
-    scratch: Any,
+    scratch: tuple,
     interpret: bool,
-    **threads: Any,
+    **threads: int | str,
 ) -> Any:
-    """`plgpu.kernel` for `body(place, inputs, results, scratch)`, each of them a pytree."""
+    """Runs `body(place, inputs, results, scratch)` as a kernel. The last three are pytrees."""
     arrays, input_tree = jax.tree.flatten(inputs)
     shapes, result_tree = jax.tree.flatten(results)
     axes = ("row", "head", "block")
 
-    def flat_body(*refs: Any) -> None:
+    def flat_body(*refs: Ref) -> None:
         ins = jax.tree.unflatten(input_tree, refs[: len(arrays)])
         outs = jax.tree.unflatten(result_tree, refs[len(arrays) : -1])
         body(tuple(map(lax.axis_index, axes)), ins, outs, refs[-1])

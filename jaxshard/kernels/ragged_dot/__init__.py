@@ -1,1 +1,1 @@
-"""Products in which each tile of rows has a matrix of its own, as a mixture's experts need."""
+"""The ragged dot of a mixture of experts: rows in groups, each group times its own matrix."""

@@ -1,48 +1,53 @@
-"""Which back end computes a grouped product on a device."""
+"""The back ends of the ragged dot, and which one a device gets."""
 
-from __future__ import annotations
-
-from typing import Any
-
+import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxshard.kernels import needs, selection
-from jaxshard.kernels.ragged_dot import loop, routes, self_test
-from jaxshard.kernels.ragged_dot.tiles import Backend
+from jaxshard.kernels import requirements
+from jaxshard.kernels.ragged_dot import loop, self_test
+from jaxshard.kernels.ragged_dot.tiles import Build, Products, RaggedDotSpec
+from jaxshard.kernels.requirements import Target
+from jaxshard.kernels.selection import Backend, Kernel
 
-GPU_ORDER = ("hopper", "triton", "mma")  # the fastest first
+RAGGED_DOT = Kernel[RaggedDotSpec, Build](
+    "ragged dot",
+    [
+        Backend(
+            "hopper",
+            f"{__package__}.mosaic:hopper",
+            self_test.error,
+            requirements.hopper,
+            avoided=lambda *_: requirements.hopper_has_passed(),
+        ),
+        Backend("triton", f"{__package__}.triton:triton", self_test.error, requirements.triton),
+        Backend("mma", f"{__package__}.mosaic:mma", self_test.error, requirements.mma),
+    ],
+    "Experts on this {device} run as an XLA loop over tiles, many times slower than a kernel "
+    "({reasons}). {advice}",
+)
+# The rows in a tile, by the fewest rows in a group that get it. Padding adds half a tile to a group
+# on average, but smaller tiles read the group's matrix more often.
+_TILE_ROWS = {1024: 128, 256: 64, 64: 32, 0: 16}
 
 
-def choose(device: Any, dtype: DTypeLike, rows_per_group: int) -> tuple[Backend | None, int]:
-    """The kernels for `device`, or None for the loop, and the rows in a tile.
+def tile_rows(rows_per_group: int) -> int:
+    return next(rows for least, rows in _TILE_ROWS.items() if rows_per_group >= least)
 
-    A group has `rows_per_group` on average.
+
+def build(name: str, device: jax.Device, rows: int) -> tuple[Products, int]:
+    """Returns the named back end's products, and the nearest to `rows` that its tiles can have."""
+    return RAGGED_DOT[name].load()(Target.of(device), rows)
+
+
+def choose(
+    device: jax.Device, dtype: DTypeLike, rows_per_group: int
+) -> tuple[Products | None, int]:
+    """Returns the fastest products on `device`, or None for `loop`, and the rows in a tile.
+
+    `rows_per_group` is an average.
     """
-    if selection.is_gpu(device):
-        kind = self_test.Kind(jnp.dtype(dtype).name, routes.wanted_rows(rows_per_group))
-        name, causes = selection.first_sound(
-            GPU_ORDER,
-            lambda name: objection(name, device, dtype),
-            device,
-            selection.SelfTest("grouped product", self_test.error, kind),
-        )
-        if name is not None:
-            return routes.route(name, device, kind.rows)
-        selection.warn_once(
-            f"Experts on this {device.device_kind} run as an XLA loop over tiles, many times "
-            f"slower than a kernel ({causes}). {needs.cure(device, dtype)}"
-        )
+    spec = RaggedDotSpec(jnp.dtype(dtype).name, tile_rows(rows_per_group))
+    if backend := RAGGED_DOT.choose(Target.of(device), spec):
+        return build(backend.name, device, spec.rows)
     return None, loop.tile_rows(rows_per_group)
-
-
-def obstacle(name: str, device: Any, dtype: DTypeLike) -> str | None:
-    """Why a GPU back end cannot run, if it cannot. A CPU interprets it."""
-    interpret = device.platform == "cpu"
-    found = needs.input_obstacle(name, device, dtype, interpret)
-    return found or needs.jax_obstacle(name, routes.MODULES[name], interpret)
-
-
-def objection(name: str, device: Any, dtype: DTypeLike) -> str | None:
-    """Why `choose` passes over a GPU back end without trying it, if it does."""
-    return obstacle(name, device, dtype) or selection.unproven(name)

@@ -1,4 +1,4 @@
-"""The grouped product as Pallas Mosaic GPU kernels: with `wgmma` on Hopper, or with `mma`.
+"""The ragged dot as Pallas Mosaic GPU kernels: with `wgmma` on Hopper, or with `mma`.
 
 A block computes one piece of the result. Widths are padded to whole pieces before the call. No
 kernel uses atomics, so gradients repeat bit for bit.
@@ -6,7 +6,7 @@ kernel uses atomics, so gradients repeat bit for bit.
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,31 +14,33 @@ from jax.experimental import pallas as pl
 
 from jaxshard.core.padding import pad_axis, round_up
 from jaxshard.kernels.gpu_info import GpuInfo
-from jaxshard.kernels.mosaic.arithmetic import divide
 from jaxshard.kernels.mosaic.engine import (
+    BlockWork,
     Engine,
     Launch,
     Loop,
-    Operand,
-    Sweep,
+    Place,
+    TileShape,
     widest_swizzle,
     zeros,
 )
-from jaxshard.kernels.mosaic.warpgroups import ROWS, Warpgroups
-from jaxshard.kernels.mosaic.warps import Warps
-from jaxshard.kernels.ragged_dot.blocks import block_at, boundaries
-from jaxshard.kernels.ragged_dot.tiles import Tiles
+from jaxshard.kernels.mosaic.engine import Tiles as Refs
+from jaxshard.kernels.mosaic.mma import MmaEngine
+from jaxshard.kernels.mosaic.wgmma import ROWS, WgmmaEngine
+from jaxshard.kernels.pallas import Index, Ref, block_at, divide, present
+from jaxshard.kernels.ragged_dot.tiles import Matrices, Products, Rows, Tiles
+from jaxshard.kernels.requirements import Target
 
-_DEPTH = 64  # of one step of a sum: a row of it fills the widest swizzle
+_DEPTH = 64  # of one step of the contraction, so that a row fills the widest swizzle
 
 
 def _padded(size: int) -> int:
-    """A narrow matrix is padded least. A wide one must have a large divisor."""
+    """Pads a narrow matrix as little as possible, and a wide one to have a large divisor."""
     return round_up(size, 16 if size <= 512 else 64)
 
 
 def _side(size: int, most: int) -> int:
-    """The longest that divides a padded size. A multiple of 64 is fetched in the longest runs."""
+    """Returns the longest side that divides `size`. Multiples of 64 are the fastest to fetch."""
     step = 64 if size % 64 == 0 else 16
     return max(side for side in range(step, most + 1, step) if size % side == 0)
 
@@ -46,20 +48,18 @@ def _side(size: int, most: int) -> int:
 class _Piece(NamedTuple):
     """One block's share of the result."""
 
-    steps: Any
-    operands: Callable[[Any], tuple[Any, Any]]  # at a step, as they are stored
-    target: Callable[[Any], Any]  # for a consumer
+    steps: Index
+    operands: Callable[[Index], tuple[Ref, Ref]]  # at a step, not yet transposed
+    target: Callable[[Index], Ref]  # for a consumer
 
 
 @dataclasses.dataclass(frozen=True)
-class Mosaic:
-    card: GpuInfo
+class _Products:
+    gpu: GpuInfo
     interpret: bool
     wgmma: bool
 
-    def product(
-        self, rows: jax.Array, kernels: jax.Array, tiles: Tiles, *, transposed: bool
-    ) -> jax.Array:
+    def product(self, rows: Rows, kernels: Matrices, tiles: Tiles, *, transposed: bool) -> Rows:
         true_outputs, tile = kernels.shape[1 if transposed else 2], len(rows) // len(tiles.owners)
         rows = pad_axis(rows, 1, _padded(rows.shape[1]))
         for axis in (1, 2):
@@ -69,16 +69,18 @@ class Mosaic:
         depth, across = _side(inputs, _DEPTH), outputs // width
         left, right = (height, depth), (width, depth) if transposed else (depth, width)
 
-        def piece(block: Any, rows: Any, kernels: Any, owners: Any, used: Any, out: Any) -> _Piece:
+        def piece(
+            block: Index, rows: Ref, kernels: Ref, owners: Ref, used: Ref, out: Ref
+        ) -> _Piece:
             row, column = divide(block, across)
             number = divide(row, tile // height)[0]
             owner = owners[number]
 
-            def operands(step: Any) -> tuple[Any, Any]:
+            def operands(step: Index) -> tuple[Ref, Ref]:
                 place = (column, step) if transposed else (step, column)
                 return block_at(rows, (row, step), left), block_at(kernels, place, right, owner)
 
-            def target(consumer: Any) -> Any:
+            def target(consumer: Index) -> Ref:
                 return block_at(out, (row * engine.consumers + consumer, column), (ROWS, width))
 
             steps = jnp.where(number < used[0], jnp.int32(inputs // depth), jnp.int32(0))
@@ -89,46 +91,45 @@ class Mosaic:
         return _run(engine, "product", piece, arrays, shapes, (False, transposed))[:, :true_outputs]
 
     def kernel_gradient(
-        self, rows: jax.Array, cotangent: jax.Array, tiles: Tiles, *, groups: int
-    ) -> jax.Array:
+        self, rows: Rows, cotangent: Rows, tiles: Tiles, *, groups: int
+    ) -> Matrices:
         true, tile = (rows.shape[1], cotangent.shape[1]), len(rows) // len(tiles.owners)
         inputs, outputs = round_up(true[0], ROWS), _padded(true[1])
         engine, height, width = self._shape(inputs, outputs)
         down, across = inputs // height, outputs // width
         left, right = (_DEPTH, height), (_DEPTH, width)
 
-        def piece(block: Any, rows: Any, cotangent: Any, bounds: Any, out: Any) -> _Piece:
+        def piece(block: Index, rows: Ref, cotangent: Ref, bounds: Ref, out: Ref) -> _Piece:
             group, block = divide(block, down * across)
             (row, column), first = divide(block, across), bounds[group]
 
-            def operands(step: Any) -> tuple[Any, Any]:
+            def operands(step: Index) -> tuple[Ref, Ref]:
                 step += first
                 return block_at(rows, (step, row), left), block_at(cotangent, (step, column), right)
 
-            def target(consumer: Any) -> Any:
-                return block_at(
-                    out, (row * engine.consumers + consumer, column), (ROWS, width), group
-                )
+            def target(consumer: Index) -> Ref:
+                place = (row * engine.consumers + consumer, column)
+                return block_at(out, place, (ROWS, width), group)
 
             return _Piece(bounds[group + 1] - first, operands, target)
 
-        bounds = boundaries(tiles, groups) * (tile // _DEPTH)
+        bounds = tiles.boundaries(groups) * (tile // _DEPTH)
         arrays = (pad_axis(rows, 1, inputs), pad_axis(cotangent, 1, outputs), bounds)
         shapes = (left, right, (groups, inputs, outputs))
         found = _run(engine, "gradient", piece, arrays, shapes, (True, False))
         return found[:, : true[0], : true[1]]
 
     def _shape(self, down: int, across: int) -> tuple[Engine, int, int]:
-        """The engine, and the height and width of a piece, which divide `down` and `across`."""
-        # A width such as 176 has no middling divisor, and is taken whole.
+        """Returns the engine, and a piece's height and width, which divide `down` and `across`."""
+        # A width such as 176 has no divisor of a useful size, and is taken whole.
         widest = 128 if across % 64 == 0 else 176
         if not self.wgmma:
-            engine = Warps(2, self.card.capability >= (9, 0), self.interpret)
+            engine = MmaEngine(2, self.gpu.capability >= (9, 0), self.interpret)
             return engine, ROWS, _side(across, widest)
         # A lone consumer takes half the width, so that two blocks fit in a core and take turns.
         consumers = 1 if down % (2 * ROWS) else 2
         width = _side(across, widest if consumers == 1 else 256)
-        return Warpgroups(self.interpret, consumers, slots=3), ROWS * consumers, width
+        return WgmmaEngine(self.interpret, consumers, slots=3), ROWS * consumers, width
 
 
 def _run(
@@ -136,33 +137,41 @@ def _run(
     name: str,
     piece: Callable[..., _Piece],
     arrays: tuple[jax.Array, ...],
-    shapes: tuple[Any, Any, Any],
-    transposed: tuple[bool, bool],
+    shapes: tuple[tuple[int, ...], ...],
+    transpose: tuple[bool, bool],
 ) -> jax.Array:
-    """`shapes` are those of a step's two operands and of the result."""
+    """Launches a kernel. `shapes` are those of a step's two operands and of the result."""
     dtype, swizzle = arrays[0].dtype, min(map(widest_swizzle, shapes[:2]))
-    left, right = (Operand(shape, dtype, swizzle) for shape in shapes[:2])
+    left, right = (TileShape(shape, dtype, swizzle) for shape in shapes[:2])
     result = jax.ShapeDtypeStruct(shapes[2], dtype)
-    width = right.shape[0 if transposed[1] else 1]
+    width = right.shape[0 if transpose[1] else 1]
 
-    def kernel(place: Any, inputs: Any, out: Any) -> Sweep:
+    def kernel(place: Place, inputs: tuple, out: Ref) -> BlockWork:
         steps, operands, target = piece(place[2], *inputs, out)
 
-        def compute(consumer: Any, spare: Any, loop: Loop) -> None:
-            def add(_: Any, tiles: Any, total: jax.Array) -> jax.Array:
-                left, right = tiles
+        def compute(consumer: Index, staging: Refs, loop: Loop) -> None:
+            def add(_: Index, tiles: Refs, total: jax.Array) -> jax.Array:
+                left, right = map(present, tiles)
                 if engine.consumers > 1:
-                    own = pl.ds(consumer * ROWS, ROWS)
-                    left = left.at[:, own] if transposed[0] else left.at[own]
-                left = left.transpose((1, 0)) if transposed[0] else left
-                right = right.transpose((1, 0)) if transposed[1] else right
+                    rows = pl.ds(consumer * ROWS, ROWS)
+                    left = left.at[:, rows] if transpose[0] else left.at[rows]
+                left = left.transpose((1, 0)) if transpose[0] else left
+                right = right.transpose((1, 0)) if transpose[1] else right
                 return engine.multiply((total, [(left, right)]))[0]
 
-            engine.write_out((loop(add, zeros(ROWS, width)), spare[0], target(consumer)))
+            engine.write_out((loop(add, zeros(ROWS, width)), staging[0], target(consumer)))
 
-        return Sweep((), steps, operands, compute)
+        return BlockWork((), steps, operands, compute)
 
     grid = (1, 1, result.size // (engine.consumers * ROWS * width))
-    spare = jax.ShapeDtypeStruct((ROWS, width), result.dtype)
-    launch = Launch(f"grouped_{name}", kernel, grid, arrays, result, (), (left, right), spare)
+    staging = TileShape((ROWS, width), result.dtype)
+    launch = Launch(f"grouped_{name}", kernel, grid, arrays, result, (), (left, right), staging)
     return engine.run(launch)
+
+
+def hopper(target: Target, rows: int) -> tuple[Products, int]:
+    return _Products(target.gpu, target.interpret, wgmma=True), max(rows, ROWS)
+
+
+def mma(target: Target, rows: int) -> tuple[Products, int]:
+    return _Products(target.gpu, target.interpret, wgmma=False), max(rows, ROWS)

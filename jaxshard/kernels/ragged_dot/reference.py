@@ -1,19 +1,17 @@
-"""The grouped product with a copy of a kernel for each tile. It is for counting and checking."""
+"""The ragged dot with a copy of a matrix for each tile, for tests and for counting FLOPs."""
 
 import jax
 import jax.numpy as jnp
 
-from jaxshard.kernels.ragged_dot.tiles import Tiles
+from jaxshard.kernels.ragged_dot.tiles import Matrices, Rows, Tiles
 
 
-def product(rows: jax.Array, kernels: jax.Array, tiles: Tiles, *, transposed: bool) -> jax.Array:
-    own = kernels[tiles.owners]
-    return jax.lax.collapse(_tiled(rows, tiles) @ (own.mT if transposed else own), 0, 2)
+def product(rows: Rows, kernels: Matrices, tiles: Tiles, *, transposed: bool) -> Rows:
+    copies = kernels[tiles.owners]
+    return jax.lax.collapse(_tiled(rows, tiles) @ (copies.mT if transposed else copies), 0, 2)
 
 
-def kernel_gradient(
-    rows: jax.Array, cotangent: jax.Array, tiles: Tiles, *, groups: int
-) -> jax.Array:
+def kernel_gradient(rows: Rows, cotangent: Rows, tiles: Tiles, *, groups: int) -> Matrices:
     by_tile = _tiled(rows, tiles).mT @ _tiled(cotangent, tiles)
     return jax.ops.segment_sum(by_tile, tiles.owners, groups)
 

@@ -1,22 +1,23 @@
 """Sorting tokens into tiles by the groups that they chose, and bringing the results back."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from jaxshard.kernels.pallas import Index
 from jaxshard.kernels.ragged_dot.tiles import Tiles
 
 
 def tiles_for(rows: int, groups: int, tile: int) -> int:
-    """The most tiles that so many rows can take, however they fall to the groups."""
+    """Returns the most tiles that `rows` can need, however they are divided among the groups."""
     return (rows + min(groups, rows) * (tile - 1)) // tile
 
 
 class Sorting(NamedTuple):
-    """Which row each of a token's choices has, and the reverse. -1 is none."""
+    """Maps each token's choices of groups to rows in the tiles, and back. -1 stands for none."""
 
     rows: Int[Array, "tokens choices"]
     choices: Int[Array, " rows"]  # an index into `rows`, flattened
@@ -26,9 +27,10 @@ class Sorting(NamedTuple):
     def of(
         cls, chosen: Int[Array, "tokens choices"], groups: int, tile: int, count: int
     ) -> "Sorting":
-        """`count` tiles must hold them all. A choice outside `range(groups)` gets no row.
+        """Sorts into `count` tiles of `tile` rows, which must be enough for all the choices.
 
-        A token's choices differ, so counting puts them in order, and costs less than a sort.
+        A choice outside `range(groups)` gets no row. A token's choices differ from each other, so a
+        cumulative sum can order them, which is cheaper than a sort.
         """
         picks = jax.nn.one_hot(chosen, groups, dtype=bool)
         so_far = jnp.cumsum(picks.any(1), 0, dtype=jnp.int32)
@@ -45,8 +47,8 @@ class Sorting(NamedTuple):
             Tiles((ends[None] <= numbers[:, None]).sum(1, dtype=jnp.int32), ends[-1]),
         )
 
-    def part(self, number: Any, count: int) -> "Sorting":
-        """That of the `number`th run of `count` tiles alone."""
+    def part(self, number: Index, count: int) -> "Sorting":
+        """Keeps only the `number`th run of `count` tiles."""
         size = count * (len(self.choices) // len(self.tiles.owners))
         rows = self.rows - number * size
         owners = lax.dynamic_slice_in_dim(self.tiles.owners, number * count, count)
@@ -57,10 +59,11 @@ class Sorting(NamedTuple):
         )
 
     def spread(self, tokens: Float[Array, "tokens width"]) -> Float[Array, "rows width"]:
+        """Copies each token to its rows."""
         return _sum_of(tokens, self.tokens, self.rows)
 
     def collect(self, rows: Float[Array, "rows width"]) -> Float[Array, "tokens width"]:
-        """The sum of each token's rows."""
+        """Sums each token's rows."""
         return _sum_of(rows, self.rows, self.tokens)
 
     def by_row(self, values: Float[Array, "tokens choices"]) -> Float[Array, "rows 1"]:
@@ -74,14 +77,13 @@ class Sorting(NamedTuple):
 # The gradient is a gather too. Autodiff would scatter, which a GPU adds up in no fixed order.
 @jax.custom_vjp
 def _sum_of(array: jax.Array, sources: jax.Array, readers: jax.Array) -> jax.Array:
-    """Row `i` is the sum of the rows `sources[i]`. `readers[j]` are those that take row `j`."""
+    """Row `i` is the sum of the rows `sources[i]`. `readers[j]` are the rows that read `j`."""
     wide = jnp.promote_types(array.dtype, jnp.float32)
-    taken = (
-        jnp.where(each[:, None] < 0, 0, array.at[jnp.maximum(each, 0)].get(mode="clip")).astype(
-            wide
-        )
-        for each in sources.T
-    )
+
+    def take(index: jax.Array) -> jax.Array:
+        return jnp.where(index[:, None] < 0, 0, array.at[jnp.maximum(index, 0)].get(mode="clip"))
+
+    taken = (take(index).astype(wide) for index in sources.T)
     return sum(taken, next(taken)).astype(array.dtype)
 
 

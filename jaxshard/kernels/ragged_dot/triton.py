@@ -1,4 +1,4 @@
-"""The grouped product as Pallas Triton kernels, for NVIDIA GPUs from Ampere on.
+"""The ragged dot as Pallas Triton kernels, for NVIDIA GPUs from Ampere on.
 
 A program computes one block of the result, and masks what lies past a matrix's edge. No kernel uses
 atomics, so gradients repeat bit for bit.
@@ -6,7 +6,6 @@ atomics, so gradients repeat bit for bit.
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,24 +15,23 @@ from jax.experimental.pallas import triton as pl_triton
 
 from jaxshard.core.padding import round_up
 from jaxshard.kernels.gpu_info import GpuInfo
-from jaxshard.kernels.mosaic.arithmetic import divide, dot
-from jaxshard.kernels.ragged_dot.blocks import block_at, boundaries
-from jaxshard.kernels.ragged_dot.tiles import Tiles
+from jaxshard.kernels.pallas import MIN_TILE, Index, Ref, block_at, divide, dot
+from jaxshard.kernels.ragged_dot.tiles import Matrices, Products, Rows, Tiles
+from jaxshard.kernels.requirements import Target
 
-_SMALLEST_SIDE = 16  # of a tensor-core product
 _STEP_BYTES = 128  # of each row, in one step of a sum
-_MOST_STAGES = 4
+_MAX_STAGES = 4
 
 
 def _side(size: int, most: int) -> int:
-    """The longest power of two whose last block adds at most an eighth to `size`."""
-    while most > _SMALLEST_SIDE and 8 * round_up(size, most) > 9 * size:
+    """Returns the largest power of two whose last block adds at most an eighth to `size`."""
+    while most > MIN_TILE and 8 * round_up(size, most) > 9 * size:
         most //= 2
     return most
 
 
-def _inside(ref: Any, place: tuple[Any, Any], shape: tuple[int, int]) -> jax.Array | None:
-    """Which entries of a block exist, unless all of every block's do."""
+def _inside(ref: Ref, place: tuple[Index, Index], shape: tuple[int, ...]) -> jax.Array | None:
+    """Returns which entries of a block lie inside the matrix, or None if all blocks are full."""
     mask = None
     for axis, (number, side, size) in enumerate(zip(place, shape, ref.shape[-2:], strict=True)):
         if size % side:
@@ -42,33 +40,32 @@ def _inside(ref: Any, place: tuple[Any, Any], shape: tuple[int, int]) -> jax.Arr
     return mask
 
 
-def _load(ref: Any, place: tuple[Any, Any], shape: tuple[int, int], *group: Any) -> jax.Array:
+def _load(ref: Ref, place: tuple[Index, Index], shape: tuple[int, ...], *group: Index) -> jax.Array:
     block, mask = block_at(ref, place, shape, *group), _inside(ref, place, shape)
-    return pl_triton.load(block, mask=mask, other=None if mask is None else 0)
+    other = None if mask is None else 0
+    return pl_triton.load(block, mask=mask, other=other)  # type: ignore[arg-type]
 
 
-def _store(ref: Any, place: tuple[Any, Any], value: Any, *group: Any) -> None:
+def _store(ref: Ref, place: tuple[Index, Index], value: jax.Array, *group: Index) -> None:
     block, mask = block_at(ref, place, value.shape, *group), _inside(ref, place, value.shape)
-    pl_triton.store(block, value.astype(ref.dtype), mask=mask)
+    pl_triton.store(block, value.astype(ref.dtype), mask=mask)  # type: ignore[arg-type]
 
 
 @dataclasses.dataclass(frozen=True)
-class Triton:
-    card: GpuInfo
+class _Products:
+    gpu: GpuInfo
     interpret: bool
 
-    def product(
-        self, rows: jax.Array, kernels: jax.Array, tiles: Tiles, *, transposed: bool
-    ) -> jax.Array:
+    def product(self, rows: Rows, kernels: Matrices, tiles: Tiles, *, transposed: bool) -> Rows:
         inputs, outputs = rows.shape[1], kernels.shape[1 if transposed else 2]
         height, width = len(rows) // len(tiles.owners), _side(outputs, self._widest(rows))
         depth, across = _side(inputs, _STEP_BYTES // rows.dtype.itemsize), pl.cdiv(outputs, width)
 
-        def body(rows: Any, kernels: Any, owners: Any, used: Any, out: Any) -> None:
+        def body(rows: Ref, kernels: Ref, owners: Ref, used: Ref, out: Ref) -> None:
             tile, column = divide(pl.program_id(0), across)
             owner = owners[tile]
 
-            def add(step: Any, total: jax.Array) -> jax.Array:
+            def add(step: Index, total: jax.Array) -> jax.Array:
                 left = _load(rows, (tile, step), (height, depth))
                 if transposed:
                     right = _load(kernels, (column, step), (width, depth), owner).T
@@ -86,18 +83,18 @@ class Triton:
         return launch(rows, kernels, tiles.owners, tiles.used[None])
 
     def kernel_gradient(
-        self, rows: jax.Array, cotangent: jax.Array, tiles: Tiles, *, groups: int
-    ) -> jax.Array:
+        self, rows: Rows, cotangent: Rows, tiles: Tiles, *, groups: int
+    ) -> Matrices:
         inputs, outputs, tile = rows.shape[1], cotangent.shape[1], len(rows) // len(tiles.owners)
         height, width = _side(inputs, 128), _side(outputs, self._widest(rows))
         depth = min(tile, _STEP_BYTES // rows.dtype.itemsize)
         down, across = pl.cdiv(inputs, height), pl.cdiv(outputs, width)
 
-        def body(rows: Any, cotangent: Any, bounds: Any, out: Any) -> None:
+        def body(rows: Ref, cotangent: Ref, bounds: Ref, out: Ref) -> None:
             group, block = divide(pl.program_id(0), down * across)
             row, column = divide(block, across)
 
-            def add(step: Any, total: jax.Array) -> jax.Array:
+            def add(step: Index, total: jax.Array) -> jax.Array:
                 left = _load(rows, (step, row), (depth, height))
                 return total + dot(left.T, _load(cotangent, (step, column), (depth, width)))
 
@@ -108,19 +105,24 @@ class Triton:
         result = jax.ShapeDtypeStruct((groups, inputs, outputs), rows.dtype)
         programs, block = groups * down * across, (height, width, depth)
         launch = self._launch(body, "gradient", programs, block, result)
-        return launch(rows, cotangent, boundaries(tiles, groups) * (tile // depth))
+        return launch(rows, cotangent, tiles.boundaries(groups) * (tile // depth))
 
     def _widest(self, rows: jax.Array) -> int:
         """Exact float32 products run outside the tensor cores, and need more registers."""
         return 64 if rows.dtype == jnp.float32 else 128
 
     def _launch(
-        self, body: Any, name: str, programs: int, block: tuple[int, int, int], result: Any
+        self,
+        body: Callable,
+        name: str,
+        programs: int,
+        block: tuple[int, int, int],
+        result: jax.ShapeDtypeStruct,
     ) -> Callable[..., jax.Array]:
         height, width, depth = block
         stage_bytes = (height + width) * depth * result.dtype.itemsize
         # Two programs share a core, so that one multiplies while the other stores its result.
-        stages = min(max(self.card.shared_memory // 2 // stage_bytes, 2), _MOST_STAGES)
+        stages = min(max(self.gpu.shared_memory // 2 // stage_bytes, 2), _MAX_STAGES)
         warps = 8 if height * width >= 128 * 128 else 4
         return pl.pallas_call(
             body,
@@ -130,3 +132,7 @@ class Triton:
             interpret=self.interpret,
             name=f"triton_grouped_{name}",
         )
+
+
+def triton(target: Target, rows: int) -> tuple[Products, int]:
+    return _Products(target.gpu, target.interpret), rows

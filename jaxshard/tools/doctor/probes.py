@@ -1,74 +1,69 @@
-"""The questions that are put to JAX. These functions run in a worker, and return plain values."""
+"""What `jaxshard doctor` asks of JAX. These functions run in a worker, and return plain values."""
 
 import collections
-from typing import Any
+from collections.abc import Mapping
 
 import jax
 
-from jaxshard.kernels.attention import backends, self_test
-from jaxshard.kernels.attention.self_test import Kind
+from jaxshard.kernels.attention.backends import ATTENTION
+from jaxshard.kernels.attention.spec import AttentionSpec
 from jaxshard.kernels.gpu_info import GpuInfo
-from jaxshard.kernels.ragged_dot import backends as grouped_backends
-from jaxshard.kernels.ragged_dot import self_test as grouped_trial
-from jaxshard.kernels.selection import TOLERANCE
+from jaxshard.kernels.ragged_dot.backends import RAGGED_DOT
+from jaxshard.kernels.ragged_dot.tiles import RaggedDotSpec
+from jaxshard.kernels.requirements import Target
+from jaxshard.kernels.selection import TOLERANCE, Kernel, Spec
 
 CALLS = {
-    "causal": Kind("bfloat16", 128, causal=True, grouped=True),
-    "padded, with a window": Kind("float16", 64, causal=True, window=True, key_mask=True),
-    "packed, with dropout": Kind("bfloat16", 64, causal=True, segments=True, dropout=True),
-    "with a dense bias": Kind("bfloat16", 64, key_mask=True, bias="bfloat16"),
-    "with SAM's bias": Kind("bfloat16", 80, grid=(64, 64)),
-    "in float32": Kind("float32", 64, causal=True),
+    "causal": AttentionSpec("bfloat16", 128, causal=True, gqa=True),
+    "padded, with a window": AttentionSpec("float16", 64, causal=True, window=True, key_mask=True),
+    "packed, with dropout": AttentionSpec("bfloat16", 64, causal=True, segments=True, dropout=True),
+    "with a dense bias": AttentionSpec("bfloat16", 64, key_mask=True, bias="bfloat16"),
+    "with SAM's bias": AttentionSpec("bfloat16", 80, grid=(64, 64)),
+    "in float32": AttentionSpec("float32", 64, causal=True),
 }
 PRODUCTS = {
-    "experts, training": grouped_trial.Kind("bfloat16", 128),
-    "experts, a small batch": grouped_trial.Kind("float16", 64),
-    "experts, decoding": grouped_trial.Kind("bfloat16", 16),
-    "experts, in float32": grouped_trial.Kind("float32", 64),
+    "experts, training": RaggedDotSpec("bfloat16", 128),
+    "experts, a small batch": RaggedDotSpec("float16", 64),
+    "experts, decoding": RaggedDotSpec("bfloat16", 16),
+    "experts, in float32": RaggedDotSpec("float32", 64),
 }
+# Each kernel, the calls to check it on, and the plain XLA code that runs when no back end can.
+_KERNELS: list[tuple[Kernel, Mapping[str, Spec], str]] = [
+    (ATTENTION, CALLS, "blockwise"),
+    (RAGGED_DOT, PRODUCTS, "loop"),
+]
 
 
 def devices() -> tuple[str, list[str]]:
-    """The platform, and a line for each kind of device."""
+    """Returns the platform, and a line for each kind of device."""
 
-    def spec_of(device: Any) -> str:
-        if (card := GpuInfo.of(device)) is None:
+    def describe(device: jax.Device) -> str:
+        if (gpu := GpuInfo.of(device)) is None:
             return device.device_kind
         return (
-            f"{device.device_kind} (compute capability {'.'.join(map(str, card.capability))}, "
-            f"{card.cores} cores, {card.shared_memory:,} bytes of shared memory)"
+            f"{device.device_kind} (compute capability {'.'.join(map(str, gpu.capability))}, "
+            f"{gpu.cores} cores, {gpu.shared_memory:,} bytes of shared memory)"
         )
 
-    counts = collections.Counter(map(spec_of, jax.local_devices()))
+    counts = collections.Counter(map(describe, jax.local_devices()))
     return jax.default_backend(), [f"{count} x {kind}" for kind, count in counts.items()]
 
 
 def candidates() -> dict[str, dict[str, tuple[bool, str | None]]]:
-    """For each call and back end, in `auto`'s order: whether to check it, and any objection."""
-    device, found = jax.local_devices()[0], {}
-    for label, kind in CALLS.items():
-        q, k, _, biases, _ = kind.arrays()
-        call = backends.Call(device, q, k, kind.masks().updated(biases), kind.settings(device))
-        found[label] = {
-            name: (not backends.obstacle(name, call), backends.objection(name, call))
-            for name in (backends.GPU_ORDER if device.platform == "gpu" else ())
-        } | {"blockwise": (True, None)}
-    for label, (dtype, *_) in PRODUCTS.items():
-        found[label] = {
-            name: (
-                not grouped_backends.obstacle(name, device, dtype),
-                grouped_backends.objection(name, device, dtype),
-            )
-            for name in (grouped_backends.GPU_ORDER if device.platform == "gpu" else ())
-        } | {"loop": (False, None)}  # plain XLA, with no kernel to check
+    """For each call and back end, fastest first: whether `check` can run, and why it is skipped."""
+    target, found = Target.of(jax.local_devices()[0]), {}
+    for kernel, calls, fallback in _KERNELS:
+        has_self_test = any(backend.name == fallback for backend in kernel.backends)
+        for label, spec in calls.items():
+            found[label] = {
+                backend.name: (not backend.unsupported(target, spec), backend.skipped(target, spec))
+                for backend in kernel.candidates(target.device)
+            } | {fallback: (has_self_test, None)}
     return found
 
 
 def check(name: str, label: str) -> tuple[bool, float]:
-    """Whether a back end's output and gradients match the reference's, and by how much."""
-    device = jax.local_devices()[0]
-    if label in PRODUCTS:
-        error = grouped_trial.error(name, device, PRODUCTS[label])
-    else:
-        error = self_test.error(name, device, CALLS[label])
+    """Runs a back end's self-test. Returns whether it passed, and its relative error."""
+    kernel, calls, _ = next(entry for entry in _KERNELS if label in entry[1])
+    error = kernel[name].error(jax.local_devices()[0], calls[label])
     return error < TOLERANCE, error

@@ -78,7 +78,7 @@ def test_float32():
 
 
 @pytest.mark.parametrize("implementation", ["triton", "mma", "hopper"] if ON_GPU else ["auto"])
-def test_a_full_card_gives_the_same_bits_twice(implementation):
+def test_a_full_gpu_gives_the_same_bits_twice(implementation):
     """A race shows when many blocks run at once, and moves from run to run."""
     arrays, options = half(*[2048 if ON_GPU else 40] * 2, 64, (16, 8), 4, "causal")
 

@@ -1,4 +1,4 @@
-"""Each back end of the grouped product that this device has, beside NumPy."""
+"""Each back end of the ragged dot that this device has, beside NumPy."""
 
 import functools
 
@@ -7,40 +7,46 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxshard.kernels.ragged_dot import backends, reference, routes, self_test
-from jaxshard.kernels.ragged_dot.tiles import Tiles
+from jaxshard.kernels.ragged_dot import backends, reference, self_test
+from jaxshard.kernels.ragged_dot.backends import RAGGED_DOT
+from jaxshard.kernels.ragged_dot.tiles import RaggedDotSpec, Tiles
+from jaxshard.kernels.requirements import Target
 from tests.support import assert_close
 
 ON_GPU = jax.default_backend() == "gpu"
-KINDS = [self_test.Kind("bfloat16", 16, 100, 7)]
+SPECS = [RaggedDotSpec("bfloat16", 16, 100, 7)]
 if ON_GPU:
-    KINDS += [
-        self_test.Kind("bfloat16", 128, 2048, 768),
-        self_test.Kind("bfloat16", 128, 2048, 176),
-        self_test.Kind("bfloat16", 64, 2048, 1408),
-        self_test.Kind("float16", 64, 96, 352),
-        self_test.Kind("bfloat16", 32, 3584, 2560),
-        self_test.Kind("float32", 128, 512, 176),
+    SPECS += [
+        RaggedDotSpec("bfloat16", 128, 2048, 768),
+        RaggedDotSpec("bfloat16", 128, 2048, 176),
+        RaggedDotSpec("bfloat16", 64, 2048, 1408),
+        RaggedDotSpec("float16", 64, 96, 352),
+        RaggedDotSpec("bfloat16", 32, 3584, 2560),
+        RaggedDotSpec("float32", 128, 512, 176),
     ]
 
-pytestmark = pytest.mark.parametrize("name", backends.GPU_ORDER if ON_GPU else ["triton"])
+pytestmark = pytest.mark.parametrize(
+    "name", [b.name for b in RAGGED_DOT.backends] if ON_GPU else ["triton"]
+)
 
 
 def device_for(name, dtype):
-    if obstacle := backends.obstacle(name, jax.devices()[0], dtype):
-        pytest.skip(obstacle)
+    if reason := RAGGED_DOT[name].unsupported(
+        Target.of(jax.devices()[0]), RaggedDotSpec(dtype, 16)
+    ):
+        pytest.skip(reason)
     return jax.devices()[0]
 
 
-@pytest.mark.parametrize("kind", KINDS, ids=str)
-def test_the_product_and_its_gradients(name, kind):
-    tolerance = 1e-5 if kind.dtype == "float32" else jnp.finfo(kind.dtype).eps
-    assert self_test.error(name, device_for(name, kind.dtype), kind) < tolerance
+@pytest.mark.parametrize("spec", SPECS, ids=str)
+def test_the_product_and_its_gradients(name, spec):
+    tolerance = 1e-5 if spec.dtype == "float32" else jnp.finfo(spec.dtype).eps
+    assert RAGGED_DOT[name].error(device_for(name, spec.dtype), spec) < tolerance
 
 
-def test_a_full_card_gives_the_same_bits_twice(name):
+def test_a_full_gpu_gives_the_same_bits_twice(name):
     """A race shows when many blocks run at once, and moves from run to run."""
-    backend, height = routes.route(name, device_for(name, "bfloat16"), 128)
+    backend, height = backends.build(name, device_for(name, "bfloat16"), 128)
     (count, width), random = (500, 768) if ON_GPU else (3, 16), np.random.default_rng(0)
     tiles = Tiles(np.sort(random.integers(0, 16, count, "i")), np.int32(count - 1))
     shapes = [(count * height, width)] * 2 + [(16, width, width)]

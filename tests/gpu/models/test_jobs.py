@@ -6,7 +6,7 @@ import pytest
 
 import jaxshard as js
 from benchmarks.contest import UnavailableError
-from benchmarks.gpu import jobs, ours, theirs
+from benchmarks.gpu import in_jaxshard, in_pytorch, jobs
 from tests.support import adapters, assert_close, oracle
 
 ON_GPU = jax.default_backend() == "gpu"
@@ -36,17 +36,17 @@ def test_it_matches_pytorch(case, attention):
 
     job = shallow(jobs.ALL[case])
     try:
-        model = ours.build(job, attention)
+        model = in_jaxshard.build(job, attention)
     except UnavailableError as reason:
         pytest.skip(str(reason))
-    reference = oracle.randomise(theirs.build(job, torch.float32), job.config.hidden_size**-0.5)
+    reference = oracle.randomise(in_pytorch.build(job, torch.float32), job.config.hidden_size**-0.5)
     for weight in reference.parameters():
         weight.data = weight.data.bfloat16().float()  # so that both hold the same values
     weights = {adapters.our_name(n): w.detach() for n, w in reference.named_parameters()}
     js.load_state_dict(model, weights)
-    batch, their_batch = job.inputs(), theirs.inputs(job)
+    batch, their_batch = job.inputs(), in_pytorch.inputs(job)
     if job.trains:
-        loss, grads = js.value_and_grad(model, batch, wrt=ours.trained(job))
+        loss, grads = js.value_and_grad(model, batch, wrt=in_jaxshard.trained(job))
         their_loss, expected = adapters.loss_and_grads(
             reference, their_batch | {"use_cache": False}
         )
@@ -54,7 +54,7 @@ def test_it_matches_pytorch(case, attention):
         assert grads.keys() == expected.keys()
         assert_close((loss, joined(grads, grads)), (their_loss, joined(expected, grads)), TOLERANCE)
     elif job.new_tokens:
-        ids, found, _ = ours.decode(job, model, batch["input_ids"], output_log_probs=True)
+        ids, found, _ = in_jaxshard.decode(job, model, batch["input_ids"], output_log_probs=True)
         logits = oracle.numpy(oracle.call(reference, {"input_ids": ids.astype("int64")}).logits)
         scores = np.asarray(jax.nn.log_softmax(logits[:, job.length - 1 : -1]))
         expected = np.take_along_axis(scores, ids[:, job.length :, None], 2)[..., 0]

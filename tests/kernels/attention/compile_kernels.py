@@ -1,6 +1,6 @@
 """Compiles a back end at the models' shapes, so that ptxas logs its resources.
 
-Arguments: the back end, a card, and the shapes' names (by default all). Mosaic compiles for one
+Arguments: the back end, a GPU, and the shapes' names (by default all). Mosaic compiles for one
 architecture in a process.
 """
 
@@ -12,7 +12,7 @@ import jax
 
 import jaxshard as js
 from tests.support import h100
-from tests.support.grouped import compiled_products
+from tests.support.ragged_dot import compiled_products
 
 # Queries, keys, heads, key heads, head size, and what the model's attention uses.
 SHAPES = {
@@ -26,12 +26,12 @@ SHAPES = {
     "Qwen2.5-0.5B": (2048, 2048, 14, 2, 64, "causal mask"),
 }
 WIDEST = {"head size 256": (2048, 2048, 8, 8, 256, "causal mask")}
-# The grouped product's: a tile's rows, inputs and outputs.
+# The ragged dot's: a tile's rows, inputs and outputs.
 EXPERTS = {"experts": (128, 2048, 768), "split experts": (64, 2048, 176)}
 
 
-def compile_gradient(implementation, card, queries, keys, heads, kv_heads, size, features):
-    mesh, features = h100.mesh(card), features.split()
+def compile_gradient(implementation, gpu, queries, keys, heads, kv_heads, size, features):
+    mesh, features = h100.mesh(gpu), features.split()
 
     def array(*shape, dtype="bfloat16"):
         return h100.array(mesh, shape, dtype)
@@ -63,11 +63,11 @@ def compile_gradient(implementation, card, queries, keys, heads, kv_heads, size,
 
 if __name__ == "__main__":
     os.dup2(1, 2)  # one back end logs to each
-    implementation, card, *names = sys.argv[1:]
+    implementation, gpu, *names = sys.argv[1:]
     for name in names or SHAPES | EXPERTS:
         print(f"\nCASE {name}", flush=True)
         if name in EXPERTS:
-            compiled_products(implementation, card, *EXPERTS[name])
+            compiled_products(implementation, gpu, *EXPERTS[name])
         else:
-            compile_gradient(implementation, card, *(SHAPES | WIDEST)[name])
+            compile_gradient(implementation, gpu, *(SHAPES | WIDEST)[name])
         ctypes.CDLL(None).fflush(None)

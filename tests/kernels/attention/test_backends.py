@@ -167,10 +167,8 @@ def test_float64_is_exact_in_linear_memory_and_has_forward_derivatives():
 
 
 def test_masked_tiles_are_not_visited():
-    def ranges(causal=False, window=None, key_mask=None, segment_ids=None):
-        masks = make_masks(
-            64, 64, causal=causal, window=window, key_mask=key_mask, segment_ids=segment_ids
-        )
+    def ranges(**options):
+        masks = make_masks(64, 64, **options)
         return np.stack(live_range(live_tiles(masks, 1, (4, 4))), -1)[0].tolist()
 
     assert ranges(causal=True) == [[0, 1], [0, 2], [0, 3], [0, 4]]

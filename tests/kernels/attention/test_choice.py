@@ -9,33 +9,24 @@ import numpy as np
 import pytest
 
 import jaxshard as js
-from jaxshard.kernels import selection
-from jaxshard.kernels.attention import backends, blockwise, routes, self_test
-from jaxshard.kernels.attention.front import checked_masks
-from jaxshard.kernels.attention.masks import Settings
-from jaxshard.kernels.gpu_info import GpuInfo
+from jaxshard.kernels import requirements, selection
+from jaxshard.kernels.attention import backends, blockwise, self_test, sharded
+from jaxshard.kernels.attention.flash import checked_masks
+from jaxshard.kernels.attention.ring import Passes
+from jaxshard.kernels.attention.spec import AttentionSpec, Settings
+from jaxshard.kernels.requirements import Target
 from tests.support import assert_close, tiny
 from tests.support.machines import Gpu
 
-pytestmark = [pytest.mark.each_jax, pytest.mark.filterwarnings("error::UserWarning")]
+pytestmark = [
+    pytest.mark.each_jax,
+    pytest.mark.filterwarnings("error::UserWarning"),
+    pytest.mark.usefixtures("new_process"),
+]
 
 Q = np.ones((2, 8, 4, 16), "f")
 IDS = np.ones((2, 8), "i")
 HAS_MOSAIC = jax.__version_info__ >= (0, 12, 1)
-
-
-@pytest.fixture(autouse=True)
-def first_use():
-    for remembered in (selection._failure, selection.warn_once):
-        remembered.cache_clear()
-
-
-@pytest.fixture
-def errors(monkeypatch):
-    """What each back end's trial finds; by default, nothing wrong."""
-    found = {}
-    monkeypatch.setattr(self_test, "error", lambda name, *_: found.get(name, 0.0))
-    return found
 
 
 @pytest.fixture
@@ -46,9 +37,8 @@ def no_triton(monkeypatch):
 def chosen(device, name="auto", dtype="bfloat16", size=16, dropout=0.0, context=False, **masks):
     q = np.ones((2, 8, 4, size), dtype)
     masks = dict.fromkeys(("causal", "window", "key_mask", "segment_ids", "bias")) | masks
-    settings = Settings(1.0, dropout, "gpu", card=GpuInfo.of(device) or GpuInfo())
-    call = backends.Call(device, q, q, checked_masks((2, 4, 8, 8), **masks), settings, context)
-    return backends.choose(name, call)
+    spec = AttentionSpec.of(q, q, checked_masks((2, 4, 8, 8), **masks), Settings(1.0, dropout))
+    return backends.choose(name, Target.of(device), spec._replace(splits_length=context)).name
 
 
 @pytest.mark.parametrize(
@@ -92,18 +82,18 @@ def test_falling_to_blockwise_on_a_gpu_warns_once(device, call, message, errors)
 
 
 @pytest.mark.skipif(not HAS_MOSAIC, reason="needs JAX 0.12.1")
-def test_the_order_as_each_fails_its_check(errors, monkeypatch):
-    monkeypatch.setattr(selection, "HOPPER_HAS_PASSED", True)
+def test_the_order_as_each_fails_its_self_test(errors, monkeypatch):
+    monkeypatch.setattr(requirements, "HOPPER_HAS_PASSED", True)
     assert (chosen(Gpu()), chosen(Gpu("10.0"))) == ("hopper", "cudnn")
     order = ["hopper", "cudnn", "triton", "mma", "blockwise"]
     for faulty, following in itertools.pairwise(order):
         errors[faulty] = float("nan")
         with pytest.warns(UserWarning) as caught:
             assert chosen(Gpu()) == following
-        assert f"{faulty!r} attention failed its check" in str(caught[0].message)
+        assert f"{faulty!r} attention failed its self-test" in str(caught[0].message)
 
 
-def test_without_triton_the_nearest_back_end_runs(errors, no_triton):
+def test_without_triton_the_nearest_back_end_runs(errors, no_triton, new_process):
     with pytest.warns(UserWarning, match="runs as blockwise XLA.*Compute in bfloat16"):
         assert chosen(Gpu(), dtype="float32") == "blockwise"
     nearest = "mma" if HAS_MOSAIC else "blockwise"
@@ -112,59 +102,61 @@ def test_without_triton_the_nearest_back_end_runs(errors, no_triton):
     assert chosen(Gpu(), "triton") == nearest
     if HAS_MOSAIC:
         assert chosen(Gpu(), key_mask=IDS) == "mma"
-    selection.warn_once.cache_clear()
+    new_process()
     with pytest.warns(UserWarning, match="runs as 'blockwise'"):
         assert_close(js.flash_attention(Q, Q, Q, implementation="triton", interpret=True), Q)
 
 
-@pytest.fixture
-def cpu_as_gpu(monkeypatch):
-    """Lets `auto` try the kernels here, where its check interprets them."""
-    monkeypatch.setattr(GpuInfo, "of", lambda _: GpuInfo())
-
-
 @pytest.mark.parametrize(("dtype", "name"), [("float32", "triton"), ("bfloat16", "cudnn")])
-def test_a_sound_kernel_passes_its_check_once_from_inside_a_trace(dtype, name, cpu_as_gpu):
+def test_a_correct_kernel_passes_its_self_test_once_from_inside_a_trace(
+    dtype, name, cpu_as_gpu, monkeypatch
+):
+    tested, error = [], selection.Backend.error
+    monkeypatch.setattr(
+        selection.Backend, "error", lambda self, *a: tested.append(self.name) or error(self, *a)
+    )
+
     def attend(q):
         return js.flash_attention(q, q, q, causal=True, interpret=True).sum()
 
     for _ in range(2):
         program = str(jax.make_jaxpr(jax.grad(jax.checkpoint(attend)))(Q.astype(dtype)))
         assert ("pallas_call" in program, "while" in program) == (name == "triton",) * 2
-    assert selection._failure.cache_info().misses == 1
+    assert tested == [name]
 
 
-class WrongGradient:
-    forward, obstacle = staticmethod(blockwise.forward), staticmethod(lambda *_: None)
-
-    @staticmethod
-    def backward(*arguments):
-        dq, dk, dv, d_bias = blockwise.backward(*arguments)
-        return dq, 1.1 * dk, dv, d_bias
+def wrong_gradient(*arguments):
+    dq, dk, dv, d_bias = blockwise.backward(*arguments)
+    return dq, 1.1 * dk, dv, d_bias
 
 
-class Crashes(WrongGradient):
-    @staticmethod
-    def forward(*_):
-        raise RuntimeError("out of shared memory")
+def crash(*_):
+    raise RuntimeError("out of shared memory")
 
 
 @pytest.mark.parametrize(
-    ("kernel", "cause"), [(WrongGradient, "differs"), (Crashes, "shared memory")]
+    ("backward", "cause"), [(wrong_gradient, "differs"), (crash, "shared memory")]
 )
-def test_a_faulty_kernel_is_replaced_with_a_warning(cpu_as_gpu, monkeypatch, kernel, cause):
-    monkeypatch.setattr(routes, "module", lambda _: kernel)
+def test_a_faulty_kernel_is_replaced_with_a_warning(cpu_as_gpu, monkeypatch, backward, cause):
+    faulty = sharded.tiled(Passes(blockwise.forward, backward))
+    monkeypatch.setattr("jaxshard.kernels.attention.triton.attend", faulty)
     with warnings.catch_warnings(record=True, action="always") as caught:
         assert chosen(jax.devices()[0], dtype="float32") == "blockwise"
     failure, fall = (str(warning.message) for warning in caught)
-    assert "failed its check" in failure and cause in failure and "blockwise XLA" in fall
+    assert "failed its self-test" in failure and cause in failure and "blockwise XLA" in fall
 
 
-def test_the_check_has_the_call_s_own_grid_and_so_its_tiles():
-    bias = js.FactoredBias(np.ones((1, 1, 8, 64)), np.ones((1, 1, 8, 32)))
+def test_the_self_test_has_the_call_s_own_grid_and_so_its_tiles():
+    bias = js.FactoredBias(np.ones((1, 1, 8, 64), "f"), np.ones((1, 1, 8, 32), "float16"))
     masks = checked_masks((1, 1, 8, 2048), False, None, None, None, bias)
-    _, k, _, biases, _ = self_test.Kind.of(Q, Q, masks, Settings(1.0)).arrays()
-    assert k.shape[1] == 2048 and [factor.shape[3] for factor in biases.factors] == [64, 32]
+    spec = AttentionSpec.of(Q, Q, masks, Settings(1.0))
+
+    def attend(q, k, v, masks, settings, *_):
+        assert k.shape[1] == 2048 and AttentionSpec.of(q, k, masks, settings) == spec
+        raise InterruptedError
+
+    with pytest.raises(InterruptedError):
+        self_test.error(attend, Target.of(jax.devices()[0]), spec)
 
 
 def test_a_model_refuses_a_back_end_that_cannot_run():

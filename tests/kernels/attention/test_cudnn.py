@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 import jaxshard as js
-from jaxshard.kernels.attention import cudnn, self_test
+from jaxshard.kernels.attention import cudnn
+from jaxshard.kernels.attention.backends import ATTENTION
+from jaxshard.kernels.attention.spec import AttentionSpec
 from tests.support import assert_close, h100, mesh_of
 from tests.support.attention import ALL, assert_matches_reference, case
 
@@ -50,12 +52,12 @@ def faulty_cudnn(monkeypatch):
     jax.clear_caches()
 
 
-def test_very_low_scores_give_no_nan_and_the_check_would_see_one(faulty_cudnn, monkeypatch):
-    device, plain = jax.devices()[0], self_test.Kind("bfloat16", 16, grouped=True)
-    for kind in (plain, plain._replace(causal=True), plain._replace(key_mask=True)):
-        assert self_test.error("cudnn", device, kind) < 2**-7
+def test_very_low_scores_give_no_nan_and_the_self_test_would_see_one(faulty_cudnn, monkeypatch):
+    device, plain = jax.devices()[0], AttentionSpec("bfloat16", 16, gqa=True)
+    for spec in (plain, plain._replace(causal=True), plain._replace(key_mask=True)):
+        assert ATTENTION["cudnn"].error(device, spec) < 2**-7
     monkeypatch.setattr(cudnn, "_lengths", lambda *_: {})
-    assert np.isnan(self_test.error("cudnn", device, plain))
+    assert np.isnan(ATTENTION["cudnn"].error(device, plain))
 
 
 def mapped_gradient(implementation, **options):

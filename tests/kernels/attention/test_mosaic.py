@@ -1,15 +1,19 @@
 """The Mosaic kernels in their interpreter, which watches for races, and compiled on a mesh."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
 
 import jaxshard as js
-from jaxshard.kernels.attention import routes, self_test
-from jaxshard.kernels.attention.masks import Masks, Settings, make_masks
-from jaxshard.kernels.attention.ring import Ring
-from jaxshard.kernels.attention.tiles import unmasked_range, unmasked_tiles
-from jaxshard.kernels.gpu_info import GpuInfo
+from jaxshard.kernels.attention import self_test
+from jaxshard.kernels.attention.backends import ATTENTION
+from jaxshard.kernels.attention.masks import Masks, make_masks
+from jaxshard.kernels.attention.ring import Passes, Ring
+from jaxshard.kernels.attention.spec import AttentionSpec, Settings
+from jaxshard.kernels.attention.tiles import Cotangent, unmasked_range, unmasked_tiles
+from jaxshard.kernels.requirements import Target
 from tests.support import assert_close, h100
 from tests.support.attention import (
     ALL,
@@ -19,6 +23,7 @@ from tests.support.attention import (
     with_dropout,
     with_factors,
 )
+from tests.support.machines import Gpu
 
 pytestmark = [
     pytest.mark.each_jax,
@@ -51,9 +56,12 @@ def test_the_widest_heads_take_one_slot_and_a_launch_for_each_gradient(races):
 
 def test_mma_goes_round_a_ring():
     """The shards are lanes of a `vmap`, as the interpreter cannot run on several devices."""
+    from jaxshard.kernels.attention.mosaic import gradients, mma
+
     (q, k, v, d_out), options = case(24, 24, 16, (1, 1), 1, "causal key_mask", dtype="bfloat16")
-    masks = make_masks(24, 24, window=None, segment_ids=None, **options)
-    ring = Ring(routes.module("mma"), ("context",), 2, balanced=True)
+    masks = make_masks(24, 24, **options)
+    passes = Passes(mma.forward, functools.partial(gradients.backward, mma.backward_configs))
+    ring = Ring(passes, ("context",), 2, balanced=True)
 
     def on_shard(q, k, v, d_out, last_key, key_index):
         call = (
@@ -65,7 +73,7 @@ def test_mma_goes_round_a_ring():
         )
         out, softmax = ring.forward(*call)
         delta = (out.astype("f") * d_out).sum(-1, keepdims=True).swapaxes(1, 2)
-        return out, *ring.backward(*call, softmax, delta, d_out)[:3]
+        return out, *ring.backward(*call, Cotangent(d_out, softmax, delta))[:3]
 
     cuts = [*((a, 1) for a in (q, k, v, d_out)), (masks.last_key, 2), (masks.key_index, 3)]
     shards = [np.stack(np.split(array, 2, axis)) for array, axis in cuts]
@@ -76,13 +84,15 @@ def test_mma_goes_round_a_ring():
 
 
 def test_mma_takes_both_kinds_of_bias_at_once(monkeypatch):
-    monkeypatch.setattr(self_test.Kind, "scores", (1, 1, 20, 12))
-    kind = self_test.Kind("bfloat16", 16, bias="float32", grid=(3, 4))
-    assert 0 < self_test.error("mma", jax.devices()[0], kind) < 2**-7
+    monkeypatch.setattr(self_test, "_BATCH", 1)
+    monkeypatch.setattr(self_test, "_HEADS", 1)
+    spec = AttentionSpec("bfloat16", 16, bias="float32", grid=(3, 4))
+    attend, target = ATTENTION["mma"].load(), Target.of(jax.devices()[0])
+    assert 0 < self_test.error(attend, target, spec, length=20) < 2**-7
 
 
 def test_a_result_and_a_left_side_hold_their_entries_in_the_same_order():
-    """`Warps.as_left` relies on it, and the interpreter knows no layouts."""
+    """`MmaEngine.as_left` relies on it, and the interpreter knows no layouts."""
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
     def by_thread(layout):
@@ -111,23 +121,19 @@ def test_a_result_and_a_left_side_hold_their_entries_in_the_same_order():
 
 @pytest.mark.parametrize("memory", [101_376, 166_912, 232_448])
 def test_every_head_size_gets_tiles_or_a_reason(memory):
-    from jaxshard.kernels.attention.mma import shapes
+    from jaxshard.kernels.attention.mosaic import mma
 
+    target = Target.of(Gpu("12.0"))
+    target.device.shared_memory_per_block_optin = memory
+    settings = Settings(1.0, gpu=target.gpu)
     for size in range(8, 257, 8):
-        for grid in (None, (14, 14), (7, 7), (64, 64), (128, 128)):
-            kind = self_test.Kind("bfloat16", size, grid=grid)
-            q, factors = (
-                np.empty((1, 1, 1, size)),
-                grid and js.FactoredBias(*(np.empty((1, 1, 1, n)) for n in grid)),
-            )
-            masks = make_masks(1, 1, causal=False, window=None, key_mask=None, segment_ids=None)
-            settings = kind.settings(jax.devices()[0])._replace(card=GpuInfo(shared_memory=memory))
-            call = (q, masks._replace(factors=factors), settings)
-            if reason := routes.module("mma").obstacle(*call):
+        for grid in ((), (14, 14), (7, 7), (64, 64), (128, 128)):
+            spec = AttentionSpec("bfloat16", size, grid=grid)
+            if reason := mma.unsupported(target, spec):
                 assert "shared memory" in reason and grid and size > 128 and memory < 2**17
             else:
-                chosen = (shapes.forward_shape(*call), *shapes.backward_shapes(*call))
-                assert all(shape.height in (64, 128) and 128 % shape.width == 0 for shape in chosen)
+                chosen = (mma.forward_config(spec, settings), *mma.backward_configs(spec, settings))
+                assert all(c.height in (64, 128) and 128 % c.width == 0 for c in chosen)
 
 
 def test_the_detector_finds_a_planted_race(races, monkeypatch):
@@ -142,7 +148,7 @@ def test_the_detector_finds_a_planted_race(races, monkeypatch):
 
 
 def test_only_edge_tiles_are_masked():
-    masks = make_masks(64, 64, causal=True, window=40, key_mask=None, segment_ids=None)
+    masks = make_masks(64, 64, causal=True, window=40)
     found = np.stack(unmasked_range(unmasked_tiles(masks, 1, (4, 4))), -1)[0]
     assert [list(range(*pair)) for pair in found] == [[], [0], [1], [2]]
     one_key = masks._replace(query_segment=masks.last_key * 0, key_segment=np.zeros((1,) * 4, "i"))

@@ -10,7 +10,7 @@ from tests.support import run_python
 
 pytestmark = [pytest.mark.h100, pytest.mark.slow]
 
-OURS = "(?:flash|triton|hopper|mma)"
+PREFIX = "(?:flash|triton|hopper|mma)"
 TIGHTEST = ["Qwen2.5-7B", "SAM ViT-H, global"]
 CASES = [
     ("triton", "sm_90", list(SHAPES | EXPERTS)),
@@ -24,27 +24,27 @@ CASES = [
 ]
 
 
-def spills(implementation, card, names):
+def spills(implementation, gpu, names):
     """The bytes that each kernel of each shape spills."""
     log = run_python(
-        *("-m", "tests.kernels.attention.compile_kernels", implementation, card, *names),
+        *("-m", "tests.kernels.attention.compile_kernels", implementation, gpu, *names),
         MOSAIC_GPU_DUMP_PTXAS="1",
         TF_CPP_MIN_LOG_LEVEL="0",
         TF_CPP_VMODULE="subprocess_compilation=3",
         JAX_COMPILATION_CACHE_DIR=None,
         JAX_DISABLE_MOST_OPTIMIZATIONS=None,
     ).stdout
-    assert set(re.findall(rf"entry function '{OURS}_\w+' for '(sm_\d+)", log)) == {card}
-    pattern = rf"Function properties for {OURS}_(\w+)\n.*?(\d+) bytes spill stores"
+    assert set(re.findall(rf"entry function '{PREFIX}_\w+' for '(sm_\d+)", log)) == {gpu}
+    pattern = rf"Function properties for {PREFIX}_(\w+)\n.*?(\d+) bytes spill stores"
     cases = dict(part.split("\n", 1) for part in log.split("\nCASE ")[1:])
     return {name: re.findall(pattern, text) for name, text in cases.items()}
 
 
-@pytest.mark.parametrize(("implementation", "card", "names"), CASES)
-def test_no_kernel_spills(implementation, card, names):
+@pytest.mark.parametrize(("implementation", "gpu", "names"), CASES)
+def test_no_kernel_spills(implementation, gpu, names):
     if implementation != "triton" and jax.__version_info__ < (0, 11, 2):
         pytest.skip("needs JAX 0.11.2")
-    found = spills(implementation, card, names)
+    found = spills(implementation, gpu, names)
     assert list(found) == names
     for name, kernels in found.items():
         fewest = 2 if name in EXPERTS else 3

@@ -1,4 +1,4 @@
-"""The grouped product's GPU kernels: interpreted, chosen, and compiled for absent cards."""
+"""The ragged dot's GPU kernels: interpreted, chosen, and compiled for absent GPUs."""
 
 import functools
 import sys
@@ -7,69 +7,63 @@ import jax
 import numpy as np
 import pytest
 
-from jaxshard.kernels import selection
-from jaxshard.kernels.gpu_info import GpuInfo
-from jaxshard.kernels.ragged_dot import backends, reference, routes, self_test
-from jaxshard.kernels.ragged_dot.tiles import Tiles
+from jaxshard.kernels import requirements
+from jaxshard.kernels.ragged_dot import backends, reference, self_test
+from jaxshard.kernels.ragged_dot.backends import RAGGED_DOT
+from jaxshard.kernels.ragged_dot.tiles import RaggedDotSpec, Tiles
 from jaxshard.planning.hardware import GPUS
 from jaxshard.planning.program import Program
 from jaxshard.planning.roofline import replay
 from tests.support import h100
-from tests.support.grouped import compiled_products
 from tests.support.machines import Gpu
+from tests.support.ragged_dot import compiled_products
 
-pytestmark = [pytest.mark.each_jax, pytest.mark.filterwarnings("error::UserWarning")]
+pytestmark = [
+    pytest.mark.each_jax,
+    pytest.mark.filterwarnings("error::UserWarning"),
+    pytest.mark.usefixtures("new_process"),
+]
 
 HAS_MOSAIC = jax.__version_info__ >= (0, 12, 1)
 needs_mosaic = pytest.mark.skipif(not HAS_MOSAIC, reason="needs JAX 0.12.1")
 
 
-@pytest.fixture(autouse=True)
-def first_use():
-    for remembered in (selection._failure, selection.warn_once):
-        remembered.cache_clear()
-
-
 @pytest.mark.parametrize(
-    ("kind", "tolerance"),
+    ("spec", "tolerance"),
     [
-        (self_test.Kind("float16", 128, 176, 256), 2**-11),
-        (self_test.Kind("float32", 16, 100, 7), 1e-6),
+        (RaggedDotSpec("float16", 128, 176, 256), 2**-11),
+        (RaggedDotSpec("float32", 16, 100, 7), 1e-6),
     ],
 )
-def test_triton_at_ragged_widths(kind, tolerance):
-    assert 0 < self_test.error("triton", jax.devices()[0], kind) < tolerance
+def test_triton_at_ragged_widths(spec, tolerance):
+    assert 0 < RAGGED_DOT["triton"].error(jax.devices()[0], spec) < tolerance
 
 
 @needs_mosaic
 @pytest.mark.parametrize(("name", "rows", "inputs"), [("hopper", 128, 120), ("mma", 64, 72)])
 def test_mosaic_at_ragged_widths(name, rows, inputs, races):
-    kind = self_test.Kind("float16", rows, inputs, 24)
-    assert 0 < self_test.error(name, jax.devices()[0], kind) < 2**-11
+    spec = RaggedDotSpec("float16", rows, inputs, 24)
+    assert 0 < RAGGED_DOT[name].error(jax.devices()[0], spec) < 2**-11
     assert races() == [False] * 3
 
 
 def test_with_no_tile_used_nothing_is_read():
-    backend, height = routes.route("triton", jax.devices()[0], 16)
+    backend, height = backends.build("triton", jax.devices()[0], 16)
     rows, kernels = np.full((2 * height, 16), np.nan, "f"), np.full((3, 16, 16), np.nan, "f")
     tiles = Tiles(np.full(2, 2, "i"), np.int32(0))
     found = jax.jit(functools.partial(self_test.products, backend))(rows, rows, kernels, tiles)
     assert not any(np.asarray(array).any() for array in found)
 
 
-@pytest.fixture
-def errors(monkeypatch):
-    """What each back end's trial finds; by default, nothing wrong."""
-    found = {}
-    monkeypatch.setattr(self_test, "error", lambda name, *_: found.get(name, 0.0))
-    return found
-
-
 def chosen(device, dtype="bfloat16"):
     backend, _ = backends.choose(device, dtype, 300)
     if backend is None:
         return "loop"
-    return next(n for n in backends.GPU_ORDER if routes.route(n, device, 64)[0] == backend)
+    return next(
+        b.name
+        for b in RAGGED_DOT.backends
+        if not b.import_error() and backends.build(b.name, device, 64)[0] == backend
+    )
 
 
 def test_the_choice_goes_by_the_device(errors):
@@ -87,15 +81,15 @@ def test_in_training_padding_adds_an_eighth_at_most_on_average(errors):
 
 
 @needs_mosaic
-def test_the_order_as_each_fails_its_check(errors, monkeypatch):
-    monkeypatch.setattr(selection, "HOPPER_HAS_PASSED", True)
+def test_the_order_as_each_fails_its_self_test(errors, monkeypatch, new_process):
+    monkeypatch.setattr(requirements, "HOPPER_HAS_PASSED", True)
     assert (chosen(Gpu()), chosen(Gpu("10.0"))) == ("hopper", "triton")
     for faulty, following in {"hopper": "triton", "triton": "mma", "mma": "loop"}.items():
         errors[faulty] = float("nan")
-        selection._failure.cache_clear()
+        new_process()
         with pytest.warns(UserWarning) as caught:
             assert chosen(Gpu()) == following
-        assert f"{faulty!r} grouped product failed its check" in str(caught[0].message)
+        assert f"{faulty!r} ragged dot failed its self-test" in str(caught[0].message)
 
 
 def test_without_triton_float32_falls_to_the_loop(errors, monkeypatch):
@@ -104,7 +98,7 @@ def test_without_triton_float32_falls_to_the_loop(errors, monkeypatch):
         assert chosen(Gpu(), "float32") == "loop"
 
 
-def test_the_check_sees_a_kernel_that_fills_unused_tiles(monkeypatch):
+def test_the_self_test_sees_a_kernel_that_fills_unused_tiles(cpu_as_gpu, monkeypatch):
     class Careless:
         kernel_gradient = staticmethod(reference.kernel_gradient)
 
@@ -112,11 +106,10 @@ def test_the_check_sees_a_kernel_that_fills_unused_tiles(monkeypatch):
             all_used = tiles._replace(used=len(tiles.owners))
             return reference.product(rows, kernels, all_used, transposed=transposed)
 
-    monkeypatch.setattr(GpuInfo, "of", lambda _: GpuInfo())
-    monkeypatch.setattr(routes, "route", lambda *_: (Careless(), 16))
+    monkeypatch.setattr("jaxshard.kernels.ragged_dot.triton.triton", lambda *_: (Careless(), 16))
     with pytest.warns(UserWarning) as caught:
         assert backends.choose(jax.devices()[0], "float32", 1)[0] is None
-    assert "'triton' grouped product failed its check on this cpu (it differs" in str(
+    assert "'triton' ragged dot failed its self-test on this cpu (it differs" in str(
         caught[0].message
     )
 

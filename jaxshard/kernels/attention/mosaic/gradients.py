@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,198 +10,210 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxshard.core.annotations import Heads
 from jaxshard.kernels.attention.factored import FactoredBias
-from jaxshard.kernels.attention.masks import Masks, Settings
+from jaxshard.kernels.attention.masks import Masks
 from jaxshard.kernels.attention.mosaic.tiling import (
     LOG2E,
-    Heads,
+    FlatHeads,
+    KernelConfig,
+    Range,
     Side,
     Tile,
     Tiling,
-    prepared,
-    read_ranges,
-    relative,
+    exp_difference,
+    flat_heads,
+    prepare,
+    read_range,
 )
+from jaxshard.kernels.attention.spec import AttentionSpec, Settings
 from jaxshard.kernels.attention.tiles import (
     LOWEST,
     BiasTiles,
+    Cotangent,
+    Gradients,
     Softmax,
-    group_parts,
-    in_parts,
-    pad_statistics,
-    sum_parts,
+    group_splits,
+    split_gradient,
+    sum_splits,
     unpad,
 )
-from jaxshard.kernels.mosaic.arithmetic import divide
 from jaxshard.kernels.mosaic.engine import (
-    Engine,
+    BlockWork,
     Launch,
     Loop,
-    Sweep,
+    Place,
     Tiles,
+    TileShape,
     store,
     transposed_pairs,
 )
+from jaxshard.kernels.pallas import Index, Ref, divide, present
 
 
-class Shape(NamedTuple):
-    """How a back end wants one kernel run."""
+class Configs(NamedTuple):
+    """A back end's choices for the three kernels."""
 
-    engine: Engine
-    height: int
-    width: int
-    apart: bool = False  # a launch for each result, as the registers cannot hold both
-
-
-class Shapes(NamedTuple):
-    queries: Shape
-    keys: Shape
-    bias: Shape
+    queries: KernelConfig
+    keys: KernelConfig
+    bias: KernelConfig
 
 
 class _Statistics(NamedTuple):
-    """`[batch, heads, queries]`. With no bias, `shift` holds the normaliser too."""
+    """Arrays of `[batch, heads, queries]`, from which a weight is `exp(score - shift) * scale`."""
 
-    shift: Any
-    scale: Any
-    delta: Any
+    shift: jax.Array  # with no bias, the log-sum-exp in base 2
+    scale: jax.Array | None  # with no bias, None
+    delta: jax.Array
 
     @classmethod
     def of(cls, softmax: Softmax, delta: jax.Array, has_bias: bool) -> "_Statistics":
         whole = jnp.where(softmax.total == 0, -LOWEST, softmax.top + jnp.log(softmax.total))
-        own = (softmax.top, softmax.scale) if has_bias else (whole * LOG2E, None)
-        return jax.tree.map(lambda array: array[..., 0], cls(own[0], own[1], delta))
+        shift, scale = (softmax.top, softmax.scale) if has_bias else (whole * LOG2E, None)
+        return jax.tree.map(lambda array: array[..., 0], cls(shift, scale, delta))
 
-    def loaded(self, along: int) -> "_Statistics":
-        """From references to vectors, for the tile's rows (0) or columns (1)."""
-        layout = plgpu.Layout.WGMMA.reduce(1 - along)
-        return jax.tree.map(lambda ref: plgpu.load(ref, layout=layout, optimized=False), self)
-
-    def at(self, row: Any, head: Any, first: Any, count: int) -> "_Statistics":
+    def at(self, row: Index, head: Index, first: Index, count: int) -> Tiles:
         return jax.tree.map(lambda ref: ref.at[row, head, pl.ds(first, count)], self)
 
-    def tiles(self, count: int) -> "_Statistics":
-        return jax.tree.map(lambda array: jax.ShapeDtypeStruct((count,), array.dtype), self)
+
+Inputs = tuple[Side[Ref], Side[Ref], Masks, _Statistics, Ref]  # the last is `Tiling.ranges`
+
+
+def _load(refs: Tiles, along: int) -> _Statistics:
+    """Reads the statistics as vectors along a tile's rows (0) or columns (1)."""
+    layout = plgpu.Layout.WGMMA.reduce(1 - along)
+    load = functools.partial(plgpu.load, layout=layout, optimized=False)
+    return _Statistics._make(jax.tree.map(load, refs))
 
 
 def _tile_gradient(
-    tile: Tile, own: Tiles, other: Tiles, statistics: Callable[[], _Statistics], unmasked: Any
+    tile: Tile, rows: Tiles, columns: Tiles, load: Callable[[], _Statistics], unmasked: Range | None
 ) -> tuple[jax.Array, jax.Array]:
-    """The weights after dropout and the scores' gradient, from both sides' tiles."""
-    tiling, pairs = tile.tiling, transposed_pairs(own, other)
+    """Returns the weights after dropout and the scores' gradient, from both sides' tiles.
+
+    `load` is called at each use, so that the statistics take no registers before then.
+    """
+    tiling, pairs = tile.tiling, transposed_pairs(rows, columns)
 
     def statistic(name: str) -> jax.Array:
-        vector = getattr(statistics(), name)
-        return lax.broadcast_in_dim(vector, (tiling.height, tiling.width), [int(tiling.keys_down)])
+        shape = (tiling.height, tiling.width)
+        return lax.broadcast_in_dim(getattr(load(), name), shape, [int(tiling.transposed)])
 
     # Two wide gradients and more than a causal mask leave no registers for both products at once.
-    in_turn = tiling.keys_down and own[0].shape[1] > 96 and len(jax.tree.leaves(tile.masks)) > 2
+    is_wide = tiling.transposed and present(rows[0]).shape[1] > 96
+    in_turn = is_wide and len(jax.tree.leaves(tile.masks)) > 2
     sums = [(tiling.zeros(), pairs[:-1]), (tiling.zeros(), pairs[-1:])]
     products, *together = tiling.engine.multiply(*sums[: 1 if in_turn else 2])
     scores = tile.scores(products, unmasked)
     if tiling.has_bias:
-        weights = relative(scores, statistic("shift")) * statistic("scale")
+        weights = exp_difference(scores, statistic("shift")) * statistic("scale")
     else:
-        weights = jnp.exp2(scores * (tiling.gain * LOG2E) - statistic("shift"))
+        weights = jnp.exp2(scores * (tiling.late_scale * LOG2E) - statistic("shift"))
     (d_weights,), drop = together or tiling.engine.multiply(sums[1]), tile.dropout()
     return drop(weights), weights * (drop(d_weights) - statistic("delta"))
 
 
 def _sum_gradients(
-    tiling: Tiling, targets: Side, own: Tiles, loop: Loop, on_tile: Callable[..., Any]
+    tiling: Tiling, targets: Tiles, rows: Tiles, loop: Loop, on_tile: Callable[..., tuple]
 ) -> None:
-    """Adds up and writes the gradients of the held side, or those of them that have a target."""
-    engine, wanted = tiling.engine, [n for n, target in enumerate(targets) if target is not None]
+    """Accumulates and writes those gradients of the resident side that have a target."""
+    engine, dtype = tiling.engine, present(rows[0]).dtype
+    wanted = {n: target for n, target in enumerate(targets) if target is not None}
 
-    def step(number: Any, other: Tiles, grads: Any) -> Any:
+    def step(number: Index, other: Tiles, grads: list[jax.Array]) -> list[jax.Array]:
         weights, d_scores = on_tile(number, other)
-        lefts = [engine.as_left((d_scores, d_scores, weights)[n], own[0].dtype) for n in wanted]
+        lefts = [engine.as_left((d_scores, d_scores, weights)[n], dtype) for n in wanted]
         sums = zip(grads, lefts, wanted, strict=True)
-        return engine.multiply(*((grad, [(left, other[n])]) for grad, left, n in sums))
+        return engine.multiply(*((grad, [(left, present(other[n]))]) for grad, left, n in sums))
 
-    grads = loop(step, [tiling.zeros(targets[n].shape[1]) for n in wanted])
-    if targets.features is not None:  # the factors' scale is cancelled by their own
+    grads = loop(step, [tiling.zeros(target.shape[1]) for target in wanted.values()])
+    if 0 in wanted:  # dq or dk. The factors were divided by the scale, which cancels theirs.
         grads[0] *= tiling.settings.scale
-    engine.write_out(*((g, own[n], targets[n]) for g, n in zip(grads, wanted, strict=True)))
+    engine.write_out(*((g, rows[n], wanted[n]) for g, n in zip(grads, wanted, strict=True)))
 
 
-def _query_gradient(tiling: Tiling, place: Any, inputs: Any, results: Side) -> Sweep:
+def _query_gradient(tiling: Tiling, place: Place, inputs: Inputs, results: Side[Ref]) -> BlockWork:
     (row, head, block), (queries, keys, masks, statistics, ranges) = place, inputs
     block = ranges.shape[1] - 1 - block  # under a causal mask the longest rows go first
-    start, stop = read_ranges(ranges, row, block)
+    start, stop = read_range(ranges, row, block)
 
-    def passing(step: Any) -> Tiles:
+    def streamed(step: Index) -> Tiles:
         kv_head, _ = divide(head, tiling.group)
         return keys.at(row, kv_head, (start + step) * tiling.width, tiling.width)
 
-    def compute(consumer: Any, held: Tiles, loop: Loop) -> None:
-        top, own = block * tiling.block + consumer * tiling.height, tiling.own_rows(held, consumer)
-        unmasked = read_ranges(ranges, row, block, consumer)
-        by_row = statistics.at(row, head, top, tiling.height).loaded(along=0)
+    def compute(consumer: Index, resident: Tiles, loop: Loop) -> None:
+        top, rows = tiling.first_row(block, consumer), tiling.consumer_rows(resident, consumer)
+        unmasked = read_range(ranges, row, block, consumer)
+        by_row = _load(statistics.at(row, head, top, tiling.height), along=0)
 
-        def on_tile(step: Any, other: Tiles) -> Any:
+        def on_tile(step: Index, other: Tiles) -> tuple[jax.Array, jax.Array]:
             tile = Tile(tiling, masks, row, head, top, start + step)
-            return _tile_gradient(tile, own, other, lambda: by_row, unmasked)
+            return _tile_gradient(tile, rows, other, lambda: by_row, unmasked)
 
-        _sum_gradients(tiling, results.at(row, head, top, tiling.height), own, loop, on_tile)
+        _sum_gradients(tiling, results.at(row, head, top, tiling.height), rows, loop, on_tile)
 
-    held = queries.at(row, head, block * tiling.block, tiling.block)
-    return Sweep(held, stop - start, passing, compute)
+    resident = queries.at(row, head, block * tiling.block, tiling.block)
+    return BlockWork(resident, stop - start, streamed, compute)
 
 
-def _key_gradient(parts: int, tiling: Tiling, place: Any, inputs: Any, results: Side) -> Sweep:
-    """The share of one of the `parts` into which a key head's query heads are split."""
-    (row, part, block), (queries, keys, masks, statistics, ranges) = place, inputs
-    (start, stop), heads = read_ranges(ranges, row, block), tiling.group // parts
+def _key_gradient(
+    splits: int, tiling: Tiling, place: Place, inputs: Inputs, results: Side[Ref]
+) -> BlockWork:
+    """Computes dk and dv, summed over one of the `splits` of a key head's query heads."""
+    (row, split, block), (queries, keys, masks, statistics, ranges) = place, inputs
+    (start, stop), heads = read_range(ranges, row, block), tiling.group // splits
 
-    def head_and_tile(step: Any) -> tuple[Any, Any]:
+    def head_and_tile(step: Index) -> tuple[Index, Index]:
         number, head = divide(step, heads)
-        return part * heads + head, start + number
+        return split * heads + head, start + number
 
-    def passing(step: Any) -> Tiles:
+    def streamed(step: Index) -> Tiles:
         head, number = head_and_tile(step)
         where = (row, head, number * tiling.width, tiling.width)
         return *queries.at(*where), *statistics.at(*where)
 
-    def compute(consumer: Any, held: Tiles, loop: Loop) -> None:
-        top, own = block * tiling.block + consumer * tiling.height, tiling.own_rows(held, consumer)
-        unmasked = read_ranges(ranges, row, block, consumer)
+    def compute(consumer: Index, resident: Tiles, loop: Loop) -> None:
+        top, rows = tiling.first_row(block, consumer), tiling.consumer_rows(resident, consumer)
+        unmasked = read_range(ranges, row, block, consumer)
 
-        def on_tile(step: Any, other: Tiles) -> Any:
-            (head, number), by_column = head_and_tile(step), _Statistics(*other[3:])
+        def on_tile(step: Index, other: Tiles) -> tuple[jax.Array, jax.Array]:
+            head, number = head_and_tile(step)
             tile = Tile(tiling, masks, row, head, top, number)
-            return _tile_gradient(tile, own, other[:3], lambda: by_column.loaded(1), unmasked)
+            return _tile_gradient(tile, rows, other[:3], lambda: _load(other[3:], 1), unmasked)
 
-        _sum_gradients(tiling, results.at(row, part, top, tiling.height), own, loop, on_tile)
+        _sum_gradients(tiling, results.at(row, split, top, tiling.height), rows, loop, on_tile)
 
-    held = keys.at(row, divide(part, parts)[0], block * tiling.block, tiling.block)
-    return Sweep(held, (stop - start) * heads, passing, compute)
+    resident = keys.at(row, divide(split, splits)[0], block * tiling.block, tiling.block)
+    return BlockWork(resident, (stop - start) * heads, streamed, compute)
 
 
-def _bias_gradient(tiles: BiasTiles, tiling: Tiling, place: Any, inputs: Any, result: Any) -> Sweep:
+def _bias_gradient(
+    tiles: BiasTiles, tiling: Tiling, place: Place, inputs: tuple, result: Ref
+) -> BlockWork:
     queries, keys, masks, statistics = inputs
-    place = (*place[:2], *divide(place[2], tiles.own[3]))
+    bias_tile = (*place[:2], *divide(place[2], tiles.counts[3]))
 
-    def passing(step: Any) -> Tiles:
-        row, head, block, number = tiles.sharer(place, step)
+    def streamed(step: Index) -> Tiles:
+        row, head, block, number = tiles.term(bias_tile, step)
         other = keys.at(row, divide(head, tiling.group)[0], number * tiling.width, tiling.width)
         return *queries.at(row, head, block * tiling.block, tiling.block), *other
 
-    def compute(consumer: Any, _: Tiles, loop: Loop) -> None:
-        def step(step: Any, received: Tiles, total: jax.Array) -> jax.Array:
-            row, head, block, number = tiles.sharer(place, step)
-            top = block * tiling.block + consumer * tiling.height
+    def compute(consumer: Index, _: Tiles, loop: Loop) -> None:
+        def step(step: Index, received: Tiles, total: jax.Array) -> jax.Array:
+            row, head, block, number = tiles.term(bias_tile, step)
+            top = tiling.first_row(block, consumer)
             tile = Tile(tiling, masks, row, head, top, number)
-            own = tiling.own_rows(received[:3], consumer)
-            by_row = functools.partial(statistics.at(row, head, top, tiling.height).loaded, 0)
-            return total + _tile_gradient(tile, own, received[3:], by_row, None)[1]
+            rows = tiling.consumer_rows(received[:3], consumer)
+            by_row = statistics.at(row, head, top, tiling.height)
+            _, d_scores = _tile_gradient(tile, rows, received[3:], lambda: _load(by_row, 0), None)
+            return total + d_scores
 
-        row, head, block, number = place
-        rows = pl.ds(block * tiling.block + consumer * tiling.height, tiling.height)
-        target = result.at[row, head, rows, pl.ds(number * tiling.width, tiling.width)]
+        row, head, block, number = bias_tile
+        down = pl.ds(tiling.first_row(block, consumer), tiling.height)
+        target = result.at[row, head, down, pl.ds(number * tiling.width, tiling.width)]
         store(target, loop(step, tiling.zeros()))
 
-    return Sweep((), tiles.sharers, passing, compute)
+    return BlockWork((), tiles.terms, streamed, compute)
 
 
 class _Backward(NamedTuple):
@@ -217,15 +229,17 @@ class _Backward(NamedTuple):
     def lengths(self) -> tuple[int, int]:
         return self.queries.features.shape[1], self.keys.features.shape[1]
 
-    def tiling(self, shape: Shape, keys_down: bool = False) -> Tiling:
+    def tiling(self, config: KernelConfig, transposed: bool = False) -> Tiling:
         group = self.queries.features.shape[2] // self.keys.features.shape[2]
-        return Tiling(
-            self.settings, *shape[:3], group, self.statistics.scale is not None, keys_down
-        )
+        has_bias = self.statistics.scale is not None
+        return Tiling(self.settings, *config[:3], group, has_bias, transposed)
 
-    def of_side(self, name: str, kernel: Any, shape: Shape, results: Side, keys_down: bool) -> Side:
-        tiling, (batch, length, heads, _) = self.tiling(shape, keys_down), results.features.shape
-        held, other = (self.keys, self.queries) if keys_down else (self.queries, self.keys)
+    def gradients(self, name: str, kernel: Callable, config: KernelConfig, results: Side) -> Side:
+        """Returns the gradients of the queries' side or, if `results` has values, of the keys'."""
+        transposed, (batch, length, heads, _) = results.values is not None, results.features.shape
+        tiling = self.tiling(config, transposed)
+        vectors = jax.tree.map(lambda a: TileShape((tiling.width,), a.dtype), self.statistics)
+        resident, other = (self.keys, self.queries) if transposed else (self.queries, self.keys)
         ranges = tiling.ranges(self.masks, batch, self.lengths)
         launch = Launch(
             name,
@@ -233,61 +247,59 @@ class _Backward(NamedTuple):
             (batch, heads, length // tiling.block),
             (self.queries, self.keys, tiling.laid_out(self.masks), self.statistics, ranges),
             results,
-            held.tiles(tiling.block),
-            (*other.tiles(tiling.width), *self.statistics.tiles(tiling.width) * keys_down),
+            resident.tile_shapes(tiling.block),
+            (*other.tile_shapes(tiling.width), *(vectors if transposed else ())),
         )
-        if not shape.apart or len(jax.tree.leaves(results)) == 1:
-            return shape.engine.run(launch)
-        first = shape.engine.run(launch._replace(results=Side(results.features, None, None)))
-        rest = shape.engine.run(launch._replace(results=results._replace(features=None)))
+        if not config.two_launches or len(jax.tree.leaves(results)) == 1:
+            return config.engine.run(launch)
+        first = config.engine.run(launch._replace(results=Side(results.features, None, None)))
+        rest = config.engine.run(launch._replace(results=Side._make([None, *results[1:]])))
         return rest._replace(features=first.features)
 
-    def of_bias(self, shape: Shape, bias: jax.Array) -> jax.Array:
-        tiling, (batch, queries, heads, _) = self.tiling(shape), self.queries.features.shape
+    def bias_gradient(self, config: KernelConfig, bias: jax.Array) -> jax.Array:
+        tiling, (batch, queries, heads, _) = self.tiling(config), self.queries.features.shape
         counts = (batch, heads, queries // tiling.block, self.lengths[1] // tiling.width)
         tiles = BiasTiles(bias.shape, counts)
         launch = Launch(
             "bias_gradient",
             functools.partial(_bias_gradient, tiles, tiling),
-            (tiles.own[0], tiles.own[1], tiles.own[2] * tiles.own[3]),
+            (tiles.counts[0], tiles.counts[1], tiles.counts[2] * tiles.counts[3]),
             (self.queries, self.keys, self.masks, self.statistics),
             tiles.result(tiling.block, tiling.width),
             (),
-            (*self.queries.tiles(tiling.block), *self.keys.tiles(tiling.width)),
+            (*self.queries.tile_shapes(tiling.block), *self.keys.tile_shapes(tiling.width)),
         )
-        return tiles.summed(shape.engine.run(launch))
+        return tiles.summed(config.engine.run(launch))
 
 
 def backward(
-    choose: Callable[[Any, Masks, Settings], Shapes],
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
+    configure: Callable[[AttentionSpec, Settings], Configs],
+    q: Heads,
+    k: Heads,
+    v: Heads,
     masks: Masks,
     settings: Settings,
-    softmax: Softmax,
-    delta: jax.Array,
-    d_out: jax.Array,
-) -> tuple[jax.Array, jax.Array, jax.Array, Masks]:
-    biases, shapes = masks.biases, choose(q, masks, settings)
-    queries, keys, masks = prepared(q, k, v, masks, settings.scale)
-    softmax, delta = pad_statistics(softmax, delta, queries.features.shape[1])
+    cotangent: Cotangent,
+) -> Gradients:
+    biases, configs = masks.biases, configure(AttentionSpec.of(q, k, masks, settings), settings)
+    queries, keys, masks = prepare(q, k, v, masks, settings.scale)
+    softmax, delta = cotangent.statistics(queries.features.shape[1])
     statistics = _Statistics.of(softmax, delta, bool(jax.tree.leaves(biases)))
-    call = _Backward(
-        queries._replace(partner=Heads.padded(d_out)), keys, masks, statistics, settings
-    )
-    dq, joined, _ = call.of_side("query_gradient", _query_gradient, shapes.queries, queries, False)
-    parts = group_parts(q, keys.features, settings.card)
-    kernel, result = (
-        functools.partial(_key_gradient, parts),
-        Heads.like(in_parts(keys.features, parts)),
-    )
-    dk, _, dv = call.of_side("key_gradient", kernel, shapes.keys, Side(result, None, result), True)
+    with_d_out = queries._replace(values=flat_heads(cotangent.d_out))
+    call = _Backward(with_d_out, keys, masks, statistics, settings)
+    dq, joined, _ = call.gradients("query_gradient", _query_gradient, configs.queries, queries)
+    splits = group_splits(q, keys.features.shape, settings.gpu)
+    grad = split_gradient(keys.features.shape, k.dtype, splits)
+    batch, length, heads, depth = grad.shape
+    result = FlatHeads(jax.ShapeDtypeStruct((batch, length, heads * depth), grad.dtype), depth)
+    kernel = functools.partial(_key_gradient, splits)
+    keys_grads = call.gradients("key_gradient", kernel, configs.keys, Side(result, None, result))
     d_bias = d_factors = None
-    if biases.bias is not None:  # a launch that the compiler drops for a constant mask
-        d_bias = call.of_bias(shapes.bias, biases.bias)
-    if biases.factors is not None:
-        rows = biases.factors.rows.shape[3]
-        d_factors = FactoredBias(*jnp.split(joined.array().swapaxes(1, 2), [rows], 3))
-    dk, dv = (sum_parts(grad.array(), parts) for grad in (dk, dv))
-    return unpad((dq.array(), dk, dv, Masks(bias=d_bias, factors=d_factors)), (q, k, v, biases))
+    if biases.bias is not None:  # a separate launch, so that the compiler can drop it if unused
+        d_bias = call.bias_gradient(configs.bias, biases.bias)
+    if biases.factors is not None and joined is not None:
+        height = biases.factors.rows.shape[3]
+        d_factors = FactoredBias(*jnp.split(joined.unflattened().swapaxes(1, 2), [height], 3))
+    dk, dv = (sum_splits(grad.unflattened(), splits) for grad in keys_grads if grad)
+    d_biases = Masks(bias=d_bias, factors=d_factors)
+    return unpad((dq.unflattened(), dk, dv, d_biases), (q, k, v, biases))

@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,91 +11,107 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxshard.core.annotations import Heads
 from jaxshard.core.padding import pad_axis, round_up
 from jaxshard.kernels.attention.factored import FactoredBias, selectors
-from jaxshard.kernels.attention.masks import Masks, Settings, apply_dropout, apply_masks, pad_masks
-from jaxshard.kernels.attention.tiles import live_range, live_tiles, unmasked_range, unmasked_tiles
-from jaxshard.kernels.mosaic.engine import Engine, Tiles, zeros
+from jaxshard.kernels.attention.masks import Masks, apply_dropout, apply_masks, pad_masks
+from jaxshard.kernels.attention.spec import Settings
+from jaxshard.kernels.attention.tiles import (
+    live_range,
+    live_tiles,
+    unmasked_range,
+    unmasked_tiles,
+)
+from jaxshard.kernels.mosaic.engine import Engine, Tiles, TileShape, TileShapes, zeros
+from jaxshard.kernels.pallas import Index, Ref, Shaped
 
+A = TypeVar("A", bound=Shaped)
+Range = tuple[Index, Index]  # the start and stop of a run of tiles
 LOG2E = math.log2(math.e)
-_LENGTH_STEP, DEPTH_STEP = 128, 16  # the largest tile; a product's shortest sum
+_LENGTH_STEP, DEPTH_STEP = 128, 16  # the largest tile, and a product's shortest contraction
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Heads:
-    """`[batch, length, heads, depth]` with the heads side by side, the form `cp.async` can cut."""
+class FlatHeads(Generic[A]):
+    """`[batch, length, heads, depth]` with the last two axes merged, which `cp.async` needs."""
 
-    flat: Any
+    flat: A
     depth: int = dataclasses.field(metadata={"static": True})
-
-    @classmethod
-    def padded(cls, array: jax.Array) -> "Heads":
-        length, depth = round_up(array.shape[1], _LENGTH_STEP), round_up(array.shape[3], DEPTH_STEP)
-        return cls(lax.collapse(pad_axis(pad_axis(array, 1, length), 3, depth), 2), depth)
-
-    @classmethod
-    def like(cls, array: Any) -> "Heads":
-        batch, length, heads, depth = array.shape
-        return cls(jax.ShapeDtypeStruct((batch, length, heads * depth), array.dtype), depth)
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
         batch, length, width = self.flat.shape
         return batch, length, width // self.depth, self.depth
 
-    @property
-    def dtype(self) -> Any:
-        return self.flat.dtype
-
-    def array(self) -> jax.Array:
+    def unflattened(self: "FlatHeads[jax.Array]") -> Heads:
         return self.flat.reshape(self.shape)
 
-    def at(self, row: Any, head: Any, first: Any, count: int) -> Any:
-        columns = pl.ds(_own(head, self.shape[2]) * self.depth, self.depth)
-        return self.flat.at[_own(row, self.shape[0]), pl.ds(first, count), columns]
+    def at(self: "FlatHeads[Ref]", row: Index, head: Index, first: Index, count: int) -> Ref:
+        """Returns `count` tokens of one head."""
+        columns = pl.ds(_broadcast_index(head, self.shape[2]) * self.depth, self.depth)
+        return self.flat.at[_broadcast_index(row, self.shape[0]), pl.ds(first, count), columns]
 
 
-class Side(NamedTuple):
-    """The queries or the keys, as `Heads`.
+def flat_heads(array: Heads) -> FlatHeads[jax.Array]:
+    """Pads to whole tiles, and merges the heads."""
+    length, depth = round_up(array.shape[1], _LENGTH_STEP), round_up(array.shape[3], DEPTH_STEP)
+    return FlatHeads(lax.collapse(pad_axis(pad_axis(array, 1, length), 3, depth), 2), depth)
 
-    A factored bias rides in the scores' product as more features: its factors beside the queries,
+
+class Side(NamedTuple, Generic[A]):
+    """The arrays that have a row for each query, or those that have one for each key.
+
+    A factored bias joins the product of q and k as extra features: its factors beside the queries,
     and beside the keys the one-hot vectors that pick from them, which all rows and heads share.
     """
 
-    features: Any
-    factors: Any
-    partner: Any  # the values beside the keys; the output's gradient beside the queries
+    features: FlatHeads[A]  # q or k
+    factors: FlatHeads[A] | None
+    values: FlatHeads[A] | None  # v for the keys; for the queries, the output's gradient
 
-    def at(self, row: Any, head: Any, first: Any, count: int) -> "Side":
-        return Side(*(part and part.at(row, head, first, count) for part in self))
+    def tile_shapes(self, count: int) -> TileShapes:
+        return [None if p is None else TileShape((count, p.depth), p.flat.dtype) for p in self]
 
-    def tiles(self, count: int) -> "Side":
-        return Side(*(p and jax.ShapeDtypeStruct((count, p.depth), p.dtype) for p in self))
+    def at(self: "Side[Ref]", row: Index, head: Index, first: Index, count: int) -> Tiles:
+        return [None if part is None else part.at(row, head, first, count) for part in self]
 
 
-def _own(index: Any, extent: int) -> Any:
+def _broadcast_index(index: Index, extent: int) -> Index:
     return index if extent > 1 else 0
+
+
+class KernelConfig(NamedTuple):
+    """A back end's choices for one kernel. A consumer's tile of scores is `height` by `width`."""
+
+    engine: Engine
+    height: int
+    width: int
+    two_launches: bool = False  # if the registers cannot hold all of its gradients at once
 
 
 @dataclasses.dataclass(frozen=True)
 class Tiling:
-    """Static facts of a launch. A consumer's tile is `height` by `width`."""
+    """The static facts of a launch."""
 
     settings: Settings
     engine: Engine
     height: int
     width: int
-    group: int
+    group: int  # query heads for each key head
     has_bias: bool  # dense or factored: scores may then be too large to scale last
-    keys_down: bool = False  # the tile is transposed
+    transposed: bool = False  # a tile's rows are keys, and its columns queries
 
     @property
     def block(self) -> int:
+        """The rows of a thread block."""
         return self.height * self.engine.consumers
 
-    def own_rows(self, tiles: Tiles, consumer: Any) -> Tiles:
-        """A consumer's part of tiles that are a block high."""
+    def first_row(self, block: Index, consumer: Index) -> Index:
+        return block * self.block + consumer * self.height
+
+    def consumer_rows(self, tiles: Tiles, consumer: Index) -> Tiles:
+        """Returns a consumer's rows of tiles that have the whole block's."""
         if self.engine.consumers == 1:
             return tiles
         rows = pl.ds(consumer * self.height, self.height)
@@ -104,44 +121,44 @@ class Tiling:
         return zeros(self.height, width or self.width)
 
     @property
-    def gain(self) -> float:
-        """What is left to multiply `scores` by, which costs nothing inside the exponential."""
+    def late_scale(self) -> float:
+        """The scale that `Tile.scores` has not applied. It costs nothing inside the exponential."""
         return 1.0 if self.has_bias else self.settings.scale
 
     def laid_out(self, masks: Masks) -> Masks:
-        """Padded masks with a tile's rows on their third axis."""
-        return jax.tree.map(lambda t: t.swapaxes(2, 3), masks) if self.keys_down else masks
+        """Transposes the masks if the tiles are transposed."""
+        return jax.tree.map(lambda t: t.swapaxes(2, 3), masks) if self.transposed else masks
 
     def ranges(self, masks: Masks, batch: int, lengths: tuple[int, int]) -> jax.Array:
-        """For each row and block: the tiles to visit, then each consumer's that need no mask."""
+        """Returns the ranges of tiles for each row and block, which `read_range` reads."""
 
-        def by_block(find: Any, rows: int) -> jax.Array:
-            sides = (self.width, rows) if self.keys_down else (rows, self.width)
+        def by_block(find: Callable[..., jax.Array], rows: int) -> jax.Array:
+            sides = (self.width, rows) if self.transposed else (rows, self.width)
             found = find(masks, batch, (lengths[0] // sides[0], lengths[1] // sides[1]))
-            return found.swapaxes(1, 2) if self.keys_down else found
+            return found.swapaxes(1, 2) if self.transposed else found
 
         start, stop = live_range(by_block(live_tiles, self.block))
-        visited = jnp.stack([start, jnp.maximum(stop, start + 1)], -1)  # never none
-        clear = jnp.stack(unmasked_range(by_block(unmasked_tiles, self.height)), -1)
-        return jnp.concatenate([visited, clear.reshape(*start.shape, -1)], -1)
+        visited = jnp.stack([start, jnp.maximum(stop, start + 1)], -1)  # at least one
+        unmasked = jnp.stack(unmasked_range(by_block(unmasked_tiles, self.height)), -1)
+        return jnp.concatenate([visited, unmasked.reshape(*start.shape, -1)], -1)
 
 
 class Tile(NamedTuple):
     """One consumer's scores at one step."""
 
     tiling: Tiling
-    masks: Masks  # references to the whole arrays
-    row: Any
-    head: Any
-    top: Any  # where its rows begin
-    number: Any  # along the width
+    masks: Masks  # Refs to the whole arrays
+    row: Index  # of the batch
+    head: Index
+    top: Index  # the first of the tile's rows
+    number: Index  # counts tiles along the width
 
-    def load(self, ref: Any) -> jax.Array:
-        """An array that broadcasts against the scores, at the tile's full size."""
+    def load(self, ref: Ref) -> jax.Array:
+        """Reads this tile of an array that broadcasts against the scores, at the tile's size."""
         height, width, layout = self.tiling.height, self.tiling.width, plgpu.Layout.WGMMA
         down = pl.ds(self.top, height) if ref.shape[2] > 1 else 0
         across = pl.ds(self.number * width, width) if ref.shape[3] > 1 else 0
-        place = (_own(self.row, ref.shape[0]), _own(self.head, ref.shape[1]), down, across)
+        place = (*map(_broadcast_index, (self.row, self.head), ref.shape), down, across)
         kept = [axis for axis in (0, 1) if ref.shape[2 + axis] > 1]
         if not kept:
             return jnp.full((height, width), ref[place])
@@ -149,7 +166,7 @@ class Tile(NamedTuple):
         value = plgpu.load(ref.at[place], layout=layout, optimized=False)
         return lax.broadcast_in_dim(value, (height, width), kept)
 
-    def scores(self, products: jax.Array, unmasked: Any = None) -> jax.Array:
+    def scores(self, products: jax.Array, unmasked: Range | None) -> jax.Array:
         """Adds the bias and, unless the tile lies in the range `unmasked`, applies the mask."""
         masks, scores = self.masks, products
         if self.tiling.has_bias:
@@ -160,7 +177,7 @@ class Tile(NamedTuple):
             scores = self._masked(scores, masks.only(names), unmasked)
         return scores
 
-    def _masked(self, scores: jax.Array, mask: Masks, unmasked: Any) -> jax.Array:
+    def _masked(self, scores: jax.Array, mask: Masks, unmasked: Range | None) -> jax.Array:
         def masked(scores: jax.Array) -> jax.Array:
             return apply_masks(scores, jax.tree.map(self.load, mask))
 
@@ -169,20 +186,20 @@ class Tile(NamedTuple):
         on_edge = (self.number < unmasked[0]) | (self.number >= unmasked[1])
         return lax.cond(on_edge, masked, lambda scores: scores, scores)
 
-    def dropout(self) -> Any:
-        """A function that drops this tile's weights."""
+    def dropout(self) -> Callable[[jax.Array], jax.Array]:
+        """Reads this tile's hashes, and returns a function that applies its dropout."""
         hashes = jax.tree.map(self.load, self.masks.only(("query_hash", "key_hash")))
         return lambda weights: apply_dropout(weights, hashes, self.tiling.settings.dropout_rate)
 
 
-def read_ranges(ref: Any, row: Any, block: Any, consumer: Any = None) -> tuple[Any, Any]:
-    """The block's tiles to visit or, for a consumer, those that need no mask."""
+def read_range(ref: Ref, row: Index, block: Index, consumer: Index | None = None) -> Range:
+    """Returns the tiles that a block visits or, for a consumer, those that need no mask."""
     first = 0 if consumer is None else 2 + 2 * consumer
     return ref[row, block, first], ref[row, block, first + 1]
 
 
-def relative(scores: jax.Array, top: jax.Array) -> jax.Array:
-    """`exp(scores - top)`. A fused multiply-add may leave a huge score above its own rounding."""
+def exp_difference(scores: jax.Array, top: jax.Array) -> jax.Array:
+    """`exp(scores - top)`. Clipped, as a fused multiply-add may put a huge score above `top`."""
     return jnp.exp2(jnp.minimum(scores - top, 0.0) * LOG2E)
 
 
@@ -190,16 +207,16 @@ def along_rows(vector: jax.Array, like: jax.Array) -> jax.Array:
     return lax.broadcast_in_dim(vector, like.shape, [0])
 
 
-def prepared(q: Any, k: Any, v: Any, masks: Masks, scale: float) -> tuple[Side, Side, Masks]:
-    """The queries, keys and masks, padded to whole blocks."""
-    queries, keys = Side(Heads.padded(q), None, None), Side(Heads.padded(k), None, Heads.padded(v))
+def prepare(q: Heads, k: Heads, v: Heads, masks: Masks, scale: float) -> tuple[Side, Side, Masks]:
+    """Returns the queries, keys and masks, padded to whole blocks."""
+    queries, keys = Side(flat_heads(q), None, None), Side(flat_heads(k), None, flat_heads(v))
     lengths = (queries.features.shape[1], keys.features.shape[1])
     if (factors := masks.factors) is not None:
         scaled = FactoredBias(*(factor.astype(jnp.float32) / scale for factor in factors))
         joined = jnp.concatenate(scaled.finite(q.dtype), 3)
         picks = selectors(jnp.int32(0), k.shape[1], factors.columns.shape[3], factors)
         one_hot = jnp.concatenate(picks, 1)[None, :, None]
-        queries = queries._replace(factors=Heads.padded(joined.swapaxes(1, 2)))
-        keys = keys._replace(factors=Heads.padded(one_hot.astype(k.dtype)))
+        queries = queries._replace(factors=flat_heads(joined.swapaxes(1, 2)))
+        keys = keys._replace(factors=flat_heads(one_hot.astype(k.dtype)))
     masks = pad_masks(masks._replace(factors=None), (q.shape[1], k.shape[1]), lengths)
     return queries, keys, masks

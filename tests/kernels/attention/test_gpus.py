@@ -1,4 +1,4 @@
-"""Tiles and grids that suit the card, compiled for GPUs that are not there."""
+"""Tiles and grids that suit the GPU, compiled for GPUs that are not there."""
 
 import re
 
@@ -8,7 +8,7 @@ import transformers
 from flax import nnx
 
 import jaxshard as js
-from jaxshard.kernels.attention.tiles import group_parts
+from jaxshard.kernels.attention.tiles import group_splits
 from jaxshard.kernels.gpu_info import GpuInfo
 from jaxshard.models.samples import sample_batch
 from tests.support import h100
@@ -46,7 +46,7 @@ FAMILIES = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
-def test_each_family_trains_on_a_card_with_100_kb(family):
+def test_each_family_trains_on_a_gpu_with_100_kb(family):
     """In float32, which needs the most shared memory, and with a layer of each kind."""
     model = h100.model(FAMILIES[family], h100.mesh("sm_89"), dtype="float32")
     model.train()
@@ -57,8 +57,8 @@ def test_each_family_trains_on_a_card_with_100_kb(family):
     assert "flash_key_gradient" in program.as_text()
 
 
-def attention_gradient(card, q, k, dtype, bias=None, **options):
-    mesh = h100.mesh(card)
+def attention_gradient(gpu, q, k, dtype, bias=None, **options):
+    mesh = h100.mesh(gpu)
     q, k = h100.array(mesh, q, dtype), h100.array(mesh, k, dtype)
     bias = jax.tree.map(lambda a: h100.array(mesh, a.shape, dtype), bias)
 
@@ -78,7 +78,7 @@ def test_sam_s_bias_fits_in_100_kb(dtype, size):
     assert "flash_key_gradient" in attention_gradient("sm_86", q, q, dtype, bias).as_text()
 
 
-def test_a_bias_too_large_for_the_card_is_refused_by_name():
+def test_a_bias_too_large_for_the_gpu_is_refused_by_name():
     q, bias = (1, 2**16, 1, 256), js.FactoredBias(*[shaped(1, 1, 2**16, 256)] * 2)
     with pytest.raises(ValueError, match="bytes of shared memory, and this GPU has 101,376"):
         attention_gradient("sm_86", q, q, "float32", bias, implementation="triton")
@@ -91,10 +91,10 @@ def test_the_gradient_of_a_bias_that_queries_share_takes_linear_memory():
     assert h100.temporary_bytes(program) < 2**28 / 2
 
 
-def test_the_key_gradient_fills_the_card_at_qwen_s_smallest_shapes():
+def test_the_key_gradient_fills_the_gpu_at_qwen_s_smallest_shapes():
     q, k = (1, 2048, 14, 64), (1, 2048, 2, 64)
     text = attention_gradient("sm_90", q, k, "bfloat16", causal=True).as_text()
     (call,) = re.findall(r"custom-call\(.*flash_key_gradient.*", text)
     grid = {axis: int(size) for axis, size in re.findall(r"grid_([xy]) = (\d+)", call)}
     assert grid["x"] * grid["y"] >= 2 * 132
-    assert group_parts(shaped(16, *q[1:]), shaped(16, *k[1:]), GpuInfo(cores=132)) == 1
+    assert group_splits(shaped(16, *q[1:]), (16, *k[1:]), GpuInfo(cores=132)) == 1

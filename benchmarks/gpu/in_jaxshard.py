@@ -13,13 +13,14 @@ from flax import nnx
 import jaxshard as js
 from benchmarks.contest import UnavailableError
 from benchmarks.gpu.jobs import Job
+from jaxshard.models import PretrainedModel
 from jaxshard.planning import hardware, measure
 from jaxshard.planning.results import Candidate
 from jaxshard.planning.step import TrainStep
 from jaxshard.planning.workload import Choice, Workload
 
 
-def build(job: Job, attention: str) -> Any:
+def build(job: Job, attention: str) -> PretrainedModel:
     options: Any = {"dtype": "bfloat16", "param_dtype": job.param_dtype, "attention": attention}
     try:
         model = js.from_config(job.config, rngs=nnx.Rngs(0), remat=job.remat, **options)
@@ -34,19 +35,21 @@ def trained(job: Job) -> type[nnx.Param]:
     return nnx.LoRAParam if job.lora else nnx.Param
 
 
-def decode(job: Job, model: Any, ids: Any, **more: Any) -> Any:
-    lengths: Any = {"max_new_tokens": job.new_tokens, "min_new_tokens": job.new_tokens}
-    return js.generate(model, ids, **lengths, **more)
+def decode(job: Job, model: PretrainedModel, ids: jax.Array, **more: Any) -> Any:
+    count = job.new_tokens
+    return js.generate(model, ids, max_new_tokens=count, min_new_tokens=count, **more)
 
 
-def timed(job: Job, attention: str, repeats: int) -> Callable[[], dict[str, Any]]:
-    # It has the card to itself. JAX reads these when it first uses a device.
+def timed(job: Job, attention: str, repeats: int) -> Callable[[], dict[str, float | None]]:
+    # This process has the GPU to itself. JAX reads these when it first uses a device.
     os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="true")
     os.environ.update(XLA_PYTHON_CLIENT_MEM_FRACTION=str(hardware.USABLE_SHARE))
     model, batch = build(job, attention), js.shard_batch(job.inputs(), None)
 
     @js.jit
-    def step(model: Any, optimizer: nnx.Optimizer, batch: Any) -> jax.Array:
+    def step(
+        model: PretrainedModel, optimizer: nnx.Optimizer, batch: dict[str, jax.Array]
+    ) -> jax.Array:
         loss, grads = js.value_and_grad(model, batch, wrt=trained(job))
         optimizer.update(model, grads)
         return loss
@@ -60,7 +63,7 @@ def timed(job: Job, attention: str, repeats: int) -> Callable[[], dict[str, Any]
         model.train()
         optimizer = nnx.Optimizer(model, optax.adamw(1e-5), wrt=trained(job))
 
-    def work() -> dict[str, Any]:
+    def work() -> dict[str, float | None]:
         last = jax.block_until_ready([once() for _ in range(repeats)])[-1]
         figures = {"device_bytes": (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use")}
         if job.trains and not math.isfinite(last):
@@ -71,7 +74,7 @@ def timed(job: Job, attention: str, repeats: int) -> Callable[[], dict[str, Any]
 
 
 def compiled_for_h100(job: Job) -> Callable[[], dict[str, float]]:
-    """The work gives the train step's ceiling and memory, on an H100 that is not there."""
+    """Returns a function that gives the train step's ceiling and memory, compiled for an H100."""
     if not hardware.has_cuda_plugin():
         raise UnavailableError(" ".join(hardware.install_advice().split()))
 

@@ -1,7 +1,8 @@
-"""Attention calls: the shapes that are timed, and the peers."""
+"""Times each back end of attention beside PyTorch's SDPA."""
 
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,9 @@ import jax.numpy as jnp
 import jaxshard as js
 from benchmarks.contest import UnavailableError
 from benchmarks.gpu.devices import pytorch
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class Call(NamedTuple):
@@ -26,8 +30,8 @@ class Call(NamedTuple):
         forward = 4 * self.batch * self.heads * self.queries * self.keys * self.size
         return forward * (2.5 if backward else 1) / (2 if "causal" in self.features else 1)
 
-    def arrays(self, draw: Callable[[tuple[int, ...]], Any]) -> list[Any]:
-        """q, k, v and the bias, then the output's gradient."""
+    def arrays(self, draw: Callable) -> list[Any]:
+        """Draws q, k, v and the bias, then the output's gradient."""
         q = (self.batch, self.queries, self.heads, self.size)
         k = (self.batch, self.keys, self.kv_heads, self.size)
         bias = None
@@ -36,11 +40,25 @@ class Call(NamedTuple):
             bias = js.FactoredBias(draw(shape), draw(shape))
         return [draw(q), draw(k), draw(k), bias, draw(q)]
 
-    def attend(self, implementation: str, q: Any, k: Any, v: Any, bias: Any) -> jax.Array:
-        options: Any = {"causal": "causal" in self.features}
-        options["interpret"] = jax.default_backend() != "gpu"
+    def attend(
+        self,
+        implementation: str,
+        q: jax.Array,
+        k: jax.Array,
+        v: jax.Array,
+        bias: js.FactoredBias | None,
+    ) -> jax.Array:
+        causal, interpret = "causal" in self.features, jax.default_backend() != "gpu"
         try:
-            return js.flash_attention(q, k, v, bias=bias, implementation=implementation, **options)
+            return js.flash_attention(
+                q,
+                k,
+                v,
+                bias=bias,
+                causal=causal,
+                implementation=implementation,
+                interpret=interpret,
+            )
         except ValueError as error:
             raise (UnavailableError(error) if "Cannot use" in str(error) else error) from None
 
@@ -60,10 +78,8 @@ def timed(call: Call, implementation: str, backward: bool, repeats: int) -> Call
     keys = iter(jax.random.split(jax.random.key(0), 8))
     *inputs, d_out = call.arrays(lambda shape: jax.random.normal(next(keys), shape, call.dtype))
 
-    def forward(*inputs: Any) -> jax.Array:
-        return call.attend(implementation, *inputs)
-
-    step: Any = jax.jit(forward)
+    forward = functools.partial(call.attend, implementation)
+    step: Callable = jax.jit(forward)
     if backward:
         step = jax.jit(lambda pull_back, d_out: pull_back(d_out))
         inputs = [jax.jit(lambda *inputs: jax.vjp(forward, *inputs)[1])(*inputs), d_out]
@@ -82,7 +98,7 @@ def _timed_in_pytorch(call: Call, backward: bool, repeats: int) -> Callable[[], 
     q, k, v, bias, d_out = call.arrays(lambda shape: torch.randn(shape, dtype=kind, device=device))
     inputs = [array.requires_grad_(backward) for array in (q, k, v, *(bias or ()))]
 
-    def forward() -> Any:
+    def forward() -> "Tensor":
         dense = bias and (bias.rows[..., None] + bias.columns[..., None, :]).flatten(3)
         return torch.nn.functional.scaled_dot_product_attention(
             *(array.transpose(1, 2) for array in (q, k, v)),

@@ -1,8 +1,11 @@
 """The jobs in PyTorch: transformers with SDPA, PEFT, bfloat16 autocast and fused AdamW."""
 
+from __future__ import annotations
+
 import gc
 from collections.abc import Callable
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import numpy as np
 import transformers
@@ -11,10 +14,14 @@ from benchmarks.contest import UnavailableError
 from benchmarks.gpu.devices import pytorch
 from benchmarks.gpu.jobs import Job
 
-WAYS = ("eager", "compiled")
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+    from torch import dtype as DType
+
+MODES = ("eager", "compiled")
 
 
-def build(job: Job, dtype: Any) -> Any:
+def build(job: Job, dtype: DType) -> nn.Module:
     kind = getattr(transformers, job.architecture)
     model = kind._from_config(job.config, dtype=dtype, attn_implementation="sdpa")
     if job.lora:
@@ -26,7 +33,7 @@ def build(job: Job, dtype: Any) -> Any:
 
 
 def inputs(job: Job) -> dict[str, np.ndarray]:
-    """transformers tells packed documents apart by their positions, and not in the loss."""
+    """Adapts packed rows: transformers finds documents by position, and its loss ignores them."""
     batch = job.inputs()
     if (segments := batch.pop("segment_ids", None)) is not None:
         places, starts = np.arange(job.length), np.diff(segments, prepend=0) != 0
@@ -35,21 +42,18 @@ def inputs(job: Job) -> dict[str, np.ndarray]:
     return {name: a.astype("int64") if a.dtype.kind == "i" else a for name, a in batch.items()}
 
 
-def timed(job: Job, way: str, repeats: int) -> Callable[[], dict[str, Any]]:
+def timed(job: Job, mode: str, repeats: int) -> Callable[[], dict[str, float | None]]:
     torch, device, wait = pytorch()
     with torch.device(device):
         model = build(job, getattr(torch, job.param_dtype))
     batch = {name: torch.tensor(array, device=device) for name, array in inputs(job).items()}
-    if job.trains:
-        once = _TrainStep(torch, job, model, batch, compiles=way == "compiled")
-    else:
-        once = _inference(torch, job, model, batch, compiles=way == "compiled")
+    once = (_TrainStep if job.trains else _inference)(torch, job, model, batch, mode == "compiled")
 
-    def work() -> dict[str, Any]:
+    def work() -> dict[str, float | None]:
         last = [once() for _ in range(repeats)][-1]
         wait()
         figures = {"device_bytes": torch.cuda.max_memory_allocated() if device == "cuda" else None}
-        if job.trains:
+        if isinstance(once, _TrainStep):
             figures |= {"loss": float(last), "microbatches": once.parts}
             figures |= {"recomputes": model.is_gradient_checkpointing}
         return figures
@@ -57,13 +61,18 @@ def timed(job: Job, way: str, repeats: int) -> Callable[[], dict[str, Any]]:
     return work
 
 
-def _inference(torch: Any, job: Job, model: Any, batch: Any, compiles: bool) -> Any:
+def _inference(
+    torch: ModuleType, job: Job, model: nn.Module, batch: dict[str, Tensor], compiles: bool
+) -> Callable:
     if not job.new_tokens:
         for layer in model.vision_encoder.layers if compiles else ():
             layer.compile()
         pixels = batch["pixel_values"].to(model.dtype)
         return torch.no_grad()(lambda: model(pixels)[0])
-    options: Any = {"max_new_tokens": job.new_tokens, "min_new_tokens": job.new_tokens}
+    options: dict[str, int | str] = {
+        "max_new_tokens": job.new_tokens,
+        "min_new_tokens": job.new_tokens,
+    }
     if compiles:
         if model.device.type != "cuda":
             raise UnavailableError("transformers compiles its decoding on a GPU only")
@@ -72,13 +81,18 @@ def _inference(torch: Any, job: Job, model: Any, batch: Any, compiles: bool) -> 
 
 
 class _TrainStep:
-    """It accumulates gradients over the fewest parts of the batch that fit on the card.
+    """A train step that accumulates gradients over the fewest microbatches that fit on the GPU.
 
     If a single row does not fit, it recomputes the layers too.
     """
 
     def __init__(
-        self, torch: Any, job: Job, model: Any, batch: dict[str, Any], compiles: bool
+        self,
+        torch: ModuleType,
+        job: Job,
+        model: nn.Module,
+        batch: dict[str, Tensor],
+        compiles: bool,
     ) -> None:
         self.torch, self.model, self.batch = torch, model, batch
         self.parts = job.batch if job.remat else 1  # each try that fails would compile anew
@@ -90,7 +104,7 @@ class _TrainStep:
                 layer.compile(dynamic=False)
             inner.loss_function = torch.compile(inner.loss_function, dynamic=False)
 
-    def __call__(self) -> Any:
+    def __call__(self) -> Tensor:
         while True:
             try:
                 return self._step()
@@ -105,7 +119,7 @@ class _TrainStep:
             gc.collect()
             self.torch.cuda.empty_cache()
 
-    def _step(self) -> Any:
+    def _step(self) -> Tensor:
         total, count = 0, (self.batch["labels"][:, 1:] != -100).sum()
         for arrays in zip(*(array.chunk(self.parts) for array in self.batch.values()), strict=True):
             part = dict(zip(self.batch, arrays, strict=True))
