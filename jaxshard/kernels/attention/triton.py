@@ -7,7 +7,7 @@ kernel uses atomics, so gradients repeat bit for bit.
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -40,7 +40,6 @@ from jaxshard.kernels.gpu_info import GpuInfo
 from jaxshard.kernels.pallas import MIN_TILE, Index, Ref, Shaped, divide, dot, present
 from jaxshard.kernels.requirements import Target
 
-T = TypeVar("T")
 Range = tuple[Ref, Ref]  # `[batch, tiles]`: the start and stop of the other side's live tiles
 Inputs = tuple[Ref, Ref, Ref, Masks]  # q, k, v and the masks
 BackwardInputs = tuple[Ref, Ref, Ref, Ref, Masks, Softmax, Ref]  # also d_out, softmax and delta
@@ -151,8 +150,8 @@ class _Kernel:
     def keys(self, tile: Index) -> pl.Slice | slice:
         return pl.ds(tile * self.width, self.width)
 
-    def load(self, refs: T, at: _Place) -> T:
-        """Reads a tile of arrays that broadcast against the scores."""
+    def load(self, refs: tuple, at: _Place) -> Any:
+        """Reads a tile of each of a pytree's arrays, which broadcast against the scores."""
         index = (at.row, at.head, self.queries(at.query_tile), self.keys(at.key_tile))
         broadcast = (0, 0, slice(None), slice(None))
 
@@ -184,12 +183,12 @@ class _Kernel:
 
     def gradient(self, inputs: BackwardInputs, at: _Place) -> tuple[jax.Array, ...]:
         """Returns a tile's weights and score gradient, and the q, k and d_out of that tile."""
-        q_ref, k_ref, v_ref, d_out_ref, mask_refs, *statistics = inputs
+        q_ref, k_ref, v_ref, d_out_ref, mask_refs = inputs[:5]
         row, head, query_tile, key_tile = at
         q, d_out = (ref[row, self.queries(query_tile), head, :] for ref in (q_ref, d_out_ref))
         kv_head, _ = divide(head, self.group)
         k, v = (ref[row, self.keys(key_tile), kv_head, :] for ref in (k_ref, v_ref))
-        masks, (softmax, delta) = self.load_masks(mask_refs, at), self.load(statistics, at)
+        masks, (softmax, delta) = self.load_masks(mask_refs, at), self.load(inputs[5:], at)
         scores, rate = self.scores(q, k, masks), self.settings.dropout_rate
         grads = tile_gradient(scores, dot(d_out, v.T), softmax, delta, masks, rate, on_gpu=True)
         return *grads, q, k, d_out

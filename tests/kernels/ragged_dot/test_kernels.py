@@ -89,7 +89,7 @@ def test_the_order_as_each_fails_its_self_test(errors, monkeypatch, new_process)
         new_process()
         with pytest.warns(UserWarning) as caught:
             assert chosen(Gpu()) == following
-        assert f"{faulty!r} ragged dot failed its self-test" in str(caught[0].message)
+        assert any(f"{faulty!r} ragged dot failed its self-test" in str(w.message) for w in caught)
 
 
 def test_without_triton_float32_falls_to_the_loop(errors, monkeypatch):
