@@ -11,6 +11,18 @@ from benchmarks.gpu.run import OutOfTimeError, Run
 from tests.support import run_python
 
 
+def test_a_smoke_run_does_only_what_has_no_result(tmp_path):
+    case = ("experts", "smoke experts")
+    (record := Record(tmp_path)).add(*case, "triton", FAILED, "hung")
+    options = "--smoke", "--out", tmp_path, "--only", "experts", "--match", "triton|ragged_dot"
+    assert run_python("-m", "benchmarks.gpu", *options, check=False).returncode == 1
+    rows = record.rows()
+    assert rows[*case, "triton"]["text"] == "hung" and rows[*case, "ragged_dot"]["tflops"] > 0
+    retry = Record(tmp_path, retry=True)
+    assert retry.wants(*case, "triton") and not retry.wants(*case, "ragged_dot")
+
+
+@pytest.mark.wide
 @pytest.mark.oracle
 def test_a_smoke_run_goes_on_where_the_last_one_stopped(tmp_path):
     def call(*more):

@@ -1,4 +1,7 @@
-"""The tests for one GPU, which `make test-gpu` runs there. `make test` runs them on the CPU."""
+"""The tests for one GPU. `make test-gpu` runs all of them there, whatever their marks.
+
+On a CPU they repeat what other folders test, so most are wide.
+"""
 
 import warnings
 

@@ -14,6 +14,7 @@ from tests.support.attention import (
     with_dropout,
     with_factors,
 )
+from tests.support.wide_cases import wide_but
 
 ON_GPU = jax.default_backend() == "gpu"
 BACK_ENDS = ["auto", "cudnn", "triton", "mma", "hopper"] if ON_GPU else ["auto"]
@@ -67,17 +68,19 @@ def skip_refusals(test):
 
 
 @pytest.mark.parametrize("implementation", BACK_ENDS)
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", wide_but(["low scores, masked"], CASES))
 def test_output_and_gradients(name, implementation):
     skip_refusals(lambda: assert_matches_reference(implementation, *CASES[name]))
 
 
+@pytest.mark.wide
 def test_float32():
     arrays, options = case(300, 300, 64, features=ALL)
     assert_close(run(*arrays, **options), definition(*arrays, **options), 1e-5)
 
 
 @pytest.mark.parametrize("implementation", ["triton", "mma", "hopper"] if ON_GPU else ["auto"])
+@pytest.mark.wide
 def test_a_full_gpu_gives_the_same_bits_twice(implementation):
     """A race shows when many blocks run at once, and moves from run to run."""
     arrays, options = half(*[2048 if ON_GPU else 40] * 2, 64, (16, 8), 4, "causal")

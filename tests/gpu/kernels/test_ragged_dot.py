@@ -38,6 +38,7 @@ def device_for(name, dtype):
     return jax.devices()[0]
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("spec", SPECS, ids=str)
 def test_the_product_and_its_gradients(name, spec):
     tolerance = 1e-5 if spec.dtype == "float32" else jnp.finfo(spec.dtype).eps

@@ -21,6 +21,8 @@ from tests.support import (
     tiny,
 )
 
+pytestmark = pytest.mark.wide
+
 FAMILIES = {
     "GPT2LMHeadModel": {},
     "Qwen2ForCausalLM": {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 0},

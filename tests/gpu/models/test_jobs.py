@@ -8,8 +8,10 @@ import jaxshard as js
 from benchmarks.contest import UnavailableError
 from benchmarks.gpu import in_jaxshard, in_pytorch, jobs
 from tests.support import adapters, assert_close, oracle
+from tests.support.wide_cases import wide_but
 
 ON_GPU = jax.default_backend() == "gpu"
+CASES = list(jobs.ALL)[not ON_GPU :]  # the first two are alike when tiny
 TOLERANCE = 5e-2  # of bfloat16 beside float32
 
 pytestmark = pytest.mark.oracle
@@ -30,7 +32,7 @@ def joined(arrays, names):
 
 
 @pytest.mark.parametrize("attention", ["auto", "hopper"] if ON_GPU else ["auto"])
-@pytest.mark.parametrize("case", list(jobs.ALL)[not ON_GPU :])  # the first two are alike when tiny
+@pytest.mark.parametrize("case", wide_but(["Qwen2.5-0.5B, 8 x 2,048 packed"], CASES))
 def test_it_matches_pytorch(case, attention):
     import torch
 

@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 import jaxshard as js
 from jaxshard.kernels.attention.masks import make_masks
 from jaxshard.kernels.attention.tiles import live_range, live_tiles
-from tests.support import assert_close, mesh_of, relative_error
+from tests.support import CONTEXT, SHARDED, assert_close, mesh_of, relative_error
 from tests.support.attention import ALL, case, definition, run
+from tests.support.wide_cases import wide, wide_but
 
 CASES = {
     "plain 196": case(196, 196, 80),
@@ -28,14 +29,18 @@ CASES = {
 
 
 # The other cases use no operation in a kernel that these do not.
-ON_EACH_JAX = {("everything 257", "triton"), ("split groups", "triton")}
+ON_EACH_JAX = [("everything 257", "triton"), ("split groups", "triton")]
+USUAL = [("everything 257", "reference"), ("more queries", "blockwise"), ("one query", "blockwise")]
+USUAL += [("fewer queries", "reference"), ("two-sided window", "reference")]
 
 
 @pytest.mark.parametrize(
     ("name", "implementation"),
     [
-        pytest.param(*pair, marks=[pytest.mark.each_jax] * (pair in ON_EACH_JAX))
-        for pair in itertools.product(CASES, ["reference", "blockwise", "triton"])
+        pytest.param(*pair, marks=pytest.mark.each_jax) if pair in ON_EACH_JAX else pair
+        for pair in wide_but(
+            ON_EACH_JAX + USUAL, itertools.product(CASES, ["reference", "blockwise", "triton"])
+        )
     ],
 )
 def test_output_and_gradients(name, implementation):
@@ -44,6 +49,7 @@ def test_output_and_gradients(name, implementation):
     assert_close(found, definition(*arrays, **options), 1e-5)
 
 
+@pytest.mark.wide
 @settings(max_examples=6)
 @given(
     queries=st.integers(2, 300),
@@ -58,7 +64,7 @@ def test_random_shapes(queries, extra_keys, heads, batch, features):
 
 
 @pytest.mark.parametrize(
-    ("implementation", "dtype"), [("blockwise", "float16"), ("triton", "bfloat16")]
+    ("implementation", "dtype"), [("blockwise", "float16"), wide("triton", "bfloat16")]
 )
 def test_sixteen_bits(implementation, dtype):
     arrays, options = case(130, 130, 64, features="causal", dtype=dtype)
@@ -70,10 +76,14 @@ def test_sixteen_bits(implementation, dtype):
 @pytest.mark.parametrize(
     ("implementation", "mesh", "options"),
     [
-        ("blockwise", "context=4,tensor=2", {"features": ALL}),
-        ("blockwise", "context=3", {"features": "key_mask"}),
-        ("triton", "data=2,context=2", {"features": ALL}),
-        ("blockwise", "data=2,context=2,tensor=2", {"features": "causal", "bias": (1, 1, 1, 75)}),
+        ("blockwise", CONTEXT, {"features": ALL}),
+        ("blockwise", CONTEXT, {"features": "causal", "bias": (1, 1, 1, 75)}),
+        wide("blockwise", "context=4,tensor=2", {"features": ALL}),
+        wide("blockwise", "context=3", {"features": "key_mask"}),
+        wide("triton", "data=2,context=2", {"features": ALL}),
+        wide(
+            "blockwise", "data=2,context=2,tensor=2", {"features": "causal", "bias": (1, 1, 1, 75)}
+        ),
     ],
 )
 def test_on_a_mesh(implementation, mesh, options):
@@ -86,8 +96,9 @@ def test_on_a_mesh(implementation, mesh, options):
     ("implementation", "grid", "mesh"),
     [
         ("reference", (3, 5), None),
-        ("blockwise", (23, 19), None),
-        ("blockwise", (5, 7), "data=2,context=2,tensor=2"),
+        wide("blockwise", (23, 19), None),
+        ("blockwise", (5, 7), CONTEXT),
+        wide("blockwise", (5, 7), "data=2,context=2,tensor=2"),
         ("triton", (5, 19), None),
     ],
 )
@@ -105,21 +116,22 @@ def test_a_factored_bias_equals_its_dense_form(implementation, grid, mesh):
 
 
 def test_sharded_inputs_stay_on_their_devices():
-    mesh = js.make_mesh(data=2, tensor=2)
-    sharding = jax.NamedSharding(mesh, jax.P("data", None, "tensor"))
-    q = jax.device_put(case(8, 8, 16, (4, 4))[0][0], sharding)
+    mesh = mesh_of(SHARDED)
+    sharding = jax.NamedSharding(mesh, jax.P(("data", "fsdp"), None, "tensor"))
+    q = jax.device_put(case(8, 8, 16, (4, 4), 4)[0][0], sharding)
     program = jax.jit(lambda q: js.flash_attention(q, q, q, causal=True)).lower(q).compile()
     assert "all-gather" not in program.as_text()
     assert program(q).sharding.is_equivalent_to(sharding, 4)
 
 
-def test_dropout_is_the_same_everywhere():
+@pytest.mark.parametrize(("implementation", "mesh"), [("auto", CONTEXT), wide("triton", None)])
+def test_dropout_is_the_same_everywhere(implementation, mesh):
     arrays, options = case(70, 70, 16, features="causal")
     options |= {"dropout_rate": 0.3, "dropout_key": jax.random.key(1)}
     expected = run(*arrays, implementation="reference", **options)
     assert relative_error(expected[0], definition(*arrays, causal=True)[0]) > 0.3
-    assert_close(run(*arrays, implementation="triton", **options), expected, 1e-5)
-    assert_close(run(*arrays, mesh=js.make_mesh(data=2, context=2), **options), expected, 1e-5)
+    found = run(*arrays, implementation=implementation, mesh=mesh_of(mesh), **options)
+    assert_close(found, expected, 1e-5)
 
 
 def test_dropout_keeps_the_right_share():
@@ -137,7 +149,7 @@ def test_dropout_keeps_the_right_share():
         assert ((a == 0) & (b == 0)).mean() == pytest.approx(0.25**2, abs=0.01)
 
 
-@pytest.mark.parametrize("implementation", ["blockwise", "triton"])
+@pytest.mark.parametrize("implementation", ["blockwise", wide("triton")])
 def test_rows_under_a_huge_negative_bias(implementation):
     arrays, _ = case(20, 20, 16)
     bias = np.zeros((1, 1, 20, 20), "f")
@@ -147,7 +159,7 @@ def test_rows_under_a_huge_negative_bias(implementation):
     assert_close(found, run(*arrays, bias=bias, implementation="reference"), 1e-5)
 
 
-@pytest.mark.parametrize("scale", [-0.3, 0.0])
+@pytest.mark.parametrize("scale", [-0.3, wide(0.0)])
 def test_a_scale_that_is_not_positive(scale):
     (q, *rest), options = case(9, 9, 16, features="causal")
     out, dq, *others = definition(q * scale * 4, *rest, **options)
@@ -168,8 +180,8 @@ def test_float64_is_exact_in_linear_memory_and_has_forward_derivatives():
 
 def test_masked_tiles_are_not_visited():
     def ranges(**options):
-        masks = make_masks(64, 64, **options)
-        return np.stack(live_range(live_tiles(masks, 1, (4, 4))), -1)[0].tolist()
+        find = jax.jit(lambda: live_range(live_tiles(make_masks(64, 64, **options), 1, (4, 4))))
+        return np.stack(find(), -1)[0].tolist()
 
     assert ranges(causal=True) == [[0, 1], [0, 2], [0, 3], [0, 4]]
     assert ranges(causal=True, window=10) == [[0, 1], [0, 2], [1, 3], [2, 4]]

@@ -17,6 +17,7 @@ from jaxshard.kernels.attention.spec import AttentionSpec, Settings
 from jaxshard.kernels.requirements import Target
 from tests.support import assert_close, tiny
 from tests.support.machines import Gpu
+from tests.support.wide_cases import wide
 
 pytestmark = [
     pytest.mark.each_jax,
@@ -107,7 +108,7 @@ def test_without_triton_the_nearest_back_end_runs(errors, no_triton, new_process
         assert_close(js.flash_attention(Q, Q, Q, implementation="triton", interpret=True), Q)
 
 
-@pytest.mark.parametrize(("dtype", "name"), [("float32", "triton"), ("bfloat16", "cudnn")])
+@pytest.mark.parametrize(("dtype", "name"), [("float32", "triton"), wide("bfloat16", "cudnn")])
 def test_a_correct_kernel_passes_its_self_test_once_from_inside_a_trace(
     dtype, name, cpu_as_gpu, monkeypatch
 ):

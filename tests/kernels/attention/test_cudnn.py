@@ -9,8 +9,9 @@ import jaxshard as js
 from jaxshard.kernels.attention import cudnn
 from jaxshard.kernels.attention.backends import ATTENTION
 from jaxshard.kernels.attention.spec import AttentionSpec
-from tests.support import assert_close, h100, mesh_of
+from tests.support import CONTEXT, SHARDED, assert_close, h100, mesh_of
 from tests.support.attention import ALL, assert_matches_reference, case
+from tests.support.wide_cases import wide
 
 pytestmark = pytest.mark.each_jax
 
@@ -20,12 +21,12 @@ FACTORS = js.FactoredBias(*np.random.default_rng(0).normal(size=(2, 2, 2, 25, 5)
 @pytest.mark.parametrize(
     ("call", "mesh"),
     [
-        (case(9, 9, 12, features="causal"), None),
-        (case(5, 9, 8), None),
-        (case(9, 9, 8, features="causal window"), None),
+        wide(case(9, 9, 12, features="causal"), None),
+        wide(case(5, 9, 8), None),
+        (case(9, 9, 12, features="causal window"), None),
         (case(5, 9, 8, features="causal"), None),
-        (case(12, 12, 8, features="key_mask"), None),
-        (case(33, 33, 8, (4, 2), features=ALL, bias=(1, 4, 33, 33)), "data=2,context=1,tensor=2"),
+        wide(case(12, 12, 8, features="key_mask"), None),
+        (case(33, 33, 8, (4, 2), 4, ALL, (1, 4, 33, 33)), SHARDED),
         ((case(25, 25, 8)[0], {"bias": FACTORS, "causal": True}), None),
     ],
 )
@@ -47,17 +48,19 @@ def faulty_cudnn(monkeypatch):
         return out + (0 * jnp.exp(-jax.nn.logsumexp(scores, 3, keepdims=True))).astype(out.dtype)
 
     monkeypatch.setattr(jax.nn, "dot_product_attention", faulty)
-    jax.clear_caches()
-    yield
-    jax.clear_caches()
 
 
-def test_very_low_scores_give_no_nan_and_the_self_test_would_see_one(faulty_cudnn, monkeypatch):
-    device, plain = jax.devices()[0], AttentionSpec("bfloat16", 16, gqa=True)
-    for spec in (plain, plain._replace(causal=True), plain._replace(key_mask=True)):
-        assert ATTENTION["cudnn"].error(device, spec) < 2**-7
+PLAIN = AttentionSpec("bfloat16", 16, gqa=True)
+
+
+@pytest.mark.parametrize("mask", [{}, wide({"causal": True}), wide({"key_mask": True})])
+def test_very_low_scores_give_no_nan(mask, faulty_cudnn):
+    assert ATTENTION["cudnn"].error(jax.devices()[0], PLAIN._replace(**mask)) < 2**-7
+
+
+def test_the_self_test_would_see_such_a_nan(faulty_cudnn, monkeypatch):
     monkeypatch.setattr(cudnn, "_lengths", lambda *_: {})
-    assert np.isnan(ATTENTION["cudnn"].error(device, plain))
+    assert np.isnan(ATTENTION["cudnn"].error(jax.devices()[0], PLAIN))
 
 
 def mapped_gradient(implementation, **options):
@@ -81,7 +84,7 @@ def test_under_vmap():
     ("options", "message"),
     [
         ({"dropout_rate": 0.1, "dropout_key": np.zeros(2, "uint32")}, "its dropout"),
-        ({"mesh": "context=2"}, "context axis"),
+        ({"mesh": CONTEXT}, "context axis"),
         ({"interpret": False}, "needs an NVIDIA GPU"),
     ],
 )
@@ -104,9 +107,9 @@ def compiles(test):
     ("masks", "kernel"),
     [
         (lambda q: {}, "Softmax"),
-        (lambda q: {"window": 99}, "Softmax"),
+        wide(lambda q: {"window": 99}, "Softmax"),
         (lambda q: {"key_mask": q[..., 0, 0] > 0}, "ScaleBiasSoftmax"),
-        (lambda q: {"segment_ids": (q[..., 0, 0] > 0).astype("i")}, "ScaleBiasSoftmax"),
+        wide(lambda q: {"segment_ids": (q[..., 0, 0] > 0).astype("i")}, "ScaleBiasSoftmax"),
     ],
 )
 def test_it_compiles_in_a_pipeline_stage_at_an_odd_length(masks, kernel):

@@ -13,6 +13,7 @@ from jaxshard.kernels.gpu_info import GpuInfo
 from jaxshard.models.samples import sample_batch
 from tests.support import h100
 from tests.support.blip2 import full_size
+from tests.support.wide_cases import wide, wide_but
 
 pytestmark = [pytest.mark.h100, pytest.mark.each_jax]
 
@@ -45,7 +46,7 @@ FAMILIES = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", wide_but(["GPT-2"], FAMILIES))
 def test_each_family_trains_on_a_gpu_with_100_kb(family):
     """In float32, which needs the most shared memory, and with a layer of each kind."""
     model = h100.model(FAMILIES[family], h100.mesh("sm_89"), dtype="float32")
@@ -72,7 +73,9 @@ def shaped(*shape):
     return jax.ShapeDtypeStruct(shape, "f")
 
 
-@pytest.mark.parametrize(("dtype", "size"), [("float32", 64), ("float32", 256), ("float16", 128)])
+@pytest.mark.parametrize(
+    ("dtype", "size"), [wide("float32", 64), ("float32", 256), wide("float16", 128)]
+)
 def test_sam_s_bias_fits_in_100_kb(dtype, size):
     q, bias = (1, 4096, 2, size), js.FactoredBias(*[shaped(1, 2, 4096, 64)] * 2)
     assert "flash_key_gradient" in attention_gradient("sm_86", q, q, dtype, bias).as_text()

@@ -1,6 +1,7 @@
 """The Mosaic kernels in their interpreter, which watches for races, and compiled on a mesh."""
 
 import functools
+import itertools
 
 import jax
 import numpy as np
@@ -24,6 +25,7 @@ from tests.support.attention import (
     with_factors,
 )
 from tests.support.machines import Gpu
+from tests.support.wide_cases import wide, wide_but
 
 pytestmark = [
     pytest.mark.each_jax,
@@ -41,8 +43,12 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("implementation", ["hopper", "mma"])
-@pytest.mark.parametrize("name", CASES)
+USUAL = [("causal", "hopper"), ("everything", "mma"), ("factored", "hopper"), ("grouped", "mma")]
+
+
+@pytest.mark.parametrize(
+    ("name", "implementation"), wide_but(USUAL, itertools.product(CASES, ["hopper", "mma"]))
+)
 def test_output_and_gradients(name, implementation, races):
     assert_matches_reference(implementation, *CASES[name])
     assert len(races()) >= 3 and not any(races())
@@ -173,7 +179,7 @@ def test_refusals(options, message, monkeypatch):
 
 
 @pytest.mark.h100
-@pytest.mark.parametrize("implementation", ["hopper", "mma"])
+@pytest.mark.parametrize("implementation", ["hopper", wide("mma")])
 def test_it_compiles_in_a_pipeline_stage_and_a_ring(implementation):
     program = h100.attention_by_stage(implementation, context=2, tensor=2)
     assert f"{implementation}_key_gradient" in program.as_text()

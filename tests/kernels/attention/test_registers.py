@@ -7,20 +7,24 @@ import pytest
 
 from tests.kernels.attention.compile_kernels import EXPERTS, SHAPES
 from tests.support import run_python
+from tests.support.wide_cases import wide
 
 pytestmark = [pytest.mark.h100, pytest.mark.slow]
 
 PREFIX = "(?:flash|triton|hopper|mma)"
 TIGHTEST = ["Qwen2.5-7B", "SAM ViT-H, global"]
 CASES = [
-    ("triton", "sm_90", list(SHAPES | EXPERTS)),
-    ("hopper", "sm_90", list(SHAPES | EXPERTS)),
-    ("mma", "sm_80", list(SHAPES | EXPERTS)),
-    ("mma", "sm_86", [*TIGHTEST, "split experts"]),
-    ("mma", "sm_89", ["T5", "ViT-g"]),
-    ("mma", "sm_90", TIGHTEST),
-    ("mma", "sm_100", TIGHTEST),
-    ("mma", "sm_120", TIGHTEST),
+    ("triton", "sm_90", ["Qwen2.5-7B", "experts"]),
+    ("hopper", "sm_90", ["Qwen2.5-7B", "experts"]),
+    ("mma", "sm_80", ["Qwen2.5-7B", "split experts"]),
+    wide("triton", "sm_90", list(SHAPES | EXPERTS)),
+    wide("hopper", "sm_90", list(SHAPES | EXPERTS)),
+    wide("mma", "sm_80", list(SHAPES | EXPERTS)),
+    wide("mma", "sm_86", [*TIGHTEST, "split experts"]),
+    wide("mma", "sm_89", ["T5", "ViT-g"]),
+    wide("mma", "sm_90", TIGHTEST),
+    wide("mma", "sm_100", TIGHTEST),
+    wide("mma", "sm_120", TIGHTEST),
 ]
 
 

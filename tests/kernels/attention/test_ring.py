@@ -11,9 +11,10 @@ from jaxshard.kernels.attention.masks import apply_masks, make_masks
 from jaxshard.kernels.attention.ring import Passes
 from jaxshard.kernels.attention.spec import Settings
 from jaxshard.kernels.attention.tiles import Softmax
+from tests.support.wide_cases import wide
 
 
-@pytest.mark.parametrize("shards", [2, 4])
+@pytest.mark.parametrize("shards", [2, wide(4)])
 def test_causal_work_is_balanced(shards):
     length, pairs = 8 * shards, []
 

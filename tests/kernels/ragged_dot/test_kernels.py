@@ -17,6 +17,7 @@ from jaxshard.planning.roofline import replay
 from tests.support import h100
 from tests.support.machines import Gpu
 from tests.support.ragged_dot import compiled_products
+from tests.support.wide_cases import wide
 
 pytestmark = [
     pytest.mark.each_jax,
@@ -31,7 +32,7 @@ needs_mosaic = pytest.mark.skipif(not HAS_MOSAIC, reason="needs JAX 0.12.1")
 @pytest.mark.parametrize(
     ("spec", "tolerance"),
     [
-        (RaggedDotSpec("float16", 128, 176, 256), 2**-11),
+        wide(RaggedDotSpec("float16", 128, 176, 256), 2**-11),
         (RaggedDotSpec("float32", 16, 100, 7), 1e-6),
     ],
 )
@@ -115,7 +116,9 @@ def test_the_self_test_sees_a_kernel_that_fills_unused_tiles(cpu_as_gpu, monkeyp
 
 
 @pytest.mark.h100
-@pytest.mark.parametrize("name", ["triton", pytest.param("hopper", marks=needs_mosaic)])
+@pytest.mark.parametrize(
+    "name", ["triton", pytest.param("hopper", marks=[needs_mosaic, pytest.mark.wide])]
+)
 def test_the_planner_counts_every_tile(name):
     program = Program(compiled_products(name, "sm_90", 128, 2048, 768, tiles=40).as_text())
     one_flop_a_second = GPUS["h100"]._replace(flops=1)
