@@ -82,7 +82,7 @@ def attend(
     masks: Masks,
     layout: Layout,
     implementation: str,
-    scale: float | Array | None,
+    scale: ArrayLike | None,
     dropout_rate: float,
     causal: bool,
     interpret: bool,
@@ -92,10 +92,10 @@ def attend(
     target = Target(target_device(layout), interpret)
     if isinstance(scale, jax.core.Tracer):
         q, scale = (q * scale).astype(q.dtype), 1.0
-    scale = q.shape[3] ** -0.5 if scale is None else float(scale)
-    if scale <= 0:  # the Mosaic kernels scale after they take the maximum
-        q, scale = -q if scale else 0 * q, -scale or 1.0
-    settings = Settings(scale, float(dropout_rate), target.device.platform, interpret, target.gpu)
+    factor = q.shape[3] ** -0.5 if scale is None else float(np.asarray(scale))
+    if factor <= 0:  # the Mosaic kernels scale after they take the maximum
+        q, factor = -q if factor else 0 * q, -factor or 1.0
+    settings = Settings(factor, float(dropout_rate), target.device.platform, interpret, target.gpu)
     if implementation == "reference":
         with jax.named_scope("causal" if causal else "full"):  # `flops_per_step` reads it
             return _reference(q, k, v, masks, settings)
@@ -114,7 +114,7 @@ _jitted = functools.cache(jit_arrays)
 def checked_masks(
     scores: tuple[int, ...],
     causal: bool,
-    window: int | Array | None,
+    window: ArrayLike | None,
     key_mask: ArrayLike | None,
     segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None,
     bias: ArrayLike | FactoredBias | None,
@@ -122,7 +122,8 @@ def checked_masks(
 ) -> Masks:
     """Checks the masks and the bias against the shape of the scores, and builds `Masks`."""
     batch, _, queries, keys = scores
-    if window is not None and not is_traced(window) and (window != int(window) or window < 1):
+    size = 1 if window is None or is_traced(window) else float(np.asarray(window))
+    if size % 1 or size < 1:
         raise ValueError(f"window={window} must be a whole number from 1, which sees only itself.")
     keep = None
     if key_mask is not None:

@@ -10,7 +10,8 @@ from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Integer
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Integer
 
 from jaxshard.core.padding import pad_axis
 from jaxshard.core.rng import keeps
@@ -70,7 +71,7 @@ def make_masks(
     queries: int,
     keys: int,
     causal: bool = False,
-    window: int | jax.Array | None = None,
+    window: ArrayLike | None = None,
     key_mask: jax.Array | None = None,
     segment_ids: tuple[jax.Array, jax.Array] | None = None,
     order: tuple[jax.Array, jax.Array] | None = None,
@@ -100,8 +101,8 @@ def make_masks(
     known_window = window is None or (causal and not is_traced(window))
     same_in_every_row = key_mask is None and segment_ids is None and order is None
     if known_window and same_in_every_row and (queries == keys or not causal):
-        effective = None if window is None or int(window) >= keys else int(window)
-        masks = masks._replace(pattern=Pattern(bool(causal), effective))
+        size = keys if window is None else int(np.asarray(window))
+        masks = masks._replace(pattern=Pattern(bool(causal), size if size < keys else None))
     return masks
 
 

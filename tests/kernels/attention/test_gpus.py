@@ -46,7 +46,7 @@ FAMILIES = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", wide_but(["GPT-2"], FAMILIES))
+@pytest.mark.parametrize("family", wide_but(["Qwen2.5-7B"], FAMILIES))
 def test_each_family_trains_on_a_gpu_with_100_kb(family):
     """In float32, which needs the most shared memory, and with a layer of each kind."""
     model = h100.model(FAMILIES[family], h100.mesh("sm_89"), dtype="float32")
