@@ -52,6 +52,7 @@ def test_what_the_deadline_cuts_short_is_left_for_the_next_call(tmp_path):
 
 
 def test_a_test_that_hangs_or_crashes_costs_only_its_own_result(tmp_path):
+    (tmp_path / "pytest.ini").touch()  # or the tests' names would depend on where the checkout is
     (tmp_path / "test_broken.py").write_text("import missing")
     (tmp_path / "test_all.py").write_text("""
 import os, time, pytest
