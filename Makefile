@@ -91,7 +91,7 @@ test-floors:
 	.venv-floors/bin/python $(PYTEST) -m "not oracle and not h100" $(FLOOR_TESTS) $(ARGS)
 
 # The newest release of everything, past the caps in pyproject.toml. Run it before raising them.
-test-uncapped:
+test-uncapped: .venv/ready
 	$(PYTHON_LATEST) -m venv --clear --upgrade-deps .venv-uncapped
 	.venv-uncapped/bin/pip install --quiet --editable . --group test --group compiler
 	.venv-uncapped/bin/pip install --quiet --upgrade jax flax --group compiler

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 import transformers
 from flax import nnx
 
@@ -43,6 +44,11 @@ _T5 |= {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 
 _T5 |= {"decoder_start_token_id": 0}
 FLAN = {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False, "num_layers": 3}
 DROPOUT = {"attn_pdrop": 0.2, "resid_pdrop": 0.2, "embd_pdrop": 0.2}
+
+
+def wide(*values, **options):
+    """A case for `parametrize` that `make test` leaves to `make test-wide`."""
+    return pytest.param(*values, marks=pytest.mark.wide, **options)
 
 
 def config_for(architecture, **overrides):
@@ -149,10 +155,10 @@ def compilations():
     jax.monitoring.unregister_event_duration_listener(listen)
 
 
-def run_python(*arguments, check=True, **environment):
+def run_python(*arguments, check=True, python=sys.executable, **environment):
     """A new interpreter that starts with the tests' settings; None unsets a variable."""
     env = {name: value for name, value in (os.environ | environment).items() if value is not None}
-    command = [sys.executable, *map(str, arguments)]
+    command = [python, *map(str, arguments)]
     result = subprocess.run(command, env=env, cwd=ROOT, capture_output=True, text=True, timeout=600)
     assert not (check and result.returncode), result.stdout + result.stderr
     return result

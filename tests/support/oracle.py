@@ -25,19 +25,26 @@ def randomise(model, deviation=0.2):
     return model.eval()
 
 
+def random_model(architecture, **overrides):
+    import torch
+
+    config = config_for(architecture, attn_implementation="eager", **overrides)
+    torch.manual_seed(0)  # for buffers, such as SAM 2's Fourier matrix
+    model = getattr(transformers, architecture)(config)
+    text = getattr(model, "language_model", model)
+    if not getattr(text.config, "scale_decoder_outputs", True):  # as Flan-T5; transformers ties it
+        text.lm_head.weight = copy.deepcopy(text.lm_head.weight)
+    return randomise(model)
+
+
 def checkpoint(architecture, **overrides):
-    """A random PyTorch model, and the folder that transformers saved it in."""
+    """A `random_model`, which the tests share, and the folder that transformers saved it in."""
     return _checkpoint(architecture, json.dumps(overrides, sort_keys=True))
 
 
 @functools.cache
 def _checkpoint(architecture, overrides):
-    config = config_for(architecture, attn_implementation="eager", **json.loads(overrides))
-    model = getattr(transformers, architecture)(config)
-    text = getattr(model, "language_model", model)
-    if not getattr(text.config, "scale_decoder_outputs", True):  # as Flan-T5; transformers ties it
-        text.lm_head.weight = copy.deepcopy(text.lm_head.weight)
-    randomise(model)
+    model = random_model(architecture, **json.loads(overrides))
     folder = tempfile.mkdtemp(dir=_FOLDERS.name)
     model.save_pretrained(folder)
     return model, folder
