@@ -46,17 +46,22 @@ def _save_tiny(config, folder):
     js.save_pretrained(js.from_config(config, rngs=nnx.Rngs(0)), folder, overwrite=True)
 
 
-def _write_models(home):
-    for name, sizes in SHRUNK.items():
-        weights = shutil.ignore_patterns("*.safetensors")  # if the cache holds them
-        shutil.copytree(Source.find(name).folder, home / name, ignore=weights)
-        config = transformers.AutoConfig.from_pretrained(home / name)
-        for field, value in sizes.items():
-            is_part = isinstance(value, dict)
-            (getattr(config, field) if is_part else config).update(
-                value if is_part else {field: value}
-            )
-        _save_tiny(config, home / name)
+def _write_shrunk(home, name):
+    weights = shutil.ignore_patterns("*.safetensors")  # if the cache holds them
+    shutil.copytree(Source.find(name).folder, home / name, ignore=weights, dirs_exist_ok=True)
+    config = transformers.AutoConfig.from_pretrained(home / name)
+    for field, value in SHRUNK[name].items():
+        is_part = isinstance(value, dict)
+        (getattr(config, field) if is_part else config).update(value if is_part else {field: value})
+    _save_tiny(config, home / name)
+    if name.startswith("facebook/sam"):  # down from 1024
+        smaller = js.from_pretrained(home / name, image_size=256)
+        js.save_pretrained(smaller, home / name, overwrite=True)
+
+
+def _write_text_models(home):
+    _write_shrunk(home, "HuggingFaceTB/SmolLM2-135M-Instruct")
+    _write_shrunk(home, "distilbert/distilgpt2")
     shutil.copytree(home / "distilbert/distilgpt2", home / "openai-community/gpt2")
     tokenizer = transformers.AutoTokenizer.from_pretrained(
         home / "distilbert/distilgpt2", pad_token="<pad>", add_bos_token=True
@@ -74,22 +79,32 @@ def _write_models(home):
     transformers.InstructBlipProcessor(images, tokenizer, tokenizer, 3).save_pretrained(folder)
 
 
-def _copy_examples(folder):
+def _write_vision_models(home):
+    _write_shrunk(home, "facebook/sam-vit-base")
+    _write_shrunk(home, "facebook/sam2.1-hiera-tiny")
+    _write_shrunk(home, "google/siglip-base-patch16-224")
+    Image.fromarray(skimage.data.astronaut()).save(home / "photo.jpg")
+
+
+def _copy_examples(home):
     """With shallow configs, which plan sooner. tests/planning has one at its whole depth."""
-    shutil.copytree(ROOT / "examples", folder)
+    folder = shutil.copytree(ROOT / "examples", home / "examples")
     for path in folder.glob("configs/*.json"):
         path.write_text(json.dumps(json.loads(path.read_text()) | {"num_hidden_layers": 2}))
 
 
 @pytest.fixture(scope="session")
 def _models(tmp_path_factory):
-    shared = tmp_path_factory.getbasetemp()
-    home = (shared.parent if "PYTEST_XDIST_WORKER" in os.environ else shared) / "models"
-    with filelock.FileLock(f"{home}.lock"):
-        if not (home / "photo.jpg").exists():
-            _write_models(home)
-            _copy_examples(home / "examples")
-            Image.fromarray(skimage.data.astronaut()).save(home / "photo.jpg")
+    """Written once for all the workers. Two start from opposite ends, and so share the work."""
+    shared, worker = tmp_path_factory.getbasetemp(), os.environ.get("PYTEST_XDIST_WORKER")
+    home = (shared.parent if worker else shared) / "models"
+    writers = [_write_text_models, _copy_examples, _write_vision_models]
+    for write in reversed(writers) if worker == "gw1" else writers:
+        done = home.with_name(write.__name__)
+        with filelock.FileLock(f"{done}.lock"):
+            if not done.exists():
+                write(home)
+                done.touch()
     return home
 
 
@@ -100,6 +115,8 @@ def shell(_models, tmp_path):
         (tmp_path / entry.name).symlink_to(entry)
     env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{env['PATH']}"
+    # The pages share many small programs, and each page has a process of its own.
+    env["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 
     def run(command, stdin=None):
         options = {"cwd": tmp_path, "env": env, "capture_output": True, "text": True}

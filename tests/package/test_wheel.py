@@ -27,6 +27,7 @@ def test_the_help_imports_nothing_heavy(shell):
     assert shell("jaxshard --version").startswith("jaxshard 0.")
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("name", sorted(path.name for path in ROOT.glob("notebooks/*.ipynb")))
 def test_a_notebook_runs(name, tmp_path, monkeypatch, request):
     import nbclient
