@@ -3,7 +3,9 @@ import os
 from importlib.metadata import version
 from pathlib import Path
 
-# Before JAX starts. The shapes are tiny, so the time goes into compiling: do that cheaply, once.
+# JAX reads these when it is imported. The shapes are tiny, so half of the tests' time is compiling:
+# most optimizations are off, and programs are kept on disk. JAX 0.10 still has XLA's older way to
+# generate code for a CPU, which takes less than half as long.
 _OLD_EMITTERS = " --xla_cpu_use_fusion_emitters=false" * version("jaxlib").startswith("0.10.")
 if os.environ.get("JAXSHARD_TEST_GPU"):  # for tests/gpu, whose processes share the card
     os.environ.update(JAX_PLATFORMS="cuda,cpu", XLA_PYTHON_CLIENT_PREALLOCATE="false")
@@ -49,7 +51,7 @@ def pytest_sessionfinish():
 
 @pytest.fixture(autouse=True)
 def _cache_only_what_can_be_read(request):
-    """JAX stores a program for an absent GPU, which takes time, and then fails to load it."""
+    """Keeps programs for absent GPUs out of the cache, from which JAX could not load them."""
     name = "jax_persistent_cache_min_compile_time_secs"
     usual = jax.config.values[name]
     if request.node.get_closest_marker("h100"):
@@ -60,7 +62,7 @@ def _cache_only_what_can_be_read(request):
 
 @pytest.fixture
 def optimised():
-    """For full-size inputs, where running takes longer than compiling."""
+    """Turns XLA's optimizations on, for inputs so large that running outlasts compiling."""
     jax.config.update("jax_disable_most_optimizations", False)
     yield
     jax.config.update("jax_disable_most_optimizations", True)
