@@ -10,7 +10,16 @@ from skimage import data
 import jaxshard as js
 from jaxshard.io.load import abstract_model
 from jaxshard.io.parameters import stored_parameters
-from tests.support import FLAN, assert_close, loss_and_grads, mesh_of, oracle, shard_shapes
+from tests.support import (
+    FLAN,
+    SHARDED,
+    assert_close,
+    loss_and_grads,
+    mesh_of,
+    oracle,
+    shard_shapes,
+    wide,
+)
 from tests.support.blip2 import CAPTIONS, RETRIEVAL, full_size, prompts
 from tests.support.vision import QUERIES, pixels
 
@@ -29,10 +38,11 @@ def with_labels(text):
     return batch | {"labels": labels}
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("text", "mesh"),
     [
-        (OPT, "data=2,fsdp=2,tensor=2"),
+        (OPT, SHARDED),
         (T5, "fsdp=2,pipeline=2,tensor=2"),
     ],
     ids=["opt on a mesh", "t5 on a pipeline"],
@@ -48,6 +58,7 @@ def test_loss_and_every_gradient(text, mesh):
     oracle.assert_same_gradients(loss_and_grads(model, batch), oracle.loss_and_grads(theirs, batch))
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("text", "mesh", "beams"), [(OPT, None, 1), (T5, "tensor=2", 1), (QWEN2, None, 2)]
 )
@@ -67,6 +78,7 @@ def test_logits_tokens_and_export(text, mesh, beams, tmp_path):
         assert js.generate(model, **inputs, **options).tolist() == expected.tolist()
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(("matching", "mesh"), [(True, "tensor=2"), (False, "data=2")])
 def test_retrieval(matching, mesh, tmp_path):
     theirs, folder = oracle.checkpoint(RETRIEVAL, qformer=ODD_QFORMER)
@@ -124,6 +136,7 @@ def test_the_towers_alone_and_their_exports(tmp_path):
     assert_close(resized(pixels(1, 12)).pooler_output, oracle.numpy(expected.pooler_output))
 
 
+@pytest.mark.wide
 def test_vit_g_widths_in_front_of_the_real_flan_t5_small(tmp_path, optimised):
     import torch
 
@@ -156,7 +169,7 @@ def test_vit_g_widths_in_front_of_the_real_flan_t5_small(tmp_path, optimised):
     assert_close(found.logits, oracle.numpy(expected.logits))
 
 
-@pytest.mark.parametrize("name", ["opt-2.7b", "flan-t5-xl", "itm-vit-g"])
+@pytest.mark.parametrize("name", ["opt-2.7b", wide("flan-t5-xl"), wide("itm-vit-g")])
 def test_the_names_and_shapes_of_the_full_size_models(name):
     import torch
 

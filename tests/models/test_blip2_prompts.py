@@ -9,17 +9,22 @@ import pytest
 from flax import nnx
 
 import jaxshard as js
-from tests.support import FLAN, assert_close, config_for
+from tests.support import FLAN, SHARDED, assert_close, config_for, mesh_of, wide
 from tests.support.blip2 import CAPTIONS, LENGTHS, RETRIEVAL, prompts
 from tests.support.vision import IMAGE, QUERIES, pixels
 
-TEXTS = {"opt": ("OPTForCausalLM", {"init_std": 0.3}), "t5": ("T5ForConditionalGeneration", FLAN)}
+SHALLOW = {"num_hidden_layers": 1}
+TEXTS = {
+    "opt": ("OPTForCausalLM", SHALLOW | {"init_std": 0.3}),
+    "t5": ("T5ForConditionalGeneration", FLAN),
+}
 
 
 @functools.cache
 def blip2(text="opt", architecture=CAPTIONS, **options):
     qformer = {"initializer_range": 0.3, "num_hidden_layers": 2}
-    config = config_for(architecture, text=TEXTS[text], qformer=qformer, initializer_range=0.3)
+    parts = {"text": TEXTS[text], "vision": SHALLOW, "qformer": qformer}
+    config = config_for(architecture, **parts, initializer_range=0.3)
     return js.from_config(config, rngs=nnx.Rngs(0), **options)
 
 
@@ -29,7 +34,7 @@ def scores(model, batch):
     return output.logits, output.token_log_probs
 
 
-@pytest.mark.parametrize("text", TEXTS)
+@pytest.mark.parametrize("text", ["opt", wide("t5")])
 def test_old_and_new_prompts_padded_on_either_side_give_the_same(text):
     def run(side, placeholders):
         batch = prompts(side, placeholders)
@@ -53,6 +58,7 @@ def test_old_and_new_prompts_padded_on_either_side_give_the_same(text):
         assert_close(old_targets, targets.at[firsts].set(0), 1e-5)
 
 
+@pytest.mark.wide
 def test_outside_jit_the_queries_of_an_old_prompt_have_logits_too():
     new, old = (blip2()(**prompts(placeholders=count)).logits for count in (QUERIES, 0))
     assert_close(old, new, 1e-6)
@@ -60,7 +66,7 @@ def test_outside_jit_the_queries_of_an_old_prompt_have_logits_too():
     assert_close(declared(blip2(), prompts(placeholders=0)), new, 1e-5)
 
 
-@pytest.mark.parametrize("text", TEXTS)
+@pytest.mark.parametrize("text", ["opt", wide("t5")])
 def test_each_prompt_generates_what_it_does_alone(text):
     def new_tokens(batch):
         return js.generate(blip2(text), **batch, max_new_tokens=6, eos_token_id=None)[
@@ -75,6 +81,7 @@ def test_each_prompt_generates_what_it_does_alone(text):
         assert new_tokens(alone | {"attention_mask": None})[0] == together[row]
 
 
+@pytest.mark.wide
 def test_retrieval_takes_old_prompts_and_left_padding():
     model = blip2(architecture=RETRIEVAL)
     new, old = (model(**batch).logits_per_text for batch in (prompts(), prompts("left", 0)))
@@ -103,7 +110,7 @@ def test_placeholders_that_the_config_does_not_know_are_refused():
     assert np.isfinite(scores(model, batch)[0]).all()
 
 
-@pytest.mark.parametrize("placeholders", [QUERIES, 0])
+@pytest.mark.parametrize("placeholders", [QUERIES, wide(0)])
 def test_embeddings_in_place_of_ids(placeholders):
     batch = prompts(placeholders=placeholders)
     embeds = blip2().get_input_embeddings()(batch.pop("input_ids"))
@@ -113,7 +120,7 @@ def test_embeddings_in_place_of_ids(placeholders):
 
 def test_a_head_mask_scales_a_head_as_its_output_weights_would():
     config = config_for(CAPTIONS).vision_config
-    model = js.from_config(config, mesh=js.make_mesh(tensor=2), rngs=nnx.Rngs(0))
+    model = js.from_config(config, mesh=mesh_of(SHARDED), rngs=nnx.Rngs(0))
     mask, scaled = np.array([[1, 0, 0.5], [0, 1, 1]], "f"), nnx.clone(model)
     for layer, gains in zip(scaled.stack, mask, strict=True):
         layer.attention.output.kernel[...] *= gains.repeat(8)[:, None]
@@ -129,7 +136,8 @@ def test_a_head_mask_scales_a_head_as_its_output_weights_would():
 
 
 def test_the_q_former_trains_alone_and_in_float32_under_float16():
-    config = config_for(CAPTIONS, qformer={"hidden_dropout_prob": 0.1, "num_hidden_layers": 2})
+    qformer = SHALLOW | {"hidden_dropout_prob": 0.1}
+    config = config_for(CAPTIONS, text=("OPTForCausalLM", SHALLOW), vision=SHALLOW, qformer=qformer)
     model = js.from_config(config, param_dtype="float16", rngs=nnx.Rngs(0))
     wrt, before = js.select("qformer.*", "query_tokens"), js.state_dict(model)
     optimizer = nnx.Optimizer(model, optax.adam(0.03), wrt=wrt)

@@ -7,7 +7,7 @@ import pytest
 
 from jaxshard.io.configs import build_config
 from tests.support import blip2, text_batch
-from tests.support.config_fields import Audit, unlisted
+from tests.support.config_fields import Audit, cases, unlisted
 from tests.support.vision import IMAGE, QUERIES
 
 TEXT = text_batch(rows=2, length=7)
@@ -234,6 +234,8 @@ FAMILIES["instructblip"] = [
         outputs=("logits",),
     )
 ]
+USUAL = ("GPT2LMHeadModel", "Qwen2ForCausalLM", "Qwen3MoeForCausalLM", "LlamaForCausalLM")
+USUAL += ("T5ForConditionalGeneration", "Blip2ForImageTextRetrieval")
 # Compared in test_blip2.py. Here it shows that the language model brings no further field.
 CAPTIONS = Audit(
     architecture=blip2.CAPTIONS,
@@ -244,7 +246,7 @@ CAPTIONS = Audit(
 
 
 @pytest.mark.oracle
-@pytest.mark.parametrize("audit", [each for some in FAMILIES.values() for each in some], ids=str)
+@pytest.mark.parametrize("audit", cases(FAMILIES, usual=USUAL), ids=str)
 def test_fields_are_honoured_or_refused(audit, tmp_path):
     audit.check(tmp_path)
 

@@ -11,7 +11,17 @@ from safetensors.numpy import load_file, save_file
 
 import jaxshard as js
 from jaxshard.io.convert import convert, export
-from tests.support import adapters, assert_close, bytes_by_device, mesh_of, oracle, text_batch, tiny
+from tests.support import (
+    EXPERTS,
+    adapters,
+    assert_close,
+    bytes_by_device,
+    mesh_of,
+    oracle,
+    text_batch,
+    tiny,
+    wide,
+)
 
 pytestmark = pytest.mark.oracle
 
@@ -35,6 +45,7 @@ def by_microbatch(theirs, batch, count):
     return jax.tree.map(lambda *values: np.average(values, 0, targets), *each)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("architecture", "mesh", "options", "step"),
     [
@@ -64,12 +75,13 @@ def test_router_logits_balance_and_load():
     assert found.sums["expert_load"].tolist() == [list(first), [0] * 5, list(last)]
 
 
-def test_a_device_holds_its_share_of_experts_and_generates_the_same_tokens():
+@pytest.mark.parametrize(("mesh", "parts"), [(EXPERTS, 4), wide("pipeline=3,expert=2", 6)])
+def test_a_device_holds_its_share_of_experts_and_generates_the_same_tokens(mesh, parts):
     theirs, folder = checkpoint(QWEN3)
-    model = js.from_pretrained(folder, mesh=mesh_of("pipeline=3,expert=2"), **BALANCED)
+    model = js.from_pretrained(folder, mesh=mesh_of(mesh), **BALANCED)
     one_expert = 3 * 32 * 12 * 4
     held = bytes_by_device(nnx.state(model, js.select("*.0.mlp.experts.*")))
-    assert list(held.values()) == [one_expert] * 6  # five, and one of padding
+    assert list(held.values()) == [6 * one_expert // parts] * parts  # five, and one of padding
     prompts = {"input_ids": text_batch(2, 5)["input_ids"]}
     options = {"max_new_tokens": 6, "eos_token_id": None, "pad_token_id": 0}
     prompts["attention_mask"] = np.arange(5) >= np.array([[0], [2]])
@@ -77,11 +89,12 @@ def test_a_device_holds_its_share_of_experts_and_generates_the_same_tokens():
     assert js.generate(model, **prompts, **options).tolist() == expected.tolist()
 
 
-def test_both_spellings_go_in_and_out(tmp_path):
+@pytest.mark.parametrize("mesh", [EXPERTS, wide("fsdp=2,expert=2,tensor=2")])
+def test_both_spellings_go_in_and_out(mesh, tmp_path):
     theirs, folder = checkpoint(QWEN3)
     fused = {name: oracle.numpy(each) for name, each in theirs.state_dict().items()}
     separate = load_file(f"{folder}/model.safetensors")
-    model = js.from_pretrained(folder, mesh=mesh_of("fsdp=2,expert=2,tensor=2"))
+    model = js.from_pretrained(folder, mesh=mesh_of(mesh))
     js.save_pretrained(model, tmp_path / "fused", fused_experts=True)
     assert_close(load_file(tmp_path / "fused/model.safetensors"), fused, 0)
     js.save_pretrained(js.from_pretrained(tmp_path / "fused"), tmp_path / "separate")
@@ -110,12 +123,13 @@ def test_a_config_that_does_not_fit_is_refused(overrides, message):
         js.from_pretrained(checkpoint(QWEN2)[1], **overrides)
 
 
-def test_a_run_moves_to_a_mesh_with_other_padding(tmp_path):
+@pytest.mark.parametrize("other", [None, wide("expert=4")])
+def test_a_run_moves_to_a_mesh_with_other_padding(other, tmp_path):
     def run_on(mesh):
         model = js.from_pretrained(checkpoint(QWEN2)[1], mesh=mesh_of(mesh))
         return model, nnx.Optimizer(model, optax.sgd(0.5, 0.9), wrt=js.select("*experts*"))
 
-    (model, optimizer), restored = run_on("expert=2,tensor=2"), run_on("expert=4")
+    (model, optimizer), restored = run_on(EXPERTS), run_on(other)
     optimizer.update(model, nnx.state(model, js.select("*experts*")))
     with js.Checkpoints(tmp_path) as checkpoints:
         checkpoints.save(1, model, optimizer)
@@ -129,9 +143,7 @@ def test_adapters_on_everything_round_trip_with_peft(tmp_path):
     base, batch = oracle.reopen(checkpoint(QWEN2)[1], QWEN2), text_batch(2, 6)
     del batch["attention_mask"]
     theirs = adapters.with_noise(base, target_modules="all-linear", task_type="CAUSAL_LM")
-    model = adapters.assert_round_trip(
-        base, theirs, tmp_path, batch, mesh=mesh_of("expert=2,tensor=2")
-    )
+    model = adapters.assert_round_trip(base, theirs, tmp_path, batch, mesh=mesh_of(EXPERTS))
     expected = oracle.loss_and_grads(theirs, batch)[1]
     grads = js.state_dict(js.value_and_grad(model, batch, wrt=nnx.LoRAParam)[1])
     for name, wrapper in (("gate_up_proj", "base_layer."), ("down_proj", "")):
@@ -196,7 +208,7 @@ def test_an_adapter_for_each_expert_as_peft_wrote_it_under_transformers_4(tmp_pa
 
 def test_quantized_experts_train_adapters_as_their_plain_values_do():
     folder, batch = checkpoint(QWEN2)[1], text_batch(2, 6)
-    model = js.from_pretrained(folder, quantize="nf4", mesh=mesh_of("expert=2,tensor=2"))
+    model = js.from_pretrained(folder, quantize="nf4", mesh=mesh_of(EXPERTS))
     plain, values = js.from_pretrained(folder), js.state_dict(model)
     name, router = (f"model.layers.0.mlp.{end}" for end in ("experts.gate_up_proj", "gate.weight"))
     assert_close(values[name], js.state_dict(plain)[name], 0.12)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import jaxshard as js
 from jaxshard.layers.positions import positions_from
 from jaxshard.models.next_token import at_labels, targets_from
-from tests.support import VOCAB, assert_close, mesh_of, oracle, tiny
+from tests.support import CONTEXT, VOCAB, assert_close, mesh_of, oracle, tiny, wide
 
 SLIDING = {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1}
 ROW = st.lists(st.tuples(st.booleans(), st.integers(0, 2)), min_size=7, max_size=7)
@@ -49,7 +49,13 @@ def test_scoring_generated_text_gives_what_the_sampler_said():
 
 
 @pytest.mark.oracle
-def test_gaps_across_shards_give_the_gradients_of_the_text_without_them():
+@pytest.mark.parametrize(
+    ("mesh", "options", "microbatches"),
+    [(CONTEXT, {}, 1), wide("pipeline=2,context=2,tensor=2", {"sequence_parallel": True}, 2)],
+)
+def test_gaps_across_shards_give_the_gradients_of_the_text_without_them(
+    mesh, options, microbatches
+):
     import torch
 
     theirs, folder = oracle.checkpoint("Qwen2ForCausalLM", **SLIDING)
@@ -65,9 +71,8 @@ def test_gaps_across_shards_give_the_gradients_of_the_text_without_them():
         weighed = output.token_log_probs * batch["input_ids"] / VOCAB
         return output.loss_sum - weighed.sum(), output.loss_count
 
-    mesh = mesh_of("pipeline=2,context=2,tensor=2")
-    model = js.from_pretrained(folder, mesh=mesh, sequence_parallel=True)
+    model = js.from_pretrained(folder, mesh=mesh_of(mesh), **options)
     batch = {"input_ids": ids, "attention_mask": mask, "labels": np.where(mask, ids, -100)}
-    loss, grads = js.value_and_grad(model, batch, microbatches=2, loss_fn=loss_fn)
+    loss, grads = js.value_and_grad(model, batch, microbatches=microbatches, loss_fn=loss_fn)
     expected = oracle.loss_and_grads(theirs, {"input_ids": closed, "labels": closed}, their_loss)
     assert_close((float(loss), js.state_dict(grads)), expected)

@@ -8,7 +8,15 @@ from PIL import Image
 
 import jaxshard as js
 from jaxshard.cli import main
-from tests.support import FLAN, assert_close, loss_and_grads, mesh_of, oracle, shard_shapes
+from tests.support import (
+    FLAN,
+    assert_close,
+    loss_and_grads,
+    mesh_of,
+    oracle,
+    shard_shapes,
+    wide,
+)
 from tests.support.adapters import logits, opened, with_noise
 from tests.support.blip2 import INSTRUCTED, instructed
 from tests.support.text import language_model_folder
@@ -28,6 +36,7 @@ def checkpoint(text):
     return oracle.checkpoint(INSTRUCTED, text=text, qformer=qformer)
 
 
+@pytest.mark.wide
 def test_the_q_former_trains_on_a_pipeline():
     theirs, folder = checkpoint(LLAMA)
     model = js.from_pretrained(folder, mesh=mesh_of("pipeline=2,tensor=2"))
@@ -38,9 +47,10 @@ def test_the_q_former_trains_on_a_pipeline():
     oracle.assert_same_gradients(found, (loss, trained))
 
 
-def test_logits_tokens_and_export_with_the_instruction_padded_on_either_side(tmp_path):
+@pytest.mark.parametrize("mesh", [None, wide("tensor=2")])
+def test_logits_tokens_and_export_with_the_instruction_padded_on_either_side(mesh, tmp_path):
     theirs, folder = checkpoint(T5)
-    model = js.from_pretrained(folder, mesh=mesh_of("tensor=2"))
+    model = js.from_pretrained(folder, mesh=mesh_of(mesh))
     shifts = 5 - BATCH["qformer_attention_mask"].sum(1)
     left = {
         name: np.array(list(map(np.roll, BATCH[name], shifts)))

@@ -1,7 +1,7 @@
 import pytest
 
 import jaxshard as js
-from tests.support import loss_and_grads, mesh_of, oracle, text_batch
+from tests.support import loss_and_grads, mesh_of, oracle, text_batch, wide
 
 pytestmark = pytest.mark.oracle
 
@@ -11,7 +11,11 @@ BARE = {"enable_bias": False, "layer_norm_elementwise_affine": False, "tie_word_
 
 @pytest.mark.parametrize(
     ("config", "mesh"),
-    [(LIKE_350M, "pipeline=2,tensor=2"), (BARE | {"_remove_final_layer_norm": True}, None)],
+    [
+        (LIKE_350M | {"num_hidden_layers": 1}, None),
+        wide(LIKE_350M, "pipeline=2,tensor=2"),
+        wide(BARE | {"_remove_final_layer_norm": True}, None),
+    ],
 )
 def test_loss_gradients_tokens_and_export(config, mesh, tmp_path):
     theirs, folder = oracle.checkpoint("OPTForCausalLM", **config)

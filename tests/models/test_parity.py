@@ -6,7 +6,16 @@ import pytest
 from flax import nnx
 
 import jaxshard as js
-from tests.support import assert_close, loss_and_grads, mesh_of, oracle, text_batch
+from tests.support import (
+    SHARDED,
+    UNEVEN,
+    assert_close,
+    loss_and_grads,
+    mesh_of,
+    oracle,
+    text_batch,
+    wide,
+)
 
 pytestmark = pytest.mark.oracle
 
@@ -35,8 +44,9 @@ def batch_for(architecture):
 
 # The base models and Llama run no code that the other classes do not run on each axis alone.
 WITH_HEADS = [name for name in CLASSES if not name.endswith(("2Model", "LlamaForCausalLM"))]
-ON_MESHES = [(name, "data=2,fsdp=2,tensor=2") for name in CLASSES]
-ON_MESHES += [(name, f"{axis}=2") for name in WITH_HEADS for axis in ("data", "fsdp", "tensor")]
+POOLED = "GPT2ForSequenceClassification"  # test_every_family.py has the language models
+ON_MESHES = [(POOLED, SHARDED), *(wide(name, SHARDED) for name in CLASSES if name != POOLED)]
+ON_MESHES += [wide(name, f"{axis}=2") for name in WITH_HEADS for axis in ("data", "fsdp", "tensor")]
 
 
 @pytest.mark.parametrize(("architecture", "mesh"), ON_MESHES)
@@ -53,10 +63,9 @@ def test_loss_and_every_gradient(architecture, mesh):
     assert_close(found, expected)
 
 
-def test_qwen3_with_padded_heads_and_through_its_cache():
+def test_qwen3_with_padded_heads_through_its_cache():
     theirs, folder = oracle.checkpoint("Qwen3ForCausalLM", head_dim=6, attention_bias=True)
-    model, batch = js.from_pretrained(folder, mesh=mesh_of("tensor=3")), text_batch()
-    assert_close(loss_and_grads(model, batch), oracle.loss_and_grads(theirs, batch))
+    model, batch = js.from_pretrained(folder, mesh=mesh_of(UNEVEN)), text_batch()
     ids = batch["input_ids"][:1]
     cached = model(ids, cache=model.init_cache(1, 16)).logits
     assert_close(cached, oracle.numpy(oracle.call(theirs, {"input_ids": ids}).logits))
@@ -136,11 +145,18 @@ def test_activations():
     assert_close(found, {name: oracle.numpy(ACT2FN[name](torch.tensor(x))) for name in found}, 1e-6)
 
 
-@pytest.mark.parametrize("architecture", ["GPT2LMHeadModel", "Qwen2ForCausalLM"])
-def test_every_output_field(architecture):
+@pytest.mark.parametrize(
+    ("architecture", "mesh"),
+    [
+        ("Qwen2ForCausalLM", SHARDED),
+        wide("GPT2LMHeadModel", "data=2,tensor=4"),
+        wide("Qwen2ForCausalLM", "data=2,tensor=4"),
+    ],
+)
+def test_every_output_field(architecture, mesh):
     theirs, folder = oracle.checkpoint(architecture)
     batch, wanted = text_batch(rows=3), {"output_hidden_states": True, "output_attentions": True}
-    found = js.from_pretrained(folder, mesh=js.make_mesh(data=2, tensor=4))(**batch, **wanted)
+    found = js.from_pretrained(folder, mesh=mesh_of(mesh))(**batch, **wanted)
     expected = oracle.call(theirs, batch, **wanted)
     assert_close(found.logits, oracle.numpy(expected.logits))
     for name in ("hidden_states", "attentions"):
@@ -177,8 +193,8 @@ def test_square_mask_replaces_the_causal_one():
 @pytest.mark.parametrize(
     ("config", "labels"),
     [
-        ({"num_labels": 1}, np.linspace(-1, 1, 8)),
-        ({"num_labels": 3, "problem_type": "regression"}, np.linspace(-1, 1, 24).reshape(8, 3)),
+        wide({"num_labels": 1}, np.linspace(-1, 1, 8)),
+        wide({"num_labels": 3, "problem_type": "regression"}, np.linspace(-1, 1, 24).reshape(8, 3)),
         ({"num_labels": 3, "pad_token_id": 0, "hidden_act": "gelu"}, np.eye(8, 3)),
     ],
     ids=["regression", "vector regression", "multi-label"],

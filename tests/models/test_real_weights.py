@@ -8,7 +8,7 @@ import transformers
 from flax import nnx
 
 import jaxshard as js
-from tests.support import assert_close, bytes_by_device, mesh_of, oracle
+from tests.support import assert_close, bytes_by_device, mesh_of, oracle, wide
 
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS = ["The quick brown fox jumps over the lazy dog.", "A mesh has axes."]
@@ -29,7 +29,12 @@ def expected(name):
 @pytest.mark.oracle
 @pytest.mark.parametrize(
     ("name", "mesh"),
-    [(GPT2, None), (GPT2, "data=2,tensor=4"), (SMOL, None), (SMOL, "tensor=2,pipeline=4")],
+    [
+        (GPT2, None),
+        wide(GPT2, "data=2,tensor=4"),
+        wide(SMOL, None),
+        wide(SMOL, "tensor=2,pipeline=4"),
+    ],
 )
 def test_logits(name, mesh):
     batch, logits = expected(name)
@@ -39,6 +44,7 @@ def test_logits(name, mesh):
     assert_close(np.asarray(found)[real], logits[real])
 
 
+@pytest.mark.wide
 def test_a_device_holds_a_quarter_of_gpt2():
     model = js.from_pretrained(GPT2, mesh=js.make_mesh(tensor=4))
     held, table = bytes_by_device(nnx.state(model, nnx.Param)), js.summary(model)

@@ -12,7 +12,16 @@ from skimage import data
 import jaxshard as js
 from jaxshard.models.sam import post_process_masks
 from jaxshard.models.sam.grid_attention import offset_vectors
-from tests.support import assert_close, loss_and_grads, mesh_of, oracle, shard_shapes
+from tests.support import (
+    PIPELINED,
+    SHARDED,
+    assert_close,
+    loss_and_grads,
+    mesh_of,
+    oracle,
+    shard_shapes,
+    wide,
+)
 from tests.support.sam import assert_a_mask_alone_keeps_the_spoon, assert_same_masks, pytorch_loss
 from tests.support.vision import pixels
 
@@ -29,6 +38,7 @@ MASKS = {"input_masks": _random.normal(size=(4, 1, 20, 20))}
 TRUE_MASKS = _random.integers(0, 2, (4, 2, 20, 20))
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("mesh", "prompts", "microbatches"),
     [("fsdp=2,tensor=2", POINTS | BOXES | MASKS, 1), ("pipeline=2", BOXES, 2)],
@@ -46,16 +56,18 @@ def test_loss_and_every_gradient(mesh, prompts, microbatches):
     oracle.assert_same_gradients(found, (loss, grads))
 
 
-def test_guidance_and_outputs_by_layer():
+@pytest.mark.parametrize("mesh", [SHARDED, wide("context=2,tensor=2")])
+def test_guidance_and_outputs_by_layer(mesh):
     theirs, folder = oracle.checkpoint("SamModel")
     batch = {"pixel_values": pixels(4, 20), **POINTS, "multimask_output": False}
     batch["attention_similarity"] = _random.normal(size=(1, 1, 1, 25))
     batch["target_embedding"] = _random.normal(size=(1, 1, 32))
     wanted = {"output_hidden_states": True, "output_attentions": True}
-    found = js.from_pretrained(folder, mesh=js.make_mesh(context=2, tensor=2))(**batch, **wanted)
+    found = js.from_pretrained(folder, mesh=mesh_of(mesh))(**batch, **wanted)
     assert_close({**found}, jax.tree.map(oracle.numpy, dict(oracle.call(theirs, batch, **wanted))))
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     "vision",
     [{"use_rel_pos": False, "use_abs_pos": False, "qkv_bias": False}, {"global_attn_indexes": [0]}],
@@ -110,11 +122,10 @@ def test_another_image_size_resizes_everything(tmp_path):
     [(name, name) for name in ("SamModel", "SiglipModel", "SiglipForImageClassification")]
     + [("SamVisionModel", "SamModel")],
 )
-def test_exports_reopen(architecture, source, tmp_path):
+@pytest.mark.parametrize("mesh", [PIPELINED, wide("pipeline=4,tensor=2")])
+def test_exports_reopen(architecture, source, mesh, tmp_path):
     theirs, folder = oracle.checkpoint(source)
-    model = js.from_pretrained(
-        folder, cls=getattr(js, architecture), mesh=js.make_mesh(pipeline=4, tensor=2)
-    )
+    model = js.from_pretrained(folder, cls=getattr(js, architecture), mesh=mesh_of(mesh))
     js.save_pretrained(model, tmp_path)
     for name, value in oracle.reopen(tmp_path, architecture).state_dict().items():
         assert value.equal(theirs.state_dict()[name]), name
@@ -147,6 +158,7 @@ def real_cases():
     return cases
 
 
+@pytest.mark.wide
 def test_real_weights(optimised):
     model = js.from_pretrained(BASE, mesh=js.make_mesh(tensor=4))
     assert shard_shapes(model.get_stack()[2].attention.qkv.kernel[...]) == {(768, 3 * 768 // 4)}

@@ -38,6 +38,7 @@ def pair():
     return theirs, js.from_pretrained(folder)
 
 
+@pytest.mark.wide
 def test_loss_and_every_gradient_on_a_pipeline_whose_tensor_axis_splits_one_head():
     theirs, folder = oracle.checkpoint("Sam2Model")
     model = js.from_pretrained(folder, mesh=mesh_of("fsdp=2,pipeline=2,tensor=2"))
@@ -54,9 +55,14 @@ def test_a_large_image_goes_through_a_block_in_strips(pair):
     theirs, model = pair
     block = model.vision_encoder.stack[1]
     hidden = _random.normal(size=(2, 96, 90, 8)).astype("f")
-    assert block._strips(96, 90) == 2
     expected = theirs.vision_encoder.backbone.blocks[1](torch.tensor(hidden))
-    assert_close(jax.jit(lambda block, x: block(x))(block, hidden), oracle.numpy(expected))
+    in_strips, whole = (  # a block that is asked for its attention takes the image whole
+        jax.jit(call).lower(block, hidden).compile()
+        for call in (lambda b, x: b(x), lambda b, x: b(x, output_attentions=True)[0])
+    )
+    assert_close(in_strips(block, hidden), oracle.numpy(expected))
+    less, more = (program.memory_analysis().temp_size_in_bytes for program in (in_strips, whole))
+    assert less < 0.6 * more
 
 
 def test_the_encoder_s_outputs_at_another_size():
@@ -158,6 +164,7 @@ def test_an_export_lacks_what_was_ignored_but_for_the_matrix_that_transformers_4
     np.testing.assert_array_equal(saved[POINT_FOURIER], saved[FOURIER])
 
 
+@pytest.mark.wide
 def test_real_weights(optimised):
     import torch
 

@@ -13,7 +13,7 @@ from skimage import data
 import jaxshard as js
 from jaxshard.models import sam
 from jaxshard.models.sam.masks import bounding_box, stability, suppress_overlaps
-from tests.support import assert_close, compilations, config_for
+from tests.support import SHARDED, assert_close, compilations, config_for, mesh_of
 from tests.support.files import reconfigure
 from tests.support.vision import pixels
 
@@ -37,6 +37,7 @@ def model():
     return model
 
 
+@pytest.mark.wide
 def test_ragged_prompts_give_what_each_gives_alone(model):
     points = [[[(3, 4), (9, 9), (15, 2)], []], [[(7, 7)]]]
     labels, boxes = [[[1, 0, 1], []], [[1]]], [[None, (2, 2, 12, 17)], [None]]
@@ -82,6 +83,7 @@ def test_the_processor_output_with_labels_trains_all_but_the_fourier_matrix(mode
     assert np.mean(masks[0][0] == js.SamPredictor(model, PHOTOGRAPH).predict((9, 9)).masks) > 0.999
 
 
+@pytest.mark.wide
 def test_attention_dropout_does_not_depend_on_the_mesh():
     def dropped(mesh, microbatches):
         config = config_for(
@@ -94,7 +96,7 @@ def test_attention_dropout_does_not_depend_on_the_mesh():
 
     alone = dropped(None, 1)
     assert (alone == 0).mean() == pytest.approx(0.5, abs=0.03)
-    assert_close(dropped(js.make_mesh(data=2, tensor=2), 2), alone)
+    assert_close(dropped(mesh_of(SHARDED), 2), alone)
 
 
 def test_a_click_compiles_nothing(model):
@@ -179,9 +181,11 @@ def test_several_boxes_give_what_each_gives_alone(model):
         predict((5, 5), box=boxes)
 
 
-def test_the_predictor_prepares_images_as_told(model, monkeypatch):
-    settings = {"preprocessor_config.json": b'{"do_normalize": false, "do_resize": false}'}
-    monkeypatch.setattr(model.origin, "files", settings)
+def test_the_predictor_prepares_images_as_told(model, tmp_path):
+    js.save_pretrained(model, tmp_path)
+    settings = '{"do_normalize": false, "do_resize": false}'
+    (tmp_path / "preprocessor_config.json").write_text(settings)
+    model = js.from_pretrained(tmp_path)
     small, expected = PHOTOGRAPH[:12, :20], np.zeros((1, 3, 20, 20), "f")
     expected[0, :, :12] = small.transpose(2, 0, 1) / 255
     predictor = js.SamPredictor(model, small.astype("u2") * 16, value_range=(0, 4080))

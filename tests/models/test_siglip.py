@@ -11,8 +11,17 @@ from flax import nnx
 from skimage import data
 
 import jaxshard as js
-from jaxshard.io.load import abstract_model
-from tests.support import assert_close, config_for, loss_and_grads, mesh_of, oracle, shard_shapes
+from tests.support import (
+    PIPELINED,
+    SHARDED,
+    assert_close,
+    config_for,
+    loss_and_grads,
+    mesh_of,
+    oracle,
+    shard_shapes,
+    wide,
+)
 from tests.support.vision import pixels
 
 PAIRS = {
@@ -23,9 +32,11 @@ SHORT, PAD = PAIRS["input_ids"][:, :4], {"id": 7, "content": "<pad>"}
 BASE = "google/siglip-base-patch16-224"
 
 
+@pytest.mark.wide
 @pytest.mark.oracle
 @pytest.mark.parametrize(
-    ("mesh", "microbatches"), [("data=2,tensor=2", 1), ("fsdp=2", 4), ("data=2,pipeline=2", 2)]
+    ("mesh", "microbatches"),
+    [("data=2,tensor=2", 1), ("fsdp=2", 4), ("data=2,pipeline=2", 2)],
 )
 def test_the_loss_covers_the_global_batch(mesh, microbatches):
     theirs, folder = oracle.checkpoint("SiglipModel")
@@ -38,7 +49,7 @@ def test_the_loss_covers_the_global_batch(mesh, microbatches):
 def test_the_classifier_on_a_pipeline():
     theirs, folder = oracle.checkpoint("SiglipForImageClassification", num_labels=3)
     batch = {"pixel_values": PAIRS["pixel_values"], "labels": np.arange(8) % 3}
-    model = js.from_pretrained(folder, mesh=js.make_mesh(pipeline=2, tensor=2))
+    model = js.from_pretrained(folder, mesh=mesh_of(PIPELINED))
     assert shard_shapes(model.get_stack()[0].mlp.up.kernel[...]) == {(12, 10)}
     found = loss_and_grads(model, batch, microbatches=2)
     oracle.assert_same_gradients(found, oracle.loss_and_grads(theirs, batch))
@@ -80,6 +91,7 @@ def test_so400m_shapes_and_another_image_size():
         assert_close(found.pooler_output, oracle.numpy(expected.pooler_output))
 
 
+@pytest.mark.wide
 @pytest.mark.oracle
 def test_real_weights_name_the_photographs(optimised):
     captions = ["a photo of a cat", "a photo of an astronaut", "a photo of a cup of coffee"]
@@ -138,7 +150,7 @@ def test_short_text_is_padded_by_its_tokenizer_s_token_in_every_call(tmp_path):
     for name, content in files({"pad_token": "<pad>"}, added_tokens=[PAD]).items():
         (tmp_path / name).write_bytes(content)
     expected = oracle.call(theirs, PAIRS | {"input_ids": padded(7)})
-    model = js.from_pretrained(tmp_path, mesh=js.make_mesh(data=2))
+    model = js.from_pretrained(tmp_path, mesh=mesh_of(SHARDED))
     scores = nnx.jit(lambda model, batch: model(**batch).logits_per_text)
     assert_close(
         scores(model, PAIRS | {"input_ids": SHORT}), oracle.numpy(expected.logits_per_text)
@@ -149,11 +161,16 @@ def test_short_text_is_padded_by_its_tokenizer_s_token_in_every_call(tmp_path):
     np.testing.assert_array_equal(tower.prepare(input_ids=SHORT).input_ids, padded(7))
 
 
-def test_the_pad_token_is_known_or_the_text_is_refused():
+@pytest.mark.oracle
+def test_the_pad_token_is_known_or_the_text_is_refused(tmp_path_factory):
     def prepared(files, length=6, **fields):
-        tower = abstract_model(config_for("SiglipTextModel"), **fields)
-        tower.origin.files, tower.trained_length = files, length
-        return tower.prepare(input_ids=SHORT).input_ids
+        folder = tmp_path_factory.mktemp("tower")
+        config = config_for("SiglipTextModel")
+        config.update({"max_position_embeddings": length} | fields)
+        oracle.randomise(transformers.SiglipTextModel(config)).save_pretrained(folder)
+        for name, content in files.items():
+            (folder / name).write_bytes(content)
+        return js.from_pretrained(folder).prepare(input_ids=SHORT).input_ids
 
     older = files({"pad_token": PAD, "added_tokens_decoder": {"0": PAD}})
     np.testing.assert_array_equal(prepared(older, vocab_size=256_000), padded(0))
@@ -186,11 +203,16 @@ def test_bad_input(model, change, message):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "activation"), [("float16", "gelu"), ("bfloat16", "gelu_pytorch_tanh")]
+    ("dtype", "activation", "mesh"),
+    [
+        ("float16", "gelu", None),
+        wide("float16", "gelu", "tensor=2"),
+        wide("bfloat16", "gelu_pytorch_tanh", "tensor=2"),
+    ],
 )
-def test_a_vision_transformer_of_ones_own_learns(dtype, activation):
+def test_a_vision_transformer_of_ones_own_learns(dtype, activation, mesh):
     sizes = {"image_size": (8, 12), "patch_size": 4, "num_channels": 5, "hidden_size": 16}
-    mesh = js.make_mesh(tensor=2)
+    mesh = mesh_of(mesh)
     model = js.VisionTransformer(
         **sizes,
         num_layers=2,

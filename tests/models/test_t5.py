@@ -12,6 +12,7 @@ import jaxshard as js
 from jaxshard.models.t5.positions import offset_buckets
 from tests.support import (
     FLAN,
+    PIPELINED,
     assert_close,
     config_for,
     loss_and_grads,
@@ -19,6 +20,7 @@ from tests.support import (
     oracle,
     shard_shapes,
     text_batch,
+    wide,
 )
 
 T5, SMALL = "T5ForConditionalGeneration", "google/flan-t5-small"
@@ -26,6 +28,7 @@ BATCH = text_batch(4) | {"labels": text_batch(4, 12, seed=1)["labels"]}
 SOURCE = {name: BATCH[name] for name in ("input_ids", "attention_mask")}
 
 
+@pytest.mark.wide
 @pytest.mark.oracle
 @pytest.mark.parametrize(
     ("config", "mesh"), [({"num_decoder_layers": 1}, "data=2,context=2"), (FLAN, None)]
@@ -62,10 +65,11 @@ def test_position_buckets(buckets, reach):
 
 
 @pytest.mark.oracle
-def test_beams_on_a_pipeline_after_a_given_start():
+@pytest.mark.parametrize(("mesh", "shard"), [(None, (24, 20)), wide(PIPELINED, (12, 10))])
+def test_beams_after_a_given_start(mesh, shard):
     theirs, folder = oracle.checkpoint(T5, **FLAN)
-    model = js.from_pretrained(folder, mesh=js.make_mesh(pipeline=2, tensor=2))
-    assert shard_shapes(model.decoder.stack[2].mlp.up.kernel[...]) == {(12, 10)}
+    model = js.from_pretrained(folder, mesh=mesh_of(mesh))
+    assert shard_shapes(model.decoder.stack[2].mlp.up.kernel[...]) == {shard}
     batch = SOURCE | {"decoder_input_ids": np.arange(5, 13).reshape(4, 2)}
     options = {"max_length": 11, "num_beams": 3, "repetition_penalty": 1.4}
     expected = oracle.call(theirs.generate, batch, **options)
@@ -87,6 +91,7 @@ def test_a_gap_in_the_source_counts_as_distance_in_a_call_and_in_generate():
     assert_close(found, [log_probs.max(-1)] * 3)
 
 
+@pytest.mark.wide
 @pytest.mark.oracle
 def test_flan_t5_small_translates(tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMALL)

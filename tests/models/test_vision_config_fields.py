@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.support.config_fields import Audit, unlisted
+from tests.support.config_fields import Audit, cases, unlisted
 from tests.support.vision import pixels
 
 pytestmark = pytest.mark.oracle
@@ -136,7 +136,9 @@ FAMILIES = {
 }
 
 
-@pytest.mark.parametrize("audit", [a for audits in FAMILIES.values() for a in audits], ids=str)
+@pytest.mark.parametrize(
+    "audit", cases(FAMILIES, usual=("SamVisionModel", "SiglipForImageClassification")), ids=str
+)
 def test_fields(audit, tmp_path):
     audit.check(tmp_path)
 

@@ -12,7 +12,7 @@ import jaxshard as js
 from jaxshard.planning.collectives import collectives
 from jaxshard.planning.program import Program
 from jaxshard.training.one_f_one_b.branches import OLDEST_JAX
-from tests.support import config_for, h100
+from tests.support import config_for, h100, wide
 from tests.support.blip2 import full_size
 
 pytestmark = [pytest.mark.h100, pytest.mark.each_jax]
@@ -36,8 +36,8 @@ def report(**sizes):
     ("length", "head_dim", "dtype"),
     [
         (257, 256, "float16"),
-        (5, 16, "float32"),
-        (300, 256, "float32"),
+        wide(5, 16, "float32"),
+        wide(300, 256, "float32"),
     ],
 )
 def test_the_kernels_compile_with_every_feature(length, head_dim, dtype):
@@ -61,7 +61,7 @@ def test_the_kernels_compile_with_every_feature(length, head_dim, dtype):
     assert h100.collectives(program) == []
 
 
-@pytest.mark.parametrize("config", [GPT2, SHALLOW], ids=["gpt2", "qwen2"])
+@pytest.mark.parametrize("config", [wide(GPT2), SHALLOW], ids=["gpt2", "qwen2"])
 def test_a_block_has_two_all_reduces_and_gathers_no_weight(config):
     model = h100.model(config, h100.mesh(tensor=4))
     hidden = h100.array(model.mesh, (2, 256, 512), "bfloat16")
@@ -69,6 +69,7 @@ def test_a_block_has_two_all_reduces_and_gathers_no_weight(config):
     assert [(c.kind, c.size) for c in found] == [("all-reduce", hidden.size)] * 2 * 2
 
 
+@pytest.mark.slow
 def test_the_loss_neither_gathers_nor_holds_logits():
     rows, length = 8, 1024
     model = h100.model(GPT2, h100.mesh(tensor=4), remat=True)
@@ -79,6 +80,7 @@ def test_the_loss_neither_gathers_nor_holds_logits():
     assert h100.temporary_bytes(program) < rows * length * 50257 / 4 * 4  # one shard's logits
 
 
+@pytest.mark.wide
 @pytest.mark.slow
 def test_rematerialisation_saves_memory():
     def memory(remat):
@@ -108,6 +110,7 @@ def test_fsdp_keeps_no_gathered_weights():
     assert [c.dtype for c in gathers] == ["bf16"] * 2 * 3 * 2
 
 
+@pytest.mark.wide
 @pytest.mark.slow
 def test_sequence_parallelism_scatters_and_saves_memory():
     deep = {"num_hidden_layers": 16, "layer_types": None, "scan_layers": True}
@@ -121,6 +124,7 @@ def test_sequence_parallelism_scatters_and_saves_memory():
     assert h100.temporary_bytes(split) < 0.8 * h100.temporary_bytes(plain)
 
 
+@pytest.mark.wide
 @pytest.mark.slow
 def test_context_parallelism_divides_activation_memory():
     whole, split = (
@@ -143,6 +147,7 @@ def test_1f1b_memory_does_not_grow_with_microbatches():
     assert not [c for c in h100.collectives(many) if c.kind == "all-gather"]
 
 
+@pytest.mark.wide
 @pytest.mark.slow
 def test_interleaved_ring_attention_compiles():
     on = h100.mesh(pipeline=2, context=2, tensor=2)
@@ -153,6 +158,7 @@ def test_interleaved_ring_attention_compiles():
     assert {len([size for size in c.shape if size > 1]) for c in gathers} == {2}  # weights alone
 
 
+@pytest.mark.wide
 @pytest.mark.slow
 @pytest.mark.skipif(jax.__version_info__ < OLDEST_JAX, reason="it picks a chunk by index")
 def test_interleaving_copies_no_weight_and_counts_one_chunk_a_tick():
@@ -169,7 +175,7 @@ def test_interleaving_copies_no_weight_and_counts_one_chunk_a_tick():
     assert 3 * ticks <= made["f32"] <= 6 * ticks
 
 
-@pytest.mark.parametrize(("pipeline", "microbatches"), [(1, 1), (1, 4), (2, 4)])
+@pytest.mark.parametrize(("pipeline", "microbatches"), [wide(1, 1), (1, 4), wide(2, 4)])
 @pytest.mark.slow
 def test_replicas_reduce_gradients_once_in_float32(pipeline, microbatches):
     model = h100.model(SHALLOW, h100.mesh(data=2, pipeline=pipeline))
@@ -185,6 +191,7 @@ def test_replicas_reduce_gradients_once_in_float32(pipeline, microbatches):
     assert 0 <= sum(c.size for c in once) - held <= microbatches + 1
 
 
+@pytest.mark.wide
 @pytest.mark.slow
 def test_sam_huge_never_builds_its_attention_matrix():
     sizes = {"hidden_size": 1280, "num_hidden_layers": 4, "num_attention_heads": 16}
@@ -200,6 +207,7 @@ def test_sam_huge_never_builds_its_attention_matrix():
     assert flash <= reference / 4
 
 
+@pytest.mark.wide
 @pytest.mark.slow
 def test_sam_2_never_builds_its_attention_matrix_on_a_card_with_100_kb():
     """One block of each kind: in windows, pooling, and over 4,096 tokens."""
@@ -226,6 +234,7 @@ def test_the_factored_bias_has_a_gradient_kernel():
     assert h100.temporary_bytes(program) < 16 * 4096 * 4096  # half of the bias in bfloat16
 
 
+@pytest.mark.wide
 @pytest.mark.slow
 def test_a_train_step_of_a_whole_blip2_fits_eight():
     """Two layers of each stack are compiled. The deepest has 39, which take under 20 times that."""
@@ -249,6 +258,7 @@ def test_a_train_step_of_a_whole_blip2_fits_eight():
     assert 4 * weights + temporary < 80e9  # with gradients and Adam's moments
 
 
+@pytest.mark.wide
 @pytest.mark.slow
 def test_experts_stay_on_their_devices_and_run_once_on_a_pipeline():
     sizes = {"moe_intermediate_size": 384, "num_experts": 8, "vocab_size": 512}

@@ -10,14 +10,18 @@ from transformers import BatchEncoding
 import jaxshard as js
 from jaxshard.planning.hardware import absent_devices
 from tests.support import (
+    PIPELINED,
+    SHARDED,
     assert_close,
     config_for,
     loss_and_grads,
+    mesh_of,
     on_one_device,
     run_python,
     shard_shapes,
     text_batch,
     tiny,
+    wide,
 )
 
 
@@ -53,7 +57,7 @@ def test_a_mesh_that_does_not_fit(text, message):
 
 
 def test_shard_batch():
-    mesh = js.make_mesh(data=2, fsdp=2, tensor=2)
+    mesh = mesh_of(SHARDED)
     batch = js.shard_batch(BatchEncoding(text_batch() | {"extra": {"weight": [0.5] * 8}}), mesh)
     assert type(batch) is dict
     assert shard_shapes(batch["input_ids"]) == {(2, 11)}
@@ -85,8 +89,12 @@ def test_a_width_that_does_not_divide_is_still_stored_in_parts():
     assert shard_shapes(model.stack[0].mlp.up.kernel[...]) == {(8, 37)}
 
 
-def test_initial_weights_do_not_depend_on_the_mesh():
-    found = js.state_dict(tiny(mesh="fsdp=2,pipeline=2,tensor=2", pipeline_chunks=2))
+@pytest.mark.parametrize(
+    ("mesh", "options"),
+    [(PIPELINED, {}), wide("fsdp=2,pipeline=2,tensor=2", {"pipeline_chunks": 2})],
+)
+def test_initial_weights_do_not_depend_on_the_mesh(mesh, options):
+    found = js.state_dict(tiny(mesh=mesh, **options))
     assert_close(found, js.state_dict(tiny()), 1e-7)  # the compiler may round differently
     first, second = (found[f"transformer.h.{i}.mlp.c_fc.weight"].ravel() for i in (0, 1))
     assert (first.mean(), first.std()) == pytest.approx((0, 0.2), abs=0.01)
@@ -102,9 +110,9 @@ def build_on(mesh, **options):
 @pytest.mark.parametrize(
     ("names", "rules"),
     [
-        (("data", "tensor"), None),
+        wide(("data", "tensor"), None),
         (("x", "y"), {"data": "x", "tensor": "y"}),
-        (("x", "y"), {"batch": "x", "heads": "y", "mlp": "y", "vocab": "y"}),
+        wide(("x", "y"), {"batch": "x", "heads": "y", "mlp": "y", "vocab": "y"}),
     ],
 )
 def test_a_mesh_from_jax(names, rules):

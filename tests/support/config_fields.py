@@ -28,7 +28,7 @@ import transformers
 
 import jaxshard as js
 from jaxshard.layers import Dropout
-from tests.support import assert_close, loss_and_grads, oracle, relative_error
+from tests.support import assert_close, loss_and_grads, oracle, relative_error, wide
 
 # The same for all families. None bears on the numbers that a loaded model gives for a batch.
 GENERAL = {
@@ -169,6 +169,12 @@ class Audit:
         except Exception:  # such as a default head count that does not divide this width
             return True
         return any(np.shape(a) != np.shape(b) or relative_error(a, b) > 1e-3 for a, b in pairs)
+
+
+def cases(families, usual):
+    """Every audit, for `parametrize`. Those of architectures not in `usual` are marked wide."""
+    audits = [audit for family in families.values() for audit in family]
+    return [audit if audit.architecture in usual else wide(audit) for audit in audits]
 
 
 def unlisted(audits):

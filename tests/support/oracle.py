@@ -51,6 +51,7 @@ def _checkpoint(architecture, overrides):
 
 
 def call(model, batch, **options):
+    """Calls a PyTorch model, or its `generate`, on a batch of NumPy arrays."""
     import torch
 
     def tensor(array):
@@ -75,9 +76,10 @@ def loss_and_grads(model, batch, loss_of=lambda output: output.loss):
 
 
 def assert_same_gradients(found, expected):
-    """`assert_close`, but for gradients that are truly zero, where both sides hold only rounding.
+    """`assert_close` for two pairs of a loss and its gradients, some of which are truly zero.
 
-    PyTorch gives an unused parameter none; a key's bias moves all of a query's scores alike.
+    Those hold only rounding, so they must just be small. They are the gradients of unused
+    parameters, for which PyTorch gives none, and of a key's bias, which the softmax cancels.
     """
     (loss, grads), (their_loss, theirs) = found, expected
     largest = max(abs(grad).max() for grad in theirs.values())
