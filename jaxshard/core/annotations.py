@@ -1,8 +1,8 @@
-"""Names for what is passed around. A user's `...Like` may also be nested lists."""
+"""Type aliases for common arrays. A user's `...Like` may also be nested lists."""
 
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from jaxtyping import Array, ArrayLike, Float, Int, Shaped
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, Shaped
 
 if TYPE_CHECKING:
     from transformers import GenerationConfig
@@ -12,6 +12,8 @@ else:
 
 Hidden: TypeAlias = Float[Array, "batch length *features"]
 Heads: TypeAlias = Float[Array, "batch length heads head_dim"]
+Ids: TypeAlias = Int[Array, "batch length"]
+KeyMask: TypeAlias = Bool[Array, "batch length"]  # true for real tokens
 IdsLike: TypeAlias = Int[ArrayLike, "batch length"]
 MaskLike: TypeAlias = Shaped[ArrayLike, "batch *heads_and_queries keys"]
 EmbedsLike: TypeAlias = Float[ArrayLike, "batch length features"]
@@ -23,7 +25,9 @@ __all__ = [
     "GenerationConfig",
     "Heads",
     "Hidden",
+    "Ids",
     "IdsLike",
+    "KeyMask",
     "MaskLike",
     "PixelsLike",
 ]

@@ -1,9 +1,10 @@
-"""`nnx.capture` collects on the modules themselves, so under it nothing may run on a copy."""
+"""Support for `nnx.capture`. It records on the modules themselves, so none may run as a copy."""
 
 from typing import Any
 
 import jax
 from flax import nnx
+from jaxtyping import PyTree
 
 
 class SowsActivations(nnx.Module):
@@ -18,12 +19,12 @@ class SowsActivations(nnx.Module):
         return super().sow(variable_type, name, value, *args, **kwargs)
 
 
-def is_captured(*values: Any) -> bool:
+def is_captured(*values: object) -> bool:
     """Whether one of them is a module inside a call that `nnx.capture` wraps."""
     return any(hasattr(value, "__captures__") for value in values)
 
 
-def check_not_captured(model: Any, what: str, cure: str) -> None:
+def check_not_captured(model: PyTree, what: str, cure: str) -> None:
     if is_captured(model):
         for _, module in list(nnx.iter_modules(model)):  # Flax would leave them so after an error
             if is_captured(module):

@@ -1,9 +1,10 @@
-"""What a parameter knows about itself. Its gradient and its optimizer's state inherit it."""
+"""The metadata on each parameter, which its gradient and its optimizer's state inherit."""
 
 import dataclasses
 from typing import Any, NamedTuple, TypeVar
 
 from flax import nnx
+from jaxtyping import PyTree
 
 from jaxshard.core.text import ShownBriefly
 from jaxshard.core.trees import is_variable, named_variables
@@ -27,15 +28,15 @@ class Packing(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class ParamSpec(ShownBriefly):
-    """Its shape, its place on a mesh, and its place in a checkpoint."""
+    """A parameter's true shape, its logical axes, and its name and layout in a checkpoint."""
 
     shape: tuple[int, ...]  # without padding
     axes: LogicalAxes | None = None  # None for a variable that is not ours to place
-    over_stages: bool = False  # it is a stack's, and so also split over the pipeline axis
+    over_stages: bool = False  # it belongs to a layer stack, so the pipeline axis splits it too
     trimmed: bool = False  # it is padded for that split alone, and read without the padding
-    # With `{}` for each number in its path, so that a stack's layers are described alike.
+    # With `{}` for each number in its path, so that all layers of a stack have equal specs.
     name: str | None = None
-    wrapped_in: int = 0  # numbers that its path has gained since, from containers put round it
+    wrapped_in: int = 0  # numbers that containers, such as `nnx.Sequential`, added to its path
     transposed: bool = False  # in files, its last two axes
     # Its last axis holds `parts` projections side by side. Each of `groups` equal stretches of it
     # has a share of every one, so that a tensor shard holds whole heads.
@@ -62,16 +63,17 @@ class ParamSpec(ShownBriefly):
         return array.transpose(self.swapped(tuple(range(array.ndim))))
 
     def turned(self) -> "ParamSpec":
+        """The spec of the transposed matrix."""
         return dataclasses.replace(self, shape=self.shape[::-1], axes=self.axes and self.axes[::-1])
 
     def unpacked(self) -> "ParamSpec":
-        """That of the weight itself, where this is of its codes."""
+        """The spec of the dequantized weight, if this is the spec of its codes."""
         if self.packing is None:
             return self
         return dataclasses.replace(self, shape=self.packing.shape, trimmed=False, packing=None)
 
     def by_part(self, array: A) -> A:
-        """`[..., parts, features]`, whose last two axes, joined, are as in a checkpoint."""
+        """A fused weight as `[..., parts, features]`, in the order that a checkpoint has."""
         grouped = array.reshape(*array.shape[:-1], self.groups, self.parts, -1)
         return grouped.swapaxes(-2, -3).reshape(*array.shape[:-1], self.parts, -1)
 
@@ -83,15 +85,18 @@ class ParamSpec(ShownBriefly):
 
 
 def spec_of(variable: nnx.Variable) -> ParamSpec:
+    """A variable's spec. One that a user made without our layers has only its shape."""
     found = variable.get_metadata().get("spec")
     return found or ParamSpec(getattr(variable.get_value(), "shape", ()))
 
 
 def update_spec(variable: nnx.Variable, **changes: Any) -> None:
+    """Changes fields of a variable's spec, in place."""
     variable.set_metadata(spec=dataclasses.replace(spec_of(variable), **changes))
 
 
-def is_trained(_: Any, variable: Any) -> bool:
+def is_trained(_: object, variable: PyTree) -> bool:
+    """An NNX filter for the variables that the present step differentiates."""
     return is_variable(variable) and variable.get_metadata().get(TRAINED, False)
 
 
@@ -101,8 +106,8 @@ def _numbers(path: str) -> list[str]:
 
 def name_of(path: str, variable: nnx.Variable) -> str:
     """A variable's name in a checkpoint. One that no table names goes by its path."""
-    about, numbers = spec_of(variable), _numbers(path)
-    name, numbers = about.name, numbers[: len(numbers) - about.wrapped_in]
+    spec, numbers = spec_of(variable), _numbers(path)
+    name, numbers = spec.name, numbers[: len(numbers) - spec.wrapped_in]
     if name is None or name.count("{}") > len(numbers):  # or a layer, taken out of its stack
         return path
     return name.format(*numbers[len(numbers) - name.count("{}") :])
@@ -112,7 +117,7 @@ def without_numbers(path: str) -> str:
     return ".".join("{}" if part.isdecimal() else part for part in path.split("."))
 
 
-def inherit_names(new: Any, old: Any) -> None:
+def inherit_names(new: nnx.Module | nnx.Variable, old: nnx.Module | nnx.Variable) -> None:
     """Gives a module or a variable the names of the one whose place it takes."""
     before = dict(named_variables([old]))
     places = {id(variable): path for path, variable in before.items()}
@@ -120,6 +125,6 @@ def inherit_names(new: Any, old: Any) -> None:
         if path in before and (was := spec_of(before[path])).name is not None:
             kept = ("name", "wrapped_in", "transposed", "all_names")
             update_spec(variable, **{field: getattr(was, field) for field in kept})
-        elif (about := spec_of(variable)).name is not None:
+        elif (spec := spec_of(variable)).name is not None:
             gained = len(_numbers(path)) - len(_numbers(places.get(id(variable), "0")))
-            update_spec(variable, wrapped_in=about.wrapped_in + gained)
+            update_spec(variable, wrapped_in=spec.wrapped_in + gained)

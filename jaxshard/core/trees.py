@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from flax import nnx
+from jaxtyping import PyTree, PyTreeDef
 
 from jaxshard.core.capturing import is_captured
 
@@ -15,11 +16,11 @@ T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def is_array(value: Any) -> bool:
+def is_array(value: object) -> bool:
     return isinstance(value, jax.Array | np.ndarray | np.generic)
 
 
-def is_traced(value: Any) -> bool:
+def is_traced(value: object) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
@@ -34,18 +35,18 @@ def inspected(function: Callable[[Any], Any], array: Any) -> Any:
         return jax.tree.map(lambda result: np.asarray(result).tolist(), function(array))
 
 
-def is_variable(value: Any) -> bool:
+def is_variable(value: object) -> bool:
     return isinstance(value, nnx.Variable)
 
 
-def is_module(value: Any) -> bool:
+def is_module(value: object) -> bool:
     return isinstance(value, nnx.Module)
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class _Hidden:
-    value: Any
+    value: Hashable
     kind: type  # keeps 1, 1.0 and True apart in a compilation cache
 
 
@@ -70,7 +71,7 @@ def show_static(tree: T) -> T:
     )
 
 
-def arrays_and_rest(tree: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
+def arrays_and_rest(tree: PyTree) -> tuple[list[jax.Array], Callable[[list[jax.Array]], PyTree]]:
     """The arrays, and a hashable function that puts others in their places.
 
     It walks the tree once, which for a large model costs as much as a GPU's work on it.
@@ -84,10 +85,10 @@ def arrays_and_rest(tree: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class _Rest:
-    structure: Any
+    structure: PyTreeDef
     others: tuple[_Hidden | None, ...]
 
-    def __call__(self, arrays: list[Any]) -> Any:
+    def __call__(self, arrays: list[jax.Array]) -> PyTree:
         held = iter(arrays)
         return self.structure.unflatten(next(held) if o is None else o.value for o in self.others)
 
@@ -98,7 +99,7 @@ def jit_arrays(function: F) -> F:
     Modules arrive as copies, so what the function changes in them is lost, but under `nnx.capture`.
     """
 
-    def run(arrays: list[Any], rest: Any) -> Any:
+    def run(arrays: list[jax.Array], rest: _Rest) -> PyTree:
         args, kwargs = rest(arrays)
         return function(*args, **kwargs)
 
@@ -106,7 +107,7 @@ def jit_arrays(function: F) -> F:
     compiled = jax.jit(run)
 
     @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: PyTree, **kwargs: PyTree) -> PyTree:
         if is_captured(*args):
             return function(*args, **kwargs)
         return compiled(*arrays_and_rest((args, kwargs)))
@@ -114,7 +115,7 @@ def jit_arrays(function: F) -> F:
     return call  # type: ignore[return-value]
 
 
-def map_variables(function: Callable[[nnx.Variable], Any], tree: T) -> T:
+def map_variables(function: Callable[[nnx.Variable], PyTree], tree: T) -> T:
     """A copy of `tree` in which each variable holds `function(variable)`."""
     return jax.tree.map(
         lambda node: node.replace(function(node)) if is_variable(node) else node,
@@ -135,7 +136,7 @@ def remade(function: Callable[[T], T], module: T) -> T:
 
 
 @functools.lru_cache(8)
-def _remade(function: Callable[[Any], Any], rest: Any, shapes: tuple[Any, ...]) -> Any:
+def _remade(function: Callable[[T], T], rest: _Rest, shapes: tuple[PyTree, ...]) -> PyTree:
     arrays = [jax.ShapeDtypeStruct(*each) for each in shapes]
     return jax.eval_shape(lambda arrays: arrays_and_rest(function(rest(arrays))), arrays)
 
@@ -147,7 +148,7 @@ def eval_view(module: Any) -> Any:
     return view
 
 
-def named_variables(tree: Any) -> Iterator[tuple[str, nnx.Variable]]:
+def named_variables(tree: PyTree) -> Iterator[tuple[str, nnx.Variable]]:
     """The variables of a module or state, each once, with their dotted paths."""
     state = tree if isinstance(tree, nnx.State) else nnx.state(tree)
     for path, variable in nnx.to_flat_state(state):
@@ -155,5 +156,5 @@ def named_variables(tree: Any) -> Iterator[tuple[str, nnx.Variable]]:
             yield dotted(path), variable
 
 
-def dotted(path: tuple[Any, ...]) -> str:
+def dotted(path: tuple[Hashable, ...]) -> str:
     return ".".join(map(str, path))

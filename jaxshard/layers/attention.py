@@ -139,7 +139,7 @@ class Attention(Layer):
         causal: bool | None = None,
         scale: ArrayLike | None = None,
         window: ArrayLike | None = None,
-        bias: ArrayLike | FactoredBias | None = None,
+        bias: Any = None,
         query_bias: Callable[[Heads], FactoredBias] | None = None,
         head_mask: ArrayLike | None = None,
         cached: KeysAndValues | None = None,

@@ -7,11 +7,12 @@ model runs on a harmless value in the bad one's place, and its result is made Na
 import contextvars
 import copy
 import functools
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import get_opaque_trace_state
+from jaxtyping import PyTree
 
 from jaxshard.core.trees import is_array
 from jaxshard.layers.outputs import Output
@@ -60,7 +61,7 @@ def nan_if(bad: jax.Array | None, tree: T) -> T:
     if bad is None:
         return tree
 
-    def of(node: Any) -> Any:
+    def of(node: PyTree) -> PyTree:
         if isinstance(node, Output):  # flattening it would compute its lazy fields, and drop others
             output = copy.copy(node)
             vars(output).update(nan_if(bad, vars(node)))

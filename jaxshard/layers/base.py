@@ -1,8 +1,8 @@
-"""What every layer shares: a layout, two types, and parameters that know their logical axes."""
+"""The base of all layers: a mesh layout, two dtypes, and parameters with logical axes."""
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, ClassVar, NotRequired, TypedDict
+from typing import ClassVar, NotRequired, TypedDict
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from jaxshard.core.trees import jit_arrays
 from jaxshard.layers.precision import compute_type, float_type
 from jaxshard.sharding.layout import Layout, LogicalAxes, MeshLike
 
-Initializer = Callable[[jax.Array, tuple[int, ...], Any], jax.Array]
+Initializer = Callable[[jax.Array, tuple[int, ...], DTypeLike], jax.Array]
 
 
 class LayerOptions(TypedDict):
@@ -40,6 +40,8 @@ class Normal:
 
 @dataclasses.dataclass(frozen=True)
 class Constant:
+    """An initialiser that fills with one value."""
+
     value: float
 
     def __call__(self, key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
@@ -64,7 +66,7 @@ class Layer(SowsActivations):
         self.param_dtype = float_type("float32" if param_dtype is None else param_dtype)
         self.dtype = self.param_dtype if dtype is None else compute_type(dtype, self.layout)
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, **kwargs: bool) -> None:
         super().__init_subclass__(**kwargs)
         # `nnx.capture` records only the methods that a class defines itself.
         cls._inherits_call = "__call__" not in vars(cls)
@@ -73,7 +75,7 @@ class Layer(SowsActivations):
         if call and cls._shows_its_call:
             cls.__call__ = call  # type: ignore[method-assign]
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         parts = nnx.Module | nnx.Variable
         if isinstance(old := vars(self).get(name), parts) and isinstance(value, parts):
             inherit_names(value, old)  # or a replaced part would be exported under its path
@@ -115,13 +117,13 @@ class Layer(SowsActivations):
 
     def read(self, parameter: nnx.Variable, dtype: DTypeLike | None = None) -> jax.Array:
         """A parameter ready for use: in the compute type, and gathered over the FSDP axis."""
-        value, about = parameter[...], spec_of(parameter)
-        axes, stored = about.axes or (), self.layout.storage_of(parameter) or ()
+        value, spec = parameter[...], spec_of(parameter)
+        axes, stored = spec.axes or (), self.layout.storage_of(parameter) or ()
         # Pinned on both sides of the cast, so that the narrow copy is the one that travels.
         value = self.layout.pin(value, *stored).astype(dtype or self.dtype)
         value = self.layout.pin(value, *stored)
-        if about.over_stages:  # read off the stages, as in decoding: the activations travel instead
-            return value[tuple(map(slice, about.shape))] if about.trimmed else value
+        if spec.over_stages:  # outside a pipeline, as in decoding, the activations travel instead
+            return value[tuple(map(slice, spec.shape))] if spec.trimmed else value
         if any(
             not set(split) <= set(self.layout.axes(a))
             for split, a in zip(stored, axes, strict=True)

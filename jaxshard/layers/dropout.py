@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import ArrayLike
 
 from jaxshard.core.capturing import check_not_captured
 from jaxshard.core.param_spec import ParamSpec
@@ -21,7 +22,7 @@ _SEED, _STEP, _FIRST_ROW, _ROW_STRIDE, _PIECES = slice(0, 2), 2, 3, 4, 5
 
 
 class DropoutState(nnx.RngState):
-    """Six words: a seed of two, the step, and where the rows in hand lie in the whole batch."""
+    """Six integers: two of seed, the step, and three that place this call's rows in the batch."""
 
 
 class Dropout(nnx.Module):
@@ -48,7 +49,7 @@ class Dropout(nnx.Module):
         return bool(self.rate) and not self.deterministic
 
     def draw(self, shape: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
-        """Takes a step and returns its mask's factors."""
+        """Advances the state, and returns the hashes from which `apply` makes a mask."""
         state = self.state[...]
         self.advance()
         pieces = state[_PIECES]
@@ -84,7 +85,7 @@ def _step_seed(state: jax.Array) -> jax.Array:
     return fold(state[..., _SEED], state[..., _STEP, None])
 
 
-def _map_states(change: Callable[[Any], jax.Array], tree: T) -> T:
+def _map_states(change: Callable[[DropoutState], jax.Array], tree: T) -> T:
     return map_variables(
         lambda variable: (
             change(variable) if isinstance(variable, DropoutState) else variable.get_value()
@@ -116,14 +117,14 @@ def apart(tree: T, number: int) -> T:
     return _map_states(lambda v: v[...].at[_SEED].set(fold(v[...][_SEED], number)), tree)
 
 
-def for_rows(tree: T, first: Any, stride: int = 1) -> T:
+def for_rows(tree: T, first: ArrayLike, stride: int = 1) -> T:
     """A copy for a call that gets only the rows `first::stride` of the present ones."""
 
-    return _map_states(lambda variable: _narrowed(variable[...], first, stride), tree)
+    return _map_states(lambda variable: _for_rows(variable[...], first, stride), tree)
 
 
 @jax.jit
-def _narrowed(state: jax.Array, first: Any, stride: int) -> jax.Array:
+def _for_rows(state: jax.Array, first: ArrayLike, stride: int) -> jax.Array:
     offset = state[..., _ROW_STRIDE] * jnp.asarray(first, jnp.uint32)
     return state.at[..., _FIRST_ROW].add(offset).at[..., _ROW_STRIDE].multiply(jnp.uint32(stride))
 
@@ -138,7 +139,7 @@ def with_steps_of(tree: T, other: T) -> T:
     return jax.tree.map(lambda own, ran: own.at[..., _STEP].set(ran[..., _STEP]), tree, other)
 
 
-def reseeded(module: T, rngs: Any) -> T:
+def reseeded(module: T, rngs: nnx.Rngs | jax.Array) -> T:
     """A copy whose masks follow from `rngs`, a key or an `nnx.Rngs`, whatever its state was."""
     check_not_captured(module, "A call with rngs", "Leave rngs out.")
     seed = seed_from(rngs.dropout() if isinstance(rngs, nnx.Rngs) else rngs)

@@ -7,6 +7,7 @@ from typing import Any, Self, dataclass_transform
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import ArrayLike, PyTree
 
 from jaxshard.core.trees import is_traced
 from jaxshard.layers.contract import Sums
@@ -61,8 +62,8 @@ class Output:
             raise KeyError(f"This output has {', '.join(self.keys())}, but no {name!r}.")
         return getattr(self, name)
 
-    def joined(self, join_rows: Callable[[Any], Any]) -> Self:
-        """One output from several stacked on a new first axis, each for a part of the batch."""
+    def joined(self, join_rows: Callable[[PyTree], PyTree]) -> Self:
+        """Joins the outputs for parts of a batch, which are stacked on a new first axis."""
         of_all = ("loss", "aux_loss", "sums", *_TOTALS)
         fields = join_rows({name: self[name] for name in self if name not in of_all})
         totals = [self[name].sum(0) for name in _TOTALS if "loss" in self]
@@ -99,7 +100,7 @@ def with_sums(output: Any, *of_stacks: Sums | None) -> Any:
     return output
 
 
-def loss_fields(total: jax.Array, count: Any) -> dict[str, Any]:
+def loss_fields(total: jax.Array, count: ArrayLike) -> dict[str, Any]:
     """A loss with the sum and count that let microbatches of unequal weight add up."""
     count = jnp.asarray(count)
     return {"loss": mean_of(total, count), "loss_sum": total, "loss_count": count}

@@ -5,10 +5,10 @@ JAX keeps thousands. On a CPU each holds hundreds of memory maps, of which Linux
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
 
 import jax
+from jaxtyping import PyTree
 
 from jaxshard.core.capturing import is_captured
 from jaxshard.core.trees import F, arrays_and_rest
@@ -16,7 +16,7 @@ from jaxshard.core.trees import F, arrays_and_rest
 KEPT = 32  # programs, the most recently used
 
 
-def compiled_for(function: Callable[..., Any], *arguments: Any) -> Callable[..., Any]:
+def compiled_for(function: Callable[..., PyTree], *arguments: PyTree) -> Callable[..., PyTree]:
     """`function` with these arguments bound, of which only the arrays are traced.
 
     The result takes the remaining arguments, and donates the first of them. Their shapes do not
@@ -31,7 +31,7 @@ def jit_recent(function: F) -> F:
     """`jit_arrays` for positional arguments, whose programs are among the few that are kept."""
 
     @functools.wraps(function)
-    def call(*arguments: Any) -> Any:
+    def call(*arguments: PyTree) -> PyTree:
         if is_captured(*arguments):
             return function(*arguments)
         return compiled_for(function, *arguments)()
@@ -40,10 +40,12 @@ def jit_recent(function: F) -> F:
 
 
 @functools.lru_cache(KEPT)
-def _program(function: Callable[..., Any], structure: Any, shapes: Any) -> Callable[..., Any]:
+def _program(
+    function: Callable[..., PyTree], structure: Callable[..., PyTree], shapes: Hashable
+) -> Callable[..., PyTree]:
     """JAX's own caches hold `run` weakly, so its executable goes when it does."""
 
-    def run(leaves: list[jax.Array], *rest: Any) -> Any:
+    def run(leaves: list[jax.Array], *rest: PyTree) -> PyTree:
         return function(*structure(leaves), *rest)
 
     run.__name__ = run.__qualname__ = function.__name__

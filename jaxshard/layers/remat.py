@@ -2,13 +2,15 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jaxtyping import PyTree
 
 from jaxshard.core.capturing import is_captured
 from jaxshard.kernels.attention.backends import target_device
+from jaxshard.layers.base import Layer
 from jaxshard.layers.casts import vouch_for_casts, without_stale_casts
 from jaxshard.sharding.layout import Layout
 
@@ -31,8 +33,8 @@ _KEPT = {
 def _keeping(names: tuple[str, ...]) -> Policy:
     named = jax.checkpoint_policies.save_only_these_names(*names)
 
-    def policy(primitive: Any, *arrays: Any, **settings: Any) -> bool:
-        # We cannot name its results.
+    def policy(primitive: Primitive, *arrays: object, **settings: object) -> bool:
+        # cuDNN's results cannot be given names, so we know it by its primitive.
         is_cudnn = primitive.name.startswith("dot_product_attention_fwd")
         return (is_cudnn and "attention" in names) or named(primitive, *arrays, **settings)
 
@@ -43,7 +45,7 @@ _POLICIES = {name: _keeping((*kept, "routing")) for name, kept in _KEPT.items()}
 
 
 def policy_of(remat: Remat) -> Policy | None:
-    """None if layers are not recomputed."""
+    """The `jax.checkpoint` policy that `remat` names, or None if layers are not recomputed."""
     if callable(remat):
         return remat
     if remat not in (None, False, True, *_POLICIES):
@@ -55,11 +57,11 @@ def policy_of(remat: Remat) -> Policy | None:
 
 
 def recomputed(
-    function: Callable[..., Any],
+    function: Callable[..., PyTree],
     prevent_cse: bool = False,
     keeping: str | None = None,
-    of: Any = None,
-) -> Callable[..., Any]:
+    of: Layer | None = None,
+) -> Callable[..., PyTree]:
     """Keeps only a function's arguments for the backward pass, and results named `keeping`.
 
     The compiler may keep a result all the same, unless `prevent_cse` puts a barrier in its way.
@@ -81,18 +83,18 @@ def recomputed(
 
 
 def _loses_barriers(layout: Layout) -> bool:
-    """JAX 0.10's CPU compiler drops them, and then recomputes during the forward pass."""
+    """Whether the compiler drops barriers, and so recomputes early. JAX 0.10 does on a CPU."""
     return jax.__version_info__ < (0, 11, 2) and target_device(layout).platform == "cpu"
 
 
-def _behind_a_branch(function: Callable[..., Any], *arguments: Any) -> Any:
+def _behind_a_branch(function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
     """`function(*arguments)`. Its derivative is in a branch, which waits for all its operands."""
     if getattr(arguments[1], "size", 0) < _WORTH_A_BRANCH:
         return function(*arguments)
 
     closed, outside = jax.closure_convert(function, *arguments)  # an activation may hold tracers
 
-    def derivative(primals: Any, tangents: Any) -> Any:
+    def derivative(primals: PyTree, tangents: PyTree) -> PyTree:
         result = closed(*primals)
         return result, jax.lax.cond(
             jax.lax.optimization_barrier(True),

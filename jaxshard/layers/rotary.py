@@ -13,14 +13,14 @@ ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3")
 
 
 @dataclasses.dataclass(frozen=True)
-class Growth:
+class DynamicScaling:
     """Dynamic NTK scaling: past the trained context, the base grows with the input's length."""
 
     theta: float
     factor: float
     context: int
 
-    def __call__(self, frequencies: np.ndarray, length: jax.Array) -> jax.Array:
+    def __call__(self, frequencies: jax.Array | np.ndarray, length: jax.Array) -> jax.Array:
         width = 2 * frequencies.size
         stretch = self.factor * length.astype(jnp.float32) / self.context - (self.factor - 1)
         base = float(self.theta) * stretch ** (width / max(width - 2, 1))
@@ -38,7 +38,7 @@ class Rotary:
 
     frequencies: tuple[float, ...] = dataclasses.field(repr=False)
     gain: float = 1.0
-    growth: Growth | None = None
+    growth: DynamicScaling | None = None
 
     @classmethod
     def build(cls, head_dim: int, parameters: Mapping[str, Any] | None = None) -> "Rotary":
@@ -65,7 +65,9 @@ class Rotary:
             return cls(tuple(frequencies.tolist()))
         try:
             if kind == "dynamic":
-                growth = Growth(theta, rope["factor"], rope["original_max_position_embeddings"])
+                growth = DynamicScaling(
+                    theta, rope["factor"], rope["original_max_position_embeddings"]
+                )
                 return cls(tuple(frequencies.tolist()), growth=growth)
             slowed = _slowed_share(kind, rope, frequencies, theta)
             stretched = frequencies * (1 - slowed) + frequencies / rope["factor"] * slowed
@@ -82,7 +84,8 @@ class Rotary:
 
         `length`, for each row, is what a dynamic type stretches to; by default, all the positions.
         """
-        frequencies: Any = np.array(self.frequencies, np.float32).reshape(1, 1, 1, -1)
+        frequencies: jax.Array | np.ndarray
+        frequencies = np.array(self.frequencies, np.float32).reshape(1, 1, 1, -1)
         if self.growth is not None:
             length = positions.max() + 1 if length is None else length
             frequencies = self.growth(frequencies, jnp.reshape(length, (-1, 1, 1, 1)))
@@ -105,7 +108,9 @@ def _exponents(head_dim: int) -> np.ndarray:
     return np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
 
 
-def _slowed_share(kind: str, rope: dict[str, Any], frequencies: np.ndarray, theta: float) -> Any:
+def _slowed_share(
+    kind: str, rope: dict[str, Any], frequencies: np.ndarray, theta: float
+) -> float | np.ndarray:
     """For each frequency, how far it moves from its own value (0) to the stretched one (1)."""
     if kind == "linear":
         return 1.0

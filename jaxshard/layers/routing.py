@@ -1,7 +1,7 @@
 """What routers report, and the loss that keeps their experts evenly loaded."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,8 @@ class Routing(NamedTuple):
     """What a model tells its mixtures of experts about a batch."""
 
     real: Bool[Array, "batch length"]  # padding counts in no figure
-    # One-hot. The balance is reckoned within each, and the logits are returned, if there are any.
+    # Each row's microbatch, one-hot, if the call wants the balance loss and the routers' logits.
+    # The balance is computed within each microbatch.
     microbatch: Float[Array, "batch microbatches"] | None = None
 
 
@@ -21,7 +22,7 @@ def balance_sums(
     probabilities: Float[Array, "batch length experts"],
     routing: Routing,
 ) -> dict[str, jax.Array]:
-    """What `balance` needs from a layer."""
+    """A layer's counts and summed probabilities, from which `balance` is computed."""
     real = routing.real[..., None]
     by_token = {"picks": picks, "probabilities": probabilities, "tokens": jnp.ones(real.shape)}
     return {
@@ -42,7 +43,7 @@ def balance(sums: Mapping[str, jax.Array]) -> Float[Array, "... microbatches 1"]
     return picks.shape[-1] * shares.sum(-1, keepdims=True)
 
 
-def balance_loss_sum(sums: Mapping[str, jax.Array]) -> Any:
+def balance_loss_sum(sums: Mapping[str, jax.Array]) -> jax.Array | int:
     """What the balance adds to a `loss_sum`. A head that wants it gives its "router_weight"."""
     if "router_weight" not in sums or "router_picks" not in sums:
         return 0

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import ArrayLike
 
 from jaxshard.core.annotations import Config
 from jaxshard.core.arrays import as_array
@@ -15,7 +16,7 @@ SINGLE_LABEL, MULTI_LABEL = "single_label_classification", "multi_label_classifi
 REGRESSION = "regression"
 
 
-def sequence_labels(labels: Any, rows: int, config: Config) -> tuple[Any, str]:
+def sequence_labels(labels: ArrayLike, rows: int, config: Config) -> tuple[jax.Array, str]:
     """One label or target vector for each row, and the problem type: the config's, or inferred."""
     labels, classes = as_array(labels, "labels"), config.num_labels
     whole = jnp.issubdtype(labels.dtype, jnp.integer)

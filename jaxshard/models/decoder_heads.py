@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Unpack
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxshard.core.annotations import Config, Hidden
 from jaxshard.core.trees import is_traced
@@ -32,7 +33,7 @@ class DecoderWithHead(DecoderModel):
     base_class: ClassVar[type[Decoder]]
     score_name: ClassVar[str] = "score"  # a classifier's, in a checkpoint
 
-    def __init_subclass__(cls, base: type[Decoder] | None = None, **kwargs: Any) -> None:
+    def __init_subclass__(cls, base: type[Decoder] | None = None, **kwargs: bool) -> None:
         super().__init_subclass__(**kwargs)
         if base is not None:
             cls.base_class, cls.model_type = base, base.model_type
@@ -73,7 +74,11 @@ class CausalLM(LanguageHead, DecoderWithHead):
         self.build_language_head(self.config.tie_word_embeddings, Normal(deviation), options)
 
     def prepare(
-        self, *, labels: Any = None, logits_to_keep: Any = 0, **arguments: Any
+        self,
+        *,
+        labels: ArrayLike | None = None,
+        logits_to_keep: ArrayLike | None = 0,
+        **arguments: Any,
     ) -> TextInputs:
         inputs = super().prepare(**arguments)
         if labels is not None and inputs.cache is not None:
@@ -104,7 +109,8 @@ class CausalLM(LanguageHead, DecoderWithHead):
         return CausalLMOutput(**fields)
 
 
-def _kept(logits_to_keep: Any, length: int) -> int | tuple[int, ...]:
+def _kept(logits_to_keep: ArrayLike | None, length: int) -> int | tuple[int, ...]:
+    """`logits_to_keep`, checked, in a form that jit treats as static."""
     if is_traced(logits_to_keep):
         raise ValueError("logits_to_keep decides a shape, so pass it to jit as a static argument.")
     kept = np.asarray(0 if logits_to_keep is None else logits_to_keep)
@@ -129,7 +135,7 @@ class SequenceClassifier(DecoderWithHead):
             config.hidden_size, config.num_labels, use_bias=False, kernel_init=init, **options
         )
 
-    def prepare(self, *, labels: Any = None, **arguments: Any) -> TextInputs:
+    def prepare(self, *, labels: ArrayLike | None = None, **arguments: Any) -> TextInputs:
         if arguments.get("segment_ids") is not None:
             raise ValueError("A sequence classifier scores whole rows. Give each document its own.")
         inputs = super().prepare(**arguments)
@@ -179,7 +185,7 @@ class TokenClassifier(DecoderWithHead):
     def has_bias(self) -> bool:
         return getattr(self.config, "token_classification_bias", True)
 
-    def prepare(self, *, labels: Any = None, **arguments: Any) -> TextInputs:
+    def prepare(self, *, labels: ArrayLike | None = None, **arguments: Any) -> TextInputs:
         inputs = super().prepare(**arguments)
         if labels is not None:
             labels = per_token(labels, "labels", inputs.shape)

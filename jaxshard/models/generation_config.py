@@ -6,7 +6,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any, Self
 
-from jaxshard.core.annotations import Config
+from jaxshard.core.annotations import Config, GenerationConfig
 
 # A model's config has these too, but means its ordinary calls by them.
 _OF_CALLS = ("use_cache", "output_attentions", "output_hidden_states", "transformers_version")
@@ -18,20 +18,20 @@ def setting_names() -> frozenset[str]:
     return frozenset(name for name in vars(new_config({})) if not name.startswith("_"))
 
 
-def new_config(settings: Mapping[str, Any]) -> Any:
-    """Unchecked, so that a bad setting stops `generate` and not loading or training."""
-    from transformers import GenerationConfig  # slow to import
+def new_config(settings: Mapping[str, Any]) -> GenerationConfig:
+    """A `GenerationConfig`, unchecked so that a bad setting stops only `generate`."""
+    import transformers  # slow to import
 
-    config = GenerationConfig()
+    config = transformers.GenerationConfig()
     vars(config).update(copy.deepcopy(dict(settings)))
     return config
 
 
-def settings_of(config: Any) -> dict[str, Any]:
+def settings_of(config: GenerationConfig) -> dict[str, Any]:
     """What a `GenerationConfig` has set, in plain Python values."""
-    from transformers import GenerationConfig
+    import transformers
 
-    if not isinstance(config, GenerationConfig):
+    if not isinstance(config, transformers.GenerationConfig):
         raise TypeError(
             f"generation_config is a {type(config).__name__}. Give a "
             "transformers.GenerationConfig, such as GenerationConfig(max_new_tokens=64)."
@@ -54,10 +54,12 @@ def plain(value: Any) -> Any:
 
 @dataclasses.dataclass(eq=False)
 class GenerationSettings:
-    """Part of a model's tree structure, and compared by content: jit hands back the structure that
-    it first compiled for, which must therefore say the same."""
+    """A model's `GenerationConfig`, as a static part of its pytree.
 
-    config: Any  # the GenerationConfig
+    It compares by content, because jit returns the static parts that it first compiled for.
+    """
+
+    config: GenerationConfig
     seen: list[dict[str, Any]]  # the settings in the model's configs when they were last read
 
     @classmethod

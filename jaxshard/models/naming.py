@@ -7,7 +7,6 @@ inherit the label, so they too can be read under Hugging Face's names.
 """
 
 from collections.abc import Mapping
-from typing import Any
 
 from flax import nnx
 
@@ -64,6 +63,6 @@ def recatalogue(model: nnx.Module) -> None:
         update_spec(variable, all_names=all_names)
 
 
-def nested(table: WeightTable, name_prefix: str, path_prefix: str) -> dict[str, Any]:
+def nested(table: WeightTable, name_prefix: str, path_prefix: str) -> dict[str, str]:
     """A part's table, as seen from the model that holds it."""
     return {name_prefix + name: type(path)(path_prefix + path) for name, path in table.items()}

@@ -4,18 +4,17 @@ The loss pairs position `t` with the label at `t + 1`. So the label that follows
 moves back to the gap's start, and its log-probability returns afterwards. Hidden states stay put.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxshard.core.annotations import Ids, KeyMask
 from jaxshard.layers.embedding import IGNORED
 from jaxshard.layers.positions import outside_gaps
 
 
 @jax.jit
-def targets_from(labels: Any, key_mask: Any, segment_ids: Any) -> jax.Array:
+def targets_from(labels: Ids, key_mask: KeyMask | None, segment_ids: Ids | None) -> jax.Array:
     """The labels, each just after the token of its document that predicts it, if there is one."""
     predictable, own_segments = jnp.ones(labels.shape, bool), segment_ids
     if key_mask is not None:
@@ -24,13 +23,13 @@ def targets_from(labels: Any, key_mask: Any, segment_ids: Any) -> jax.Array:
         following = lax.cummin(jnp.where(kept, index, length), axis=1, reverse=True)
         labels, own_segments = jax.tree.map(lambda a: _at(a, following), (labels, segment_ids))
         predictable &= _one_later(kept) & key_mask.any(1, keepdims=True)
-    if segment_ids is not None:
+    if segment_ids is not None and own_segments is not None:
         predictable &= (own_segments == _one_later(segment_ids)) & (own_segments != 0)
     return jnp.where(predictable, labels, IGNORED)
 
 
 @jax.jit
-def at_labels(by_target: jax.Array, key_mask: Any) -> jax.Array:
+def at_labels(by_target: jax.Array, key_mask: KeyMask) -> jax.Array:
     """Takes values from the places that `targets_from` gave the labels, back to the labels' own."""
     kept = outside_gaps(key_mask)
     after_kept = jnp.where(kept, jnp.arange(kept.shape[1])[None] + 1, 0)

@@ -26,7 +26,7 @@ _PEFT_TASKS = {
 
 def register(
     *classes: ModelClass,
-    config: Any = None,
+    config: type[Config] | None = None,
     axes: Mapping[str, str | Sequence[str] | None] | None = None,
     mesh_axes: Sequence[str] = (),
 ) -> None:
@@ -57,7 +57,7 @@ def register(
             MAIN_CLASSES[model_type] = CLASSES[MAIN_CLASSES.get(model_type, cls).__name__]
 
 
-def check_supported(model_type: Any, architectures: Any) -> None:
+def check_supported(model_type: object, architectures: object) -> None:
     if not isinstance(model_type, str) or model_type not in MAIN_CLASSES:
         raise ValueError(
             f"The model type {model_type!r} (architectures {architectures!r}) is not supported. "
@@ -66,7 +66,7 @@ def check_supported(model_type: Any, architectures: Any) -> None:
         )
 
 
-def model_class(config: Config, cls: Any = None) -> ModelClass:
+def model_class(config: Config, cls: ModelClass | str | None = None) -> ModelClass:
     """`cls`, given as a class or its name, or else the class that the config names."""
     check_supported(getattr(config, "model_type", None), getattr(config, "architectures", None))
     if isinstance(cls, type) and issubclass(cls, PretrainedModel):
@@ -106,7 +106,7 @@ def classes_of(model_type: str) -> list[ModelClass]:
     return [cls for cls in classes if model_type in (cls.model_type, *cls.other_types)]
 
 
-def families_in(config: Config) -> Iterator[tuple[str | None, Any, ModelClass]]:
+def families_in(config: Config) -> Iterator[tuple[str | None, Config, ModelClass]]:
     """The config and those of its parts that are a family's: the field, the config, the class."""
     for name in (None, *config.sub_configs):
         part = config if name is None else getattr(config, name, None)
@@ -115,7 +115,7 @@ def families_in(config: Config) -> Iterator[tuple[str | None, Any, ModelClass]]:
             yield name, part, cls
 
 
-def architecture_of(model: Any) -> str:
+def architecture_of(model: object) -> str:
     """The name under which transformers knows a model's class, or its nearest ancestor."""
     known = (cls.__name__ for cls in type(model).__mro__ if CLASSES.get(cls.__name__) is cls)
     return next(known, type(model).__name__)

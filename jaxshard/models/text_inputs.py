@@ -5,38 +5,41 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
+from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from jaxshard.core.annotations import Config, EmbedsLike, IdsLike, MaskLike
+from jaxshard.core.annotations import Config, EmbedsLike, Ids, IdsLike, KeyMask, MaskLike
 from jaxshard.core.arrays import as_array
 from jaxshard.core.trees import jit_arrays
-from jaxshard.layers.embedding import checked_ids
+from jaxshard.layers.embedding import Embedding, checked_ids
 from jaxshard.layers.positions import document_starts, positions_from, split_mask
+from jaxshard.layers.routing import Routing
+from jaxshard.models.base import Wanted
 from jaxshard.models.next_token import targets_from
 
 
 class TextInputs(NamedTuple):
     """A decoder's checked arguments. Each array has a row for each example."""
 
-    input_ids: Any = None
+    input_ids: Any = None  # these two may be NumPy's, which `generate` pads on the host
     inputs_embeds: Any = None
-    token_type_ids: Any = None
+    token_type_ids: Ids | None = None
     key_mask: Any = None
-    bias: Any = None
+    bias: Float[Array, "batch heads queries keys"] | None = None  # a mask of four axes
     position_ids: Any = None
-    segment_ids: Any = None  # 0 for padding
+    segment_ids: Ids | None = None  # 0 for padding
     labels: Any = None
-    for_head: Any = None  # whatever else a head has worked out from the arguments
-    wanted: Any = None
+    for_head: PyTree = None  # whatever else a head has worked out from the arguments
+    wanted: Wanted = Wanted()
     cache: Any = None
-    for_layers: Any = None  # from the decoder's `of_whole_batch`
-    routing: Any = None  # for a decoder that has experts
+    for_layers: dict[str, PyTree] | None = None  # from the decoder's `of_whole_batch`
+    routing: Routing | None = None  # for a decoder that has experts
     logits_dtype: DTypeLike | None = None  # by default the compute type
 
     @property
     def shape(self) -> tuple[int, int]:
         return (self.inputs_embeds if self.input_ids is None else self.input_ids).shape[:2]
 
-    def embedded(self, table: Any) -> jax.Array:
+    def embedded(self, table: Embedding) -> jax.Array:
         if self.inputs_embeds is None:
             return table(self.input_ids)
         return self.inputs_embeds.astype(table.dtype)
@@ -51,7 +54,8 @@ class TextInputs(NamedTuple):
         return targets_from(self.labels, self.key_mask, self.segment_ids)
 
 
-def per_token(value: Any, name: str, shape: tuple[int, int]) -> Any:
+def per_token(value: ArrayLike, name: str, shape: tuple[int, ...]) -> Any:
+    """The argument as an array, checked to have the input's shape."""
     array = as_array(value, name)
     if array.shape != shape:
         raise ValueError(f"{name} has shape {array.shape}, but must match the input's {shape}.")
@@ -106,7 +110,9 @@ def text_inputs(
     )
 
 
-def checked_tokens(config: Config, input_ids: Any, inputs_embeds: Any) -> TextInputs:
+def checked_tokens(
+    config: Config, input_ids: IdsLike | None, inputs_embeds: EmbedsLike | None
+) -> TextInputs:
     if (input_ids is None) == (inputs_embeds is None):
         raise ValueError("Pass either input_ids or inputs_embeds.")
     if input_ids is None:
@@ -127,7 +133,14 @@ def checked_tokens(config: Config, input_ids: Any, inputs_embeds: Any) -> TextIn
 
 
 @jit_arrays
-def _derive(shape: Any, key_mask: Any, bias: Any, positions: Any, segments: Any) -> Any:
+def _derive(
+    shape: tuple[int, int],
+    key_mask: KeyMask | None,
+    bias: Array | None,
+    positions: Ids | None,
+    segments: Ids | None,
+) -> tuple[Array | None, Ids, Ids | None]:
+    """The bias, positions and segments for every row. The last two follow from each other."""
     if segments is not None:  # numbered afresh, so that an id used twice makes two documents
         segments = jnp.where(segments == 0, 0, jnp.cumsum(document_starts(segments), 1))
     elif positions is not None and key_mask is None and bias is None:

@@ -1,9 +1,7 @@
 """Cutting a batch into microbatches, and joining their results."""
 
-from typing import Any
-
 import jax
-from jaxtyping import Array, ArrayLike, Shaped
+from jaxtyping import Array, ArrayLike, PyTree, Shaped
 
 from jaxshard.core.trees import hide_static, is_module, show_static
 from jaxshard.sharding.layout import Layout
@@ -17,12 +15,12 @@ class Microbatches:
     """
 
     def __init__(
-        self, tree: Any, rows: int, count: int, layout: Layout, strided: bool = False
+        self, tree: PyTree, rows: int, count: int, layout: Layout, strided: bool = False
     ) -> None:
         self.count, self.size, self.strided, self.layout = count, rows // count, strided, layout
         whole = hide_static(tree)
 
-        def is_split(node: Any) -> Any:
+        def is_split(node: PyTree) -> PyTree:
             return jax.tree.map(lambda a: not is_module(node) and a.shape[:1] == (rows,), node)
 
         self.is_split = jax.tree.map(is_split, whole, is_leaf=is_module)
@@ -31,7 +29,7 @@ class Microbatches:
     def split(
         self, array: Shaped[Array, "rows ..."], *axes: str
     ) -> Shaped[Array, "count size ..."]:
-        """`axes` are the logical ones after the rows."""
+        """Cuts one array. `axes` names the logical axes that follow its rows."""
         if self.strided:
             array = array.reshape(self.size, self.count, *array.shape[1:]).swapaxes(0, 1)
         else:
@@ -45,10 +43,10 @@ class Microbatches:
         """A microbatch's first row in the batch, and the stride to its next."""
         return (number, self.count) if self.strided else (number * self.size, 1)
 
-    def __getitem__(self, number: ArrayLike) -> Any:
+    def __getitem__(self, number: ArrayLike) -> PyTree:
         return self.take(self.arrays, number)
 
-    def take(self, arrays: Any, number: ArrayLike) -> Any:
+    def take(self, arrays: PyTree, number: ArrayLike) -> PyTree:
         """One microbatch of `self.arrays`, or of a replica's part of them."""
         taken = jax.tree.map(
             lambda a, cut: a[number] if cut else a, hide_static(arrays), self.is_split

@@ -6,7 +6,7 @@ import pytest
 from flax import nnx
 
 import jaxshard as js
-from tests.support import assert_close, config_for, text_batch, tiny
+from tests.support import PIPELINED, assert_close, config_for, text_batch, tiny
 from tests.support.vision import pixels
 
 pytestmark = pytest.mark.each_jax
@@ -18,7 +18,7 @@ def capture(function):
 
 
 def test_each_layer_s_output_on_a_scanned_pipeline():
-    model = tiny("Qwen2ForCausalLM", "pipeline=2,tensor=2", remat=True, scan_layers=True)
+    model = tiny("Qwen2ForCausalLM", PIPELINED, remat=True, scan_layers=True)
     logits, found = nnx.jit(capture(lambda model: model(IDS).logits))(model)
     plain = nnx.jit(lambda model: model(IDS, output_hidden_states=True))(tiny("Qwen2ForCausalLM"))
     first = found["model"]["stack"]["layers"][0]

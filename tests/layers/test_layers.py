@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import jaxshard as js
 from jaxshard.layers.heads import HeadPlan
-from tests.support import assert_close, mesh_of, shard_shapes
+from tests.support import UNEVEN, assert_close, mesh_of, shard_shapes, wide
 
 X = np.random.default_rng(0).normal(size=(4, 6, 16)).astype("f")
 
@@ -33,12 +33,14 @@ def test_column_then_row():
 
 
 @pytest.mark.each_jax
-@settings(max_examples=5)
+@pytest.mark.parametrize(
+    "mesh", [UNEVEN, *map(wide, [None, "tensor=8", "fsdp=2,context=4", "pipeline=2,tensor=3"])]
+)
+@settings(max_examples=3)
 @given(
     vocab=st.integers(2, 70),
     multiple=st.sampled_from([1, 7, 128]),
     chunk_size=st.sampled_from([None, 1, 5, 1000]),
-    mesh=st.sampled_from([None, "tensor=8", "fsdp=2,context=4", "pipeline=2,tensor=3"]),
 )
 def test_cross_entropy(vocab, multiple, chunk_size, mesh):
     init = jax.nn.initializers.normal(3.0)
@@ -65,7 +67,7 @@ def test_cross_entropy(vocab, multiple, chunk_size, mesh):
     assert_close(*(jax.jit(jax.value_and_grad(f, (0, 1)))(head, X) for f in (ours, plain)), 1e-5)
 
 
-@pytest.mark.parametrize(("dtype", "mesh"), [("bfloat16", "tensor=2"), ("float16", None)])
+@pytest.mark.parametrize(("dtype", "mesh"), [("bfloat16", UNEVEN), ("float16", None)])
 def test_logits_far_from_zero_lose_nothing_to_16_bits(dtype, mesh):
     """GPT-2's lie near -100, where bfloat16 counts in halves."""
     random = np.random.default_rng(0)
@@ -102,8 +104,8 @@ def test_gpt_block_residuals(after_norm):
 
 @pytest.mark.parametrize("norm", [js.layers.LayerNorm, js.layers.RMSNorm])
 def test_norms_do_not_overflow_float16(norm):
-    narrow, wide = (norm(16, dtype=dtype, rngs=nnx.Rngs(0)) for dtype in ("float16", "float32"))
-    assert_close(narrow(jnp.array(1000 * X, "float16")), wide(1000 * X), 1e-3)
+    narrow, exact = (norm(16, dtype=dtype, rngs=nnx.Rngs(0)) for dtype in ("float16", "float32"))
+    assert_close(narrow(jnp.array(1000 * X, "float16")), exact(1000 * X), 1e-3)
 
 
 def test_dropout_masks_are_independent():

@@ -9,7 +9,7 @@ import pytest
 from flax import nnx
 
 import jaxshard as js
-from tests.support import VOCAB, assert_close, mesh_of, shard_shapes, text_batch
+from tests.support import PIPELINED, VOCAB, assert_close, mesh_of, shard_shapes, text_batch, wide
 
 
 class Mine(nnx.Module):
@@ -62,8 +62,7 @@ def train(mesh, microbatches):
     return losses, nnx.merge(graphdef, *state[:2])
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("mesh", "rows"), [("data=2,tensor=2", 16), ("pipeline=2,tensor=2", 8)])
+@pytest.mark.parametrize(("mesh", "rows"), [wide("data=2,tensor=2", 16), (PIPELINED, 8)])
 def test_it_trains_alike_on_any_mesh(mesh, rows):
     (losses, model), (expected, alone) = train(mesh, 2), train("data=1", 1)
     assert losses[2] < losses[0]

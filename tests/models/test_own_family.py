@@ -12,7 +12,16 @@ from safetensors.numpy import load_file
 import jaxshard as js
 from jaxshard.io.convert import convert
 from jaxshard.planning import hardware
-from tests.support import assert_close, config_for, loss_and_grads, shard_shapes, text_batch, tiny
+from tests.support import (
+    PIPELINED,
+    assert_close,
+    config_for,
+    loss_and_grads,
+    mesh_of,
+    shard_shapes,
+    text_batch,
+    tiny,
+)
 from tests.support.own_family import GatedConfig, GatedForCausalLM, GatedModel
 
 SIZES = (
@@ -32,7 +41,7 @@ def test_it_loads_trains_on_a_pipeline_generates_and_exports(tmp_path):
     assert missing == ["model.layers.0.gain", "model.layers.1.gain"]  # ones, so this is that Llama
     js.save_pretrained(model, tmp_path / "saved")
     convert(tmp_path / "saved", tmp_path / "converted")
-    model = js.from_pretrained(tmp_path / "converted", mesh=js.make_mesh(pipeline=2, tensor=2))
+    model = js.from_pretrained(tmp_path / "converted", mesh=mesh_of(PIPELINED))
     assert type(model) is GatedForCausalLM
     assert shard_shapes(model.get_stack()[1].gain[...]) == {(8,)}
     loss, grads = loss_and_grads(model, text_batch(), microbatches=2)
@@ -101,7 +110,7 @@ def test_a_family_adds_a_mesh_axis():
 
 
 def test_a_profile_names_the_parts():
-    model = tiny(mesh="pipeline=2")
+    model = tiny(mesh=PIPELINED)
     step = jax.jit(lambda model: js.value_and_grad(nnx.clone(model), text_batch(), microbatches=2))
     text = step.lower(model).as_text(debug_info=True)
     for scope in ("stage", "block", "attention", "mlp", "loss"):

@@ -12,7 +12,17 @@ from jax.interpreters import partial_eval
 
 import jaxshard as js
 from jaxshard.models.samples import sample_batch
-from tests.support import VOCAB, assert_close, config_for, loss_and_grads, mesh_of, text_batch
+from jaxshard.training.one_f_one_b.branches import OLDEST_JAX
+from tests.support import (
+    PIPELINED,
+    VOCAB,
+    assert_close,
+    config_for,
+    loss_and_grads,
+    mesh_of,
+    text_batch,
+    wide,
+)
 from tests.support.own_family import GatedConfig, GatedLayer
 
 BATCH = text_batch(length=6)
@@ -43,10 +53,11 @@ def by_hand():
 @pytest.mark.parametrize(
     ("mesh", "loading", "options"),
     [
-        ("data=2", {"remat": True}, {"microbatches": 2}),
-        ("pipeline=2", {}, {"microbatches": 2, "schedule": "gpipe"}),
-        pytest.param("data=2,pipeline=2,tensor=2", {}, {"microbatches": 4}, marks=pytest.mark.slow),
-        ("pipeline=2", {"pipeline_chunks": 2}, {"microbatches": 4, "schedule": "interleaved"}),
+        (None, {"remat": True}, {"microbatches": 2}),
+        (PIPELINED, {}, {"microbatches": 4}),
+        wide("data=2", {"remat": True}, {"microbatches": 2}),
+        wide("pipeline=2", {}, {"microbatches": 2, "schedule": "gpipe"}),
+        wide("pipeline=2", {"pipeline_chunks": 2}, {"microbatches": 4, "schedule": "interleaved"}),
     ],
 )
 def test_sums_reach_the_loss_and_its_gradients(mesh, loading, options):
@@ -76,7 +87,7 @@ class Counting(nnx.Module):
 @pytest.mark.each_jax
 @pytest.mark.parametrize(
     ("mesh", "chunks", "remat"),
-    [(None, 1, True), ("pipeline=2", 1, False), ("pipeline=2", 2, True)],
+    [(None, 1, True), wide("pipeline=2", 1, False), (PIPELINED, 2, True)],
 )
 def test_state_and_scalar_extras(mesh, chunks, remat):
     layout = js.Layout.of(mesh_of(mesh), pipeline_chunks=chunks)
@@ -87,7 +98,7 @@ def test_state_and_scalar_extras(mesh, chunks, remat):
     assert [float(layer.seen[...]) for layer in stack] == [32, 64, 96]
 
 
-@pytest.mark.parametrize("mesh", [None, "pipeline=2"])
+@pytest.mark.parametrize("mesh", [None, PIPELINED])
 def test_flax_s_random_state_moves_on(mesh):
     def layer(rngs):
         return nnx.Dropout(0.5, rngs=rngs)
@@ -114,7 +125,7 @@ def test_what_microbatches_cannot_join_is_refused():
         def __call__(self, hidden):
             return hidden, hidden.sum((0, 1))
 
-    stack = js.layers.LayerStack(Wide, 2, mesh=mesh_of("pipeline=2"), rngs=nnx.Rngs(0))
+    stack = js.layers.LayerStack(Wide, 2, mesh=mesh_of(PIPELINED), rngs=nnx.Rngs(0))
     with pytest.raises(ValueError, match="Return it in a js.layers.Sums"):
         stack(np.ones((4, 2, 3), "f"))
 
@@ -151,7 +162,7 @@ class Watching(js.GPT2LMHeadModel):
         return super().finish(hidden)
 
 
-@pytest.mark.parametrize("mesh", ["data=2", "pipeline=2"])
+@pytest.mark.parametrize("mesh", [None, wide("data=2"), wide(PIPELINED)])
 def test_a_subclass_keeps_its_batch_statistics(mesh):
     config = config_for("GPT2LMHeadModel")
     model = js.from_config(config, cls=Watching, mesh=mesh_of(mesh), rngs=nnx.Rngs(0))
@@ -181,11 +192,13 @@ def drifting(mesh=None, **options):
     return model
 
 
-@pytest.mark.parametrize("options", [{}, {"pipeline_chunks": 2, "scan_layers": True}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, wide({"pipeline_chunks": 2, "scan_layers": True})], ids=str
+)
 def test_1f1b_carries_state(options, monkeypatch):
     expected = loss_and_grads(drifting(), BATCH, microbatches=4)
     monkeypatch.delattr("jaxshard.stack.running.run_gpipe")
-    model = drifting("data=2,pipeline=2", **options)
+    model = drifting(PIPELINED, **options)
     assert_close(loss_and_grads(model, BATCH, microbatches=4), expected)
     assert [layer.seen[...] for layer in model.get_stack()] == [4] * 3
 
@@ -223,7 +236,7 @@ def penalise(model):
     return len(layers)
 
 
-@pytest.mark.parametrize("architecture", ["T5ForConditionalGeneration", "Blip2Model"])
+@pytest.mark.parametrize("architecture", ["T5ForConditionalGeneration", wide("Blip2Model")])
 def test_every_stack_s_sums_reach_the_loss(architecture):
     model = js.from_config(config_for(architecture), rngs=nnx.Rngs(0))
     batch = sample_batch(model, 2, 5)
@@ -296,3 +309,23 @@ def test_a_layer_from_outside_casts_once_a_step_unless_it_changes_a_kernel():
     assert casts(model) == 0
     model.get_stack()[1] = Doubling(model.config, **model.options(nnx.Rngs(0)))
     assert casts(model) == 1
+
+
+class OnTheMesh(GatedLayer):
+    def __call__(self, hidden, *args, **inputs):
+        whole = jax.NamedSharding(self.layout.mesh, jax.P())
+        return super().__call__(jax.lax.with_sharding_constraint(hidden, whole), *args, **inputs)
+
+
+@pytest.mark.each_jax
+@pytest.mark.wide
+def test_stages_branch_to_a_chunk_of_any_layers_that_leave_the_mesh_alone():
+    def branches(model):
+        step = functools.partial(js.value_and_grad, batch=BATCH, microbatches=2)
+        lowered = jax.jit(lambda model: step(nnx.clone(model))).lower(model)
+        return "one_chunk" in lowered.as_text(debug_info=True)
+
+    model = gated("pipeline=2", pipeline_chunks=2)
+    assert branches(model) == (jax.__version_info__ >= OLDEST_JAX)
+    model.get_stack()[1] = OnTheMesh(model.config, **model.options(nnx.Rngs(0)))
+    assert not branches(model)

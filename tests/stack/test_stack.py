@@ -12,6 +12,7 @@ from flax import nnx
 import jaxshard as js
 from tests.support import (
     DROPOUT,
+    PIPELINED,
     assert_close,
     bytes_by_device,
     config_for,
@@ -20,6 +21,7 @@ from tests.support import (
     shard_shapes,
     text_batch,
     tiny,
+    wide,
 )
 
 DEEP, BATCH = {"n_layer": 4}, text_batch(4, 6)
@@ -29,14 +31,14 @@ DEEP, BATCH = {"n_layer": 4}, text_batch(4, 6)
     "transform",
     [
         optax.contrib.muon(0.1, consistent_rms=0.2),
-        optax.adafactor(0.1, min_dim_size_to_factor=8),
-        optax.lamb(0.1),
+        wide(optax.adafactor(0.1, min_dim_size_to_factor=8)),
+        wide(optax.lamb(0.1)),
     ],
     ids=["muon", "adafactor", "lamb"],
 )
 def test_an_optimizer_does_what_it_would_on_the_checkpoint_s_tensors(transform):
-    model = tiny(mesh="pipeline=2,tensor=2", config={"n_layer": 1})
-    grads = nnx.state(tiny(mesh="pipeline=2,tensor=2", config={"n_layer": 1}), nnx.Param)
+    model = tiny(mesh=PIPELINED, config={"n_layer": 1})
+    grads = nnx.state(tiny(mesh=PIPELINED, config={"n_layer": 1}), nnx.Param)
     random, before = np.random.default_rng(0), js.state_dict(model)
     drawn = {name: random.normal(size=value.shape).astype("f") for name, value in before.items()}
     js.load_state_dict(grads, drawn)
@@ -69,9 +71,10 @@ def unrolled():
 @pytest.mark.parametrize(
     ("mesh", "loading", "options"),
     [
-        ("fsdp=2", {"scan_layers": True, "remat": True}, {}),
-        pytest.param("pipeline=2,tensor=2", {}, {"microbatches": 2}, marks=pytest.mark.slow),
-        ("pipeline=2", {"scan_layers": True}, {"microbatches": 2, "schedule": "gpipe"}),
+        (None, {"scan_layers": True, "remat": True}, {}),
+        wide("fsdp=2", {"scan_layers": True, "remat": True}, {}),
+        wide(PIPELINED, {}, {"microbatches": 2}),
+        wide("pipeline=2", {"scan_layers": True}, {"microbatches": 2, "schedule": "gpipe"}),
     ],
 )
 def test_layers_that_differ(mesh, loading, options):
@@ -87,6 +90,7 @@ def test_an_adapter_for_some_layers_is_saved_and_loaded_as_such(tmp_path):
     assert_close(*(js.state_dict(nnx.state(m, nnx.LoRAParam)) for m in (other, model)), 0)
 
 
+@pytest.mark.wide
 def test_freezing_some_layers_of_a_scanned_pipeline():
     model, wrt = tiny(mesh="data=2,pipeline=2", config=DEEP, scan_layers=True), js.select("*.h.2.*")
     loss, grads = loss_and_grads(model, BATCH, wrt=wrt, microbatches=2)
@@ -94,7 +98,7 @@ def test_freezing_some_layers_of_a_scanned_pipeline():
     assert_close((loss, grads), (whole[0], {n: g for n, g in whole[1].items() if ".h.2." in n}))
 
 
-@pytest.mark.parametrize("mesh", [None, "pipeline=2"])
+@pytest.mark.parametrize("mesh", [None, wide(PIPELINED)])
 def test_layers_are_read_swapped_and_edited(mesh, tmp_path):
     model = tiny(mesh=mesh)
     before, stack = js.state_dict(model), model.get_stack()
@@ -113,6 +117,7 @@ def test_layers_are_read_swapped_and_edited(mesh, tmp_path):
         stack[0] = js.GPTBlock(32, 4, mesh=mesh_of("tensor=2"), rngs=nnx.Rngs(0))
 
 
+@pytest.mark.wide
 def test_one_layer_in_two_places_gets_both_gradients(tmp_path):
     def shared(mesh):
         model = tiny(mesh=mesh)
@@ -184,7 +189,7 @@ class Own(js.models.SingleStack):
 
 
 @pytest.mark.parametrize(
-    ("mesh", "schedule"), [(None, "1f1b"), ("pipeline=2", "1f1b"), ("pipeline=2", "gpipe")]
+    ("mesh", "schedule"), [(None, "1f1b"), (PIPELINED, "1f1b"), wide(PIPELINED, "gpipe")]
 )
 def test_a_layer_may_do_as_it_likes_with_its_variables(mesh, schedule):
     batch = {"x": np.random.default_rng(0).normal(size=(4, 3, 4)).astype("f")}
@@ -204,9 +209,10 @@ def test_forward_mode_through_a_16_bit_pipeline():
         stack = js.layers.LayerStack(layer, 2, mesh=mesh, rngs=nnx.Rngs(0))
         return jax.jvp(lambda stack: stack(np.ones((2, 1, 4), "f")), (stack,), (stack,))[1]
 
-    assert_close(tangent(mesh_of("pipeline=2")), tangent(None), 0.03)
+    assert_close(tangent(mesh_of(PIPELINED)), tangent(None), 0.03)
 
 
+@pytest.mark.wide
 def test_stages_that_divide_no_width_still_share_the_weights():
     sizes = {"n_embd": 256, "n_inner": 256, "n_layer": 3, "initializer_range": 0.05}
     config = config_for("GPT2LMHeadModel", **sizes)
@@ -255,7 +261,7 @@ def test_a_stack_of_several_builders_generates():
     class Model(js.models.CausalLM, base=Alternating):
         pass
 
-    model = tiny("Qwen2ForCausalLM", "pipeline=2", cls=Model)
+    model = tiny("Qwen2ForCausalLM", PIPELINED, cls=Model)
     found = js.generate(model, [[5, 9]], max_new_tokens=4, eos_token_id=None)
     assert (model(found[:, :-1]).logits.argmax(-1)[:, 1:] == found[:, 2:]).all()
 
@@ -266,4 +272,4 @@ def test_a_head_cannot_read_the_layers_under_1f1b():
             return self.get_stack()[0].mlp_norm(hidden)
 
     with pytest.raises(ValueError, match="schedule='gpipe'"):
-        js.value_and_grad(tiny(mesh="pipeline=2", cls=Peeking), BATCH, microbatches=2)
+        js.value_and_grad(tiny(mesh=PIPELINED, cls=Peeking), BATCH, microbatches=2)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Unpack
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 
@@ -15,6 +16,7 @@ from jaxshard.models.decoder_heads import CausalLM, SequenceClassifier, TokenCla
 from jaxshard.models.naming import label_weights
 from jaxshard.models.qwen2.table import BUFFERS, TABLE
 from jaxshard.models.text_inputs import TextInputs
+from jaxshard.stack.layer_stack import Builder
 
 _NO_WINDOW = 2**30
 
@@ -64,7 +66,7 @@ class Qwen2Model(Decoder):
         self.norm = RMSNorm(config.hidden_size, epsilon=config.rms_norm_eps, **self.options(rngs))
         label_weights(self, self.table)
 
-    def layer_builders(self, dense: Callable[..., nnx.Module]) -> Any:
+    def layer_builders(self, dense: Callable[..., nnx.Module]) -> Builder | list[Builder]:
         """`LayerStack`'s first argument, from the builder of a plain layer."""
         return dense
 
@@ -79,19 +81,20 @@ class Qwen2Model(Decoder):
         return {}
 
     def per_layer(self) -> dict[str, list[int]]:
-        kinds, window = self.layer_types(), self.config.sliding_window or None
-        if window is not None and not self.is_causal:
+        """Each layer's window, if any has one."""
+        kinds, window = self.layer_types(), self.config.sliding_window or 0
+        if window and not self.is_causal:
             window += 1  # to both sides, transformers does not count the query itself
-        windows: Any = {"full_attention": _NO_WINDOW, "sliding_attention": window}
+        windows = {"full_attention": _NO_WINDOW, "sliding_attention": window}
         for kind in kinds:
-            if windows.get(kind) is None:
+            if not windows.get(kind):
                 raise ValueError(
                     f"layer_types has {kind!r}. Use 'full_attention', or 'sliding_attention' "
                     "together with use_sliding_window=True and a sliding_window."
                 )
         return {"window": [windows[kind] for kind in kinds]} if "sliding_attention" in kinds else {}
 
-    def of_whole_batch(self, inputs: TextInputs) -> dict[str, Any]:
+    def of_whole_batch(self, inputs: TextInputs) -> dict[str, jax.Array]:
         if self.config.rope_parameters.get("rope_type") != "dynamic":
             return {}
         return {"rotary_length": jnp.full(inputs.shape[0], inputs.position_ids.max() + 1)}

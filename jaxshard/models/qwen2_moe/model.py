@@ -11,6 +11,7 @@ from jaxshard.layers.base import Normal
 from jaxshard.models.decoder_heads import CausalLM
 from jaxshard.models.qwen2 import Qwen2Model
 from jaxshard.models.qwen2_moe.table import TABLE
+from jaxshard.stack.layer_stack import Builder
 
 
 class Qwen2MoeModel(Qwen2Model):
@@ -18,7 +19,7 @@ class Qwen2MoeModel(Qwen2Model):
 
     model_type, table, routes = "qwen2_moe", TABLE, True
 
-    def layer_builders(self, dense: Callable[..., nnx.Module]) -> Any:
+    def layer_builders(self, dense: Callable[..., nnx.Module]) -> list[Builder]:
         config, count = self.config, self.config.num_hidden_layers
         check_count("decoder_sparse_step", config.decoder_sparse_step)
 

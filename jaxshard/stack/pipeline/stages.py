@@ -2,13 +2,12 @@
 
 import itertools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Shaped
+from jaxtyping import Array, ArrayLike, PyTree, Shaped
 
 from jaxshard.core.annotations import Hidden
 from jaxshard.core.param_spec import spec_of
@@ -27,7 +26,8 @@ from jaxshard.stack.slots import Arguments, LayerRecord, RunConfig, RunResult, S
 class Stages(nnx.Module):
     """Slots whose arrays are `[stages, chunks, ...]`, split over the pipeline axis.
 
-    Matrices are cast before they move. The compiler drops the stored ones, which nothing reads.
+    Matrices are cast before they move to their stages. The compiler then drops the move of the
+    wide ones, which nothing reads.
     """
 
     def __init__(self, section: Section, config: RunConfig) -> None:
@@ -43,18 +43,19 @@ class Stages(nnx.Module):
             [[slots.stacked(layers, per_layer, n, self.layout) for n in run] for run in numbers]
         )
 
-    def by_layer(self, by_slot: list[Any]) -> list[Any]:
+    def by_layer(self, by_slot: list[PyTree]) -> list[PyTree]:
+        """From a pytree for each slot to one for each layer."""
         numbers = [[np.reshape(flat, shape) for shape, *flat in run] for run in self.tables.value]
         return slots.by_layer(numbers, by_slot)
 
     def state(self) -> list[nnx.State]:
-        """The layers' own, by slot."""
+        """The layers' mutable variables, by slot."""
         return [mutable_state(slot.layer) for slot in itertools.chain(*self.runs)]
 
-    def on_each(self, function: Callable[..., Any], work: Work, *trees: Any) -> Any:
+    def on_each(self, function: Callable[..., PyTree], work: Work, *trees: PyTree) -> PyTree:
         """`function(chunk, work, *trees)` on every stage, with the chunk that it has to work on."""
 
-        def stage(stages: Stages, work: Work, *trees: Any) -> Any:
+        def stage(stages: Stages, work: Work, *trees: PyTree) -> PyTree:
             with jax.named_scope("stage"):
                 return function(self.chunk_of(stages, work), work, *trees)
 
@@ -62,7 +63,8 @@ class Stages(nnx.Module):
             self, work, *trees
         )
 
-    def chunk_of(self, tree: Any, work: Work) -> Any:
+    def chunk_of(self, tree: PyTree, work: Work) -> PyTree:
+        """One stage's arrays for the chunk that it is working on."""
         chunk = work.chunk if self.layout.pipeline_chunks > 1 else 0
         return jax.tree.map(lambda array: array[chunk], tree)
 
@@ -72,38 +74,42 @@ class Stages(nnx.Module):
         hidden: Hidden,
         state: list[nnx.State],
         arguments: Arguments,
-        rows: tuple[Any, int],
+        rows: tuple[ArrayLike, int],
     ) -> tuple[Hidden, Sums, list[LayerRecord], list[nnx.State]]:
-        """One tick of what `on_each` gives. `state` is that of all the stage's chunks."""
+        """Runs one microbatch through a chunk that `on_each` has picked.
+
+        `state` is that of all the stage's chunks, and comes back last, updated. `rows` says where
+        the microbatch lies in the batch, for dropout.
+        """
         runs = dropout.for_rows(self.runs, *rows)
-        for slot, own in zip(itertools.chain(*runs), self.chunk_of(state, work), strict=True):
-            if own:
-                nnx.update(slot.layer, own)
+        for slot, variables in zip(itertools.chain(*runs), self.chunk_of(state, work), strict=True):
+            if variables:
+                nnx.update(slot.layer, variables)
         config = RunConfig(self.layout, self.remat_policy, self.scanned, self.keep_inputs)
         hidden, sums, records = slots.run_slots(runs, hidden, arguments, config)
 
-        def handed_on(old: jax.Array, new: jax.Array) -> jax.Array:
+        def updated(old: jax.Array, new: jax.Array) -> jax.Array:
             return old.at[work.chunk].set(jnp.where(work.microbatch < 0, old[work.chunk], new))
 
         # A loop cannot carry a variable that the call has only just made.
-        ran = dict(jax.tree.leaves_with_path([each.state for each in records]))
-        after = jax.tree.map_with_path(lambda path, old: handed_on(old, ran[path]), state)
-        records = [each._replace(state=nnx.State({})) for each in records]
+        ran = dict(jax.tree.leaves_with_path([record.state for record in records]))
+        after = jax.tree.map_with_path(lambda path, old: updated(old, ran[path]), state)
+        records = [record._replace(state=nnx.State({})) for record in records]
         return hidden, sums, records, after
 
 
 def run_gpipe(stages: Stages, hidden: Hidden, arguments: Microbatches) -> RunResult:
-    """The result is by layer. Microbatches are recomputed, so even one stage saves memory."""
+    """GPipe under plain autodiff. Microbatches are recomputed, so even one stage saves memory."""
     layout, count = stages.layout, arguments.count
 
-    def stage(chunk: Stages, work: Work, hidden: Hidden, state: Any) -> Any:
+    def stage(chunk: Stages, work: Work, hidden: Hidden, state: PyTree) -> PyTree:
         number = jnp.maximum(work.microbatch, 0)  # an idle stage needs masks that it can read
         hidden, sums, records, state = chunk.run_chunk(
             work, hidden, state, arguments[number], arguments.rows_of(number)
         )
         return hidden, state, (sums, records)
 
-    def tick(hidden: jax.Array, state: Any, work: Work) -> Any:
+    def tick(hidden: jax.Array, state: PyTree, work: Work) -> PyTree:
         return stages.on_each(stage, work, hidden, state)
 
     schedule = Schedule("gpipe", layout.size("layers"), count, layout.pipeline_chunks)
@@ -116,22 +122,22 @@ def run_gpipe(stages: Stages, hidden: Hidden, arguments: Microbatches) -> RunRes
         layout.constrain(arguments.join(hidden), "batch", "sequence"),
         jax.tree.map(lambda each: each.sum((0, 1, 2)), sums),
         [
-            jax.tree.map(lambda a: joined(a, arguments), each)._replace(state=own)
-            for each, own in by_layer
+            jax.tree.map(lambda a: joined(a, arguments), each)._replace(state=variables)
+            for each, variables in by_layer
         ],
     )
 
 
-def joined(array: Shaped[Array, "microbatches ..."], cut: Microbatches) -> jax.Array:
+def joined(array: Shaped[Array, "microbatches ..."], microbatches: Microbatches) -> jax.Array:
     """What a layer returned for each microbatch, for the whole batch."""
     if array.ndim == 1:  # a scalar has no rows to join, so it counts as a sum
         return array.sum()
-    if array.shape[1] != cut.size:
+    if array.shape[1] != microbatches.size:
         raise ValueError(
-            f"A layer returned an array of shape {array.shape[1:]} for {cut.size} rows, so "
-            "microbatches cannot join it. Return it in a js.layers.Sums."
+            f"A layer returned an array of shape {array.shape[1:]} for {microbatches.size} rows, "
+            "so microbatches cannot join it. Return it in a js.layers.Sums."
         )
-    return cut.join(array)
+    return microbatches.join(array)
 
 
 def _with_the_same_adapters(layers: list[nnx.Module]) -> list[nnx.Module]:
