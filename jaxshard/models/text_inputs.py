@@ -13,7 +13,6 @@ from jaxshard.core.trees import jit_arrays
 from jaxshard.layers.embedding import Embedding, checked_ids
 from jaxshard.layers.positions import document_starts, positions_from, split_mask
 from jaxshard.layers.routing import Routing
-from jaxshard.models.base import Wanted
 from jaxshard.models.next_token import targets_from
 
 
@@ -29,7 +28,7 @@ class TextInputs(NamedTuple):
     segment_ids: Ids | None = None  # 0 for padding
     labels: Any = None
     for_head: PyTree = None  # whatever else a head has worked out from the arguments
-    wanted: Wanted = Wanted()
+    wanted: Any = None  # a `Wanted`, once a call has been prepared
     cache: Any = None
     for_layers: dict[str, PyTree] | None = None  # from the decoder's `of_whole_batch`
     routing: Routing | None = None  # for a decoder that has experts
