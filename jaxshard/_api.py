@@ -3,6 +3,7 @@
 import jaxshard.drawing as drawing
 import jaxshard.layers as layers
 import jaxshard.models as models
+from jaxshard.checkpointing.arrays import checkpoint_state, load_checkpoint_state
 from jaxshard.checkpointing.checkpoints import Checkpoints
 from jaxshard.core.compilation_cache import enable_compilation_cache
 from jaxshard.data.chats.tokenize import tokenize_chats
@@ -127,6 +128,7 @@ __all__ = [
     "VisionTransformer",
     "add_lora",
     "check_output_folder",
+    "checkpoint_state",
     "compiler_options",
     "copy_model",
     "decay_mask",
@@ -140,6 +142,7 @@ __all__ = [
     "generate",
     "jit",
     "layers",
+    "load_checkpoint_state",
     "load_lora",
     "load_state_dict",
     "make_mesh",

@@ -22,6 +22,7 @@ from jaxshard.layers.linear import Arrange, ColumnParallelLinear, RowParallelLin
 from jaxshard.layers.mode import run_mode
 from jaxshard.layers.norm import RMSNorm
 from jaxshard.layers.positions import order_from, positions_from, split_mask
+from jaxshard.layers.transforms import Transform
 
 
 class Attention(Layer):
@@ -34,6 +35,8 @@ class Attention(Layer):
         rotary: A `Rotary`, or any hashable function of `(position_ids, q, k)` that returns q and k.
         query_norm, key_norm: Layers for each head's queries and keys, before any rotation.
         head_norm_epsilon: Makes both of those RMSNorms.
+        score_transform: An elementwise function of the scaled scores, such as a `SoftCap`. The
+            blockwise back end applies it; the GPU kernels cannot.
         implementation: A back end of `flash_attention`.
     """
 
@@ -55,6 +58,7 @@ class Attention(Layer):
         query_norm: nnx.Module | None = None,
         key_norm: nnx.Module | None = None,
         head_norm_epsilon: float | None = None,
+        score_transform: Transform | None = None,
         dropout: float = 0.0,
         implementation: str = "auto",
         kernel_init: Initializer | None = None,
@@ -77,7 +81,7 @@ class Attention(Layer):
         self.num_heads, self.num_kv_heads = num_heads, num_kv_heads
         self.causal, self.scale, self.window, self.rotary = causal, scale, window, rotary
         self.implementation, self.interpret = implementation, False
-        self.fused = fused
+        self.fused, self.score_transform = fused, score_transform
 
         def projection(
             heads: int, features: int | None = None, parts: int | None = None
@@ -215,6 +219,7 @@ class Attention(Layer):
             dropout_rate=self.dropout.rate if self.dropout.active else 0.0,
             causal=causal,
             interpret=self.interpret,
+            score_transform=self.score_transform,
         )
         if head_mask is not None:
             gain = self._spread(jnp.asarray(head_mask, out.dtype))

@@ -152,16 +152,20 @@ def _restore(array: jax.Array, like: jax.Array) -> jax.Array:
 
 def _scores(
     tiling: _Tiling, q: jax.Array, k: jax.Array, masks: Masks, settings: Settings
-) -> jax.Array:
-    if settings.platform != "cpu":
-        return apply_masks(tiling.matmul("bhqd,bhkd->bhqk", q, k) * settings.scale, masks)
+) -> tuple[jax.Array, jax.Array | None]:
+    """Returns a tile's masked scores, and the derivative of their transform if they have one."""
+    if settings.platform != "cpu" or settings.score_transform:
+        scores, slope = tiling.matmul("bhqd,bhkd->bhqk", q, k) * settings.scale, None
+        if settings.score_transform:
+            scores, slope = jax.jvp(settings.score_transform, (scores,), (jnp.ones_like(scores),))
+        return apply_masks(scores, masks), slope
     q = q * settings.scale  # which saves a pass over the scores
     if masks.factors is not None and tiling.grid_width < _NARROW_GRID:
         picks = selectors(jnp.int32(0), k.shape[2], tiling.grid_width, masks.factors)
         one_hot = [jnp.broadcast_to(pick, (*k.shape[:2], *pick.shape)) for pick in picks]
         q = jnp.concatenate([q, *masks.factors.finite(jnp.float32)], 3)
         k, masks = jnp.concatenate([k, *one_hot], 3), masks._replace(factors=None)
-    return apply_masks(tiling.matmul("bhqd,bhkd->bhqk", q, k), masks)
+    return apply_masks(tiling.matmul("bhqd,bhkd->bhqk", q, k), masks), None
 
 
 def forward(
@@ -179,7 +183,7 @@ def forward(
             out, softmax = carry
             k_tile, v_tile = tiling.take(keys_values, (*query_tile, key_tile), "keys")
             tile_masks = tiling.take_masks(masks, (*query_tile, key_tile))
-            scores = _scores(tiling, q_tile, k_tile, tile_masks, settings)
+            scores, _ = _scores(tiling, q_tile, k_tile, tile_masks, settings)
             softmax, weights, decay = absorb(softmax, scores)
             weights = apply_dropout(weights, tile_masks, settings.dropout_rate).astype(v_tile.dtype)
             return out * decay + tiling.matmul("bhqk,bhkd->bhqd", weights, v_tile), softmax
@@ -218,13 +222,9 @@ def backward(
             k_tile, v_tile = tiling.take((keys, values), tile, "keys")
             tile_masks = tiling.take_masks(masks, tile)
             d_weights = tiling.matmul("bhqd,bhkd->bhqk", d_out_tile, v_tile)
+            scores, slope = _scores(tiling, q_tile, k_tile, tile_masks, settings)
             weights, d_scores = tile_gradient(
-                _scores(tiling, q_tile, k_tile, tile_masks, settings),
-                d_weights,
-                softmax_tile,
-                delta_tile,
-                tile_masks,
-                settings.dropout_rate,
+                scores, d_weights, softmax_tile, delta_tile, tile_masks, settings.dropout_rate
             )
             d_bias = jax.tree.map(
                 lambda total, kind, part: tiling.add(total, tile, kind, part),
@@ -232,6 +232,7 @@ def backward(
                 _kinds(d_bias),
                 _bias_gradients(tile_masks, d_scores),
             )
+            d_scores = d_scores if slope is None else d_scores * slope
             weights, d_scores = weights.astype(q_tile.dtype), d_scores.astype(q_tile.dtype)
             dq_tile += tiling.matmul("bhqk,bhkd->bhqd", d_scores, k_tile)
             dk = tiling.add(

@@ -1,6 +1,7 @@
 """Attention's entry point: checks the arguments, turns them into masks, and calls a back end."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
@@ -86,6 +87,7 @@ def attend(
     dropout_rate: float,
     causal: bool,
     interpret: bool,
+    score_transform: Callable[[Array], Array] | None = None,
 ) -> tuple[Heads, Any]:
     """Runs checked arguments. Returns the output, and the weights if "reference" was asked for."""
     backends.check_name(implementation)
@@ -96,13 +98,21 @@ def attend(
     if factor <= 0:  # the Mosaic kernels scale after they take the maximum
         q, factor = -q if factor else 0 * q, -factor or 1.0
     settings = Settings(factor, float(dropout_rate), target.device.platform, interpret, target.gpu)
+    if score_transform is not None:
+        settings = settings._replace(score_transform=score_transform)
+        if implementation not in ("auto", "reference", "blockwise"):
+            raise ValueError(
+                f"{implementation!r} attention cannot apply a score_transform. Use 'auto' or "
+                "'blockwise'."
+            )
     if implementation == "reference":
         with jax.named_scope("causal" if causal else "full"):  # `flops_per_step` reads it
             return _reference(q, k, v, masks, settings)
     if implementation == "auto" and q.dtype == jnp.float64:  # the tiled back ends sum in float32
         return _reference_in_strips(q, k, v, masks, settings), None
     spec = AttentionSpec.of(q, k, masks, settings)._replace(splits_length=layout.size("length") > 1)
-    backend = _jitted(backends.choose(implementation, target, spec).load())
+    name = implementation if score_transform is None else "blockwise"
+    backend = _jitted(backends.choose(name, target, spec).load())
     return backend(q, k, v, masks, settings, layout, bool(causal)), None
 
 

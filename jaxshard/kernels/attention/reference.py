@@ -27,6 +27,8 @@ def attend(
     else:
         scores = jnp.einsum("bhqd,bhkd->bhqk", grouped, k, preferred_element_type=wide)
         scores *= settings.scale
+    if settings.score_transform is not None:
+        scores = settings.score_transform(scores)
     scores = apply_masks(scores.reshape(batch, heads, queries, keys), masks)
     top = jax.lax.stop_gradient(jnp.maximum(scores.max(-1, keepdims=True), LOWEST))
     weights = jnp.exp(scores - top)

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
+from jaxtyping import Array
+
 from jaxshard.core.annotations import Heads
 from jaxshard.core.platforms import Traits, traits_of
 from jaxshard.kernels.attention.masks import Masks
@@ -18,6 +20,7 @@ class Settings(NamedTuple):
     platform: str = "cpu"
     interpret: bool = False
     gpu: GpuInfo = GpuInfo()
+    score_transform: Callable[[Array], Array] | None = None  # elementwise, before masks and biases
 
     @property
     def traits(self) -> Traits:
