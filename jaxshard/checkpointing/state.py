@@ -27,7 +27,7 @@ from jaxshard.io.formats.manifests import TensorInfo
 from jaxshard.io.formats.tensors import Tensor
 from jaxshard.io.parameters import StoredParameter, bounds_of
 from jaxshard.layers.dropout import DropoutState
-from jaxshard.layers.lora import Original
+from jaxshard.lora.modules_to_save import Original
 from jaxshard.sharding.layout import partition
 
 Stateful = nnx.Pytree | Mapping[str, nnx.Pytree]  # a model or an optimizer, or several by name

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Unpack
+from typing import Unpack
 
 import jax
 import jax.numpy as jnp
@@ -15,21 +15,22 @@ from jaxshard.layers.base import Layer, LayerOptions, Normal
 
 class _Convolution(Layer):
     def _build(
-        self, shape: tuple[int, ...], inputs: int, outputs: int, use_bias: bool, rngs: Any
+        self, shape: tuple[int, ...], inputs: int, outputs: int, use_bias: bool, rngs: nnx.Rngs
     ) -> None:
         self.weight = self.parameter(Normal(inputs**-0.5), shape, ("embed", None, None, None), rngs)
         zeros = jax.nn.initializers.zeros
         self.bias = nnx.data(self.parameter(zeros, (outputs,), (None,), rngs) if use_bias else None)
 
-    def _finish(self, y: jax.Array) -> jax.Array:
+    def _add_bias(self, y: jax.Array) -> jax.Array:
         y = self.layout.constrain(y, "batch")
         return y if self.bias is None else y + self.read(self.bias)[None, None, None]
 
 
 class Conv(_Convolution):
-    """With `patches`, it strides by the kernel and crops the rest; by default it keeps the size.
+    """A 2-D convolution of `[batch, height, width, channels]`. By default it keeps the size.
 
     Args:
+        patches: Strides by the kernel's size and crops any remainder, as a ViT's embedding does.
         stride, padding: As in PyTorch, in place of `patches`.
     """
 
@@ -75,7 +76,7 @@ class Conv(_Convolution):
         x = pad_axis(pad_axis(x[:, :height, :width], 1, height), 2, width)
         blocks = x.reshape(len(x), height // high, high, width // wide, wide, -1)
         if down == across == 1 and self.kernel_size == self.stride:
-            return self._finish(jnp.einsum("bhiwjc,ocij->bhwo", blocks, weight))
+            return self._add_bias(jnp.einsum("bhiwjc,ocij->bhwo", blocks, weight))
         blocks = jax.lax.collapse(blocks.swapaxes(2, 3), 3)
         shifts = [
             blocks[:, i : i + rows, j : j + columns] for i in range(down) for j in range(across)
@@ -83,11 +84,11 @@ class Conv(_Convolution):
         weight = pad_axis(pad_axis(weight, 2, down * high), 3, across * wide)
         taps = weight.reshape(*weight.shape[:2], down, high, across, wide)
         taps = taps.transpose(2, 4, 3, 5, 1, 0).reshape(len(shifts), -1, len(weight))
-        return self._finish(jnp.einsum("bhwtc,tco->bhwo", jnp.stack(shifts, 3), taps))
+        return self._add_bias(jnp.einsum("bhwtc,tco->bhwo", jnp.stack(shifts, 3), taps))
 
 
 class ConvTranspose(_Convolution):
-    """Grows each pixel into a square of `factor` by `factor`."""
+    """A transposed convolution with kernel and stride `factor`: each pixel becomes a square."""
 
     def __init__(
         self, in_channels: int, out_channels: int, factor: int, **options: Unpack[LayerOptions]
@@ -98,4 +99,4 @@ class ConvTranspose(_Convolution):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         grown = jnp.einsum("bhwc,coij->bhiwjo", x.astype(self.dtype), self.read(self.weight))
-        return self._finish(jax.lax.collapse(jax.lax.collapse(grown, 3, 5), 1, 3))
+        return self._add_bias(jax.lax.collapse(jax.lax.collapse(grown, 3, 5), 1, 3))

@@ -1,14 +1,14 @@
-"""Taking tokens to the devices that hold their experts, and through those experts.
+"""Running tokens through their experts, on the devices that hold those.
 
-Devices that share out the experts, or their width, gather each other's tokens. Each runs its own
-part for all of them, and the sums are scattered back.
+The devices that split the experts, or their width, all-gather each other's tokens. Each runs its
+own part for all of them, and a reduce-scatter returns the sums.
 """
 
 import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -23,29 +23,33 @@ from jaxshard.kernels.ragged_dot.sorting import Sorting, tiles_for
 from jaxshard.kernels.ragged_dot.tiles import Backend
 from jaxshard.sharding.layout import Layout, MeshAxes, partition, psum
 
-_HEADROOM = 1.25  # times a device's even share of the choices, which one round takes
+_HEADROOM = 1.25  # one round takes this many times a device's even share of the choices
 _SMALLEST_ROUND = 512  # choices
 
-# A projection: its kernels, then any adapters' two factors. Each is `[experts, inputs, outputs]`.
+# A projection's kernels, then any adapter's two factors. Each is `[experts, inputs, outputs]`.
 Factors = tuple[jax.Array, ...]
 Product = Callable[[jax.Array, jax.Array], jax.Array]
+# What a round differentiates: the tokens, the router's weights, and the two projections.
+Operands = tuple[jax.Array, jax.Array, Factors, Factors]
+Round = Callable[[int | jax.Array, Sorting, Operands], jax.Array]  # takes its number first
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
 class Dispatch:
-    """Runs gated MLPs. The first projection gives a shard's gates, then its other half."""
+    """Runs gated MLPs. On each shard, the first projection's outputs are its gate, then its up."""
 
     layout: Layout
     experts: int  # without padding
-    expert_axes: MeshAxes
-    width_axes: MeshAxes
+    expert_axes: MeshAxes  # the mesh axes that split the experts
+    width_axes: MeshAxes  # those that split each expert's width
     activation: Callable[[jax.Array], jax.Array]
-    unpadded: bool = False  # for counting the arithmetic
+    unpadded: bool = False  # no tiles, so that FLOPs are counted exactly
 
     def __call__(
         self, x: jax.Array, chosen: jax.Array, weights: jax.Array, first: Factors, second: Factors
     ) -> jax.Array:
-        """`x` is `[batch, length, features]`; `chosen` and `weights` have a column a choice."""
+        """`x` is `[batch, length, features]`; `chosen` and `weights` end in an axis of top k."""
         layout, (batch, length, _) = self.layout, x.shape
         shards = layout.size("sequence")
         padded = round_up(length, shards) if length > shards else length
@@ -63,54 +67,74 @@ class Dispatch:
         run = layout.per_shard(on_shard, (tokens, tokens, tokens, *specs), tokens)
         return run(x, chosen, weights, first, second)[:, :length]
 
-    def _on_shard(self, split: tuple[MeshAxes, ...], *arrays: Any) -> jax.Array:
-        *by_token, first, second = arrays
+    def _on_shard(
+        self,
+        split: tuple[MeshAxes, ...],
+        x: jax.Array,
+        chosen: jax.Array,
+        weights: jax.Array,
+        first: Factors,
+        second: Factors,
+    ) -> jax.Array:
+        """Runs inside `shard_map`. `split` holds the mesh axes of the batch and of the length."""
+        by_token = [x, chosen, weights]
         sharing = self.expert_axes + self.width_axes
         across = [tuple(axis for axis in axes if axis in sharing) for axes in split]
         exchanges = [(dim, axes) for dim, axes in enumerate(across) if axes]
         for dim, axes in exchanges:
-            by_token = [lax.all_gather(each, axes, axis=dim, tiled=True) for each in by_token]
-        x, chosen, weights = (lax.collapse(each, 0, 2) for each in by_token)
+            by_token = [lax.all_gather(array, axes, axis=dim, tiled=True) for array in by_token]
+        x, chosen, weights = (lax.collapse(array, 0, 2) for array in by_token)
         if self.expert_axes:
             chosen -= lax.axis_index(self.expert_axes) * len(first[0])
-        y = self._through_own(x, chosen, weights, first, second).reshape(by_token[0].shape)
+        y = self._local_experts(x, chosen, weights, first, second).reshape(by_token[0].shape)
         for dim, axes in exchanges:
             y = lax.psum_scatter(y, axes, scatter_dimension=dim, tiled=True)
         return psum(y, tuple(axis for axis in sharing if axis not in sum(across, ())))
 
-    def _through_own(
+    def _local_experts(
         self, x: jax.Array, chosen: jax.Array, weights: jax.Array, first: Factors, second: Factors
     ) -> jax.Array:
-        """Room for the worst case would be mostly empty, so a crowded device takes more rounds."""
-        (tokens, choices), held = chosen.shape, len(first[0])
-        each, device = chosen.size / self.experts, target_device(self.layout)
+        """Each token's weighted sum over this device's experts.
+
+        Buffers for the worst routing would be mostly empty. So they fit the usual load, and a
+        device that gets more tokens takes further rounds.
+        """
+        (tokens, choices), local = chosen.shape, len(first[0])
+        per_expert, device = chosen.size / self.experts, target_device(self.layout)
         backend, tile = (
-            (reference, 1) if self.unpadded else backends.choose(device, x.dtype, math.ceil(each))
+            (reference, 1)
+            if self.unpadded
+            else backends.choose(device, x.dtype, math.ceil(per_expert))
         )
-        most = tokens * min(choices, held)
-        usual = min(most, max(math.ceil(_HEADROOM * each * held), _SMALLEST_ROUND))
-        count = tiles_for(usual, held, tile)
-        total = round_up(tiles_for(most, held, tile), count)
-        sorting = jax.tree.map(_kept, Sorting.of(chosen, held, tile, total))
-        one_round = functools.partial(self._round, backend, count)
+        most = tokens * min(choices, local)
+        usual = min(most, max(math.ceil(_HEADROOM * per_expert * local), _SMALLEST_ROUND))
+        round_tiles = tiles_for(usual, local, tile)
+        all_tiles = round_up(tiles_for(most, local, tile), round_tiles)
+        sorting = jax.tree.map(_keep_for_backward, Sorting.of(chosen, local, tile, all_tiles))
+        one_round = functools.partial(self._round, backend, round_tiles)
         y = one_round(0, sorting, (x, weights, first, second))
-        if total > count:
-            y += _more_rounds(one_round, count, sorting, (x, weights, first, second))
+        if all_tiles > round_tiles:
+            y += _more_rounds(one_round, round_tiles, sorting, (x, weights, first, second))
         return y
 
     def _round(
-        self, backend: Backend | None, count: int, number: Any, sorting: Sorting, operands: Any
+        self,
+        backend: Backend | None,
+        round_tiles: int,
+        number: int | jax.Array,
+        sorting: Sorting,
+        operands: Operands,
     ) -> jax.Array:
-        (x, weights, first, second), own = operands, sorting.part(number, count)
+        (x, weights, first, second), part = operands, sorting.part(number, round_tiles)
         if backend is None:
             halves = (functools.partial(f, jnp.matmul) for f in (_project, self._second_half))
-            return loop.tile_by_tile(tuple(halves), own, (x, own.by_row(weights), first, second))
+            return loop.tile_by_tile(tuple(halves), part, (x, part.by_row(weights), first, second))
 
         def product(rows: jax.Array, kernels: jax.Array) -> jax.Array:
-            return grouped_product(backend, rows, kernels, own.tiles)
+            return grouped_product(backend, rows, kernels, part.tiles)
 
-        hidden = _kept(_project(product, own.spread(x), first))
-        return own.collect(self._second_half(product, hidden, own.by_row(weights), second))
+        hidden = _keep_for_backward(_project(product, part.spread(x), first))
+        return part.collect(self._second_half(product, hidden, part.by_row(weights), second))
 
     def _second_half(
         self, product: Product, hidden: jax.Array, weights: jax.Array, factors: Factors
@@ -122,7 +146,7 @@ class Dispatch:
         )
 
 
-def _kept(array: jax.Array) -> jax.Array:
+def _keep_for_backward(array: jax.Array) -> jax.Array:
     return checkpoint_name(array, "mlp_hidden")
 
 
@@ -133,25 +157,33 @@ def _project(product: Product, rows: jax.Array, factors: Factors) -> jax.Array:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _more_rounds(one_round: Any, count: int, sorting: Sorting, operands: Any) -> jax.Array:
-    """As many as are needed after the first, usually none. The backward pass runs them again."""
-    return _sum_over_rounds(lambda n: one_round(n, sorting, operands), sorting, count, operands[0])
+def _more_rounds(
+    one_round: Round, round_tiles: int, sorting: Sorting, operands: Operands
+) -> jax.Array:
+    """The sum of the rounds after the first, usually none. The backward pass recomputes them."""
+    return _sum_over_rounds(
+        lambda n: one_round(n, sorting, operands), sorting, round_tiles, operands[0]
+    )
 
 
-def _more_rounds_backward(one_round: Any, count: int, saved: Any, cotangent: jax.Array) -> Any:
+def _more_rounds_backward(
+    one_round: Round, round_tiles: int, saved: tuple[Sorting, Operands], cotangent: jax.Array
+) -> tuple[None, Operands]:
     sorting, operands = saved
 
-    def gradients(number: jax.Array) -> Any:
+    def gradients(number: jax.Array) -> Operands:
         return jax.vjp(functools.partial(one_round, number, sorting), operands)[1](cotangent)[0]
 
-    return None, _sum_over_rounds(gradients, sorting, count, operands)
+    return None, _sum_over_rounds(gradients, sorting, round_tiles, operands)
 
 
-def _sum_over_rounds(term: Callable[..., Any], sorting: Sorting, count: int, like: Any) -> Any:
+def _sum_over_rounds(
+    term: Callable[[jax.Array], T], sorting: Sorting, round_tiles: int, like: T
+) -> T:
     with jax.named_scope("overflow"):
         return lax.fori_loop(
             1,
-            -(-sorting.tiles.used // count),
+            -(-sorting.tiles.used // round_tiles),
             lambda number, total: jax.tree.map(jnp.add, total, term(number)),
             jax.tree.map(jnp.zeros_like, like),
         )

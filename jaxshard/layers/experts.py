@@ -11,11 +11,11 @@ from jaxshard.core.annotations import Hidden
 from jaxshard.core.errors import check_count
 from jaxshard.core.padding import round_up
 from jaxshard.core.param_spec import spec_of, update_spec
+from jaxshard.layers.adapters import AdaptsExperts, active
 from jaxshard.layers.base import Initializer, Layer, LayerOptions, Normal
 from jaxshard.layers.contract import LayerOutput, Sums
 from jaxshard.layers.dispatch import Dispatch, Factors
 from jaxshard.layers.linear import Fused, Linear, Projection
-from jaxshard.layers.lora import active
 from jaxshard.layers.mlp import MLP, Activation, get_activation
 from jaxshard.layers.mode import run_mode
 from jaxshard.layers.products import straight_through
@@ -23,7 +23,8 @@ from jaxshard.layers.remat import recomputed
 from jaxshard.layers.routing import Routing, balance_sums
 from jaxshard.sharding.layout import partition
 
-# In files a kernel is `[experts, outputs, inputs]`, with these one after the other in its outputs.
+# transformers' fused tensors, `[experts, outputs, inputs]`, and the projections whose outputs each
+# one concatenates.
 EXPERT_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
@@ -38,6 +39,7 @@ class ExpertProjection(Projection):
     """A matrix for each expert. Those that pad the expert axis are zeros, and get no token."""
 
     is_module_in_torch = False
+    adapter: AdaptsExperts | None
 
     def __init__(
         self,
@@ -58,13 +60,12 @@ class ExpertProjection(Projection):
         update_spec(self.kernel, parts=parts, groups=fused.groups)
 
     def factors(self, x: jax.Array) -> tuple[jax.Array, Factors]:
-        """The weights for use, which are not made before `x` is there."""
+        """`x`, as from `read_kernel`, and the kernels followed by any adapter's two factors."""
         x, kernel = self.read_kernel(x)
         if self.cast_kernel is not None:
             kernel = straight_through(kernel, self.read(self.cast_kernel))
-        if not (adapter := active(self.adapter)):
-            return x, (kernel,)
-        return x, (kernel, self.read(adapter.down), adapter.scale * self.read(adapter.up))
+        adapter = active(self.adapter)
+        return x, (kernel, *adapter.factors(self)) if adapter else (kernel,)
 
 
 class MixtureOfExperts(Layer):
@@ -79,7 +80,7 @@ class MixtureOfExperts(Layer):
         num_layers: With it and a call's `layer_index`, the load has a row for each layer.
     """
 
-    takes_routing = True  # which a `TransformerBlock` then hands on
+    takes_routing = True  # so a `TransformerBlock` passes `routing` and `layer_index`
 
     def __init__(
         self,
@@ -111,14 +112,14 @@ class MixtureOfExperts(Layer):
         narrowing = (num_experts, intermediate_size, hidden_size)
         self.experts_in = ExpertProjection(widening, ("embed", "mlp"), init, 2, **options)
         self.experts_out = ExpertProjection(narrowing, ("mlp", "embed"), init, **options)
-        self.shared: Any = nnx.data(None)
+        self.shared: MLP | None = nnx.data(None)
         if shared_size is not None:
             self.shared = MLP(hidden_size, shared_size, activation=activation, gated=True, **plain)
             self.shared_gate = Linear(hidden_size, 1, **plain)
 
     @jax.named_scope("experts")
     def __call__(
-        self, x: Hidden, routing: Routing | None = None, layer_index: Any = None
+        self, x: Hidden, routing: Routing | None = None, layer_index: int | jax.Array | None = None
     ) -> LayerOutput:
         """The output with its `sums`, and with `router_logits` if `routing` asks for them.
 
@@ -129,12 +130,12 @@ class MixtureOfExperts(Layer):
         x, routing = x.astype(self.dtype), routing or Routing(jnp.ones(x.shape[:2], bool))
         logits = self.router(x)
         probabilities = jax.nn.softmax(logits)
-        chosen = self._best(jax.lax.stop_gradient(probabilities))
+        chosen = self._top_k(jax.lax.stop_gradient(probabilities))
         picks = jax.nn.one_hot(chosen, self.num_experts, dtype=bool)
         weights = jnp.where(picks, probabilities[:, :, None], 0).sum(-1)
         if self.normalize:
             weights /= weights.sum(-1, keepdims=True)
-        # Else gathered tokens and weights, and the sorted rows, would wait for the backward pass.
+        # Recomputed, or the gathered tokens and weights would be kept until the backward pass.
         run = recomputed(
             type(self)._through_experts, prevent_cse=True, keeping="mlp_hidden", of=self
         )
@@ -150,22 +151,26 @@ class MixtureOfExperts(Layer):
         sums = Sums(balance_sums(picks, probabilities, routing), expert_load=load)
         return LayerOutput(y, router_logits=logits, sums=sums)
 
-    def _best(self, probabilities: jax.Array) -> jax.Array:
-        """Of equals the first. They are kept, since a recomputed near tie might fall otherwise."""
+    def _top_k(self, probabilities: jax.Array) -> jax.Array:
+        """Each token's experts. Among equal scores the first win.
+
+        Every remat policy keeps them, since a near tie might fall otherwise when recomputed.
+        """
         split = zip(("batch", "sequence"), probabilities.shape, strict=False)
-        spec = partition(*(self.layout.dividing(*each) for each in split))
+        spec = partition(*(self.layout.dividing(axis, size) for axis, size in split))
         best = self.layout.per_shard(lambda p: jax.lax.top_k(p, self.top_k)[1], spec, spec)
         return checkpoint_name(checkpoint_name(best(probabilities), "routing"), "mlp_hidden")
 
     def _through_experts(self, x: jax.Array, chosen: jax.Array, weights: jax.Array) -> jax.Array:
-        layout, about = self.layout, spec_of(self.experts_in.kernel)
+        layout, spec = self.layout, spec_of(self.experts_in.kernel)
         x, first = self.experts_in.factors(x)
         x, second = self.experts_out.factors(x)
-        homes, stages = layout.axes("experts"), layout.axes("layers")
-        if about.over_stages and len(first[0]) % layout.count(homes + stages) == 0:
-            homes += stages  # read off the stages, as in decoding, each runs those that it stores
-        width = layout.axes("mlp") if about.groups > 1 else ()
+        expert_axes, stages = layout.axes("experts"), layout.axes("layers")
+        if spec.over_stages and len(first[0]) % layout.count(expert_axes + stages) == 0:
+            # Decoding leaves the weights split over the stages, so each runs those it stores.
+            expert_axes += stages
+        width_axes = layout.axes("mlp") if spec.groups > 1 else ()
         activation = get_activation(self.activation)
         unpadded = run_mode().counting_flops
-        dispatch = Dispatch(layout, self.num_experts, homes, width, activation, unpadded)
+        dispatch = Dispatch(layout, self.num_experts, expert_axes, width_axes, activation, unpadded)
         return dispatch(x, chosen, weights, first, second)

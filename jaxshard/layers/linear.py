@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar, Unpack
+from typing import ClassVar, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -11,20 +11,24 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxshard.core.param_spec import ParamSpec, is_trained, spec_of, update_spec
+from jaxshard.layers.adapters import AdaptsKernel, AdaptsLinear, DropoutHashes, active
 from jaxshard.layers.base import Initializer, Layer, LayerOptions, Normal
 from jaxshard.layers.casts import CastsKernel
-from jaxshard.layers.lora import active
 from jaxshard.layers.products import not_before, project, project_cast, straight_through
 from jaxshard.layers.quantized import dequantize, unquantized
 from jaxshard.layers.remat import recomputed
 
-# Rearranges one axis of a weight for use; attention pads its heads with it.
+# `arrange(weight, axis)` rearranges one axis of a weight. Attention pads uneven heads with it.
 Arrange = Callable[[jax.Array, int], jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
 class Fused:
-    """Initialises `[..., inputs, parts, outputs]`, and lays that out in groups."""
+    """Initialises a kernel that holds several projections, such as q, k and v, side by side.
+
+    The columns are ordered in `groups`, one for each tensor shard, and each group holds its share
+    of every part. The values do not depend on that order, and so not on the mesh.
+    """
 
     init: Initializer
     parts: int | None
@@ -42,12 +46,12 @@ class Fused:
 
 
 class Projection(Layer, CastsKernel):
-    """The base of layers whose `kernel` may be quantised, cast once a step, and adapted."""
+    """The base of layers whose `kernel` may be quantized, cast once a step, and adapted."""
 
     is_module_in_torch: ClassVar[bool] = True  # else PEFT adapts it as a bare parameter
     quantizable: ClassVar[bool] = True
-    adapter: Any
-    scales: nnx.Param | None = None  # if the kernel holds quantised codes
+    adapter: AdaptsKernel | None
+    scales: nnx.Param | None = None  # if the kernel holds quantized codes
 
     def cast_once(self) -> jax.Array | None:
         if self.scales is not None or self.kernel.dtype == self.dtype:
@@ -56,28 +60,31 @@ class Projection(Layer, CastsKernel):
         return self.layout.pin(value, *self.layout.storage_of(self.kernel) or ())
 
     def plain_kernel(self) -> nnx.Param:
-        """The kernel or, if that is quantised, a new parameter with its values."""
+        """The kernel or, if that is quantized, a new parameter with its values."""
         if self.scales is None:
             return self.kernel
         return unquantized(self.kernel, self.scales, self.layout)
 
     def unquantize(self) -> None:
-        """Holds the kernel in `param_dtype` from now on."""
+        """Replaces a quantized kernel by an ordinary one with its values, in `param_dtype`."""
         if self.scales is not None:
             self.kernel = self.plain_kernel()
             del self.scales
 
-    def read_kernel(self, rows: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The product's two sides. A quantised kernel travels as codes, and is expanded last."""
+    def read_kernel(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """`x` and the kernel in the compute type, ready to multiply. Use the `x` that this returns.
+
+        A quantized kernel is gathered as codes, and expanded only once `x` has been computed.
+        """
         if self.scales is None:
-            return rows, self.read(self.kernel)
-        about, held = spec_of(self.kernel), (self.kernel, self.scales)
-        rows, arrays = not_before(rows, [self.read(each, each.dtype) for each in held])
-        kernel = dequantize(*arrays, about.packing).astype(self.dtype)
-        if not about.over_stages:
-            axes = (None if axis == "embed" else axis for axis in about.axes or ())
+            return x, self.read(self.kernel)
+        spec, stored = spec_of(self.kernel), (self.kernel, self.scales)
+        x, arrays = not_before(x, [self.read(array, array.dtype) for array in stored])
+        kernel = dequantize(*arrays, spec.packing).astype(self.dtype)
+        if not spec.over_stages:
+            axes = (None if axis == "embed" else axis for axis in spec.axes or ())
             kernel = self.layout.constrain(kernel, *axes)
-        return rows, kernel
+        return x, kernel
 
 
 class Linear(Projection):
@@ -88,6 +95,8 @@ class Linear(Projection):
             `[..., parts, out_features]`.
         axes: The logical axes of the kernel's inputs and outputs.
     """
+
+    adapter: AdaptsLinear | None
 
     def __init__(
         self,
@@ -125,77 +134,75 @@ class Linear(Projection):
             )
         adapter = active(self.adapter)
         hashes = adapter and adapter.draw(x, arrange if self.in_axis else None)
-        # Else a gathered or dequantised weight would be kept until the backward pass.
-        project = functools.partial(type(self)._project, arrange=arrange)
+        # Recomputed, or a gathered or dequantized weight would be kept until the backward pass.
+        forward = functools.partial(type(self)._project, arrange=arrange)
         prevent_cse = bool(self.layout.axes("embed")) or self.scales is not None
-        return recomputed(project, prevent_cse=prevent_cse, of=self)(self, x, hashes)
+        return recomputed(forward, prevent_cse=prevent_cse, of=self)(self, x, hashes)
 
-    def _project(self, x: jax.Array, hashes: Any, arrange: Arrange | None) -> jax.Array:
+    def _project(
+        self, x: jax.Array, hashes: DropoutHashes | None, arrange: Arrange | None
+    ) -> jax.Array:
         x, layout = x.astype(self.dtype), self.layout
-        fused = (None,) * (spec_of(self.kernel).parts is not None)
-        # With the length first, its gather and scatter need no transposed copy of the activations.
-        turned = x.ndim == 3 and layout.exchanges_sequence
+        parts_axis = (None,) * (spec_of(self.kernel).parts is not None)
+        # Sequence parallelism gathers and scatters the length. If that axis comes first, those
+        # collectives need no transposed copy of the activations.
+        length_first = x.ndim == 3 and layout.exchanges_sequence
 
-        def placed(array: jax.Array, length: str, *features: str | None) -> jax.Array:
-            if turned:
+        def constrain(array: jax.Array, length: str, *features: str | None) -> jax.Array:
+            if length_first:
                 return layout.constrain(array, length, "batch", *features)
             return layout.constrain_features(array, length, *features)
 
-        rows = x.swapaxes(0, 1) if turned else x
+        x = x.swapaxes(0, 1) if length_first else x
         if self.in_axis or self.out_axis:
-            rows = placed(rows, "length", self.in_axis)
-        rows, kernel = self.read_kernel(rows)
-        kernel = self._laid_out(kernel, spec_of(self.kernel), arrange)
-        if self.cast_kernel is None:
-            y = project(rows, kernel, layout)
-        elif is_trained((), self.kernel) and not layout.axes("embed"):  # else it travels narrow
-            wide = self._arranged(self.kernel, arrange, self.kernel.dtype)
-            y = project_cast(rows, wide, self._arranged(self.cast_kernel, arrange), layout)
-        else:
-            y = project(
-                rows, straight_through(kernel, self._arranged(self.cast_kernel, arrange)), layout
-            )
-        y = placed(y, "sequence" if self.out_axis is None else "length", *fused, self.out_axis)
-        x, y = (rows.swapaxes(0, 1), y.swapaxes(0, 1)) if turned else (rows, y)
-        if active(self.adapter):
-            y = self._adapted(x, y, kernel, hashes, arrange)
+            x = constrain(x, "length", self.in_axis)
+        x, y, kernel = self._product(x, arrange)
+        length = "sequence" if self.out_axis is None else "length"
+        y = constrain(y, length, *parts_axis, self.out_axis)
+        if length_first:
+            x, y = x.swapaxes(0, 1), y.swapaxes(0, 1)
+        if adapter := active(self.adapter):
+            y = adapter.adapt(self, x, y, kernel, hashes, arrange)
         if self.bias is not None:
-            # Narrowed last: in float16, its gradient's sum over the tokens would stall or overflow.
+            # Cast last: in float16, its gradient's sum over the tokens would stall or overflow.
             dtype = jnp.float32 if self.dtype == jnp.float16 else self.dtype
-            bias = self._arranged(self.bias, arrange if self.out_axis else None, dtype)
+            bias = self.read_arranged(self.bias, arrange if self.out_axis else None, dtype)
             y += jnp.broadcast_to(bias, y.shape).astype(self.dtype)
-        return (
-            self.layout.constrain_features(y, "sequence", *fused, None) if self.gather_output else y
-        )
+        if self.gather_output:
+            return layout.constrain_features(y, "sequence", *parts_axis, None)
+        return y
 
-    def _adapted(
-        self, x: jax.Array, y: jax.Array, kernel: jax.Array, hashes: Any, arrange: Arrange | None
-    ) -> Any:
-        adapter, x = self.adapter, self.adapter.dropped(x, hashes)
-        for_inputs, for_outputs = (
-            arrange if axis else None for axis in (self.in_axis, self.out_axis)
-        )
-        down, up = self._arranged(adapter.down, for_inputs), self._arranged(adapter.up, for_outputs)
-        update = jnp.tensordot(adapter.narrow(x, down), up, 1)
-        if adapter.magnitude is None:
-            return y + update
-        magnitude = self._arranged(adapter.magnitude, for_outputs, jnp.float32)
-        gain = jnp.broadcast_to(adapter.gain(kernel, down, up, magnitude), y.shape)
-        frozen = y if hashes is None else project(x, kernel, self.layout)
-        return (y + (gain - 1) * frozen + gain * update).astype(y.dtype)
+    def _product(
+        self, x: jax.Array, arrange: Arrange | None
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """`x`, `x @ kernel` and the kernel's values. Only this knows how the kernel is stored."""
+        x, kernel = self.read_kernel(x)
+        kernel, layout = self._arrange(kernel, spec_of(self.kernel), arrange), self.layout
+        if self.cast_kernel is None:
+            y = project(x, kernel, layout)
+        # Under FSDP the gradient is exchanged between devices, so it stays in the compute type.
+        elif is_trained((), self.kernel) and not layout.axes("embed"):
+            uncast = self.read_arranged(self.kernel, arrange, self.kernel.dtype)
+            y = project_cast(x, uncast, self.read_arranged(self.cast_kernel, arrange), layout)
+        else:
+            cast = self.read_arranged(self.cast_kernel, arrange)
+            y = project(x, straight_through(kernel, cast), layout)
+        return x, y, kernel
 
-    def _arranged(self, parameter: Any, arrange: Arrange | None, dtype: Any = None) -> jax.Array:
-        """A weight for use, with `arrange` applied to the axis that the tensor axis splits."""
-        return self._laid_out(self.read(parameter, dtype), spec_of(parameter), arrange)
+    def read_arranged(
+        self, parameter: nnx.Variable, arrange: Arrange | None, dtype: DTypeLike | None = None
+    ) -> jax.Array:
+        """`read`, with an axis for any fused parts, and `arrange` applied to the sharded axis."""
+        return self._arrange(self.read(parameter, dtype), spec_of(parameter), arrange)
 
-    def _laid_out(self, value: jax.Array, about: ParamSpec, arrange: Arrange | None) -> jax.Array:
-        axes = [None if axis == "embed" else axis for axis in about.axes or ()]
-        if about.parts is not None:
-            value, axes = about.by_part(value), [*axes[:-1], None, axes[-1]]
+    def _arrange(self, value: jax.Array, spec: ParamSpec, arrange: Arrange | None) -> jax.Array:
+        axes = [None if axis == "embed" else axis for axis in spec.axes or ()]
+        if spec.parts is not None:
+            value, axes = spec.by_part(value), [*axes[:-1], None, axes[-1]]
         if arrange is not None:
             value = arrange(value, 0 if self.in_axis else value.ndim - 1)
-        settled = about.over_stages or (arrange is None and about.parts is None)
-        return value if settled else self.layout.constrain(value, *axes)
+        keeps_sharding = spec.over_stages or (arrange is None and spec.parts is None)
+        return value if keeps_sharding else self.layout.constrain(value, *axes)
 
 
 class ColumnParallelLinear(Linear):

@@ -35,6 +35,7 @@ ACTIVATIONS: dict[str, Activation] = {  # under transformers' names
 
 
 def get_activation(activation: str | Activation) -> Activation:
+    """The function that a config names. A function is returned as it is."""
     if callable(activation):
         return activation
     if activation not in ACTIVATIONS:
@@ -81,20 +82,21 @@ class MLP(Layer):
 
     @jax.named_scope("mlp")
     def __call__(self, x: jax.Array) -> jax.Array:
-        activation, narrow = get_activation(self.activation), self.down.dtype
+        activation, dtype = get_activation(self.activation), self.down.dtype
 
-        def activate(first: jax.Array, second: Any = 1) -> jax.Array:
+        def activate(first: jax.Array, second: jax.Array | int = 1) -> jax.Array:
             wide = first.astype(jnp.promote_types(first.dtype, jnp.float32))  # x**3 overflows fp16
-            return (activation(wide) * second).astype(narrow)
+            return (activation(wide) * second).astype(dtype)
 
         inputs = (self.up(x),) if self.gate is None else (self.gate(x), self.up(x))
-        inputs = tuple(checkpoint_name(each, "mlp_hidden") for each in inputs)
+        inputs = tuple(checkpoint_name(array, "mlp_hidden") for array in inputs)
+        # An adapter's dropout, or a subclass, may change state, which recomputing would lose.
         stateless = type(self.down) is RowParallelLinear and self.down.adapter is None
         if stateless and not self.dropout.active and traits(self.layout).slow_to_allocate:
             # Activating again costs less than keeping the result for the backward pass.
-            narrowed = recomputed(
+            project_down = recomputed(
                 lambda down, *inputs: down(activate(*inputs)), prevent_cse=True, of=self.down
             )
-            return narrowed(self.down, *inputs)
+            return project_down(self.down, *inputs)
         prevent_cse = not self.layout.axes("layers")  # a pipeline's loop is a barrier already
         return self.down(self.dropout(recomputed(activate, prevent_cse)(*inputs)))

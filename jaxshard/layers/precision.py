@@ -1,7 +1,5 @@
 """Floating-point types: naming them, and refusing to train in narrow ones by accident."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -33,22 +31,24 @@ def unasked_16_bits(dtype: DTypeLike) -> ValueError:
 def refuse_to_differentiate_16_bits(model: nnx.Module) -> None:
     """Raises once autodiff reaches a 16-bit weight of the model, now or through an outer jit."""
     if narrow := [leaf for leaf in jax.tree.leaves(model) if is_traced(leaf) and is_16_bits(leaf)]:
-        _watch(narrow)
+        _raise_if_differentiated(narrow)
 
 
 @jax.custom_jvp
-def _watch(arrays: list[jax.Array]) -> None:
+def _raise_if_differentiated(arrays: list[jax.Array]) -> None:
     return None
 
 
-def _watch_jvp(primals: Any, tangents: Any) -> tuple[None, None]:
+def _raising_jvp(
+    primals: tuple[list[jax.Array]], tangents: tuple[list[jax.Array]]
+) -> tuple[None, None]:
     for array, tangent in zip(*primals, *tangents, strict=True):
         if not isinstance(tangent, SymbolicZero):
             raise unasked_16_bits(array.dtype)
     return None, None
 
 
-_watch.defjvp(_watch_jvp, symbolic_zeros=True)
+_raise_if_differentiated.defjvp(_raising_jvp, symbolic_zeros=True)
 
 
 def compute_type(dtype: DTypeLike, layout: Layout) -> jnp.dtype:
@@ -56,12 +56,13 @@ def compute_type(dtype: DTypeLike, layout: Layout) -> jnp.dtype:
     if str(dtype) != MIXED:
         return float_type(dtype)
     device = target_device(layout)
-    card = GpuInfo.of(device)
-    emulated = card.capability < (8, 0) if card else device.platform == "cpu"
+    gpu = GpuInfo.of(device)
+    emulated = gpu.capability < (8, 0) if gpu else device.platform == "cpu"
     return jnp.dtype("float32" if emulated else "bfloat16")
 
 
 def float_type(dtype: DTypeLike) -> jnp.dtype:
+    """The floating-point type that a user named, in full or as in "bf16"."""
     name = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}.get(str(dtype), dtype)
     try:
         if jnp.dtype(name).name in ("float32", "bfloat16", "float16", "float64"):

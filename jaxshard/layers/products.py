@@ -2,7 +2,6 @@
 
 import functools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,14 +14,22 @@ from jaxshard.core.platforms import Traits, traits_of
 from jaxshard.kernels.attention.backends import target_device
 from jaxshard.sharding.layout import Layout
 
-_FEW_ROWS, _SHORT_PROMPT, _STRIP = 16, 128, 2048
+_FEW_ROWS = 16  # up to here, a CPU multiplies faster than it repacks a table
+_SHORT_PROMPT = 128  # rows; likewise for widening a bfloat16 kernel
+_STRIP = 2048  # rows of a table that `against_first_rows` takes at a time
+
+Pair = tuple[jax.Array, jax.Array]
+Residuals = tuple[jax.Array, jax.Array, jax.Array]
 
 
 def traits(layout: Layout) -> Traits:
+    """What is fast and what is slow on the layout's devices."""
     return traits_of(target_device(layout).platform)
 
 
-def against_table(x: jax.Array, table: jax.Array, dtype: DTypeLike, layout: Layout) -> jax.Array:
+def against_table(
+    x: jax.Array, table: jax.Array, dtype: DTypeLike | None, layout: Layout
+) -> jax.Array:
     """`[..., features]` times each row of `[rows, features]`."""
     if not traits(layout).repacks_operands or math.prod(x.shape[:-1]) > _FEW_ROWS:
         return jnp.einsum("...e,ve->...v", x, table, preferred_element_type=dtype)
@@ -32,13 +39,13 @@ def against_table(x: jax.Array, table: jax.Array, dtype: DTypeLike, layout: Layo
 
 
 def against_first_rows(
-    x: jax.Array, table: jax.Array, count: int, dtype: DTypeLike, layout: Layout
+    x: jax.Array, table: jax.Array, count: int, dtype: DTypeLike | None, layout: Layout
 ) -> jax.Array:
     """`against_table` for `table[:count]`, a strip at a time, since that slice would be a copy."""
     strips = -(-count // _STRIP)
     width = -(-count // strips)
 
-    def strip(start: Any) -> jax.Array:
+    def strip(start: int | jax.Array) -> jax.Array:
         rows = lax.dynamic_slice_in_dim(table, start, width)
         return against_table(lax.stop_gradient(x), lax.stop_gradient(rows), dtype, layout)
 
@@ -62,39 +69,42 @@ def project(x: jax.Array, kernel: jax.Array, layout: Layout) -> jax.Array:
 
 @jax.custom_jvp
 def straight_through(weight: jax.Array, copy: jax.Array) -> jax.Array:
-    """Reads `copy`, and gives its gradient to `weight`, which need then never be computed."""
+    """The value of `copy` with the gradient of `weight`, whose own value is never computed."""
     return copy
 
 
 straight_through.defjvps(lambda tangent, *_: tangent, None)
 
 
-def not_before(x: jax.Array, frozen: Any) -> tuple[jax.Array, Any]:
-    """Both as they are, but nothing can be made of the `frozen` arrays until `x` is there.
+def not_before(x: jax.Array, frozen: list[jax.Array]) -> tuple[jax.Array, list[jax.Array]]:
+    """Returns its arguments, behind a barrier that delays any use of `frozen` until `x` is ready.
 
-    Else the compiler may expand every quantised weight at the start, or lift that out of a loop.
+    Without it, XLA may expand every quantized weight at the start, or hoist that out of a loop.
     """
     copy, frozen = lax.optimization_barrier(lax.stop_gradient((x, frozen)))
     return straight_through(x, copy), frozen
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
-def project_cast(x: jax.Array, kernel: jax.Array, narrow: jax.Array, layout: Layout) -> jax.Array:
-    """`project` that reads `narrow`, and makes the gradient of `kernel` in its own type.
+def project_cast(x: jax.Array, kernel: jax.Array, cast: jax.Array, layout: Layout) -> jax.Array:
+    """`x @ cast`, where `cast` is a 16-bit copy of `kernel`, which gets the gradient.
 
-    A GPU then adds that to a running total inside the product.
+    That gradient is computed in the kernel's own type, so that a GPU can add it to the
+    microbatches' running total inside the product.
     """
-    return project(x, narrow, layout)
+    return project(x, cast, layout)
 
 
-def _cast_forward(x: jax.Array, kernel: jax.Array, narrow: jax.Array, layout: Layout) -> Any:
-    return project(x, narrow, layout), (x, narrow, jnp.zeros((), kernel.dtype))
+def _cast_forward(
+    x: jax.Array, kernel: jax.Array, cast: jax.Array, layout: Layout
+) -> tuple[jax.Array, Residuals]:
+    return project(x, cast, layout), (x, cast, jnp.zeros((), kernel.dtype))
 
 
-def _cast_backward(_: Layout, saved: Any, dy: jax.Array) -> Any:
-    x, narrow, like = saved
+def _cast_backward(_: Layout, saved: Residuals, dy: jax.Array) -> tuple[jax.Array, jax.Array, None]:
+    x, cast, like = saved
     rows = (tuple(range(x.ndim - 1)),) * 2
-    dx = jnp.tensordot(dy, jnp.moveaxis(narrow, 0, -1), narrow.ndim - 1)
+    dx = jnp.tensordot(dy, jnp.moveaxis(cast, 0, -1), cast.ndim - 1)
     return dx, jnp.tensordot(x, dy, rows, preferred_element_type=like.dtype), None
 
 
@@ -103,6 +113,7 @@ project_cast.defvjp(_cast_forward, _cast_backward)
 
 @jax.custom_jvp
 def _as_matrices(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """`x @ kernel` with the leading axes of `x` joined, which is the form that a CPU runs best."""
     rows = _rows(x)
     if len(rows) > _SHORT_PROMPT or not x.dtype == kernel.dtype == jnp.bfloat16:
         return jnp.tensordot(rows, kernel, 1)
@@ -114,15 +125,15 @@ def _rows(x: jax.Array) -> jax.Array:
     return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
-def _tangent(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _tangent(primals: Pair, tangents: Pair) -> Pair:
     (x, kernel), (dx, d_kernel) = primals, tangents
     terms = [] if isinstance(dx, SymbolicZero) else [jnp.tensordot(_rows(dx), kernel, 1)]
     if not isinstance(d_kernel, SymbolicZero):
         # A wide kernel's gradient is up to twice as fast from a transposed copy of x, and this is
         # a way to write one that the compiler does not fold into the product.
         wide = kernel.size > len(kernel) ** 2
-        turned = jnp.moveaxis(x, -1, 0).reshape(len(kernel), -1) if wide else _rows(x).T
-        terms.append(jnp.tensordot(turned, d_kernel, (0, 0)))
+        transposed = jnp.moveaxis(x, -1, 0).reshape(len(kernel), -1) if wide else _rows(x).T
+        terms.append(jnp.tensordot(transposed, d_kernel, (0, 0)))
     return _as_matrices(x, kernel), sum(terms[1:], terms[0])
 
 

@@ -5,7 +5,7 @@ The formats are bitsandbytes'. A weight is `[..., inputs, outputs]`, and so are 
 
 import dataclasses
 import functools
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,8 @@ from flax import nnx
 from jaxshard.core.param_spec import Packing, ParamSpec, spec_of, update_spec
 from jaxshard.core.trees import jit_arrays, named_variables
 from jaxshard.sharding.layout import Layout
+
+V = TypeVar("V", bound=nnx.Variable)
 
 METHODS = ("int8", "nf4")
 _NF4_BLOCK, _INT8_LARGEST = 64, 127
@@ -31,24 +33,24 @@ _NF4_LEVELS = np.array(
 
 
 class Quantized(nnx.Param):
-    """A weight's codes or scales. They count as parameters, so that training all is an error."""
+    """A weight's codes or scales. Being parameters, they make `wrt=nnx.Param` raise."""
 
 
 class Codes(Quantized):
-    """Stands in the weight's place, under its name."""
+    """The integer codes. They take the weight's attribute and its name in checkpoints."""
 
 
 class Scales(Quantized):
     """The largest magnitude in each block, in float32. It lies beside the codes, as `scales`."""
 
 
-def check_method(method: Any) -> None:
+def check_method(method: object) -> None:
     if method is not None and not (isinstance(method, str) and method in METHODS):
         raise ValueError(f"quantize={method!r}: choose 'int8', 'nf4' or None.")
 
 
-def method_of(tree: Any) -> str | None:
-    """How a model is quantised, if it is."""
+def method_of(tree: nnx.Pytree | nnx.State) -> str | None:
+    """The `quantize` option that a model was loaded with."""
     packings = (spec_of(variable).packing for _, variable in named_variables(tree))
     return next((packing.method for packing in packings if packing), None)
 
@@ -59,12 +61,12 @@ def spans(packing: Packing) -> tuple[int, int]:
 
 
 def scales_of(values: np.ndarray, packing: Packing) -> np.ndarray:
-    """For float32 `[..., inputs]` that start at a block's edge."""
+    """Each block's scale, for float32 `[..., inputs]` that start at a block's edge."""
     return np.abs(_in_blocks(values, packing)).max(-1)
 
 
 def codes_of(values: np.ndarray, packing: Packing) -> np.ndarray:
-    """Likewise. A short last block is filled with zeros, whose codes are among the results."""
+    """The codes of such values. A short last block is padded with zeros, which get codes too."""
     inverse = 1 / np.maximum(scales_of(values, packing), np.float32(1e-36))[..., None]
     blocks, flat = _in_blocks(values, packing), (*values.shape[:-1], -1)
     if packing.method == "int8":
@@ -86,35 +88,35 @@ def _in_blocks(values: np.ndarray, packing: Packing) -> np.ndarray:
 @functools.partial(jax.jit, static_argnums=2, inline=True)
 def dequantize(codes: jax.Array, scales: jax.Array, packing: Packing) -> jax.Array:
     """The weight, without any padding that its arrays have on their last two axes."""
-    true = (..., *map(slice, packing.shape[-2:]))
-    scales = jnp.repeat(scales, spans(packing)[1], -2)[true]
+    unpadded = (..., *map(slice, packing.shape[-2:]))
+    scales = jnp.repeat(scales, spans(packing)[1], -2)[unpadded]
     if packing.method == "int8":
-        return (codes[true] * scales * (1 / _INT8_LARGEST)).astype(packing.dtype)
+        return (codes[unpadded] * scales * (1 / _INT8_LARGEST)).astype(packing.dtype)
     shifts = jnp.array([4, 0], jnp.uint8).reshape(*[1] * (codes.ndim - 1), 2, 1)
-    halves = jax.lax.collapse(codes[..., None, :] >> shifts & 15, -3, -1)[true]
+    halves = jax.lax.collapse(codes[..., None, :] >> shifts & 15, -3, -1)[unpadded]
     levels = jnp.asarray(_NF4_LEVELS).at[halves].get(mode="promise_in_bounds")
     return (levels * scales).astype(packing.dtype)
 
 
 def empty_quantized(weight: nnx.Variable, method: str, layout: Layout) -> tuple[Codes, Scales]:
-    """Shapes and shardings for a weight's two arrays, which loading fills."""
-    about = spec_of(weight)
-    packing = Packing(method, about.shape, weight.dtype.name)
-    *leading, inputs, outputs = about.shape
+    """A weight's codes and scales as shapes with shardings, for loading to fill."""
+    spec = spec_of(weight)
+    packing = Packing(method, spec.shape, weight.dtype.name)
+    *leading, inputs, outputs = spec.shape
     code_shape, scale_shape = ((*leading, -(-inputs // n), outputs) for n in spans(packing))
-    axes = list(about.axes or ())
+    axes = list(spec.axes or ())
     if axes[-2] != "embed" and scale_shape[-2] % layout.size(axes[-2]):
-        axes[-2] = None  # a block lies across shards, so each needs its scale
-    of_codes = dataclasses.replace(about, shape=code_shape, packing=packing)
-    name = about.name and f"{about.name}.absmax"
-    of_scales = dataclasses.replace(about, shape=scale_shape, axes=tuple(axes), name=name)
+        axes[-2] = None  # a shard cuts through a block, so every shard keeps all the scales
+    of_codes = dataclasses.replace(spec, shape=code_shape, packing=packing)
+    name = spec.name and f"{spec.name}.absmax"
+    of_scales = dataclasses.replace(spec, shape=scale_shape, axes=tuple(axes), name=name)
 
     def build() -> tuple[Codes, Scales]:
         padded = weight.shape[:-2]
         codes = jnp.zeros(padded + code_shape[-2:], jnp.uint8 if method == "nf4" else jnp.int8)
         return (
-            _for_stages(Codes, codes, of_codes, layout),
-            _for_stages(Scales, jnp.zeros(padded + scale_shape[-2:], "f"), of_scales, layout),
+            _variable(Codes, codes, of_codes, layout),
+            _variable(Scales, jnp.zeros(padded + scale_shape[-2:], "f"), of_scales, layout),
         )
 
     return layout.abstract(jax.eval_shape(build))
@@ -122,16 +124,16 @@ def empty_quantized(weight: nnx.Variable, method: str, layout: Layout) -> tuple[
 
 @jit_arrays
 def unquantized(codes: nnx.Variable, scales: nnx.Variable, layout: Layout) -> nnx.Param:
-    """An ordinary parameter with their values, stored as if it had been loaded so."""
-    about = spec_of(codes)
-    value = dequantize(codes[...], scales[...], about.packing)
-    return layout.pin_variables(_for_stages(nnx.Param, value, about.unpacked(), layout))
+    """An ordinary parameter with their values, sharded as if it had been loaded unquantized."""
+    spec = spec_of(codes)
+    value = dequantize(codes[...], scales[...], spec.packing)
+    return layout.pin_variables(_variable(nnx.Param, value, spec.unpacked(), layout))
 
 
-def _for_stages(kind: Any, value: jax.Array, about: ParamSpec, layout: Layout) -> Any:
-    """A variable, padded if a pipeline's stages could not share it otherwise."""
-    variable = kind(value, spec=dataclasses.replace(about, trimmed=False))
-    if about.over_stages and (padding := layout.padding_for_stages(variable)):
+def _variable(kind: type[V], value: jax.Array, spec: ParamSpec, layout: Layout) -> V:
+    """A new variable, padded if it could not otherwise be split over a pipeline's stages."""
+    variable = kind(value, spec=dataclasses.replace(spec, trimmed=False))
+    if spec.over_stages and (padding := layout.padding_for_stages(variable)):
         variable.set_value(jnp.pad(value, padding))
         update_spec(variable, trimmed=True)
     return variable

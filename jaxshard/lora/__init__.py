@@ -1,1 +1,1 @@
-"""LoRA adapters: their layers, where they attach, and merging them."""
+"""LoRA: the adapters' layers, where they attach, merging them, and PEFT's conventions."""

@@ -12,15 +12,21 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxshard.core.errors import check_count
-from jaxshard.core.param_spec import name_of
 from jaxshard.core.rng import check_rate
-from jaxshard.core.trees import eval_view, jit_arrays, named_variables
+from jaxshard.core.trees import eval_view, jit_arrays
 from jaxshard.layers.base import Layer
-from jaxshard.layers.lora import Adapter
 from jaxshard.layers.precision import float_type
-from jaxshard.lora import merging as lora_sums
-from jaxshard.lora import modules_to_save as lora_whole
-from jaxshard.lora import tokens as lora_tokens
+from jaxshard.lora import merging, tokens
+from jaxshard.lora.layers import Adapter, ExpertsAdapter, HeadAdapter, LinearAdapter, LookupAdapter
+from jaxshard.lora.modules_to_save import (
+    aliases,
+    merge_whole,
+    restore_originals,
+    train_whole,
+    untie,
+    weights_by_name,
+    weights_inside,
+)
 from jaxshard.lora.sites import (
     CLASSIFIER_HEADS,
     Site,
@@ -31,7 +37,9 @@ from jaxshard.lora.sites import (
     tied_ends,
     unquantize,
 )
-from jaxshard.models.naming import WEIGHTS, recatalogue
+from jaxshard.lora.tokens import TokenIndices, TokensBySite
+from jaxshard.models.naming import recatalogue
+from jaxshard.sharding.layout import Layout
 from jaxshard.stack.layer_stack import adopt
 
 T = TypeVar("T")
@@ -40,14 +48,17 @@ M = TypeVar("M", bound=nnx.Module)
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """What is to train, by the names that transformers has, in which a tied head has its own."""
+    """What `attach` makes trainable. Both `add_lora` and `load_lora` produce one.
+
+    The names are transformers', in which a tied head has its own.
+    """
 
     adapters: Mapping[str, tuple[int, float]]  # each module's rank and scale
     dropout: float
     dora: bool
-    whole: frozenset[str]  # tensors
-    tokens: Mapping[str, tuple[int, ...]]
-    stays_tied: bool  # though one end, or both, train whole
+    whole: frozenset[str]  # the tensors that train whole
+    tokens: TokensBySite
+    stays_tied: bool  # a tied table stays one even if it is in `whole`
 
 
 def add_lora(
@@ -61,7 +72,7 @@ def add_lora(
     rank_pattern: Mapping[str, int] | None = None,
     alpha_pattern: Mapping[str, float] | None = None,
     use_dora: bool = False,
-    trainable_token_indices: lora_tokens.TokenIndices = None,
+    trainable_token_indices: TokenIndices = None,
     ensure_weight_tying: bool | None = None,
     rngs: nnx.Rngs,
 ) -> None:
@@ -86,33 +97,31 @@ def add_lora(
     """
     check_count("rank", rank)
     check_rate(dropout)
-    adapters = {}
-    for site in targeted(sites_of(model), targets):
-        own_rank = by_pattern(rank_pattern, site.peft_name, rank)
-        own_alpha = by_pattern(alpha_pattern, site.peft_name, alpha)
-        check_count(f"rank_pattern's rank for {site.name}", own_rank)
-        if not isinstance(own_alpha, numbers.Real) or not math.isfinite(own_alpha):
-            raise ValueError(f"alpha is {own_alpha!r} for {site.name}. Give a finite number.")
-        adapters[site.name] = own_rank, float(own_alpha) / own_rank
-    whole = lora_whole.weights_inside(model, modules_to_save)
+    adapters: dict[str, tuple[int, float]] = {}
+    for site in targeted(model, targets):
+        site_rank = by_pattern(rank_pattern, site, rank)
+        site_alpha = by_pattern(alpha_pattern, site, alpha)
+        check_count(f"rank_pattern's rank for {site.name}", site_rank)
+        if not isinstance(site_alpha, numbers.Real) or not math.isfinite(site_alpha):
+            raise ValueError(f"alpha is {site_alpha!r} for {site.name}. Give a finite number.")
+        adapters[site.name] = site_rank, float(site_alpha) / site_rank
+    whole = weights_inside(model, modules_to_save)
     if ensure_weight_tying is None:
-        ensure_weight_tying = not any(f"{h.name}.weight" in whole for _, h in tied_ends(model))
-    tokens = lora_tokens.tokens_by_site(model, trainable_token_indices)
-    recipe = Recipe(adapters, dropout, use_dora, frozenset(whole), tokens, ensure_weight_tying)
+        ensure_weight_tying = not any(head.weight_name in whole for _, head in tied_ends(model))
+    rows = tokens.tokens_by_site(model, trainable_token_indices)
     if trainable_token_indices is None or len(trainable_token_indices):
-        trained = {*adapters, *_whole_tables(model, recipe)}
-        tokens = lora_tokens.with_added_tokens(model, tokens, trained)
-    attach(model, dataclasses.replace(recipe, tokens=tokens), rngs)
+        trained = {*adapters, *_whole_modules(model, whole, ensure_weight_tying)}
+        rows = tokens.with_added_tokens(model, rows, trained)
+    attach(model, Recipe(adapters, dropout, use_dora, whole, rows, ensure_weight_tying), rngs)
 
 
-def _whole_tables(model: nnx.Module, recipe: Recipe) -> set[str]:
-    """The modules that train whole, with both ends of a table that stays tied."""
-    saved = {name.removesuffix(".weight") for name in recipe.whole}
-    others = lora_whole.aliases(model)
-    for embedding, head in tied_ends(model) if recipe.stays_tied else ():
-        if any(others.get(name, name) == f"{embedding.name}.weight" for name in recipe.whole):
-            saved |= {embedding.name, head.name}
-    return saved
+def _whole_modules(model: nnx.Module, whole: frozenset[str], stays_tied: bool) -> set[str]:
+    """The modules whose weights are in `whole`, with both ends of a table that stays tied."""
+    modules, tied = {name.removesuffix(".weight") for name in whole}, aliases(model)
+    for embedding, head in tied_ends(model) if stays_tied else ():
+        if any(tied.get(name, name) == embedding.weight_name for name in whole):
+            modules |= {embedding.name, head.name}
+    return modules
 
 
 def attach(model: nnx.Module, recipe: Recipe, rngs: nnx.Rngs) -> None:
@@ -129,69 +138,71 @@ def attach(model: nnx.Module, recipe: Recipe, rngs: nnx.Rngs) -> None:
             f"Adapters on experts and routers, such as {bare[0]}, have no dropout and no DoRA, as "
             "in PEFT. Leave those options out, or name other targets."
         )
-    saved = {name.removesuffix(".weight") for name in recipe.whole}
-    lora_tokens.check_alone(model, recipe.tokens, {*recipe.adapters, *saved})
+    saved = _whole_modules(model, recipe.whole, stays_tied=False)
+    tokens.check_otherwise_frozen(model, recipe.tokens, {*recipe.adapters, *saved})
     for embedding, head in tied_ends(model):
-        names = {f"{embedding.name}.weight", f"{head.name}.weight"}
-        other_rows = lora_tokens.parts_the_ends(model, recipe.tokens, embedding, head)
-        if other_rows or (names & recipe.whole and not recipe.stays_tied):
-            lora_whole.untie(model, head.owner)
+        trains_apart = not recipe.stays_tied and {embedding.name, head.name} & saved
+        if trains_apart or tokens.rows_differ(model, recipe.tokens, embedding, head):
+            untie(model, head)
     unquantize(model, recipe.whole)
-    others = lora_whole.aliases(model)
-    held = (name_of(*each) for each in named_variables(nnx.state(model, WEIGHTS)))
-    heads = {name for name in held if name.split(".")[0] in CLASSIFIER_HEADS}
-    lora_whole.keep_whole(model, heads | {others.get(name, name) for name in recipe.whole})
+    heads = {name for name in weights_by_name(model) if name.split(".")[0] in CLASSIFIER_HEADS}
+    tied = aliases(model)
+    train_whole(model, heads | {tied.get(name, name) for name in recipe.whole})
     training = any(not getattr(m, "deterministic", True) for _, m in nnx.iter_modules(model))
     for site in sites_of(model):
         if site.name in recipe.adapters:
             adapter = _new_adapter(site, recipe, rngs)
             adapter.enabled, adapter.dropout.deterministic = site.is_called, not training
-            setattr(site.layer, site.attribute, adapter)
+            site.set_adapter(adapter)
         if site.name in recipe.tokens:
-            lora_tokens.add_tokens(site, recipe.tokens[site.name], rngs)
+            tokens.add_token_rows(site, recipe.tokens[site.name], rngs)
     recatalogue(model)
 
 
 def _new_adapter(site: Site, recipe: Recipe, rngs: nnx.Rngs) -> Adapter:
+    kind: type[Adapter] = ExpertsAdapter if site.experts else LinearAdapter
+    if site.is_head or site.looks_up:
+        kind = HeadAdapter if site.is_head else LookupAdapter
+    rank, scale = recipe.adapters[site.name]
     options = site.layer.options(rngs) | {"param_dtype": jnp.float32}
-    (rank, scale), form = recipe.adapters[site.name], (site.padded, site.looks_up, recipe.dora)
-    adapter = Adapter(site.kernel, rank, scale, recipe.dropout, *form, **options)
+    adapter = kind(site.kernel, site.padded, rank, scale, recipe.dropout, recipe.dora, **options)
     if site.kernel.over_stages:
         adopt(adapter, adapter.layout)
-    if recipe.dora:
-        adapter.magnitude.set_value(_lengths(site.plain_weight, adapter, site.owner is not None))
+    if (magnitude := adapter.magnitude) is not None:
+        magnitude.set_value(_norms(site.plain_weight(), site.is_head, magnitude, adapter.layout))
     return adapter
 
 
 @jit_arrays
-def _lengths(weight: nnx.Variable, adapter: Adapter, outputs_first: bool) -> jax.Array:
-    lengths = jnp.linalg.norm(weight[...].astype(jnp.float32), axis=int(outputs_first))
-    magnitude = adapter.magnitude.replace(lengths[: adapter.magnitude.shape[0]])
-    return adapter.layout.pin_variables(magnitude)[...]
+def _norms(
+    weight: nnx.Variable, outputs_first: bool, magnitude: nnx.Variable, layout: Layout
+) -> jax.Array:
+    """The norm of each output's weights, sharded as `magnitude`. With it DoRA changes nothing."""
+    norms = jnp.linalg.norm(weight[...].astype(jnp.float32), axis=int(outputs_first))
+    return layout.pin_variables(magnitude.replace(norms[: magnitude.shape[0]]))[...]
 
 
 def without_lora(model: T) -> T:
     """The base model in eval mode, over the same arrays: a reference for DPO."""
     view = eval_view(model)
-    for site in adapted(view):
-        site.adapter.enabled = False
-    for site in lora_tokens.with_tokens(view):
-        site.layer.tokens.enabled = False
-    lora_whole.restore_originals(view)
+    for adapter in adapted(view).values():
+        adapter.enabled = False
+    for rows in tokens.token_rows(view).values():
+        rows.enabled = False
+    restore_originals(view)
     return view
 
 
 def as_base_model(view: M) -> M | None:
-    """The plain model that a result of `without_lora` stands for; None for any other model."""
-    if not (called := [site for site in adapted(view) if site.is_called]):
-        return None
-    if any(site.adapter.enabled for site in called):
+    """For a result of `without_lora`, a copy with no adapters. For any other model, None."""
+    called = [adapter for site, adapter in adapted(view).items() if site.is_called]
+    if not called or any(adapter.enabled for adapter in called):
         return None
     base = nnx.clone(view)
-    for site in lora_tokens.with_tokens(base):
+    for site in tokens.token_rows(base):
         site.layer.tokens = nnx.data(None)
     unquantize(base)
-    merge_sites(base, adapted(base))
+    merging.merge_sites(base, adapted(base))
     return base
 
 
@@ -206,37 +217,19 @@ def merge_lora(model: nnx.Module, *, dtype: DTypeLike | None = None) -> None:
         dtype: "float32" keeps the whole update: a 16-bit model then holds its weights, and
             computes, in float32. The weights' own type accepts the rounding.
     """
-    sites = adapted(model)
-    if not sites:
+    if not (adapters := adapted(model)):
         raise ValueError("The model has no adapters to merge. Add some, or call js.load_lora.")
     if dtype is None:
-        lora_sums.check_rounding(model, sites)
+        merging.check_rounding(model, adapters)
     elif (dtype := float_type(dtype)) == jnp.float32:
         unquantize(model)
-        lora_sums.widen(model, dtype)
-    elif all(
-        dtype != each.param_dtype for _, each in nnx.iter_modules(model) if isinstance(each, Layer)
-    ):
+        merging.widen(model, dtype)
+    elif all(dtype != m.param_dtype for _, m in nnx.iter_modules(model) if isinstance(m, Layer)):
         raise ValueError(
             f"dtype={dtype.name!r} is neither float32 nor the weights' type. Merge in float32, and "
             f"pass dtype={dtype.name!r} to js.save_pretrained."
         )
-    for site in lora_tokens.with_tokens(model):
-        lora_tokens.merge_tokens(site.layer)
-    lora_tokens.forget_added_tokens(model)
+    tokens.merge_token_rows(model)
     unquantize(model)
-    merge_sites(model, sites)
-    lora_whole.settle_whole(model)  # last, so that what trained in float32 is rounded once
-
-
-def merge_sites(model: nnx.Module, sites: list[Site]) -> None:
-    adapters = {site.name: site.adapter for site in sites if site.adapter.enabled}
-    for site in sites:
-        setattr(site.layer, site.attribute, nnx.data(None))
-    for embedding, head in tied_ends(model):
-        if adapters.keys() & {embedding.name, head.name}:  # an adapter changed one end alone
-            lora_whole.untie(model, head.owner)
-    for site in sites_of(model):
-        if (adapter := adapters.get(site.name)) is not None:
-            site.weight.set_value(lora_sums.merged(site.weight, adapter, site.owner is not None))
-    recatalogue(model)
+    merging.merge_sites(model, adapters)
+    merge_whole(model)  # last, so that what trained in float32 is rounded once

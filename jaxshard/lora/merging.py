@@ -1,4 +1,6 @@
-"""The sum of a weight and its adapter, and how much of the update a 16-bit weight keeps."""
+"""Adding adapters into their weights, and measuring how much of that 16 bits would lose."""
+
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
@@ -8,30 +10,39 @@ from jax.typing import DTypeLike
 
 from jaxshard.core.trees import jit_arrays, named_variables
 from jaxshard.layers.base import Layer
-from jaxshard.layers.lora import Adapter
 from jaxshard.layers.precision import is_16_bits
-from jaxshard.lora.sites import Site
+from jaxshard.lora.layers import Adapter
+from jaxshard.lora.modules_to_save import untie
+from jaxshard.lora.sites import Site, sites_of, tied_ends
 from jaxshard.models.base import PretrainedModel
+from jaxshard.models.naming import recatalogue
 
-# Of the update's norm. bfloat16 errs by this much on an update of about 0.3% of the weights.
+# The rounding error that is accepted, as a share of the update's norm. bfloat16 errs by this much
+# on an update of about 0.3% of the weights.
 _LARGEST_ERROR = 0.5
 _NOISE = 1e-6  # of the weights' norm: float32's own error, as in an untrained DoRA
 
 
-def _sum(weight: jax.Array, adapter: Adapter, outputs_first: bool) -> jax.Array:
-    def padded(array: jax.Array) -> jax.Array:
-        return jnp.pad(array, [(0, a - b) for a, b in zip(kernel.shape, array.shape, strict=True)])
+def merge_sites(model: nnx.Module, adapters: Mapping[Site, Adapter]) -> None:
+    """Removes these adapters, and adds the enabled ones into their unquantized weights."""
+    enabled = {site.name: adapter for site, adapter in adapters.items() if adapter.enabled}
+    for site in adapters:
+        site.set_adapter(None)
+    for embedding, head in tied_ends(model):
+        if enabled.keys() & {embedding.name, head.name}:  # an adapter changes one end alone
+            untie(model, head)
+    for site in sites_of(model):
+        if site.name in enabled:
+            site.weight.set_value(_merged(site.weight, enabled[site.name], site.is_head))
+    recatalogue(model)
 
-    kernel, down, up = weight.T if outputs_first else weight, adapter.down, adapter.up
-    total = kernel + padded(jnp.matmul(down[...], up[...], precision="highest")) * adapter.scale
-    if adapter.magnitude is not None:
-        lengths = jnp.linalg.norm(total, axis=0, keepdims=True)
-        total *= padded(adapter.magnitude[...][None])[:1] / jnp.where(lengths > 0, lengths, 1)
-    return total.T if outputs_first else total
+
+def _sum(weight: jax.Array, adapter: Adapter, outputs_first: bool) -> jax.Array:
+    return adapter.added_to(weight.T).T if outputs_first else adapter.added_to(weight)
 
 
 @jit_arrays
-def merged(weight: nnx.Variable, adapter: Adapter, outputs_first: bool) -> jax.Array:
+def _merged(weight: nnx.Variable, adapter: Adapter, outputs_first: bool) -> jax.Array:
     """The sum, in the weight's type and shards."""
     total = _sum(weight[...], adapter, outputs_first).astype(weight.dtype)
     return adapter.layout.pin_variables(weight.replace(total))[...]
@@ -40,26 +51,27 @@ def merged(weight: nnx.Variable, adapter: Adapter, outputs_first: bool) -> jax.A
 @jit_arrays
 def _squares(weight: nnx.Variable, adapter: Adapter, outputs_first: bool, dtype: str) -> jax.Array:
     """The squared norms of the rounding error, of the update, and of the sum."""
-    total, form = _sum(weight[...], adapter, outputs_first), jnp.finfo(dtype)
+    total, info = _sum(weight[...], adapter, outputs_first), jnp.finfo(dtype)
     # XLA would skip a cast there and back. All exponents stay, as float16 has subnormal numbers.
-    rounded = jax.lax.reduce_precision(total, exponent_bits=8, mantissa_bits=form.nmant)
-    return jnp.stack([(each**2).sum() for each in (total - rounded, total - weight[...], total)])
+    rounded = jax.lax.reduce_precision(total, exponent_bits=8, mantissa_bits=info.nmant)
+    return jnp.stack([(part**2).sum() for part in (total - rounded, total - weight[...], total)])
 
 
-def check_rounding(model: nnx.Module, sites: list[Site]) -> None:
-    """Refuses to lose much of the update to a 16-bit type that only the checkpoint chose."""
-    unasked = {
+def check_rounding(model: nnx.Module, adapters: Mapping[Site, Adapter]) -> None:
+    """Raises if merging would round much of the update away, in a type the user did not choose."""
+    in_stored_dtype = {
         id(layer)
         for _, part in nnx.iter_modules(model)
         if isinstance(part, PretrainedModel) and part.origin.has_stored_dtype
         for _, layer in nnx.iter_modules(part)
     }
-    narrow = [s for s in sites if id(s.layer) in unasked and s.layer.param_dtype.itemsize == 2]
     sums = np.zeros(3)
-    for site in (site for site in narrow if site.adapter.enabled):
-        dtype = site.layer.param_dtype.name
-        # Read at once, so that only one quantised weight is expanded at a time.
-        sums += np.asarray(_squares(site.plain_weight, site.adapter, site.owner is not None, dtype))
+    for site, adapter in adapters.items():
+        stored = site.layer.param_dtype
+        if adapter.enabled and id(site.layer) in in_stored_dtype and stored.itemsize == 2:
+            dtype = stored.name
+            # Fetched at once, so that only one quantized weight is expanded at a time.
+            sums += np.asarray(_squares(site.plain_weight(), adapter, site.is_head, dtype))
     error, update, weights = np.sqrt(sums)
     if error > _LARGEST_ERROR * update and update > _NOISE * weights:
         raise ValueError(
@@ -72,7 +84,7 @@ def check_rounding(model: nnx.Module, sites: list[Site]) -> None:
 
 
 def widen(model: nnx.Module, dtype: DTypeLike) -> None:
-    """Makes the layers hold their weights in a wider type, and compute in it."""
+    """Makes the 16-bit layers store their weights in `dtype`, and compute in it."""
     for _, layer in nnx.iter_modules(model):
         if isinstance(layer, Layer) and layer.param_dtype.itemsize == 2:
             # A narrower product would round the sums again at every call.

@@ -9,7 +9,9 @@ _Readers = dict[str, Callable[[bytes], int]]
 
 def _of_tokenizer_json(content: bytes) -> int:
     found = json.loads(content)
-    return max([len(found["model"]["vocab"]), *(each["id"] + 1 for each in found["added_tokens"])])
+    return max(
+        [len(found["model"]["vocab"]), *(token["id"] + 1 for token in found["added_tokens"])]
+    )
 
 
 def _of_ids_by_token(content: bytes) -> int:
@@ -51,7 +53,7 @@ def tokenizer_size(files: Mapping[str, bytes]) -> int | None:
     """One more than the highest id, or None if no file tells."""
 
     def largest(readers: _Readers) -> int:
-        sizes = [0]
+        sizes = [0]  # a file that is missing or malformed counts for nothing
         for name, read in readers.items():
             with contextlib.suppress(LookupError, TypeError, ValueError, AttributeError):
                 sizes.append(read(files[name]))
@@ -59,4 +61,5 @@ def tokenizer_size(files: Mapping[str, bytes]) -> int | None:
 
     if not (size := largest(_VOCABULARIES)):
         return None
+    # tokenizer.json lists T5's sentinel tokens already.
     return max(size + largest(_SENTINELS) * ("tokenizer.json" not in files), largest(_ADDITIONS))

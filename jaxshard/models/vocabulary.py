@@ -1,22 +1,22 @@
 """Changing the size of a model's vocabulary."""
 
 import copy
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
 from jaxshard.core.padding import pad_axis
-from jaxshard.core.param_spec import spec_of, update_spec
+from jaxshard.core.param_spec import LogicalAxes, spec_of, update_spec
 from jaxshard.core.trees import jit_arrays, named_variables
 from jaxshard.layers.embedding import VocabParallelEmbedding
 from jaxshard.models.base import PretrainedModel
 from jaxshard.models.tokenizer_size import tokenizer_size
 from jaxshard.sharding.layout import Layout
 
-FIRST_ADDED = "first_added"  # in a table's metadata: the first token that no training has seen
-_PAST_TOKENIZER = "past_tokenizer"  # likewise: it was resized to more tokens than the tokenizer has
+# Keys in a table's metadata.
+FIRST_ADDED = "first_added"  # the id of the first token that no training has seen
+_PAST_TOKENIZER = "past_tokenizer"  # it was resized to more tokens than the model's tokenizer has
 
 
 def resize_token_embeddings(model: nnx.Module, size: int) -> None:
@@ -30,13 +30,13 @@ def resize_token_embeddings(model: nnx.Module, size: int) -> None:
     if not isinstance(size, int) or size < 1:
         raise ValueError(f"size={size!r}: give the number of tokens, such as len(tokenizer).")
     # Tables such as Qwen's have spare rows beyond the checkpoint's tokenizer.
-    known = tokenizer_size(model.origin.files) if isinstance(model, PretrainedModel) else None
-    before = size_past_tokenizer(model)
+    known_size = tokenizer_size(model.origin.files) if isinstance(model, PretrainedModel) else None
+    resized_to = size_past_tokenizer(model)
     for table in tables:
         if table.adapter or table.lookup_adapter or table.tokens:
             raise ValueError("A table has an adapter of the old size. Resize before add_lora.")
         is_frozen = nnx.state(model, nnx.LoRAParam) and not nnx.state(table, nnx.LoRAParam)
-        if is_frozen and size > min(table.num_embeddings, before or known or size):
+        if is_frozen and size > min(table.num_embeddings, resized_to or known_size or size):
             raise ValueError(
                 "The model has adapters, beside which added tokens would never train. Resize "
                 "before add_lora, or call js.merge_lora first."
@@ -45,14 +45,16 @@ def resize_token_embeddings(model: nnx.Module, size: int) -> None:
             raise ValueError(f"{size} tokens would cut off pad_token_id={table.padding_idx}.")
     for table in tables:
         old, table.num_embeddings = table.num_embeddings, size
+        rows, _ = table.padded_rows()
         for name, weight in list(named_variables(table)):  # LoRA may keep the original beside it
-            about = spec_of(weight)
-            value = _resized(weight[...], old, size, table.held_rows()[0], table.layout, about.axes)
-            setattr(table, name, new := type(weight)(value, **weight.get_metadata()))
-            update_spec(new, shape=(size, table.features), resized=about.resized or size != old)
-            if (first := min(old, known or size, new.get_metadata().get(FIRST_ADDED, size))) < size:
+            spec, metadata = spec_of(weight), weight.get_metadata()
+            value = _resized(weight[...], old, size, rows, table.layout, spec.axes or ())
+            setattr(table, name, new := type(weight)(value, **metadata))
+            update_spec(new, shape=(size, table.features), resized=spec.resized or size != old)
+            if (first := min(old, known_size or size, metadata.get(FIRST_ADDED, size))) < size:
                 new.set_metadata(**{FIRST_ADDED: first})
-            _mark(new, size > (known or old) or (known is None and before is not None))
+            was_past = known_size is None and resized_to is not None
+            _mark(new, was_past or size > (known_size or old))
     for _, module in nnx.iter_modules(model):
         if isinstance(module, PretrainedModel):
             if hasattr(module.config, "vocab_size"):
@@ -70,7 +72,7 @@ def size_past_tokenizer(model: nnx.Module) -> int | None:
 
 
 def trust_tokenizer(model: nnx.Module) -> None:
-    """Notes that the model's tokenizer is now the one for its resized tables."""
+    """Records that the model now has the tokenizer that its tables were resized for."""
     for table in _tables(model):
         for _, weight in named_variables(table):
             _mark(weight, False)
@@ -89,9 +91,9 @@ def _tables(model: nnx.Module) -> list[VocabParallelEmbedding]:
 
 @jit_arrays
 def _resized(
-    table: jax.Array, old: int, new: int, held: int, layout: Layout, axes: Any
+    table: jax.Array, old: int, new: int, padded: int, layout: Layout, axes: LogicalAxes
 ) -> jax.Array:
     mean = table[:old].mean(0, keepdims=True, dtype=jnp.float32).astype(table.dtype)
     rows = jnp.concatenate([table[: min(old, new)], jnp.repeat(mean, max(new - old, 0), 0)])
-    rows = pad_axis(rows, 0, held)
+    rows = pad_axis(rows, 0, padded)
     return layout.pin(rows, *layout.storage(rows.shape, axes))

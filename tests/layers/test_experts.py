@@ -9,10 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxshard as js
+from jaxshard.core.param_spec import spec_of
 from jaxshard.kernels.ragged_dot import backends, routes
 from jaxshard.kernels.ragged_dot.sorting import Sorting, tiles_for
 from jaxshard.layers.base import Normal
-from tests.support import assert_close, mesh_of, text_batch, tiny
+from tests.support import EXPERTS, assert_close, mesh_of, text_batch, tiny
 
 
 def mixture(mesh=None, experts=7, **options):
@@ -24,18 +25,25 @@ def densely(layer, x):
     probabilities = jax.nn.softmax(x @ layer.router.kernel[...])
     ranks = jnp.argsort(jnp.argsort(-probabilities))
     first, second = (p.kernel[: layer.num_experts] for p in (layer.experts_in, layer.experts_out))
-    gate, up = jnp.split(jnp.einsum("blh,ehm->blem", x, first), 2, -1)
+    gate, up = jnp.einsum("blh,ehpm->pblem", x, spec_of(layer.experts_in.kernel).by_part(first))
     weights = jnp.where(ranks < layer.top_k, probabilities, 0)
     return jnp.einsum("ble,blem,emh->blh", weights, jax.nn.silu(gate) * up, second)
 
 
 @pytest.mark.each_jax
-@pytest.mark.parametrize("with_kernel", [False, True])
-def test_no_token_is_dropped_when_all_go_to_one_device(with_kernel, monkeypatch):
+@pytest.mark.parametrize(
+    ("with_kernel", "mesh"),
+    [
+        (False, EXPERTS),
+        pytest.param(False, "expert=4", marks=pytest.mark.wide),
+        pytest.param(True, "expert=4", marks=pytest.mark.wide),
+    ],
+)
+def test_no_token_is_dropped_when_all_go_to_one_device(with_kernel, mesh, monkeypatch):
     if with_kernel:
         monkeypatch.setattr(backends, "choose", lambda on, *_: routes.route("triton", on, 64))
     layer, x = (
-        mixture("expert=4", 7 - with_kernel),
+        mixture(mesh, 7 - with_kernel),
         np.random.default_rng(0).normal(size=(4, 200, 8)).astype("f"),
     )
     x[..., 0] = 3
@@ -50,7 +58,7 @@ def test_no_token_is_dropped_when_all_go_to_one_device(with_kernel, monkeypatch)
 
 @pytest.mark.each_jax
 def test_ties_go_to_the_first_experts_and_16_bits_route_in_32():
-    layer = mixture("expert=2,tensor=2", dtype="bfloat16")
+    layer = mixture(EXPERTS, dtype="bfloat16")
     layer.router.kernel[:] = 1
     layer.router.kernel[:, 5] = 1.001  # which bfloat16 cannot tell from 1
     y, sums = jax.jit(type(layer).__call__)(layer, jnp.ones((2, 3, 8)))

@@ -27,8 +27,18 @@ def scratch(function, *arguments):
     return h100.temporary_bytes(jax.jit(function).lower(*arguments).compile())
 
 
-@settings(max_examples=8)
-@given(leading=SHAPES, outputs=st.sampled_from([(2,), (9,), (3, 4)]))
+@pytest.mark.parametrize(
+    ("leading", "outputs"),
+    [
+        ((2, 3), (3, 4)),
+        ((5,), (2,)),
+        *(
+            pytest.param(leading, outputs, marks=pytest.mark.wide)
+            for leading in [(), (1, 4, 2)]
+            for outputs in [(2,), (9,), (3, 4)]
+        ),
+    ],
+)
 def test_a_projection_and_its_derivatives(leading, outputs):
     x, kernel = normal(*leading, 4), normal(4, *outputs)
 
@@ -39,7 +49,8 @@ def test_a_projection_and_its_derivatives(leading, outputs):
         return out, pull_back(jnp.sin(out)), along_one, mapped
 
     found = jax.jit(lambda: results(lambda x, kernel: project(x, kernel, WHOLE)))()
-    assert_close(found, results(lambda x, kernel: jnp.tensordot(x, kernel, 1)), 1e-5)
+    plain = jax.jit(lambda: results(lambda x, kernel: jnp.tensordot(x, kernel, 1)))()
+    assert_close(found, plain, 1e-5)
 
 
 @pytest.mark.each_jax
@@ -61,7 +72,7 @@ def test_rows_against_a_table(leading):
 
 
 @pytest.mark.each_jax
-@pytest.mark.parametrize("mesh", [None, "fsdp=2"])
+@pytest.mark.parametrize("mesh", [None, pytest.param("fsdp=2", marks=pytest.mark.wide)])
 def test_many_tokens_logits_and_their_derivatives_need_no_copy_of_the_table(mesh):
     size = 8 * 2048 + 5  # so that the table is padded, and the last strip overlaps
     head = js.layers.VocabParallelEmbedding(size, 16, mesh=mesh_of(mesh), rngs=nnx.Rngs(0))
@@ -112,7 +123,9 @@ def test_an_mlp_keeps_one_wide_array_for_the_backward_pass():
     assert [array.shape for array in jax.tree.leaves(pull_back)].count((2, 3, 13)) == 1
 
 
-@pytest.mark.parametrize("architecture", ["Qwen2ForCausalLM", "SamVisionModel"])
+@pytest.mark.parametrize(
+    "architecture", ["Qwen2ForCausalLM", pytest.param("SamVisionModel", marks=pytest.mark.wide)]
+)
 def test_a_model_gives_the_same_with_other_devices_products(architecture, monkeypatch):
     model = tiny(architecture)
     random = np.random.default_rng(0)

@@ -14,6 +14,8 @@ from jaxshard.layers.quantized import Quantized
 from jaxshard.planning.outline import outline
 from jaxshard.planning.workload import Workload
 from tests.support import (
+    PIPELINED,
+    SHARDED,
     assert_close,
     bytes_by_device,
     config_for,
@@ -69,8 +71,18 @@ def twin(folder, model):
     return plain
 
 
-@pytest.mark.parametrize(("architecture", "method"), [(QWEN, "nf4"), (GPT2, "nf4"), (GPT2, "int8")])
-def test_values_follow_the_definitions_on_any_mesh(folders, architecture, method):
+@pytest.mark.parametrize(
+    ("architecture", "method", "mesh"),
+    [
+        (QWEN, "nf4", SHARDED),
+        (GPT2, "int8", SHARDED),
+        *(
+            pytest.param(*case, "fsdp=2,tensor=4", marks=pytest.mark.wide)
+            for case in [(QWEN, "nf4"), (GPT2, "nf4"), (GPT2, "int8")]
+        ),
+    ],
+)
+def test_values_follow_the_definitions_on_any_mesh(folders, architecture, method, mesh):
     folder = folders[architecture]
     expected = js.state_dict(js.from_pretrained(folder))
     for name, weight in expected.items():
@@ -79,7 +91,7 @@ def test_values_follow_the_definitions_on_any_mesh(folders, architecture, method
             expected[name] = turn(rounded(turn(weight), method))
     alone = js.state_dict(js.from_pretrained(folder, quantize=method))
     assert_close(alone, expected, 1e-6)
-    model = js.from_pretrained(folder, quantize=method, mesh=mesh_of("fsdp=2,tensor=4"))
+    model = js.from_pretrained(folder, quantize=method, mesh=mesh_of(mesh))
     assert_close(js.state_dict(model), alone, 0)
     summary = js.summary(model)
     assert summary.parameters == sum(weight.size for weight in expected.values())
@@ -87,17 +99,26 @@ def test_values_follow_the_definitions_on_any_mesh(folders, architecture, method
     assert method in str(summary)
 
 
-def test_training_and_merging_match_an_ordinary_model(folders):
-    mesh, batch = mesh_of("pipeline=2,tensor=2"), text_batch(4, 6)
-    model = js.from_pretrained(folders[QWEN], quantize="nf4", mesh=mesh)
-    plain = twin(folders[QWEN], model)
-    model, plain = (with_lora(e, targets=["down_proj"], use_dora=True) for e in (model, plain))
-    found = loss_and_grads(model, batch, wrt=nnx.LoRAParam, microbatches=2)
+@pytest.mark.parametrize(
+    ("architecture", "target", "mesh", "microbatches"),
+    [
+        (GPT2, "mlp.c_proj", None, 1),
+        pytest.param(QWEN, "down_proj", PIPELINED, 2, marks=pytest.mark.wide),
+    ],
+)
+def test_training_and_merging_match_an_ordinary_model(
+    folders, architecture, target, mesh, microbatches
+):
+    folder, mesh, batch = folders[architecture], mesh_of(mesh), text_batch(4, 6)
+    model = js.from_pretrained(folder, quantize="nf4", mesh=mesh)
+    plain = twin(folder, model)
+    model, plain = (with_lora(e, targets=[target], use_dora=True) for e in (model, plain))
+    found = loss_and_grads(model, batch, wrt=nnx.LoRAParam, microbatches=microbatches)
     assert_close(found, loss_and_grads(plain, batch, wrt=nnx.LoRAParam))
     js.merge_lora(model)
     js.merge_lora(plain)
     assert_close(js.state_dict(model), js.state_dict(plain), 1e-6)
-    fresh = js.from_pretrained(folders[QWEN], mesh=mesh)
+    fresh = js.from_pretrained(folder, mesh=mesh)
     assert js.summary(model) == js.summary(fresh)
 
 

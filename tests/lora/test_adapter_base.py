@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 
 import jaxshard as js
 from jaxshard.io.convert import convert, export
-from tests.support import assert_close, mesh_of, oracle, tiny
+from tests.support import SHARDED, assert_close, mesh_of, oracle, tiny
 from tests.support.adapters import with_lora
 from tests.support.files import names_in, rewrite
 
@@ -66,9 +66,9 @@ def _set_a_norm(model):
 @pytest.mark.parametrize(
     ("change", "options"),
     [
-        (_edit_one_value, {"mesh": "fsdp=2,tensor=2"}),
-        (_merge_and_adapt_again, {}),
-        (_set_a_norm, {"quantize": "nf4"}),
+        (_edit_one_value, {"mesh": SHARDED}),
+        pytest.param(_merge_and_adapt_again, {}, marks=pytest.mark.wide),
+        pytest.param(_set_a_norm, {"quantize": "nf4"}, marks=pytest.mark.wide),
     ],
 )
 def test_a_base_in_memory_is_refused_until_it_is_saved(change, options, saved, tmp_path):
@@ -126,7 +126,7 @@ def test_an_adapter_beside_its_merged_model_is_applied_once(folder, tmp_path):
         js.from_pretrained(both)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("dtype", [pytest.param("float32", marks=pytest.mark.wide), "float16"])
 def test_an_export_merges_before_it_rounds(dtype, folder, tmp_path):
     rewrite(folder, lambda tensors: {n: t.astype(jnp.bfloat16) for n, t in tensors.items()})
     js.save_lora(model := adapted(folder), tmp_path / "adapter")
@@ -137,7 +137,7 @@ def test_an_export_merges_before_it_rounds(dtype, folder, tmp_path):
     assert_close(load_file(tmp_path / "out/model.safetensors")[KERNEL], expected, 2e-5)
 
 
-@pytest.mark.parametrize("name", ["default", "sft"])
+@pytest.mark.parametrize("name", [pytest.param("default", marks=pytest.mark.wide), "sft"])
 def test_keys_may_keep_the_adapter_s_name(name, saved, tmp_path):
     options = {"use_dora": True, "modules_to_save": ["ln_f"], "trainable_token_indices": [3]}
     model = with_lora(js.from_pretrained(saved[0]), targets=["c_fc", "wpe"], **options)

@@ -27,7 +27,7 @@ def token_rows(model):
     ("architecture", "config", "target", "tables"),
     [
         (QWEN, {"tie_word_embeddings": False}, "q_proj", ["model.embed_tokens", "lm_head"]),
-        ("T5ForConditionalGeneration", {}, "q", ["shared"]),
+        pytest.param("T5ForConditionalGeneration", {}, "q", ["shared"], marks=pytest.mark.wide),
     ],
 )
 def test_their_rows_train_and_peft_opens_them(architecture, config, target, tables, tmp_path):

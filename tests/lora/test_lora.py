@@ -10,13 +10,16 @@ from flax import nnx
 import jaxshard as js
 from tests.support import (
     DROPOUT,
+    PIPELINED,
+    SHARDED,
+    UNEVEN,
     assert_close,
     loss_and_grads,
     shard_shapes,
     text_batch,
     tiny,
 )
-from tests.support.adapters import UNEVEN, with_lora
+from tests.support.adapters import ODD_SIZES, ONE_LAYER, with_lora
 
 IDS = {"input_ids": np.maximum(text_batch()["input_ids"], 1)}
 
@@ -26,33 +29,48 @@ def logits(model, batch=IDS):
 
 
 @pytest.mark.each_jax
-def test_adapters_are_sharded_like_their_layers_and_alone_have_state():
-    model = tiny(mesh="fsdp=2,pipeline=2,tensor=2")
+@pytest.mark.parametrize(
+    ("mesh", "shards"),
+    [
+        (SHARDED, [(16, 2), (2, 48), (64, 2), (2, 16)]),
+        pytest.param(
+            "fsdp=2,pipeline=2,tensor=2",
+            [(8, 2), (1, 48), (32, 2), (1, 16)],
+            marks=pytest.mark.wide,
+        ),
+    ],
+)
+def test_adapters_are_sharded_like_their_layers_and_alone_have_state(mesh, shards):
+    model = tiny(mesh=mesh)
     mask = js.decay_mask(model)
     js.add_lora(model, rank=2, alpha=4, targets=["c_attn", "mlp.c_proj"], rngs=nnx.Rngs(0))
     column, row = model.get_stack()[1].attention.qkv.adapter, model.get_stack()[0].mlp.down.adapter
     found = [shard_shapes(weight[...]) for weight in (column.down, column.up, row.down, row.up)]
-    assert found == [{(8, 2)}, {(1, 48)}, {(32, 2)}, {(1, 16)}]
+    assert found == [{shape} for shape in shards]
     optimizer = nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.LoRAParam)
     assert len(jax.tree.leaves(optimizer.opt_state[0].mu)) == 8
     assert jax.tree.leaves(mask(nnx.state(model, nnx.LoRAParam))) == [True] * 8
 
 
-def test_adapter_dropout_does_not_depend_on_the_mesh():
+@pytest.mark.parametrize(
+    ("mesh", "config", "microbatches"),
+    [(UNEVEN, ONE_LAYER, 1), pytest.param("data=2,tensor=4", ODD_SIZES, 2, marks=pytest.mark.wide)],
+)
+def test_adapter_dropout_does_not_depend_on_the_mesh(mesh, config, microbatches):
     def run(mesh, microbatches):
         options = {"targets": ["o_proj", "lm_head"], "dropout": 0.3, "use_dora": True}
-        model = with_lora(tiny("Qwen2ForCausalLM", mesh, UNEVEN), **options)
+        model = with_lora(tiny("Qwen2ForCausalLM", mesh, config), **options)
         model.train()
         return loss_and_grads(model, text_batch(), wrt=nnx.LoRAParam, microbatches=microbatches)
 
-    assert_close(run("data=2,tensor=4", 2), run(None, 1))
+    assert_close(run(mesh, microbatches), run(None, 1))
 
 
 @pytest.mark.each_jax
 def test_merging_saving_and_switching_off(tmp_path):
     plain, model = (
         tiny(),
-        with_lora(tiny(mesh="pipeline=2,tensor=2"), targets=["c_attn", "c_fc", "lm_head"]),
+        with_lora(tiny(mesh=PIPELINED), targets=["c_attn", "c_fc", "lm_head"]),
     )
     adapted = logits(model)
     assert_close(logits(js.without_lora(model)), logits(plain))
@@ -73,7 +91,7 @@ def test_merging_saving_and_switching_off(tmp_path):
 
 @pytest.mark.slow
 def test_a_dpo_step_on_a_pipeline():
-    model = tiny(mesh="data=2,pipeline=2")
+    model = tiny(mesh=PIPELINED)
     whole = ["h.1.ln_2", "wte", "lm_head"]
     js.add_lora(model, rank=4, alpha=8, targets=["c_attn"], modules_to_save=whole, rngs=nnx.Rngs(0))
     optimizer = js.place(nnx.Optimizer(model, optax.adam(0.02), wrt=nnx.LoRAParam), model.mesh)
@@ -102,8 +120,8 @@ def test_added_tokens_survive_both_kinds_of_saving(tmp_path):
         js.resize_token_embeddings(model, 130)
         return model
 
-    old, model = js.state_dict(tiny("Qwen2ForCausalLM")), resized("tensor=2")
-    assert shard_shapes(model.lm_head.embedding[...]) == {(128, 32)}
+    old, model = js.state_dict(tiny("Qwen2ForCausalLM")), resized(SHARDED)
+    assert shard_shapes(model.lm_head.embedding[...]) == {(128, 16)}
     js.save_pretrained(model, tmp_path / "whole")
     new = js.state_dict(js.from_pretrained(tmp_path / "whole"))
     for name in ("lm_head.weight", "model.embed_tokens.weight"):
@@ -133,6 +151,16 @@ def test_whole_modules_survive_saving_twice(tmp_path):
     assert_close(js.state_dict(model), expected, 0)
     model.train()
     assert_close(logits(js.without_lora(model)), base, 0)
+
+
+def test_an_optimizer_for_all_parameters_gives_the_error_that_the_manual_explains():
+    model = with_lora(tiny(), targets="c_fc")
+
+    def step(model, grads):
+        nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param).update(model, grads)
+
+    with pytest.raises(ValueError, match="pytree structure error"):
+        nnx.eval_shape(step, model, nnx.state(model, nnx.LoRAParam))
 
 
 def test_bad_targets_and_folders(tmp_path):

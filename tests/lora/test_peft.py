@@ -11,8 +11,18 @@ from flax import nnx
 from hypothesis import strategies as st
 
 import jaxshard as js
-from tests.support import ROOT, adapters, assert_close, loss_and_grads, mesh_of, oracle, text_batch
-from tests.support.adapters import UNEVEN, with_lora
+from tests.support import (
+    PIPELINED,
+    ROOT,
+    UNEVEN,
+    adapters,
+    assert_close,
+    loss_and_grads,
+    mesh_of,
+    oracle,
+    text_batch,
+)
+from tests.support.adapters import ODD_SIZES, ONE_LAYER, with_lora
 from tests.support.blip2 import CAPTIONS, prompts
 from tests.support.vision import pixels
 
@@ -23,6 +33,12 @@ BATCH["input_ids"][0, :4] = [3, 4, 0, 100]
 IDS = {"input_ids": np.maximum(BATCH["input_ids"], 1)}
 EMBEDDING, HEAD, ONE_NORM = "embed_tokens", "lm_head", "layers.1.input_layernorm"
 QWEN, T5 = "Qwen2ForCausalLM", "T5ForConditionalGeneration"
+DORA = {"target_modules": r".*(_proj|embed_tokens)|lm_head", "use_rslora": True, "use_dora": True}
+TIED = {"tie_word_embeddings": True, "pad_token_id": 0}
+
+
+def wide(*values):
+    return pytest.param(*values, marks=pytest.mark.wide)
 
 
 def base_model(architecture, **config):
@@ -31,6 +47,28 @@ def base_model(architecture, **config):
     return getattr(transformers, architecture).from_pretrained(folder)
 
 
+def assert_round_trip(folder, added, targets, saved, more, **config):
+    base = base_model(QWEN, **config)
+    base = adapters.grown(base) if added else base
+    options = {"target_modules": ["q_proj", *targets], "modules_to_save": [*saved]} | more
+    adapters.assert_round_trip(base, adapters.with_noise(base, **options), folder, IDS)
+
+
+@pytest.mark.parametrize(
+    ("added", "targets", "saved", "more"),
+    [
+        wide(False, [], [EMBEDDING], {}),
+        wide(True, [], [EMBEDDING, HEAD], {}),
+        (True, [], [HEAD], {"ensure_weight_tying": True}),
+        wide(True, [], [], {"trainable_token_indices": [3, 100]}),
+        (True, [EMBEDDING, HEAD], [], {"use_dora": True}),
+    ],
+)
+def test_a_tied_table_gives_peft_s_outputs(added, targets, saved, more, tmp_path):
+    assert_round_trip(tmp_path, added, targets, saved, more, **ONE_LAYER, tie_word_embeddings=True)
+
+
+@pytest.mark.wide
 @hypothesis.settings(max_examples=4)
 @hypothesis.given(
     tied=st.booleans(),
@@ -39,20 +77,12 @@ def base_model(architecture, **config):
     saved=st.sets(st.sampled_from([EMBEDDING, HEAD, ONE_NORM])),
     more=st.sampled_from([{}, {"use_dora": True}, {"ensure_weight_tying": True}, {"bias": "all"}]),
 )
-@hypothesis.example(True, False, set(), {EMBEDDING}, {})
-@hypothesis.example(True, True, set(), {EMBEDDING, HEAD}, {})
-@hypothesis.example(True, True, set(), {HEAD}, {"ensure_weight_tying": True})
-@hypothesis.example(True, True, set(), set(), {"trainable_token_indices": [3, 100]})
-@hypothesis.example(True, True, {EMBEDDING, HEAD}, set(), {"use_dora": True})
 def test_a_folder_gives_peft_s_outputs(tmp_path_factory, tied, added, targets, saved, more):
     # Where an end is a target, PEFT keeps the added rows of the targets alone.
     if added and targets and (targets & saved or (not tied and len(targets) < 2)):
         added = False
-    base = base_model(QWEN, tie_word_embeddings=tied)
-    base = adapters.grown(base) if added else base
-    options = {"target_modules": ["q_proj", *targets], "modules_to_save": [*saved]} | more
-    theirs = adapters.with_noise(base, **options)
-    adapters.assert_round_trip(base, theirs, tmp_path_factory.mktemp("adapter"), IDS)
+    folder = tmp_path_factory.mktemp("adapter")
+    assert_round_trip(folder, added, targets, saved, more, tie_word_embeddings=tied)
 
 
 @pytest.mark.parametrize(
@@ -63,15 +93,10 @@ def test_a_folder_gives_peft_s_outputs(tmp_path_factory, tied, added, targets, s
             {},
             {"target_modules": ["c_attn", "c_proj", "wpe"], "trainable_token_indices": [3, 100]}
             | {"rank_pattern": {"1.attn.c_attn": 3}, "alpha_pattern": {"c_proj": 5}},
-            "data=2,pipeline=2",
+            PIPELINED,
         ),
-        (
-            QWEN,
-            UNEVEN | {"tie_word_embeddings": True, "pad_token_id": 0},
-            {"target_modules": r".*(_proj|embed_tokens)|lm_head", "modules_to_save": [ONE_NORM]}
-            | {"use_rslora": True, "use_dora": True},
-            "fsdp=2,tensor=4",
-        ),
+        (QWEN, ONE_LAYER | TIED, DORA | {"modules_to_save": ["input_layernorm"]}, UNEVEN),
+        wide(QWEN, ODD_SIZES | TIED, DORA | {"modules_to_save": [ONE_NORM]}, "fsdp=2,tensor=4"),
     ],
 )
 def test_peft_s_adapters_train_alike(architecture, config, options, mesh, tmp_path):
@@ -92,10 +117,12 @@ def test_a_classifier_with_some_layers_adapted(tmp_path):
     ("architecture", "targets", "options"),
     [
         ("GPT2LMHeadModel", ["c_attn", "mlp.c_proj", HEAD], {"modules_to_save": ["h.1"]}),
-        ("GPT2LMHeadModel", ["c_fc"], {"modules_to_save": ["wte"], "use_dora": True}),
-        ("SiglipForImageClassification", None, {"rank_pattern": {"fc1": 3}}),
-        ("SamModel", ["qkv", "q_proj"], {"modules_to_save": ["prompt_encoder", "mask_decoder"]}),
-        (CAPTIONS, ["q_proj"], {"trainable_token_indices": [3, 5]}),
+        wide("GPT2LMHeadModel", ["c_fc"], {"modules_to_save": ["wte"], "use_dora": True}),
+        wide("SiglipForImageClassification", None, {"rank_pattern": {"fc1": 3}}),
+        wide(
+            "SamModel", ["qkv", "q_proj"], {"modules_to_save": ["prompt_encoder", "mask_decoder"]}
+        ),
+        wide(CAPTIONS, ["q_proj"], {"trainable_token_indices": [3, 5]}),
     ],
 )
 def test_peft_opens_ours_and_keeps_all_of_it(architecture, targets, options, tmp_path, recwarn):

@@ -10,8 +10,10 @@ import jaxshard as js
 from tests.support import VOCAB, assert_close, oracle
 
 ADDED = 3
-UNEVEN = {"num_attention_heads": 6, "hidden_size": 24, "intermediate_size": 21}
-UNEVEN |= {"num_hidden_layers": 3}
+# A tensor axis of 4 divides neither its heads nor its width, and 2 stages do not divide its layers.
+ODD_SIZES = {"num_attention_heads": 6, "hidden_size": 24, "intermediate_size": 21}
+ODD_SIZES |= {"num_hidden_layers": 3}
+ONE_LAYER = {"num_hidden_layers": 1}
 
 
 def with_lora(model, **options):

@@ -1,12 +1,12 @@
 """Finding the checkpoint that an adapter was trained on, by comparing it with the frozen weights.
 
-No flag could do this: training, merging and edits in place all leave none.
+A flag would not do, since training and edits in place change weights without telling us.
 """
 
 import dataclasses
 import functools
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection
 from pathlib import Path
 from typing import Literal
 
@@ -39,54 +39,56 @@ def find_base(
 ) -> Source | None:
     """A checkpoint that holds the `frozen` weights. Its `provenance` says how to load it so.
 
-    A model in the adapter's own `folder` must be it, since transformers adds the adapter to that.
-    Every process must call this.
+    If the adapter's `folder` holds a model, that must be the base, since transformers would add the
+    adapter to it. Every process must call this.
     """
-    own = dataclasses.replace(model.origin.provenance, quantize=method_of(model))
-    team, troubles = ProcessGroup(), list[str]()
-    beside = team.first(lambda: holds_model(folder))
-    if (named := folder if beside else base) is False:
+    loaded = dataclasses.replace(model.origin.provenance, quantize=method_of(model))
+    processes, mismatches = ProcessGroup(), list[str]()
+    folder_has_model = processes.first(lambda: holds_model(folder))
+    if (named := folder if folder_has_model else base) is False:
         return None
     if named is None:
-        candidates = [own] * (own.name is not None) + [Provenance(n) for n in own.exports[::-1]]
+        exports = [Provenance(name) for name in reversed(loaded.exports)]
+        candidates = exports if loaded.name is None else [loaded, *exports]
     else:  # the source in another place, or a saved copy of the model
-        moved = dataclasses.replace(own, name=os.fspath(named), revision=None, subfolder=None)
+        moved = dataclasses.replace(loaded, name=os.fspath(named), revision=None, subfolder=None)
         candidates = [moved, Provenance(moved.name)]
     for candidate in candidates:
         try:
-            return _checked(model, frozen, candidate, team, is_cached=named is None)
+            return _compare(model, frozen, candidate, processes, is_cached=named is None)
         except (ValueError, OSError) as error:
-            troubles.append(f"{candidate.name} is not it: {error}")
-    if beside:
+            mismatches.append(f"{candidate.name} is not it: {error}")
+    if folder_has_model:
         raise FileExistsError(
             f"{folder} holds a model that is not this adapter's base, such as the merged one, and "
             f"transformers would add the adapter to it. Save it elsewhere, as in {folder}/adapter."
         )
-    cause = troubles[0] if troubles else "Its weights came from no checkpoint."
+    cause = mismatches[0] if mismatches else "Its weights came from no checkpoint."
     raise ValueError(
         "The adapter's base model exists only in memory, as after merge_lora, from_config or "
         f"training, so nothing was saved. {cause} {_CURE}"
     )
 
 
-def _checked(
+def _compare(
     model: PretrainedModel,
     frozen: Collection[str],
-    how: Provenance,
-    team: ProcessGroup,
+    provenance: Provenance,
+    processes: ProcessGroup,
     is_cached: bool,
 ) -> Source:
-    opened = functools.cache(lambda: _opened(model, how, is_cached))
-    team.each(lambda: bool(opened()))
-    found, tensors, plain = opened()
-    held = {parameter.name: parameter for parameter in stored_parameters(model)}
-    if odd := sorted(({*frozen} - tensors.keys()) | (plain - held.keys())):
-        raise ValueError(f"only one of the two has {some(odd, 2)}.")
+    """Opens a candidate, and raises unless loading it would give exactly the `frozen` weights."""
+    opened = functools.cache(lambda: _open(model, provenance, is_cached))
+    processes.each(lambda: bool(opened()))  # so that all raise if one cannot open it
+    found, tensors, stored_names = opened()
+    parameters = {parameter.name: parameter for parameter in stored_parameters(model)}
+    if unshared := sorted(({*frozen} - tensors.keys()) | (stored_names - parameters.keys())):
+        raise ValueError(f"only one of the two has {some(unshared, 2)}.")
     values = rounded(tensors, found.provenance.rounded_to, model.float32_parts)
     for name in frozen:
-        if not isinstance(parameter := held[name], QuantizedParameter):
+        if not isinstance(parameter := parameters[name], QuantizedParameter):
             pairs = [(parameter, values[name])]
-        elif how.quantize:
+        elif provenance.quantize:
             codes, scales = (
                 StoredParameter(name, v) for v in (parameter.variable, parameter.scales)
             )
@@ -94,7 +96,7 @@ def _checked(
         else:
             weight = unquantized(parameter.variable, parameter.scales, model.layout)
             pairs = [(StoredParameter(name, weight), values[name])]
-        team.each(functools.partial(_check_same, name, pairs))
+        processes.each(functools.partial(_check_same, name, pairs))
     return found
 
 
@@ -103,26 +105,26 @@ def _check_same(name: str, pairs: list[tuple[StoredParameter, Tensor]]) -> None:
         raise ValueError(f"its {name!r} differs.")
 
 
-def _opened(
-    model: PretrainedModel, how: Provenance, is_cached: bool
+def _open(
+    model: PretrainedModel, provenance: Provenance, is_cached: bool
 ) -> tuple[Source, dict[str, Tensor], set[str]]:
-    """The source, its tensors under every name of the model's, and the names that are no alias."""
-    found = Source.reopen(how, local_files_only=is_cached)
-    config = configs.build_config(found.config, how.overrides)
-    configs.settle(config, lambda: found.tensors, found.config, how.overrides)
+    """The source, its tensors under all the model's names, and those names less the aliases."""
+    found = Source.reopen(provenance, local_files_only=is_cached)
+    config = configs.build_config(found.config, provenance.overrides)
+    configs.settle(config, lambda: found.tensors, found.config, provenance.overrides)
     plain = abstract_model(config, cls=CLASSES.get(architecture_of(model), type(model)))
-    tensors = match_overridden(plain, found.tensors, how.overrides, how.ignore_tensors)
-    stored, held = stored_dtype(tensors, model.float32_parts), model.param_dtype
+    tensors = match_overridden(
+        plain, found.tensors, provenance.overrides, provenance.ignore_tensors
+    )
+    stored, in_memory = stored_dtype(tensors, model.float32_parts), model.param_dtype
+    was_rounded = in_memory.itemsize == 2 and in_memory != stored
     found.provenance = dataclasses.replace(
-        how,
+        provenance,
         name=found.provenance.name,
         revision=found.provenance.revision,
-        overrides=configs.merged(how.overrides, configs.changes(plain.config, model.config)),
-        rounded_to=held.name if held.itemsize == 2 and held != stored else how.rounded_to,
+        overrides=configs.merged(provenance.overrides, configs.changes(plain.config, model.config)),
+        rounded_to=in_memory.name if was_rounded else provenance.rounded_to,
     )
-    return found, tensors | dict(_aliases(plain, tensors)), {*tensors}
-
-
-def _aliases(model: PretrainedModel, tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-    """A head that adapters have untied is still the checkpoint's embedding."""
-    return ((alias, tensors[own]) for alias, own in model.tied_names().items() if own in tensors)
+    # A head that adapters have untied is still the checkpoint's embedding.
+    tied = {alias: tensors[name] for alias, name in plain.tied_names().items() if name in tensors}
+    return found, tensors | tied, {*tensors}

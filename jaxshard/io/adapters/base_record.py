@@ -22,7 +22,7 @@ _SAMPLE = 1024  # values from the end of each tensor
 
 @dataclasses.dataclass(frozen=True)
 class BaseRecord:
-    """The options with which the base was loaded, and how to know a local one again."""
+    """The options with which the base was loaded, and how to recognise a local one."""
 
     subfolder: str | None = None
     overrides: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -31,7 +31,7 @@ class BaseRecord:
     rounded_to: str | None = None
     relative_path: str | None = None  # from the adapter's folder, for when both are moved
     checksum: int | None = None  # a folder has no revision, and may be written over
-    source_tokenizer: str | None = None  # see `saved_files`
+    source_tokenizer: str | None = None  # a digest of the tokenizer that came with the model
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -48,14 +48,14 @@ class BaseRecord:
 
 
 def checksum(tensors: Mapping[str, Tensor]) -> int:
-    """Of a few values of every tensor, which any training or merging changes.
+    """A checksum of a few values of every tensor, which any training or merging changes.
 
     Names and types do not count, so a converted or widened copy has the same.
     """
 
-    def of(tensor: Tensor) -> int:
+    def sample_checksum(tensor: Tensor) -> int:
         rows = [slice(max(extent - 1, 0), extent) for extent in tensor.shape[:-1]]
         columns = [slice(max(extent - _SAMPLE, 0), extent) for extent in tensor.shape[-1:]]
         return zlib.crc32(np.asarray(tensor.read_region((*rows, *columns)), "<f4").tobytes())
 
-    return zlib.crc32(np.array(sorted(map(of, tensors.values())), "<u4").tobytes())
+    return zlib.crc32(np.array(sorted(map(sample_checksum, tensors.values())), "<u4").tobytes())
