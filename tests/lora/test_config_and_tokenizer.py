@@ -6,8 +6,8 @@ import pytest
 from flax import nnx
 
 import jaxshard as js
-from jaxshard.io import configs
 from jaxshard.io.convert import export
+from jaxshard.io.metadata import config as configs
 from jaxshard.models.tokenizer_size import tokenizer_size
 from tests.support import VOCAB, config_for, tiny
 
@@ -62,8 +62,12 @@ def test_load_lora_refuses_another_arithmetic(base, named, tmp_path):
 def test_overrides_are_compared_in_any_spelling():
     config = config_for("Qwen2ForCausalLM")
     theta = config.rope_parameters["rope_theta"]
-    assert not configs.unmet(config, {"rope_theta": theta, "num_labels": 5, "n_inner": 3})
-    assert configs.unmet(config, {"rope_theta": 7}) == {"rope_parameters.rope_theta": (7, theta)}
+    assert not configs.conflicting_fields(
+        config, {"rope_theta": theta, "num_labels": 5, "n_inner": 3}
+    )
+    assert configs.conflicting_fields(config, {"rope_theta": 7}) == {
+        "rope_parameters.rope_theta": (7, theta)
+    }
 
 
 def test_load_lora_takes_on_the_tokenizer_and_the_end_token(base, tmp_path):

@@ -11,13 +11,19 @@ from pathlib import Path
 from typing import Literal
 
 from jaxshard.core.text import some
-from jaxshard.io import configs
 from jaxshard.io.formats.tensors import Tensor
 from jaxshard.io.load import abstract_model
-from jaxshard.io.matching import match_overridden, rounded, stored_dtype
-from jaxshard.io.parameters import QuantizedParameter, StoredParameter, stored_parameters
-from jaxshard.io.quantizing import encoded
-from jaxshard.io.source import Source, holds_model
+from jaxshard.io.metadata import config as configs
+from jaxshard.io.sources.source import Source, holds_model
+from jaxshard.io.weights.names import match_tensors
+from jaxshard.io.weights.parameters import (
+    QuantizedParameter,
+    StoredParameter,
+    round_to,
+    stored_dtype,
+    stored_parameters,
+)
+from jaxshard.io.weights.quantize import quantize_tensor
 from jaxshard.layers.quantized import method_of, unquantized
 from jaxshard.models.base import PretrainedModel
 from jaxshard.models.provenance import Provenance
@@ -84,7 +90,7 @@ def _compare(
     parameters = {parameter.name: parameter for parameter in stored_parameters(model)}
     if unshared := sorted(({*frozen} - tensors.keys()) | (stored_names - parameters.keys())):
         raise ValueError(f"only one of the two has {some(unshared, 2)}.")
-    values = rounded(tensors, found.provenance.rounded_to, model.float32_parts)
+    values = round_to(tensors, found.provenance.rounded_to, model.float32_parts)
     for name in frozen:
         if not isinstance(parameter := parameters[name], QuantizedParameter):
             pairs = [(parameter, values[name])]
@@ -92,7 +98,9 @@ def _compare(
             codes, scales = (
                 StoredParameter(name, v) for v in (parameter.variable, parameter.scales)
             )
-            pairs = list(zip((codes, scales), encoded(codes, scales, tensors[name]), strict=True))
+            pairs = list(
+                zip((codes, scales), quantize_tensor(codes, scales, tensors[name]), strict=True)
+            )
         else:
             weight = unquantized(parameter.variable, parameter.scales, model.layout)
             pairs = [(StoredParameter(name, weight), values[name])]
@@ -111,18 +119,18 @@ def _open(
     """The source, its tensors under all the model's names, and those names less the aliases."""
     found = Source.reopen(provenance, local_files_only=is_cached)
     config = configs.build_config(found.config, provenance.overrides)
-    configs.settle(config, lambda: found.tensors, found.config, provenance.overrides)
+    configs.settle_config(config, lambda: found.tensors, found.config, provenance.overrides)
     plain = abstract_model(config, cls=CLASSES.get(architecture_of(model), type(model)))
-    tensors = match_overridden(
-        plain, found.tensors, provenance.overrides, provenance.ignore_tensors
-    )
+    tensors = match_tensors(plain, found.tensors, provenance.overrides, provenance.ignore_tensors)
     stored, in_memory = stored_dtype(tensors, model.float32_parts), model.param_dtype
     was_rounded = in_memory.itemsize == 2 and in_memory != stored
     found.provenance = dataclasses.replace(
         provenance,
         name=found.provenance.name,
         revision=found.provenance.revision,
-        overrides=configs.merged(provenance.overrides, configs.changes(plain.config, model.config)),
+        overrides=configs.merge_fields(
+            provenance.overrides, configs.changed_fields(plain.config, model.config)
+        ),
         rounded_to=in_memory.name if was_rounded else provenance.rounded_to,
     )
     # A head that adapters have untied is still the checkpoint's embedding.

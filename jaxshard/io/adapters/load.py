@@ -11,15 +11,15 @@ from flax import nnx
 from jaxshard.core.errors import printable_errors
 from jaxshard.core.param_spec import update_spec
 from jaxshard.core.text import some
-from jaxshard.io import configs
 from jaxshard.io.adapters.base_record import BaseRecord
-from jaxshard.io.companions import has_vocabulary, read_files, with_other_files
 from jaxshard.io.formats import peft_format
 from jaxshard.io.formats.tensors import Tensor
-from jaxshard.io.generation_settings import settings_after
-from jaxshard.io.matching import check_tensor
-from jaxshard.io.parameters import stored_parameters, stored_tensors
-from jaxshard.io.source import adapter_folder
+from jaxshard.io.metadata import config as configs
+from jaxshard.io.metadata.files import has_vocabulary, merge_files, read_files
+from jaxshard.io.metadata.generation_config import generation_config_from
+from jaxshard.io.sources.source import adapter_folder
+from jaxshard.io.weights.names import check_tensor
+from jaxshard.io.weights.parameters import stored_parameters, stored_tensors
 from jaxshard.lora.adapters import attach
 from jaxshard.lora.modules_to_save import aliases
 from jaxshard.lora.peft.config import MERGE_IN_PEFT, PeftConfig, check_known_keys
@@ -61,10 +61,10 @@ def load_lora(
         return
     if allow_changes is not True:
         _check_overrides(model, source, allow_changes or ())
-    files = with_other_files(model.origin.files, read_files(source))
+    files = merge_files(model.origin.files, read_files(source))
     if configs.resizes_images(model.origin.provenance.overrides):
         files = configs.with_image_size(files, model)
-    settings = settings_after(model, files)
+    settings = generation_config_from(model, files)
     put_adapter(model, source, rngs)
     model.generation_config = settings  # first: this gives the model an `origin` of its own
     model.origin.files = files
@@ -77,7 +77,7 @@ def _check_overrides(model: PretrainedModel, source: Path, allowed: Collection[s
     allowed = [allowed] if isinstance(allowed, str) else allowed
     changes = {
         name: f"{name} was {trained!r} and is {current!r}"
-        for name, (trained, current) in configs.unmet(model.config, overrides).items()
+        for name, (trained, current) in configs.conflicting_fields(model.config, overrides).items()
         if not any(f".{field}." in f".{name}." for field in allowed)
     }
     if changes:

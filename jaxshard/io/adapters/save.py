@@ -12,15 +12,15 @@ from jaxshard.core.errors import printable_errors
 from jaxshard.core.paths import local_path
 from jaxshard.io.adapters import base_record
 from jaxshard.io.adapters.base import find_base
-from jaxshard.io.added_tokens import warn_of_short_tokenizer, warn_of_untrained_tokens
-from jaxshard.io.companions import digest, read_files
-from jaxshard.io.folders import ADAPTER, write_folder
 from jaxshard.io.formats import safetensors_format
 from jaxshard.io.formats.json_files import json_bytes
 from jaxshard.io.formats.tensors import Tensor
-from jaxshard.io.parameters import StoredParameter
-from jaxshard.io.saved_files import TokenizerOption, files_of_model
-from jaxshard.io.source import Source, holds_model
+from jaxshard.io.metadata.files import read_files, tokenizer_digest
+from jaxshard.io.output.added_tokens import warn_of_short_tokenizer, warn_of_untrained_tokens
+from jaxshard.io.output.folder import ADAPTER, write_folder
+from jaxshard.io.output.tokenizer import TokenizerOption, files_to_save
+from jaxshard.io.sources.source import Source, holds_model
+from jaxshard.io.weights.parameters import StoredParameter
 from jaxshard.lora.peft import experts, exporting
 from jaxshard.lora.peft.names import PREFIX
 from jaxshard.lora.sites import adapted
@@ -68,7 +68,7 @@ def save_lora(
         if holds_model(target) and tokenizer is None:  # keep the files of the base beside it
             companions = read_files(target)
         else:
-            companions = files_of_model(model, target, tokenizer, overwrite)
+            companions = files_to_save(model, target, tokenizer, overwrite)
         return companions | {ADAPTER.config: json_bytes(config), base_record.NAME: record}
 
     write_folder(target, ADAPTER, files, tensors, write, overwrite)
@@ -86,7 +86,7 @@ def base_of(
 
 
 def _record(model: PretrainedModel, base: Source | None, folder: Path) -> base_record.BaseRecord:
-    record = base_record.BaseRecord(source_tokenizer=digest(model.origin.files))
+    record = base_record.BaseRecord(source_tokenizer=tokenizer_digest(model.origin.files))
     if base is None:
         return dataclasses.replace(record, overrides=model.origin.provenance.overrides)
     provenance = base.provenance
