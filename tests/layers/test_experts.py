@@ -15,6 +15,8 @@ from jaxshard.kernels.ragged_dot.sorting import Sorting, tiles_for
 from jaxshard.layers.base import Normal
 from tests.support import EXPERTS, assert_close, mesh_of, text_batch, tiny
 
+sort_choices = jax.jit(Sorting.of, static_argnums=(1, 2, 3))  # compiled once for all examples
+
 
 def mixture(mesh=None, experts=7, **options):
     options |= {"kernel_init": Normal(0.3), "mesh": mesh_of(mesh), "rngs": nnx.Rngs(0)}
@@ -76,7 +78,7 @@ def test_a_layer_of_a_stack_can_be_called_alone():
 @given(st.lists(st.permutations(range(-1, 5)), min_size=6, max_size=6))
 def test_every_choice_gets_a_row_of_its_own_in_its_groups_tile(choices):
     chosen = np.array(choices)[:, :2]
-    sorting = jax.jit(Sorting.of, static_argnums=(1, 2, 3))(chosen, 4, 3, tiles_for(12, 4, 3))
+    sorting = sort_choices(chosen, 4, 3, tiles_for(12, 4, 3))
     (rows, of_rows, (owners, used)), held = jax.device_get(sorting), (chosen >= 0) & (chosen < 4)
     assert ((rows >= 0) == held).all()
     assert (owners[rows[held] // 3] == chosen[held]).all()

@@ -156,8 +156,11 @@ def adapter_tensors(folder: Path) -> dict[str, Tensor]:
 
 
 def for_adapter(
-    folder: Path, base: dict[str, Any], cls: type[PretrainedModel] | None, overrides: dict[str, Any]
-) -> tuple[type[PretrainedModel] | None, dict[str, Any]]:
+    folder: Path,
+    base: dict[str, Any],
+    cls: type[PretrainedModel] | str | None,
+    overrides: dict[str, Any],
+) -> tuple[type[PretrainedModel] | str | None, dict[str, Any]]:
     """The class and the config overrides with which an adapter's base model was loaded."""
     config, tensors = peft_format.read_config(folder), adapter_tensors(folder)
     task, name = config.get("task_type"), (config.get("auto_mapping") or {}).get("base_model_class")
