@@ -15,9 +15,10 @@ from transformers import LlamaConfig, Qwen2Config
 import jaxshard as js
 from jaxshard.core.annotations import Config
 from jaxshard.generation import loop
+from jaxshard.generation.logits_processors.chain import LogitsProcessors
 from jaxshard.generation.options import Options
-from jaxshard.generation.sampling import Filters
-from jaxshard.generation.searches import Sampler
+from jaxshard.generation.sampling import Sampler
+from jaxshard.generation.search import Constraints
 from jaxshard.io.load import abstract_model
 from jaxshard.models.text_inputs import TextInputs
 from jaxshard.planning import measure, roofline
@@ -85,7 +86,8 @@ def token_traffic(config: Config, rows: int, capacity: int) -> tuple[int, int]:
     device = absent_devices("h100", 1)[0]
     model = abstract_model(config, mesh=js.make_mesh(devices=[device]), dtype="bfloat16")
     model = model.layout.abstract(jax.eval_shape(loop.cast_once, model))
-    search = Sampler(Filters.of(Options.of(model, {}), 0), np.int32(0), None, 1)
+    processors = LogitsProcessors.of(Options.of(model, {}), config.vocab_size)
+    search = Sampler(Constraints(processors), np.int32(0), None, 1, np.int32(rows))
     prompt = TextInputs(np.zeros((rows, 16), np.int32), key_mask=np.ones((rows, 16), bool))
     progress = jax.eval_shape(lambda m: loop.prefill(m, search, prompt, None, capacity, 16), model)
     progress = model.layout.abstract(progress)

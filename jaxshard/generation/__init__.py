@@ -1,1 +1,1 @@
-"""Decoding loops and sampling."""
+"""`js.generate` (start at generate.py): its options, its compiled loop, sampling and beams."""

@@ -2,9 +2,10 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from jaxshard.core.annotations import GenerationConfig
 from jaxshard.models.base import PretrainedModel
 from jaxshard.models.generation_config import plain, setting_names, settings_of
 
@@ -19,13 +20,16 @@ _HARMLESS = frozenset(
 )
 _EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states", "output_scores", "output_logits")
 _OTHER_SAMPLING = ("typical_p", "epsilon_cutoff", "eta_cutoff", "top_h")
-# Options that are missing here are off at None, False or 0, but these at 1.
+# An unsupported option is off at None, False or 0, but these are off at 1.
 _OFF_AT_ONE = ("typical_p", "encoder_repetition_penalty", "num_beam_groups", "guidance_scale")
 _DEFAULT_NEW_TOKENS = 20
+_Rule = Callable[[Any], bool]  # of whatever value a user has set
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
+    """The options that `generate` supports, with transformers' defaults."""
+
     max_new_tokens: int | None = None
     max_length: int | None = None
     min_new_tokens: int | None = None
@@ -52,14 +56,17 @@ class Options:
 
     @classmethod
     def of(
-        cls, model: PretrainedModel, given: dict[str, Any], generation_config: Any = None
+        cls,
+        model: PretrainedModel,
+        given: Mapping[str, object],
+        generation_config: GenerationConfig | None = None,
     ) -> "Options":
-        """`given` over `generation_config`, over the model's, over the defaults."""
-        own = settings_of(model.generation_config)
+        """Merges and checks the options. `given` wins, then `generation_config`, then the model."""
+        of_model = settings_of(model.generation_config)
         passed = {} if generation_config is None else settings_of(generation_config)
         given = {name: plain(value) for name, value in given.items()}
         # As in transformers, a config may carry names of its own, but a call may not.
-        merged = {n: v for n, v in (own | passed).items() if n in setting_names()} | given
+        merged = {n: v for n, v in (of_model | passed).items() if n in setting_names()} | given
         if given.get("max_length") is not None and "max_new_tokens" not in given:
             merged["max_new_tokens"] = None
         known = {field.name: field.default for field in dataclasses.fields(cls)}
@@ -91,16 +98,16 @@ class Options:
         return tuple(listed(self.eos_token_id))
 
     @property
-    def filler(self) -> int:
-        """What follows the end of a row."""
+    def pad_token(self) -> int:
+        """What fills a row after its end: `pad_token_id`, or else an end token, or else 0."""
         return (*self.end_tokens, 0)[0] if self.pad_token_id is None else self.pad_token_id
 
     @property
     def rows_per_prompt(self) -> int:
         return max(self.num_beams, self.num_return_sequences)
 
-    def new_tokens(self, prompt_length: int) -> tuple[int, int]:
-        """The fewest and the most."""
+    def new_token_limits(self, prompt_length: int) -> tuple[int, int]:
+        """The fewest and the most new tokens. `min_length` and `max_length` count the prompt."""
         most = self.max_new_tokens
         if most is None:
             most = (
@@ -116,8 +123,8 @@ class Options:
         )
         return max(fewest, 0), most
 
-    def _can_ignore(self, name: str, value: Any, in_call: bool) -> bool:
-        """Whether transformers would answer the same without an option that is missing here."""
+    def _can_ignore(self, name: str, value: object, in_call: bool) -> bool:
+        """Whether transformers would answer the same without this unsupported option."""
         if name in _HARMLESS:
             return True
         if name not in setting_names():
@@ -135,27 +142,27 @@ class Options:
         return name == "renormalize_logits" and self.num_beams == 1
 
     def _check(self, vocab_size: int, end_limit: int) -> None:
-        def whole(least: int, limit: int = 2**31) -> Callable[[Any], bool]:
+        def integer(least: int, limit: int = 2**31) -> _Rule:
             return lambda value: type(value) is int and least <= value < limit
 
-        def number(holds: Callable[[float], bool], matters: bool = True) -> Callable[[Any], bool]:
+        def number(holds: Callable[[float], bool], matters: bool = True) -> _Rule:
             return lambda value: type(value) in (int, float) and (holds(value) or not matters)
 
-        def each(holds: Callable[[Any], bool]) -> Callable[[Any], bool]:
+        def list_of(holds: _Rule) -> _Rule:
             return lambda values: isinstance(values, list) and all(map(holds, values))
 
-        sampling, any_id, ids = self.do_sample, whole(-(2**31)), f"ids from 0 to {vocab_size - 1}"
+        sampling, any_id, ids = self.do_sample, integer(-(2**31)), f"ids from 0 to {vocab_size - 1}"
         flag = (lambda value: value in (True, False), "True or False")
-        count = (whole(1), "a whole number from 1, and below 2**31")
-        size = (whole(0), "a whole number from 0, and below 2**31")
+        count = (integer(1), "a whole number from 1, and below 2**31")
+        size = (integer(0), "a whole number from 0, and below 2**31")
         share = (number(lambda value: 0 <= value <= 1, sampling), "a number from 0 to 1")
-        rules: dict[str, tuple[Callable[[Any], bool], str]] = {
+        rules: dict[str, tuple[_Rule, str]] = {
             **dict.fromkeys(("do_sample", "return_dict_in_generate"), flag),
             **dict.fromkeys(("max_new_tokens", "num_beams", "num_return_sequences"), count),
             **dict.fromkeys(("min_new_tokens", "no_repeat_ngram_size"), size),
             **dict.fromkeys(("max_length", "min_length", "pad_token_id"), (any_id, "an integer")),
             **dict.fromkeys(("top_p", "min_p"), share),
-            "top_k": (whole(0) if sampling else any_id, "a whole number, or 0 for no limit"),
+            "top_k": (integer(0) if sampling else any_id, "a whole number, or 0 for no limit"),
             "temperature": (
                 number(lambda value: value > 0, sampling),
                 "a number above 0; do_sample=False is greedy",
@@ -163,12 +170,12 @@ class Options:
             "repetition_penalty": (number(lambda value: value > 0), "a number above 0"),
             "length_penalty": (number(math.isfinite), "a number"),
             "early_stopping": (lambda v: v in (True, False, "never"), "True, False or 'never'"),
-            "eos_token_id": (lambda v: each(whole(0, end_limit))(listed(v)), ids),
+            "eos_token_id": (lambda v: list_of(integer(0, end_limit))(listed(v)), ids),
             "decoder_start_token_id": (any_id, "one token id"),
-            "suppress_tokens": (each(any_id), "a list of token ids"),
-            "begin_suppress_tokens": (each(any_id), "a list of token ids"),
+            "suppress_tokens": (list_of(any_id), "a list of token ids"),
+            "begin_suppress_tokens": (list_of(any_id), "a list of token ids"),
             "bad_words_ids": (
-                each(lambda word: bool(word) and each(whole(0, vocab_size))(word)),
+                list_of(lambda word: bool(word) and list_of(integer(0, vocab_size))(word)),
                 f"a list of words, each a list of {ids}",
             ),
             "stop_strings": (
@@ -190,6 +197,6 @@ class Options:
             )
 
 
-def listed(value: Any) -> list[Any]:
-    """For an option that takes none, one or several."""
+def listed(value: object) -> list:
+    """Makes a list of an option that takes None, one value or several."""
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]

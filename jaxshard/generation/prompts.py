@@ -1,24 +1,24 @@
-"""Bringing prompts to one of a few shapes, on the host."""
+"""Checking prompts, and padding them to one of a few shapes so that few programs compile."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jaxshard.core.annotations import Config
+from jaxshard.core.annotations import Config, EmbedsLike, IdsLike, MaskLike
 from jaxshard.core.padding import round_up
 from jaxshard.core.trees import is_traced
 from jaxshard.generation.options import Options
 from jaxshard.kernels.attention.front import as_keep_mask
 from jaxshard.models.text_inputs import TextInputs, checked_tokens, per_token
 
+T = TypeVar("T")
 _SMALLEST_BUCKET, _LARGEST_STEP = 16, 512
-ANY = -1  # in front of a pattern that is shorter than its table; it matches anything
 
 
 def bucket(length: int) -> int:
-    """The next power of two, and for long inputs the next multiple of 512."""
+    """Rounds a length up to a power of two, or for long inputs to a multiple of 512."""
     return min(max(_SMALLEST_BUCKET, power_of_two(length)), round_up(length, _LARGEST_STEP))
 
 
@@ -27,7 +27,7 @@ def power_of_two(least: int) -> int:
 
 
 def row_bucket(rows: int, shards: int) -> int:
-    """The next of 1, 2, 4, 8, 12, 16, 24, 32, 48 and so on, for each shard if there are enough.
+    """Rounds up to 1, 2, 4, 8, 12, 16, 24, 32, 48 and so on, for each shard if there are enough.
 
     The steps are finer than a length's, because an added row costs as much as a real one.
     """
@@ -37,19 +37,13 @@ def row_bucket(rows: int, shards: int) -> int:
     return size if size <= 8 else round_up(rows, size // 4)
 
 
-def with_rows(tree: Any, rows: int) -> Any:
+def pad_rows(tree: T, rows: int) -> T:
     """Repeats the last row of each array until there are `rows`."""
     return jax.tree.map(lambda array: array[np.minimum(np.arange(rows), len(array) - 1)], tree)
 
 
-def right_aligned(patterns: list[list[int]]) -> np.ndarray:
-    """A table with a bucket's rows and columns."""
-    length = bucket(max(map(len, patterns)))
-    table = np.array([[ANY] * (length - len(each)) + each for each in patterns], np.int32)
-    return with_rows(table, power_of_two(len(table)))
-
-
-def on_host(value: Any) -> Any:
+def on_host(value: object) -> Any:
+    """A JAX array as NumPy, gathered from all processes. Any other value stays as it is."""
     if is_traced(value):
         raise ValueError(
             "generate compiles its own loop, and cannot run under jit. Call it outside."
@@ -61,15 +55,18 @@ def on_host(value: Any) -> Any:
 
 
 def checked_prompts(
-    config: Config, options: Options, input_ids: Any, attention_mask: Any, inputs_embeds: Any
+    config: Config,
+    options: Options,
+    input_ids: IdsLike | None,
+    attention_mask: MaskLike | None = None,
+    inputs_embeds: EmbedsLike | None = None,
 ) -> TextInputs:
-    """The prompts as they were given, in NumPy, each with at least one real token."""
+    """The prompts in NumPy, with a `key_mask`. Raises if one has no real token."""
     prompts = checked_tokens(config, on_host(input_ids), on_host(inputs_embeds))
     real = np.ones(prompts.shape, bool)
     if attention_mask is not None:
-        real = as_keep_mask(
-            per_token(on_host(attention_mask), "attention_mask", prompts.shape), "attention_mask"
-        )
+        mask = per_token(on_host(attention_mask), "attention_mask", prompts.shape)
+        real = as_keep_mask(mask, "attention_mask")
     elif input_ids is not None and options.pad_token_id not in (None, *options.end_tokens):
         real = prompts.input_ids != options.pad_token_id  # as transformers infers it
     if not real.any(1).all():
@@ -86,7 +83,7 @@ def with_gaps(real: np.ndarray) -> np.ndarray:
 
 
 def left_padded(prompts: TextInputs, kept: np.ndarray | None = None) -> TextInputs:
-    """Each row's real tokens, or those that are `kept`, at the end of a bucket."""
+    """Pads each row's real tokens, or those that `kept` marks, on the left to a bucket."""
     kept = prompts.key_mask if kept is None else kept
     lengths = kept.sum(1, keepdims=True)
     size = bucket(int(lengths.max()))

@@ -1,67 +1,101 @@
-"""What each kind of model continues: a text, the answer to a source, or an image's prompt."""
+"""One form of input for every kind of model: a decoder, an encoder-decoder, or one with images."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
+from jaxtyping import PyTree
 
+from jaxshard.core.annotations import EmbedsLike, IdsLike, MaskLike
 from jaxshard.generation.options import Options
 from jaxshard.generation.prompts import checked_prompts, on_host, with_gaps
+from jaxshard.layers.cache import KVCache
 from jaxshard.models.base import PretrainedModel
 from jaxshard.models.language_head import LanguageHead
 from jaxshard.models.text_inputs import TextInputs
+from jaxshard.stack.layer_stack import LayerStack
+
+
+class LanguageModel(LanguageHead):
+    """For annotations: a `LanguageHead` with the rest of what generation needs of it."""
+
+    decoder: Any  # has `max_positions`: the size of its position table, or None
+    get_stack: Callable[[], LayerStack]
+    start_token: Callable[[], int]  # these two only if it `reads_source`, as T5 does
+    with_source: Callable[[KVCache, TextInputs], KVCache]
+
+
+@runtime_checkable
+class _EmbedsPrompt(Protocol):
+    """A model around a language model, such as BLIP-2, which embeds an image into the prompt."""
+
+    def generation_prompt(
+        self, ids: IdsLike | None, mask: MaskLike | None, **inputs: PyTree
+    ) -> tuple[TextInputs, np.ndarray]: ...
 
 
 class Request(NamedTuple):
+    """The checked inputs of a call, on the host."""
+
     prompts: TextInputs  # what the decoder continues
+    source: TextInputs | None  # what the encoder reads, if there is one
     prefix: np.ndarray  # what each row of the result starts with
-    source: TextInputs | None  # what an encoder reads
-    given_ids: Any  # the prompts as a call of the model takes them; None if they came embedded
-    kept: np.ndarray  # the places of the source, or else of the prompts, that count as positions
+    input_ids: np.ndarray | None  # as a call of the model takes them; None for `inputs_embeds`
+    has_position: np.ndarray  # the tokens of the source, or else of the prompts, that take one
 
 
-def language_model_of(model: Any) -> Any:
-    inner = model.text_part() if isinstance(model, PretrainedModel) else None
-    if not isinstance(inner, LanguageHead):
+def language_model_of(model: PretrainedModel) -> LanguageModel:
+    """The model itself, or the language model inside it. Raises if it cannot generate."""
+    if not (isinstance(model, PretrainedModel) and isinstance(model.text_part(), LanguageHead)):
         raise ValueError(f"{type(model).__name__} cannot generate. Load a language model's class.")
-    return inner
+    return model.text_part()
 
 
-def take_inputs(model: Any, options: dict[str, Any]) -> dict[str, Any]:
-    """Takes the arguments that only this kind of model has out of the options."""
+def pop_model_inputs(model: PretrainedModel, options: dict[str, PyTree]) -> dict[str, PyTree]:
+    """Takes this model's further inputs, such as `pixel_values`, out of the options."""
     names = (*language_model_of(model).generation_inputs, *model.generation_inputs)
     return {name: options.pop(name) for name in names if name in options}
 
 
-def request_for(
-    model: Any, options: Options, ids: Any, mask: Any, embeds: Any, **more: Any
+def make_request(
+    model: PretrainedModel,
+    options: Options,
+    ids: IdsLike | None,
+    mask: MaskLike | None,
+    embeds: EmbedsLike | None,
+    decoder_input_ids: IdsLike | None = None,
+    **model_inputs: PyTree,
 ) -> Request:
-    language_model, begun = language_model_of(model), more.pop("decoder_input_ids", None)
-    if language_model is not model:
-        if embeds is not None:
-            raise ValueError(
-                f"{type(model).__name__} takes input_ids. Give inputs_embeds to "
-                "model.language_model."
-            )
-        prompts, prefix = model.generation_prompt(on_host(ids), on_host(mask), **more)
-        prompts = prompts._replace(inputs_embeds=on_host(prompts.inputs_embeds))
-    else:
+    language_model, is_text_only = language_model_of(model), model.text_part() is model
+    if is_text_only:
         prompts = checked_prompts(model.config, options, ids, mask, embeds)
         prefix = np.zeros((prompts.shape[0], 0), np.int32) if ids is None else prompts.input_ids
-    given_ids = prefix if embeds is None else None
+    elif embeds is None and isinstance(model, _EmbedsPrompt):
+        prompts, prefix = model.generation_prompt(on_host(ids), on_host(mask), **model_inputs)
+        prompts = prompts._replace(inputs_embeds=on_host(prompts.inputs_embeds))
+    else:
+        raise ValueError(
+            f"{type(model).__name__} takes input_ids, through a method generation_prompt. Give "
+            "inputs_embeds to model.language_model."
+        )
+    input_ids = prefix if embeds is None else None
     if not language_model.reads_source:
-        return Request(prompts, prefix, None, given_ids, prompts.key_mask)
-    starts = _decoder_starts(language_model, options, begun, prompts.shape[0])
+        return Request(prompts, None, prefix, input_ids, prompts.key_mask)
+    starts = _decoder_prompts(language_model, options, decoder_input_ids, prompts.shape[0])
     # As in a call: an encoder counts a gap as distance, but not one between an image and its text.
-    kept = with_gaps(prompts.key_mask) if language_model is model else prompts.key_mask
-    return Request(starts, starts.input_ids, prompts, given_ids, kept)
+    has_position = with_gaps(prompts.key_mask) if is_text_only else prompts.key_mask
+    return Request(starts, prompts, starts.input_ids, input_ids, has_position)
 
 
-def _decoder_starts(model: Any, options: Options, begun: Any, rows: int) -> TextInputs:
+def _decoder_prompts(
+    model: LanguageModel, options: Options, decoder_input_ids: IdsLike | None, rows: int
+) -> TextInputs:
+    """An encoder-decoder's start token, then the `decoder_input_ids` if there are any."""
     config, token = model.config, options.decoder_start_token_id
     start = np.full((rows, 1), model.start_token() if token is None else token, np.int32)
-    if begun is None:
-        return checked_prompts(config, options, start, np.ones_like(start), None)
-    ids = checked_prompts(config, Options(), begun, None, None).input_ids
+    if decoder_input_ids is None:
+        return checked_prompts(config, Options(), start)
+    ids = checked_prompts(config, Options(), decoder_input_ids).input_ids
     if len(ids) != rows:
         raise ValueError(f"decoder_input_ids has {len(ids)} rows, but the input has {rows}.")
     ids = ids if (ids[:, :1] == start).any() else np.hstack([start, ids])

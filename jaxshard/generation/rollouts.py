@@ -1,14 +1,15 @@
-"""Prompts and their completions as a batch of one shape, on the host."""
+"""Rollouts: prompts and their completions as a training batch of a fixed shape, on the host."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Array, PyTree
 
 from jaxshard.core.arrays import as_array
 from jaxshard.generation.options import Options
 from jaxshard.generation.prompts import on_host
 from jaxshard.generation.requests import Request
-from jaxshard.generation.searches import Rows
+from jaxshard.generation.search import Completions
 from jaxshard.layers.embedding import IGNORED
 
 
@@ -25,24 +26,24 @@ class Rollout(NamedTuple):
     labels: np.ndarray  # the completion, with its end token; -100 elsewhere
     completion_mask: np.ndarray
     log_probs: np.ndarray  # the model's own, placed like `token_log_probs`; 0 elsewhere
-    sampling_log_probs: np.ndarray | None  # after the temperature and the filters, if it sampled
+    sampling_log_probs: np.ndarray | None  # after the logits processors, if it sampled
     ended: np.ndarray  # [rows]: by an end token or a stop string, and not for want of room
-    other_inputs: dict[str, Any]  # such as `pixel_values` and `decoder_input_ids`
+    other_inputs: dict[str, PyTree]  # such as `pixel_values` and `decoder_input_ids`
 
     @property
-    def batch(self) -> dict[str, Any]:
+    def batch(self) -> dict[str, PyTree]:
         """The arguments with which the model scores these completions."""
         names = ("input_ids", "attention_mask", "labels")
         return {name: getattr(self, name) for name in names} | self.other_inputs
 
 
-def check_rollout(request: Request, length: Any, new_tokens: int, positions: int | None) -> None:
-    """`positions` is the size of the model's position table, if it has one."""
+def check_rollout(request: Request, length: int, new_tokens: int, positions: int | None) -> None:
+    """Raises if a rollout could not fit `length`, or the model's table of `positions`, if any."""
     if isinstance(length, bool) or not isinstance(length, int | np.integer):
         raise ValueError(f"rollout_length={length!r:.80} must be a whole number.")
-    if request.given_ids is None:
+    if request.input_ids is None:
         raise ValueError("A rollout holds its prompts' ids. Pass input_ids, and no inputs_embeds.")
-    longest = int(_as_given(request.kept, request).sum(1).max())
+    longest = int(request.has_position[:, -request.input_ids.shape[1] :].sum(1).max())
     needed = longest + new_tokens
     if request.source is not None:
         needed = max(longest, request.prefix.shape[1] - 1 + new_tokens)
@@ -58,56 +59,58 @@ def check_rollout(request: Request, length: Any, new_tokens: int, positions: int
         )
 
 
-def rollout_of(
-    request: Request, rows: Rows, options: Options, length: int, vocab_size: int, inputs: Any
+def make_rollout(
+    request: Request,
+    completions: Completions,
+    options: Options,
+    length: int,
+    vocab_size: int,
+    model_inputs: dict[str, PyTree],
 ) -> Rollout:
-    """`inputs` are those that only this kind of model took, for each prompt."""
+    """`model_inputs`, such as `pixel_values`, have a row for each prompt."""
+    assert request.input_ids is not None  # by `check_rollout`
 
-    def repeated(array: Any) -> np.ndarray:
+    def repeated(array: np.ndarray) -> np.ndarray:
         return np.repeat(array, options.num_return_sequences, 0)
 
-    def placed(values: Any, where: np.ndarray, filler: Any) -> np.ndarray:
-        result = np.full(where.shape, filler, values.dtype)
+    def scatter(values: Array | np.ndarray, where: np.ndarray, fill: int) -> np.ndarray:
+        result = np.full(where.shape, fill, values.dtype)
         result[where] = values
         return result
 
-    def by_token(values: Any, filler: int) -> Any:
-        if values is None:
-            return None
-        return placed(values[np.arange(values.shape[1]) < counts], completion, filler)
+    def at_completion(values: Array, fill: int) -> np.ndarray:
+        return scatter(values[np.arange(values.shape[1]) < counts], completion, fill)
 
-    padding = options.filler if 0 <= options.filler < vocab_size else 0  # the model must read it
-    places, counts = np.arange(length), rows.lengths[:, None]
-    kept = repeated(_as_given(request.kept, request))
-    real = repeated(_as_given((request.source or request.prompts).key_mask, request))
+    padding = options.pad_token if 0 <= options.pad_token < vocab_size else 0  # a valid id
+    columns, counts = np.arange(length), np.asarray(completions.lengths)[:, None]
+    given = slice(-request.input_ids.shape[1], None)  # a model may put an image's tokens in front
+    kept = repeated(request.has_position[:, given])
+    real = repeated((request.source or request.prompts).key_mask[:, given])
     starts = kept.sum(1, keepdims=True)
-    ids = placed(repeated(request.given_ids)[kept].astype(np.int32), places < starts, padding)
-    mask = placed(real[kept], places < starts, False)
+    ids = scatter(repeated(request.input_ids)[kept].astype(np.int32), columns < starts, padding)
+    mask = scatter(real[kept], columns < starts, False)
     other = {
         name: value if np.isscalar(value) else repeated(as_array(on_host(value), name))
-        for name, value in inputs.items()
+        for name, value in model_inputs.items()
         if value is not None and value is not False
     }
     if request.source is not None:  # a decoder's labels lie one place before the same inputs
         starts = request.prefix.shape[1] - 1
-    completion = (starts <= places) & (places < starts + counts)
+    completion = (starts <= columns) & (columns < starts + counts)
+    tokens = at_completion(completions.tokens, padding)
     if request.source is None:
-        ids, mask = np.where(completion, by_token(rows.tokens, 0), ids), mask | completion
+        ids, mask = np.where(completion, tokens, ids), mask | completion
     else:
-        fed = np.hstack([repeated(request.prefix), by_token(rows.tokens, padding)[:, starts:-1]])
-        other["decoder_input_ids"] = fed.astype(np.int32)
+        decoder_ids = np.hstack([repeated(request.prefix), tokens[:, starts:-1]])
+        other["decoder_input_ids"] = decoder_ids.astype(np.int32)
+    sampled = completions.sampling_log_probs
     return Rollout(
         ids,
         mask.astype(np.int32),
-        by_token(rows.tokens, IGNORED),
+        at_completion(completions.tokens, IGNORED),
         completion,
-        by_token(rows.log_probs, 0),
-        by_token(rows.sampling_log_probs, 0),
-        rows.ended,
+        at_completion(completions.log_probs, 0),
+        None if sampled is None else at_completion(sampled, 0),
+        np.asarray(completions.ended),
         other,
     )
-
-
-def _as_given(mask: np.ndarray, request: Request) -> np.ndarray:
-    """For the ids as they were given: a model may have put room for an image in front of them."""
-    return mask[:, -request.given_ids.shape[1] :]

@@ -1,113 +1,115 @@
-"""What happens to a step's logits before a token is chosen."""
+"""Greedy decoding and sampling, and the random keys that `seed` stands for."""
 
-from typing import Any, NamedTuple
+import secrets
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.experimental import multihost_utils
 
-from jaxshard.generation.bans import Bans
-from jaxshard.generation.options import Options
-from jaxshard.generation.processors import Processors
-from jaxshard.generation.prompts import power_of_two
-from jaxshard.generation.stop_strings import StopStrings
+from jaxshard.generation.logits_processors.history import Scores
+from jaxshard.generation.prompts import on_host
+from jaxshard.generation.search import Choice, Completions, Constraints, mark_seen
 
-_FEWEST_SORTED = 64
-# A factor beyond this, or its inverse, picks the same tokens but overflows float32.
-_EXTREME = 1e20
+Seed = int | Sequence[int] | np.ndarray | Array
+_State = tuple[Completions, Array | None]  # with the tokens seen, for the repetition penalty
 
 
-class Filters(NamedTuple):
-    """Each is None when off. Most are arrays, so that a new value compiles nothing."""
+class Sampler(NamedTuple):
+    """The `Search` in which every row chooses for itself: greedily, or with a key by sampling."""
 
-    end_tokens: Any = ()
-    min_new_tokens: Any = None
-    repetition_penalty: Any = None
-    temperature: Any = None
-    top_k: Any = None
-    top_k_bucket: int | None = None
-    top_p: Any = None
-    min_p: Any = None
-    bans: Bans | None = None
-    processors: Processors | None = None
-    stop_strings: StopStrings | None = None
-    prompts: Any = None  # [prompts, width] for the last three, padded like their `history`
+    constraints: Constraints
+    pad_token: np.int32
+    key: np.ndarray | None  # from `key_data`
+    rows_per_prompt: int
+    real_prompts: np.int32
 
-    @classmethod
-    def of(cls, options: Options, min_new_tokens: int) -> "Filters":
-        def unless(value: Any, off: float) -> Any:
-            return None if value is None or value == off else np.float32(value)
+    def start(self, rows: int, max_new_tokens: int, seen: Array | None) -> _State:
+        ended = jnp.arange(rows) // self.rows_per_prompt >= self.real_prompts
+        empty = Completions.empty((rows,), max_new_tokens, self.pad_token)
+        sampled = None if self.key is None else jnp.zeros_like(empty.log_probs)
+        return empty._replace(ended=ended, sampling_log_probs=sampled), seen
 
-        def factor(value: float) -> float:
-            return min(max(value, 1 / _EXTREME), _EXTREME)
+    def advance(self, state: _State, logits: Scores, step: Array) -> Choice:
+        old, seen = state
+        scores = self.constraints.scores(logits, seen, old.tokens, step)
+        tokens = self._draw(scores, step).astype(jnp.int32)
+        # A NaN wins an argmax, so this check catches NaN too.
+        allowed = jnp.take_along_axis(scores, tokens[:, None], 1)[:, 0] > -jnp.inf
 
-        filters = cls(
-            np.array(options.end_tokens, np.int32),
-            np.int32(min_new_tokens),
-            unless(factor(options.repetition_penalty), 1),
+        def log_prob(of: Scores) -> Array:
+            picked = jnp.take_along_axis(of, tokens[:, None], 1)[:, 0] - jax.nn.logsumexp(of, 1)
+            return jnp.where(old.ended, 0, picked)
+
+        new = old.appended(step, jnp.where(old.ended, self.pad_token, tokens), log_prob(logits))
+        new = new._replace(lengths=old.lengths + ~old.ended)
+        if (sampled := new.sampling_log_probs) is not None:
+            new = new._replace(sampling_log_probs=sampled.at[:, step].set(log_prob(scores)))
+        ends = self.constraints.ends(tokens, new.tokens, step, logits.shape[1])
+        state = new._replace(ended=old.ended | ends), mark_seen(seen, tokens)
+        return Choice(state, tokens, None, stuck=~(allowed | old.ended).all())
+
+    def _draw(self, scores: Scores, step: Array) -> Array:
+        def draw(key: Array | np.ndarray, scores: Scores) -> Array:
+            return jax.random.categorical(jax.random.fold_in(key, step), scores)
+
+        if self.key is None:
+            return scores.argmax(1)
+        if self.key.ndim == 1:
+            return draw(self.key, scores)
+        by_prompt = scores.reshape(len(self.key), self.rows_per_prompt, -1)
+        return jax.vmap(draw)(self.key, by_prompt).ravel()
+
+    def unfinished(self, state: _State) -> Array:
+        return ~state[0].ended.all()
+
+    def result(self, state: _State) -> tuple[Completions, None]:
+        real = self.real_prompts * self.rows_per_prompt
+        return jax.tree.map(lambda array: array[:real], jax.device_get(state[0])), None
+
+
+def key_data(seed: Seed | None, prompts: int) -> np.ndarray:
+    """The raw data of one key for the whole batch, or of one for each prompt."""
+    if seed is None:
+        fresh = np.array(secrets.randbits(31), np.int32)
+        seed = multihost_utils.broadcast_one_to_all(fresh) if jax.process_count() > 1 else fresh
+    keys = _keys(seed, prompts)
+    if keys.shape[:-1] not in ((), (prompts,)):
+        raise ValueError(
+            f"seed has shape {keys.shape[:-1]}, but there are {prompts} prompts. Give one seed, or "
+            "one for each prompt."
         )
-        if not options.do_sample:
-            return filters
-        return filters._replace(
-            temperature=np.float32(factor(options.temperature)),
-            top_k=np.int32(options.top_k) if options.top_k else None,
-            top_k_bucket=max(power_of_two(options.top_k), _FEWEST_SORTED)
-            if options.top_k
-            else None,
-            top_p=unless(options.top_p, 1),
-            min_p=unless(options.min_p, 0),
+    return keys
+
+
+def _keys(seed: Seed, prompts: int) -> np.ndarray:
+    if isinstance(seed, list | tuple) and len(seed):
+        return np.stack([_keys(item, 1) for item in seed])
+    if isinstance(seed, jax.Array) and jax.dtypes.issubdtype(seed.dtype, jax.dtypes.prng_key):
+        return on_host(jax.random.key_data(seed))
+    if isinstance(seed, int):
+        return _from_integer(seed)
+    array = np.asarray(on_host(seed))
+    if array.dtype.kind not in "iu" or not array.size:
+        raise ValueError(
+            f"seed={seed!r:.80} must be an integer or a key, or one of them for each prompt."
         )
+    if array.dtype != np.uint32 or array.shape[-1:] != _from_integer(0).shape:
+        return _keys(array.tolist(), prompts)
+    if array.shape == (prompts,) and not isinstance(seed, jax.Array):
+        raise ValueError(
+            "These uint32 could be one key, or a seed for each prompt. Pass "
+            "jax.random.wrap_key_data(seed) or seed.tolist()."
+        )
+    return array  # as jax.random.PRNGKey makes them
 
-    def is_end(self, tokens: jax.Array) -> jax.Array:
-        return jnp.isin(tokens, self.end_tokens)
 
-    def history(self, tokens: jax.Array, generated: Any, vocab_size: int) -> Any:
-        """Each row's prompt and its first `generated` of `tokens`, with the newest last."""
-        if self.prompts is None:
-            return None
-        tokens = tokens.reshape(-1, tokens.shape[-1])
-        prompts = jnp.repeat(self.prompts, len(tokens) // len(self.prompts), 0)
-        whole = jnp.hstack([jnp.full_like(tokens, vocab_size), prompts, tokens])
-        return jax.lax.dynamic_slice_in_dim(whole, generated, whole.shape[1] - tokens.shape[1], 1)
-
-    def stops(self, tokens: jax.Array, generated: Any, vocab_size: int) -> Any:
-        """Whether the newest of `[..., room]` tokens completes a stop string."""
-        if self.stop_strings is None:
-            return False
-        history = self.history(tokens, generated, vocab_size)
-        return self.stop_strings(history).reshape(tokens.shape[:-1])
-
-    def __call__(self, scores: jax.Array, seen: Any, generated: Any, history: Any = None) -> Any:
-        """Filters `[rows, vocabulary]` scores. `seen` marks the tokens that a row holds already."""
-        if self.repetition_penalty is not None:
-            lowered = scores * jnp.where(
-                scores < 0, self.repetition_penalty, 1 / self.repetition_penalty
-            )
-            scores = jnp.where(seen, lowered, scores)
-        if len(self.end_tokens) and self.min_new_tokens is not None:
-            ends = self.is_end(jnp.arange(scores.shape[1]))[None]
-            scores = jnp.where(ends & (generated < self.min_new_tokens), -jnp.inf, scores)
-        if self.bans is not None:
-            scores = self.bans(scores, history, generated)
-        if self.processors is not None:
-            scores = self.processors(history, scores)
-        if self.temperature is not None:
-            scores /= self.temperature
-        if self.top_k is not None or self.top_p is not None:
-            scores = jnp.where(scores < self._lowest_kept(scores), -jnp.inf, scores)
-        if self.min_p is not None:
-            lowest = scores.max(1, keepdims=True) + jnp.log(self.min_p)
-            scores = jnp.where(scores < lowest, -jnp.inf, scores)
-        return scores
-
-    def _lowest_kept(self, scores: jax.Array) -> jax.Array:
-        count = min(self.top_k_bucket or scores.shape[1], scores.shape[1])
-        best, _ = jax.lax.top_k(scores, count)
-        if self.top_p is None:
-            return jax.lax.dynamic_slice_in_dim(best, jnp.minimum(self.top_k, count) - 1, 1, 1)
-        if self.top_k is not None:
-            best = jnp.where(jnp.arange(count)[None] < self.top_k, best, -jnp.inf)
-        # Summed from the unlikely end, where rounding is least.
-        this_and_worse = jax.lax.cumsum(jax.nn.softmax(best), axis=1, reverse=True)
-        kept = jnp.where(this_and_worse > 1 - self.top_p, best, best[:, :1])
-        return kept.min(1, keepdims=True)
+def _from_integer(seed: int) -> np.ndarray:
+    """A key from an integer of any size, of which `jax.random.key` would keep only 32 bits."""
+    key = jax.random.key(np.uint32(seed % 2**32))
+    while (seed := seed >> 32) not in (0, -1):
+        key = jax.random.fold_in(key, np.uint32(seed % 2**32))
+    return np.asarray(jax.random.key_data(key))

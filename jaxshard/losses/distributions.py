@@ -1,25 +1,28 @@
-"""Functions of each token's whole distribution, and their gradients, that never hold the logits.
+"""Entropy, KL divergence and other statistics of each token's distribution, with their gradients.
 
-Each pass computes the logits anew, a chunk of the vocabulary at a time. A table has a first axis:
-of one, or of the replicas whose gradients are kept apart, which then lead the plan's batch axes.
+Each pass computes the logits anew, a chunk of the vocabulary at a time, and never holds them all.
+A table here has a leading axis: of size 1, or of the replicas whose gradients are kept apart. Their
+mesh axes then come first in `Tiling.batch_axes`.
 """
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from jaxshard.kernels.attention.tiles import Softmax, absorb
-from jaxshard.losses.chunks import Chunk, Factors, Plan, zero_gradients
+from jaxshard.losses.chunks import C, Chunk, Operands, Tiling, zero_gradients
 from jaxshard.sharding.layout import MeshAxes, partition, psum
 
 
 class TokenStats(NamedTuple):
-    """Of the logits over the temperature. Each is `[batch, length]`, and 0 without a target.
+    """Statistics of the logits divided by the temperature.
+
+    Each is `[batch, length]`, and 0 without a target.
 
     Attributes:
         log_probs: The label's log-probability.
@@ -34,86 +37,97 @@ class TokenStats(NamedTuple):
     mean_log_prob: Array
 
 
-class _Running(NamedTuple):
-    """The softmax of p so far, perhaps q's, and the sum of p's weights times the logits' gap.
+class _OnlineSoftmax(NamedTuple):
+    """An online softmax of p, and for a KL also of q, with the mean under p of log p - log q.
 
-    The gap is p's logits less q's, if any. Each counts from its largest, so that nothing cancels.
+    `gap` is the sum of p's unnormalized weights times p's logits, less q's if there is a q. Each
+    side's logits count from their running maximum, so that no large terms cancel.
     """
 
     softmaxes: list[Softmax]
     gap: Array
 
     @classmethod
-    def empty(cls, heads: Sequence[Factors]) -> "_Running":
+    def empty(cls, heads: Sequence[Operands]) -> "_OnlineSoftmax":
         shape = (len(heads[0].hidden), 1)
         return cls([Softmax.empty(shape) for _ in heads], jnp.zeros(shape, jnp.float32))
 
     def _gap_from(self, tops: Sequence[Array]) -> Array:
-        moved = _gap([old.top - top for old, top in zip(self.softmaxes, tops, strict=True)])
+        """`gap`, measured from new maxima."""
+        moved = _difference([old.top - top for old, top in zip(self.softmaxes, tops, strict=True)])
         p = self.softmaxes[0]
         return jnp.exp(p.top - tops[0]) * (self.gap + p.total * moved)
 
-    def absorbing(self, *chunks: Chunk) -> "_Running":
+    def updated(self, *chunks: Chunk) -> "_OnlineSoftmax":
         steps = [absorb(old, c.logits) for old, c in zip(self.softmaxes, chunks, strict=True)]
         softmaxes, weights = [step[0] for step in steps], steps[0][1]
-        gaps = _gap([c.logits - new.top for c, new in zip(chunks, softmaxes, strict=True)])
-        added = _sum_of(chunks[0].ids >= 0, weights * gaps)
-        return _Running(softmaxes, self._gap_from([new.top for new in softmaxes]) + added)
+        gaps = _difference([c.logits - new.top for c, new in zip(chunks, softmaxes, strict=True)])
+        added = _masked_sum(chunks[0].ids >= 0, weights * gaps)
+        return _OnlineSoftmax(softmaxes, self._gap_from([new.top for new in softmaxes]) + added)
 
     def finished(self, axes: MeshAxes) -> tuple[Array, list[Array], list[Array]]:
-        """Over all shards: the mean under p of log p (less log q), the tops and the log-totals."""
-        tops = [lax.pmax(own.top, axes) if axes else own.top for own in self.softmaxes]
+        """Reduces over the shards. Returns that mean, the maxima, and the logs of the sums."""
+        tops = [lax.pmax(s.top, axes) if axes else s.top for s in self.softmaxes]
         totals = [s.total * jnp.exp(s.top - t) for s, t in zip(self.softmaxes, tops, strict=True)]
         gap, *totals = psum(jnp.stack([self._gap_from(tops), *totals]), axes)
         logs = [jnp.log(total) for total in totals]
-        return gap / totals[0] - _gap(logs), tops, logs
+        return gap / totals[0] - _difference(logs), tops, logs
 
 
-def _gap(values: Sequence[Array]) -> Array:
+def _difference(values: Sequence[Array]) -> Array:
     return functools.reduce(jnp.subtract, values)
 
 
-def _sum_of(chosen: Array, values: Array) -> Array:
+def _masked_sum(chosen: Array, values: Array) -> Array:
     return jnp.where(chosen, values, 0).sum(-1, keepdims=True)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def statistics(plan: Plan, head: Factors, scale: Array, targets: Array) -> TokenStats:
-    """Of the logits times `scale`, at every position."""
-    return _statistics_forward(plan, head, scale, targets)[0]
+def statistics(tiling: Tiling, head: Operands, scale: Array, targets: Array) -> TokenStats:
+    """The statistics of the logits times `scale`, at every position."""
+    return _statistics_forward(tiling, head, scale, targets)[0]
 
 
-def _statistics_forward(plan: Plan, head: Factors, scale: Array, targets: Array) -> Any:
-    axes = plan.layout.axes("vocab")
+def _statistics_forward(
+    tiling: Tiling, head: Operands, scale: Array, targets: Array
+) -> tuple[TokenStats, PyTree]:
+    axes = tiling.layout.axes("vocab")
 
-    def on_shard(heads: list[Factors], scale: Array, wanted: Array) -> Any:
-        def visit(carry: Any, chunk: Chunk) -> Any:
-            chosen = chunk.is_target(wanted), chunk.ids >= 0
-            sums = jnp.stack([_sum_of(each, chunk.logits) for each in chosen])
-            return carry[0].absorbing(chunk), carry[1] + sums
+    def on_shard(
+        heads: list[Operands], scale: Array, target_ids: Array
+    ) -> tuple[TokenStats, PyTree]:
+        def visit(
+            carry: tuple[_OnlineSoftmax, Array], chunk: Chunk
+        ) -> tuple[_OnlineSoftmax, Array]:
+            chosen = chunk.is_target(target_ids), chunk.ids >= 0
+            sums = jnp.stack([_masked_sum(mask, chunk.logits) for mask in chosen])
+            return carry[0].updated(chunk), carry[1] + sums
 
-        start = _Running.empty(heads), jnp.zeros((2, *wanted.shape), jnp.float32)
-        running, sums = _over_scaled_chunks(plan, heads, scale, visit, start)
+        start = _OnlineSoftmax.empty(heads), jnp.zeros((2, *target_ids.shape), jnp.float32)
+        running, sums = _over_scaled_chunks(tiling, heads, scale, visit, start)
         (expected, (top,), (log,)), (picked, total) = running.finished(axes), psum(sums, axes)
-        mean = total / plan.vocab_size
+        mean = total / tiling.vocab_size
         return TokenStats(picked - top - log, -expected, top + log, mean - top - log), ()
 
-    stats, _ = _per_shard(plan, on_shard, [head], scale, targets)
+    stats, _ = _per_shard(tiling, on_shard, [head], scale, targets)
     return stats, (head, scale, targets, stats.log_normalizer, stats.entropy)
 
 
-def _statistics_backward(plan: Plan, saved: Any, cotangent: TokenStats) -> Any:
-    def errors(by_token: Any, chunk: Chunk) -> list[Array]:
-        wanted, normalizer, entropy, d = by_token
+def _statistics_backward(
+    tiling: Tiling, saved: PyTree, cotangent: TokenStats
+) -> tuple[Operands, Array, None]:
+    def errors(by_token: PyTree, chunk: Chunk) -> list[Array]:
+        target_ids, normalizer, entropy, d = by_token
         log_p = chunk.logits - normalizer
         of_p = d.log_normalizer - d.log_probs - d.mean_log_prob - d.entropy * (log_p + entropy)
-        direct = d.log_probs * chunk.is_target(wanted) + d.mean_log_prob / plan.vocab_size
+        direct = d.log_probs * chunk.is_target(target_ids) + d.mean_log_prob / tiling.vocab_size
         return [jnp.exp(log_p) * of_p + direct]
 
     head, scale, *by_token = saved
+    # The largest cotangent is taken out as each token's factor: see `Chunk.add_gradients`.
     size = functools.reduce(jnp.maximum, map(jnp.abs, cotangent))
-    relative = TokenStats(*(each / jnp.where(size == 0, 1, size) for each in cotangent))
-    (d_head,), d_scale = _gradients(plan, errors, [head], scale, size, (*by_token, relative))
+    relative = TokenStats(*(d / jnp.where(size == 0, 1, size) for d in cotangent))
+    (d_head,), d_scale = _gradients(tiling, errors, [head], scale, size, (*by_token, relative))
     return d_head, d_scale, None
 
 
@@ -121,73 +135,85 @@ statistics.defvjp(_statistics_forward, _statistics_backward)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def divergence(plan: Plan, heads: list[Factors], scale: Array) -> Array:
+def divergence(tiling: Tiling, heads: list[Operands], scale: Array) -> Array:
     """KL(p ‖ q) of two heads' logits times `scale`, at every position."""
-    return _divergence_forward(plan, heads, scale)[0]
+    return _divergence_forward(tiling, heads, scale)[0]
 
 
-def _divergence_forward(plan: Plan, heads: list[Factors], scale: Array) -> Any:
-    def on_shard(heads: list[Factors], scale: Array, _: Any) -> Any:
-        running = _over_scaled_chunks(plan, heads, scale, _Running.absorbing, _Running.empty(heads))
-        kl, tops, logs = running.finished(plan.layout.axes("vocab"))
+def _divergence_forward(
+    tiling: Tiling, heads: list[Operands], scale: Array
+) -> tuple[Array, PyTree]:
+    def on_shard(
+        heads: list[Operands], scale: Array, _: PyTree
+    ) -> tuple[tuple[Array, ...], PyTree]:
+        running = _over_scaled_chunks(
+            tiling, heads, scale, _OnlineSoftmax.updated, _OnlineSoftmax.empty(heads)
+        )
+        kl, tops, logs = running.finished(tiling.layout.axes("vocab"))
         return (kl, *map(jnp.add, tops, logs)), ()
 
-    by_token, _ = _per_shard(plan, on_shard, heads, scale, ())
+    by_token, _ = _per_shard(tiling, on_shard, heads, scale, ())
     return by_token[0], (heads, scale, by_token)
 
 
-def _divergence_backward(plan: Plan, saved: Any, cotangent: Array) -> Any:
-    def errors(by_token: Any, p: Chunk, q: Chunk) -> list[Array]:
+def _divergence_backward(
+    tiling: Tiling, saved: PyTree, cotangent: Array
+) -> tuple[list[Operands], Array]:
+    def errors(by_token: PyTree, p: Chunk, q: Chunk) -> list[Array]:
         kl, p_normalizer, q_normalizer = by_token
         log_p, log_q = p.logits - p_normalizer, q.logits - q_normalizer
         return [jnp.exp(log_p) * (log_p - log_q - kl), jnp.exp(log_q) - jnp.exp(log_p)]
 
     heads, scale, by_token = saved
-    return _gradients(plan, errors, heads, scale, cotangent, by_token)
+    return _gradients(tiling, errors, heads, scale, cotangent, by_token)
 
 
 divergence.defvjp(_divergence_forward, _divergence_backward)
 
 
-class _Sums(NamedTuple):
+class _GradientSums(NamedTuple):
     """What a head's backward pass adds up over the chunks."""
 
-    gradients: Factors
+    gradients: Operands
     along_logits: Array  # each token's error times its scaled logits, for a transformed head
 
-    def plus(self, chunk: Chunk, error: Array, weighted: Array) -> "_Sums":
+    def plus(self, chunk: Chunk, error: Array, weighted: Array) -> "_GradientSums":
         along = self.along_logits
         if chunk.slope is not None:
-            along += _sum_of(chunk.ids >= 0, error * chunk.logits)
-        return _Sums(chunk.pulled_back(self.gradients, error, weighted), along)
+            along += _masked_sum(chunk.ids >= 0, error * chunk.logits)
+        return _GradientSums(chunk.add_gradients(self.gradients, error, weighted), along)
 
 
 def _gradients(
-    plan: Plan,
+    tiling: Tiling,
     errors: Callable[..., list[Array]],
-    heads: list[Factors],
+    heads: list[Operands],
     scale: Array,
     size: Array,
-    by_token: Any,
-) -> tuple[list[Factors], Array]:
-    """Of the heads and the scale. That of the scaled logits is `size * errors(by_token, *chunks)`.
+    by_token: PyTree,
+) -> tuple[list[Operands], Array]:
+    """The gradients of the heads and of the scale.
 
-    The compiler drops the products of a head that is frozen.
+    The scaled logits' gradient is `size * errors(by_token, *chunks)`. The compiler drops the
+    products of a head that is frozen.
     """
-    axes = plan.layout.axes("vocab")
+    axes = tiling.layout.axes("vocab")
 
-    def on_shard(heads: list[Factors], scale: Array, own: Any) -> Any:
-        size, by_token = own
+    def on_shard(heads: list[Operands], scale: Array, local: PyTree) -> tuple[PyTree, list[Array]]:
+        size, by_token = local
         weighted = [(h.hidden * (size * scale)).astype(h.hidden.dtype) for h in heads]
 
-        def visit(sums: list[_Sums], *chunks: Chunk) -> list[_Sums]:
-            real = [jnp.where(chunks[0].ids >= 0, each, 0) for each in errors(by_token, *chunks)]
-            return list(map(_Sums.plus, sums, chunks, real, weighted))
+        def visit(sums: list[_GradientSums], *chunks: Chunk) -> list[_GradientSums]:
+            real = [jnp.where(chunks[0].ids >= 0, e, 0) for e in errors(by_token, *chunks)]
+            return list(map(_GradientSums.plus, sums, chunks, real, weighted))
 
-        start = [_Sums(zero_gradients(head), jnp.zeros(size.shape, jnp.float32)) for head in heads]
-        sums = _over_scaled_chunks(plan, heads, scale, visit, start)
+        start = [
+            _GradientSums(zero_gradients(head), jnp.zeros(size.shape, jnp.float32))
+            for head in heads
+        ]
+        sums = _over_scaled_chunks(tiling, heads, scale, visit, start)
         d_hiddens, d_scales, d_tables = [], [], []
-        for head, transform, (summed, along) in zip(heads, plan.transforms, sums, strict=True):
+        for head, transform, (summed, along) in zip(heads, tiling.transforms, sums, strict=True):
             d_scaled = psum(summed.hidden * size, axes)  # of the hidden states times the scale
             d_hiddens.append((d_scaled * scale).astype(head.hidden.dtype))
             d_tables.append(summed.table.astype(head.table.dtype)[None])
@@ -197,48 +223,53 @@ def _gradients(
                 d_scales.append(psum(along * size / scale, axes))
         return (d_hiddens, sum(d_scales)), d_tables
 
-    def of_head(head: Factors, d_hidden: Array, d_table: Array) -> Factors:
+    def of_head(head: Operands, d_hidden: Array, d_table: Array) -> Operands:
         by_replica = d_table.reshape(len(head.table), -1, *head.table.shape[1:])
-        return Factors(d_hidden.reshape(head.hidden.shape), lax.reduce_sum(by_replica, (1,)))
+        return Operands(d_hidden.reshape(head.hidden.shape), lax.reduce_sum(by_replica, (1,)))
 
-    (d_hiddens, d_scale), d_tables = _per_shard(plan, on_shard, heads, scale, (size, by_token))
+    (d_hiddens, d_scale), d_tables = _per_shard(tiling, on_shard, heads, scale, (size, by_token))
     return list(map(of_head, heads, d_hiddens, d_tables)), d_scale.sum()
 
 
 def _over_scaled_chunks(
-    plan: Plan, heads: list[Factors], scale: Array, visit: Callable[..., Any], carry: Any
-) -> Any:
-    def scaled(carry: Any, *chunks: Chunk) -> Any:
+    tiling: Tiling, heads: list[Operands], scale: Array, visit: Callable[..., C], carry: C
+) -> C:
+    def scaled(carry: C, *chunks: Chunk) -> C:
         return visit(carry, *(chunk._replace(logits=chunk.logits * scale) for chunk in chunks))
 
-    return plan.over_chunks(heads, scaled, carry)
+    return tiling.fold_chunks(heads, scaled, carry)
 
 
 def _per_shard(
-    plan: Plan, function: Callable[..., Any], heads: list[Factors], scale: Array, by_token: Any
-) -> Any:
-    """Calls `function` with each shard's tokens along one axis, and a token's numbers as a column.
+    tiling: Tiling,
+    function: Callable[..., PyTree],
+    heads: list[Operands],
+    scale: Array,
+    by_token: PyTree,
+) -> PyTree:
+    """Calls `function(heads, scale, by_token)` under `shard_map`, with the tokens flattened.
 
-    It returns arrays by token, and tables' gradients.
+    The arrays in `by_token` arrive as `[tokens, 1]`. It returns a pair: arrays with a row for each
+    token, and the gradients of tables.
     """
 
-    def on_shard(heads: list[Factors], scale: Array, by_token: Any) -> Any:
+    def on_shard(heads: list[Operands], scale: Array, by_token: PyTree) -> PyTree:
         shape = heads[0].hidden.shape[:2]
-        flat = [Factors(lax.collapse(hidden, 0, 2), table[0]) for hidden, table in heads]
+        flat = [Operands(lax.collapse(hidden, 0, 2), table[0]) for hidden, table in heads]
         by_token, tables = function(flat, scale, jax.tree.map(lambda a: a.reshape(-1, 1), by_token))
-        return jax.tree.map(lambda array: _by_row(array, shape), by_token), tables
+        return jax.tree.map(lambda array: _unflatten_tokens(array, shape), by_token), tables
 
-    def replicas(table: Array) -> MeshAxes:
-        leading = (plan.batch_axes[:n] for n in range(len(plan.batch_axes) + 1))
-        return next(axes for axes in leading if plan.layout.count(axes) == len(table))
+    def replica_axes(table: Array) -> MeshAxes:
+        leading = (tiling.batch_axes[:n] for n in range(len(tiling.batch_axes) + 1))
+        return next(axes for axes in leading if tiling.layout.count(axes) == len(table))
 
-    tokens, vocab = plan.specs[0], plan.layout.axes("vocab")
-    specs = [Factors._make((tokens, partition(replicas(h.table), vocab))) for h in heads]
-    run = plan.layout.per_shard(
-        on_shard, (specs, partition(), tokens), (tokens, plan.partial_table)
+    tokens, vocab = tiling.specs[0], tiling.layout.axes("vocab")
+    specs = [Operands._make((tokens, partition(replica_axes(h.table), vocab))) for h in heads]
+    run = tiling.layout.per_shard(
+        on_shard, (specs, partition(), tokens), (tokens, tiling.table_gradient_spec)
     )
     return run(heads, scale, by_token)
 
 
-def _by_row(array: Array, shape: tuple[int, ...]) -> Array:
+def _unflatten_tokens(array: Array, shape: tuple[int, ...]) -> Array:
     return array.reshape(shape if array.shape[1] == 1 else (*shape, -1))

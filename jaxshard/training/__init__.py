@@ -1,1 +1,1 @@
-"""Gradients over microbatches and pipelines, and filters for what to train."""
+"""The train step: `js.value_and_grad` (start at gradients.py), `js.jit`, and what to train."""

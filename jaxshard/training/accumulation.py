@@ -1,101 +1,109 @@
-"""Running a step's microbatches one after another."""
+"""Gradient accumulation: running a step's microbatches one after another."""
 
 import contextlib
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jaxtyping import ArrayLike, PyTree
 
 from jaxshard.core.param_spec import WeightCopy, is_trained
 from jaxshard.layers import dropout
 from jaxshard.layers.bad_inputs import InputWatch
 from jaxshard.layers.casts import add_casts, vouch_for_casts
 from jaxshard.layers.mode import run_mode, running_with
+from jaxshard.models.base import PretrainedModel
 from jaxshard.models.naming import WEIGHTS
 from jaxshard.sharding.layout import MeshAxes
 from jaxshard.stack.microbatches import Microbatches
-from jaxshard.training.objective import Totals
+from jaxshard.training.objective import LossSums
 from jaxshard.training.replicas import Replicas
 
-_UNCHANGING = (*WEIGHTS, WeightCopy)
+MicrobatchLoss = Callable[[PyTree, ArrayLike], LossSums]  # of an output and its microbatch's index
+_Carry = tuple[nnx.State, nnx.State]  # the gradients so far, and the model's mutable state
+# Filters for the variables that do not train: dropout's, the read-only, and the mutable.
+_KINDS = (dropout.DropoutState, (*WEIGHTS, WeightCopy), ...)
 
 
-class Feed(NamedTuple):
-    inputs: Microbatches  # for the model
-    batch: Microbatches  # for the objective
-    objective: Callable[[Any, Any], Totals]
+class Accumulated(NamedTuple):
+    """What a runner returns after the last microbatch."""
+
+    sums: LossSums  # the metrics are not summed, but stacked by microbatch
+    grads: list[nnx.State]  # for each module that the runner's `arrange` returned
+    state: nnx.State  # the variables that the model's calls changed, such as batch statistics
 
 
-class Summed(NamedTuple):
-    totals: Totals
-    grads: list[nnx.State]
-    changed: nnx.State  # of the model's other variables
+def has_standard_call(model: nnx.Module) -> TypeGuard[PretrainedModel]:
+    """Whether the model's call is `run(prepare(...))`, so that a step can call the two apart."""
+    return isinstance(model, PretrainedModel) and type(model).__call__ is PretrainedModel.__call__
 
 
-def output_of(model: Any, inputs: Any, prepared: bool) -> Any:
-    return model.run(inputs) if prepared else model(**inputs)
+def call_model(model: nnx.Module, inputs: PyTree) -> PyTree:
+    """Calls the model. With a standard call, `inputs` have been through `prepare` already."""
+    return model.run(inputs) if has_standard_call(model) else model(**inputs)
 
 
 @dataclasses.dataclass(frozen=True)
 class GradientAccumulation:
-    """Calls the whole model on each microbatch, under plain autodiff."""
+    """The runner that calls the whole model on each microbatch, under plain autodiff."""
 
-    count: int
-    prepared: bool  # the model is one of ours, and its inputs are checked already
-    in_stacks: int | None = None  # microbatches that each stack makes of a call's rows, as GPipe
+    microbatches: int
+    gpipe_microbatches: int | None = None  # how many each `LayerStack` cuts a call's rows into
     row_groups: int = 1  # see `RunMode`
 
-    def parts(self, model: Any, replica_axes: MeshAxes) -> list[nnx.Module]:
+    def arrange(self, model: PretrainedModel, replica_axes: MeshAxes) -> list[nnx.Module]:
+        """Casts the weights up front, if several microbatches or one gather will share that."""
         gathers_once = replica_axes and replica_axes != model.layout.replica_axes
-        if self.count > 1 or gathers_once:
-            add_casts(model)
-        return [model]
+        return [add_casts(model) if self.microbatches > 1 or gathers_once else model]
 
-    def run(self, model: nnx.Module, parts: list[Replicas], feed: Feed) -> Summed:
-        (replicas,) = parts
+    def run(
+        self,
+        model: nnx.Module,
+        modules: list[Replicas],
+        inputs: Microbatches,
+        loss_of: MicrobatchLoss,
+    ) -> Accumulated:
+        (replicas,), is_standard = modules, has_standard_call(model)
         mode = dataclasses.replace(
-            run_mode(), microbatches=self.in_stacks, row_groups=self.row_groups
+            run_mode(), microbatches=self.gpipe_microbatches, row_groups=self.row_groups
         )
-        sites, _, state = replicas.rest.split(dropout.DropoutState, _UNCHANGING, ...)
+        old_dropout, _, state = nnx.split_state(replicas.rest, *_KINDS)
 
-        def loss(params: nnx.State, state: nnx.State, number: jax.Array) -> Any:
-            def call(model: Any, inputs: Any) -> Any:
-                if state:  # each microbatch hands it on to the next
+        def loss(params: nnx.State, state: nnx.State, index: ArrayLike) -> tuple[jax.Array, PyTree]:
+            def call(model: nnx.Module, inputs: PyTree) -> tuple[PyTree, nnx.State, nnx.State]:
+                if state:  # as the previous microbatch left it
                     nnx.update(model, state)
                 with running_with(mode):
-                    output = output_of(vouch_for_casts(model), inputs, self.prepared)
+                    output = call_model(vouch_for_casts(model), inputs)
                 rest = nnx.state(model, nnx.Not(is_trained))
-                ran, _, after = rest.split(dropout.DropoutState, _UNCHANGING, ...)
-                return (
-                    output,
-                    after,
-                    nnx.State({}) if self.prepared else dropout.with_steps_of(sites, ran),
-                )
+                new_dropout, _, new_state = nnx.split_state(rest, *_KINDS)
+                if is_standard:  # `value_and_grad` advances its dropout, and has checked its inputs
+                    return output, new_state, nnx.State({})
+                return output, new_state, dropout.with_steps_of(old_dropout, new_dropout)
 
             watch = InputWatch()
-            with contextlib.nullcontext() if self.prepared else watch:
-                output, *after = replicas.call(
-                    call, params, number * feed.inputs.size, feed.inputs[number]
-                )
-            totals = feed.objective(output, feed.batch[number])
-            total, metrics = watch.nan_if_bad((totals.loss, totals.metrics))
-            totals = totals._replace(loss=total, metrics=metrics)
-            return totals.loss, (totals, *after)
+            with contextlib.nullcontext() if is_standard else watch:
+                output, *states = replicas.call(call, params, index * inputs.size, inputs[index])
+            sums = loss_of(output, index)
+            total, metrics = watch.nan_if_bad((sums.loss_sum, sums.metrics))
+            return total, (LossSums(total, sums.loss_count, metrics), *states)
 
-        def step(carry: Any, number: Any) -> Any:
+        def step(carry: _Carry, index: ArrayLike) -> tuple[_Carry, tuple[LossSums, nnx.State]]:
             gradient = jax.grad(loss, has_aux=True)
-            grads, (totals, state, stepped) = gradient(replicas.params, carry[1], number)
-            return (replicas.accumulate(carry[0], grads), state), (totals, stepped)
+            grads, (sums, state, dropout_state) = gradient(replicas.params, carry[1], index)
+            return (replicas.accumulate(carry[0], grads), state), (sums, dropout_state)
 
-        if self.count == 1:
-            (grads, state), (totals, stepped) = step((replicas.zero_grads(), state), 0)
-            metrics = jax.tree.map(lambda each: each[None], totals.metrics)
+        start = replicas.zero_grads(), state
+        if self.microbatches == 1:
+            (grads, state), (sums, dropout_state) = step(start, 0)
+            metrics = jax.tree.map(lambda x: x[None], sums.metrics)
         else:
-            start, numbers = (replicas.zero_grads(), state), jnp.arange(self.count)
-            (grads, state), (totals, stepped) = jax.lax.scan(step, start, numbers)
-            totals, metrics = jax.tree.map(lambda each: each.sum(0), totals), totals.metrics
-            stepped = jax.tree.map(lambda each: each[-1], stepped)
-        return Summed(totals._replace(metrics=metrics), [grads], nnx.merge_state(stepped, state))
+            indices = jnp.arange(self.microbatches)
+            (grads, state), (sums, dropout_state) = jax.lax.scan(step, start, indices)
+            sums, metrics = jax.tree.map(lambda x: x.sum(0), sums), sums.metrics
+            dropout_state = jax.tree.map(lambda x: x[-1], dropout_state)
+        state = nnx.merge_state(dropout_state, state)
+        return Accumulated(sums._replace(metrics=metrics), [grads], state)

@@ -1,11 +1,12 @@
-"""Copies that outlive their original."""
+"""Copying a model, so that the copy survives a step that donates the original's arrays."""
 
 from typing import TypeVar
 
 import jax
+import numpy as np
 from flax import nnx
 
-from jaxshard.core.trees import is_array, is_traced
+from jaxshard.core.trees import is_traced
 
 T = TypeVar("T")
 
@@ -17,13 +18,13 @@ def copy_model(model: T) -> T:
     also copies an optimizer or an `nnx.State`. The copy is in the model's mode, training or eval.
     """
 
-    def copied(leaf: T) -> T:
+    def copied(leaf: object) -> object:
         if isinstance(leaf, jax.Array) and not is_traced(leaf) and leaf.is_deleted():
             raise ValueError(
                 "The arrays to copy were donated to a step, which deleted them. Copy the model "
                 "that the step updates, and not an nnx.clone or js.without_lora from before it."
             )
-        return leaf.copy() if is_array(leaf) else leaf  # type: ignore[attr-defined]
+        return leaf.copy() if isinstance(leaf, jax.Array | np.ndarray) else leaf
 
     structure, state = nnx.split(model)
     return nnx.merge(structure, jax.tree.map(copied, state))

@@ -1,23 +1,31 @@
-"""Choosing parameters: which to train, and which to decay."""
+"""Choosing the parameters to train and to decay, and checking that they can train."""
 
 import dataclasses
 import difflib
 import fnmatch
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 from flax import nnx
+from flax.nnx.filterlib import Filter
+from flax.typing import PathParts
+from jax.tree_util import KeyPath
+from jaxtyping import PyTree
 
 from jaxshard.core.param_spec import name_of, spec_of
+from jaxshard.core.text import some
 from jaxshard.core.trees import dotted, is_variable, named_variables
+from jaxshard.layers.precision import is_16_bits, unasked_16_bits
+from jaxshard.layers.quantized import Quantized
+from jaxshard.models.base import PretrainedModel
 from jaxshard.models.naming import WEIGHTS
 
-_ADDED_SINCE = ("adapter.down", "adapter.up", ".tokens.rows")  # LoRA's matrices
+# These decay even if `add_lora` adds them after the mask is made.
+_LORA_MATRICES = ("adapter.down", "adapter.up", ".tokens.rows")
 
 
-def select(*patterns: str) -> Callable[[Any, Any], bool]:
+def select(*patterns: str) -> Callable[[PathParts, object], bool]:
     """A filter for `wrt`, from globs over Hugging Face's tensor names: `select("*.mlp.*")`.
 
     Using it raises if a pattern matches nothing.
@@ -34,7 +42,7 @@ class _Selection:
     def __repr__(self) -> str:
         return f"select({', '.join(map(repr, self.patterns))})"
 
-    def __call__(self, path: tuple[Any, ...], variable: Any) -> bool:
+    def __call__(self, path: PathParts, variable: object) -> bool:
         if not isinstance(variable, WEIGHTS):
             return False
         if all_names := spec_of(variable).all_names:
@@ -54,7 +62,7 @@ def _check_patterns(patterns: tuple[str, ...], names: frozenset[str]) -> None:
             )
 
 
-def decay_mask(model: nnx.Module) -> Callable[[Any], Any]:
+def decay_mask(model: nnx.Module) -> Callable[[PyTree], PyTree]:
     """A `mask` for `optax.adamw` that decays matrices and spares norms and biases.
 
     It is a function of the parameters, so it serves whatever part of the model is trained.
@@ -64,11 +72,46 @@ def decay_mask(model: nnx.Module) -> Callable[[Any], Any]:
         for path, variable in named_variables(nnx.state(model, WEIGHTS))
     }
 
-    def mask(params: Any) -> Any:
-        def of(path: Any, _: Any) -> bool:
+    def mask(params: PyTree) -> PyTree:
+        def should_decay(path: KeyPath, _: object) -> bool:
             name = jax.tree_util.keystr(path, simple=True, separator=".")
-            return decays.get(name, name.endswith(_ADDED_SINCE))
+            return decays.get(name, name.endswith(_LORA_MATRICES))
 
-        return jax.tree.map_with_path(of, params, is_leaf=is_variable)
+        return jax.tree.map_with_path(should_decay, params, is_leaf=is_variable)
 
     return mask
+
+
+def default_wrt(model: nnx.Module) -> Filter:
+    """The adapters, if the model has any, and otherwise all its parameters."""
+    if not nnx.state(model, nnx.LoRAParam):
+        return nnx.Param
+    parts = (part for _, part in nnx.iter_modules(model) if isinstance(part, PretrainedModel))
+    pretrained = {id(variable) for part in parts for _, variable in named_variables(part)}
+    others = named_variables(nnx.state(model, nnx.All(nnx.Param, nnx.Not(nnx.LoRAParam))))
+    own = [path for path, variable in others if id(variable) not in pretrained]
+    if pretrained and own:
+        raise ValueError(
+            f"The model has adapters, and weights of its own, {some(own, 2)}, which may or may not "
+            "be meant to train. Pass wrt=nnx.LoRAParam for the adapters alone, or a filter such as "
+            "(nnx.LoRAParam, nnx.PathContains('head')). Give the optimizer the same."
+        )
+    return nnx.LoRAParam
+
+
+def check_trainable(model: nnx.Module, params: nnx.State, wrt: Filter) -> None:
+    """Raises if `params` is empty, quantized, or in 16 bits only because its checkpoint was."""
+    if not (arrays := jax.tree.leaves(params)):
+        raise ValueError(f"wrt={wrt!r} matches no variable. js.state_dict(model) lists the names.")
+    if nnx.filter_state(params, Quantized):
+        raise ValueError(
+            "wrt includes quantized weights, which cannot train. Call js.add_lora and train with "
+            "wrt=nnx.LoRAParam, or load the model without quantize."
+        )
+    if not (narrow := {id(array) for array in arrays if is_16_bits(array)}):
+        return
+    for _, part in nnx.iter_modules(model):
+        if isinstance(part, PretrainedModel) and part.origin.has_stored_dtype:
+            for array in jax.tree.leaves(part):
+                if id(array) in narrow:
+                    raise unasked_16_bits(array.dtype)

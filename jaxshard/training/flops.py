@@ -1,7 +1,6 @@
-"""The arithmetic that a train step needs, and what the devices can do, to measure utilisation."""
+"""A train step's FLOPs and the devices' peak rate, from which utilisation follows."""
 
 import math
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -17,9 +16,10 @@ from jaxshard.layers.mode import RunMode, running_with
 from jaxshard.layers.precision import is_16_bits
 from jaxshard.sharding.layout import Layout, MeshLike
 from jaxshard.training.gradients import value_and_grad
+from jaxshard.training.objective import Batch, LossFn
 
-# Dense bfloat16 TFLOP/s by the makers' data sheets. The first name that a device's kind has counts.
-_PEAKS = {
+# Dense bfloat16 TFLOP/s by the makers' data sheets. The first match in a device's kind wins.
+_PEAK_TFLOPS = {
     "H100 PCIe": 756,
     "H100 NVL": 835,
     "H200 NVL": 835,
@@ -40,16 +40,12 @@ def peak_flops(mesh: MeshLike = None) -> float | None:
     """The nominal bfloat16 FLOP/s of all the mesh's devices, or None for an unknown kind."""
     mesh = mesh.mesh if isinstance(mesh, Layout) else mesh
     devices = mesh.devices.ravel() if isinstance(mesh, jax.sharding.Mesh) else jax.devices()[:1]
-    known = (peak for name, peak in _PEAKS.items() if name in devices[0].device_kind)
+    known = (peak for name, peak in _PEAK_TFLOPS.items() if name in devices[0].device_kind)
     return next((1e12 * peak * len(devices) for peak in known), None)
 
 
 def flops_per_step(
-    model: nnx.Module,
-    batch: Mapping[str, Any],
-    *,
-    loss_fn: Callable[[Any, Any], Any] | None = None,
-    wrt: Filter = None,
+    model: nnx.Module, batch: Batch, *, loss_fn: LossFn | None = None, wrt: Filter = None
 ) -> int:
     """The FLOPs of the matrix products that `value_and_grad` needs, over all devices.
 
@@ -57,38 +53,38 @@ def flops_per_step(
     nothing, so the result is that of one device. It traces the model, and runs nothing.
     """
 
-    def step(model: nnx.Module, arrays: Any) -> Any:
+    def step(model: nnx.Module, arrays: dict[str, jax.Array]) -> tuple[jax.Array, nnx.State]:
         model = nnx.clone(model)
         model.set_attributes(layout=Layout(), raise_if_not_found=False)
         with running_with(RunMode(counting_flops=True)):
-            return value_and_grad(model, switches | arrays, loss_fn=loss_fn, wrt=wrt)
+            return value_and_grad(model, static | arrays, loss_fn=loss_fn, wrt=wrt)
 
-    switches = {name: value for name, value in batch.items() if isinstance(value, int | str)}
+    static = {name: value for name, value in batch.items() if isinstance(value, int | str)}
     arrays = {
         name: value if isinstance(value, jax.ShapeDtypeStruct) else as_arrays({name: value})[name]
         for name, value in batch.items()
-        if name not in switches
+        if name not in static
     }
     shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(np.shape(a), jnp.result_type(a)), arrays)
     jaxpr = jax.make_jaxpr(step)(jax.tree.map(_trainable_like, model), shapes).jaxpr
-    return round(_count(partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0]))
+    return round(_jaxpr_flops(partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0]))
 
 
 def _trainable_like(array: jax.Array) -> jax.ShapeDtypeStruct:
-    """In float32 for 16 bits, which the step may refuse to train. The count is the same."""
+    """Widens 16-bit weights, which the step may refuse to train. The count is the same."""
     return jax.ShapeDtypeStruct(array.shape, jnp.float32 if is_16_bits(array) else array.dtype)
 
 
-def _count(jaxpr: Jaxpr) -> float:
+def _jaxpr_flops(jaxpr: Jaxpr) -> float:
     total = 0.0
     for equation in jaxpr.eqns:
-        inner = sum(map(_count, jaxprs_in_params(equation.params)))
+        inner = sum(map(_jaxpr_flops, jaxprs_in_params(equation.params)))
         share = 0.5 if "causal" in str(equation.source_info.name_stack).split("/") else 1
-        total += share * (_of_product(equation) + inner * equation.params.get("length", 1))
+        total += share * (_matmul_flops(equation) + inner * equation.params.get("length", 1))
     return total
 
 
-def _of_product(equation: JaxprEqn) -> int:
+def _matmul_flops(equation: JaxprEqn) -> int:
     if equation.primitive.name != "dot_general":
         return 0
     arrays: Any = equation.invars[0].aval, equation.outvars[0].aval

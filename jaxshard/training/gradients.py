@@ -1,17 +1,23 @@
-"""`value_and_grad`: the same loss and gradients on every mesh, schedule and microbatch count."""
+"""`value_and_grad`: the same loss and gradients on every mesh, schedule and microbatch count.
 
-from collections.abc import Callable, Mapping
+A step checks the batch, chooses a runner (runners.py), cuts the batch into microbatches, and lets
+the runner add up their losses (objective.py) and gradients. Each data-parallel replica keeps its
+own gradients (replicas.py). They are summed, and divided by the count, once at the end.
+"""
+
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from flax.nnx.filterlib import Filter
+from jaxtyping import PyTree
 
 from jaxshard.core.arrays import as_arrays
 from jaxshard.core.capturing import check_not_captured
+from jaxshard.core.errors import check_count
 from jaxshard.core.param_spec import TRAINED, is_trained
-from jaxshard.core.trees import Static, jit_arrays, named_variables
+from jaxshard.core.trees import Static, is_array, is_module, jit_arrays, named_variables
 from jaxshard.layers import dropout
 from jaxshard.layers.bad_inputs import InputWatch, nan_if
 from jaxshard.layers.mode import run_mode
@@ -19,17 +25,15 @@ from jaxshard.layers.outputs import mean_of
 from jaxshard.sharding.layout import Layout, MeshAxes
 from jaxshard.stack.microbatches import Microbatches
 from jaxshard.training import loss_scale
-from jaxshard.training.accumulation import Feed, Summed, output_of
-from jaxshard.training.metrics import combined
-from jaxshard.training.objective import Objective
-from jaxshard.training.replicas import Replicas
-from jaxshard.training.rows import check_rows
-from jaxshard.training.runners import Runner, choose_replica_axes, choose_runner, is_prepared
-from jaxshard.training.trainable import check_trainable, default_wrt
+from jaxshard.training.accumulation import Accumulated, call_model, has_standard_call
+from jaxshard.training.filters import check_trainable, default_wrt
+from jaxshard.training.objective import Batch, LossFn, LossSums, Objective, combine_metrics
+from jaxshard.training.replicas import Replicas, split_params
+from jaxshard.training.runners import Runner, choose_replica_axes, choose_runner
 
 
-class _Plan(NamedTuple):
-    """What a step is compiled for."""
+class _StepConfig(NamedTuple):
+    """The static arguments of a step. A change in any of them compiles it again."""
 
     graphdef: nnx.GraphDef
     layout: Layout
@@ -37,17 +41,17 @@ class _Plan(NamedTuple):
     rows: int
     runner: Runner
     objective: Objective
-    in_float16: bool
+    scale_loss: bool
 
 
 def value_and_grad(
     model: nnx.Module,
-    batch: Mapping[str, Any],
+    batch: Batch,
     *,
     microbatches: int = 1,
     rows_together: int = 1,
     schedule: str | None = None,
-    loss_fn: Callable[[Any, Any], Any] | None = None,
+    loss_fn: LossFn | None = None,
     has_aux: bool = False,
     wrt: Filter = None,
     rngs: nnx.Rngs | jax.Array | None = None,
@@ -82,92 +86,137 @@ def value_and_grad(
     if has_aux and loss_fn is None:
         raise ValueError("has_aux=True needs a loss_fn that returns (sum, count, metrics).")
     batch, layout = as_arrays(batch), _layout_of(model)
-    rows = check_rows(batch, microbatches, rows_together, layout)
+    rows = _count_rows(batch, microbatches, rows_together, layout)
     inputs = {name: value for name, value in batch.items() if name != "extra"}
     if loss_fn is None:
         inputs = {**(getattr(model, "whole_batch_loss", None) or {}), **inputs}
-    prepared = is_prepared(model)
     with InputWatch() as watch:
-        inputs = model.prepare(**inputs) if prepared else inputs  # type: ignore[attr-defined]
+        inputs = model.prepare(**inputs) if has_standard_call(model) else inputs
     runner = choose_runner(model, inputs, layout, microbatches, schedule)
-    if prepared and runner.count < microbatches:
-        inputs = model.as_microbatches(inputs, microbatches)  # type: ignore[attr-defined]
+    if has_standard_call(model) and runner.microbatches < microbatches:
+        inputs = model.as_microbatches(inputs, microbatches)
+
     wrt = default_wrt(model) if wrt is None else wrt
     seeded = model if rngs is None else dropout.reseeded(model, rngs)
-    parts: Any = nnx.split(seeded, wrt, ...)
-    graphdef, params, rest = parts
+    graphdef, params, rest = split_params(seeded, wrt)
     check_trainable(seeded, params, wrt)
-    replica_axes = choose_replica_axes(model, params, layout, runner, gather_once)
-    objective = Objective(loss_fn, has_aux, in_pieces=runner.count > 1)
-    in_float16 = bool(loss_scale.float16_layers(model)) and not run_mode().counting_flops
-    plan = _Plan(graphdef, layout, replica_axes, rows, runner, objective, in_float16)
+    config = _StepConfig(
+        graphdef,
+        layout,
+        choose_replica_axes(model, params, layout, runner, gather_once),
+        rows,
+        runner,
+        Objective(loss_fn, has_aux, needs_count=runner.microbatches > 1),
+        scale_loss=loss_scale.computes_in_float16(model) and not run_mode().counting_flops,
+    )
     # A loss_fn may close over values that have changed, so its compilation is never reused.
     step = _compiled_step if loss_fn is None else jit_arrays(lambda *args: _step(*args))
-    loss, metrics, grads, changed = step(Static(plan), params, rest, inputs, batch, watch.bad)
+    loss, metrics, grads, state = step(Static(config), params, rest, inputs, batch, watch.bad)
+
     if rngs is not None:
-        changed = changed.filter(nnx.Not(dropout.DropoutState))
-    elif prepared:
+        state = nnx.filter_state(state, nnx.Not(dropout.DropoutState))
+    elif has_standard_call(model):
         dropout.advance(model)
-    if changed:
-        nnx.update(model, changed)
+    if state:
+        nnx.update(model, state)
     return ((loss, metrics) if has_aux else loss), grads
 
 
 def _step(
-    static: Static,
+    config: Static,
     params: nnx.State,
     rest: nnx.State,
-    inputs: Any,
-    batch: Any,
+    inputs: PyTree,
+    batch: Batch,
     has_bad_input: jax.Array | None,
-) -> Any:
-    """Split, run a schedule, reduce."""
-    graphdef, layout, replica_axes, rows, runner, objective, in_float16 = static.value
+) -> tuple[jax.Array, PyTree, nnx.State, nnx.State]:
+    """Returns the mean loss, the metrics, the gradients, and the model's other updated state."""
+    graphdef, layout, replica_axes, rows, runner, objective, scale_loss = config.value
 
-    def split(params: nnx.State) -> list[nnx.Module]:
+    def arrange(params: nnx.State) -> list[nnx.Module]:
+        """The model as the runner wants it: perhaps cast, or with its layers on their stages."""
         marked = jax.tree.map(lambda array: array, params)
         for _, variable in named_variables(marked):
             variable.set_metadata(TRAINED, True)
-        return runner.parts(nnx.merge(graphdef, marked, rest, copy=True), replica_axes)
+        return runner.arrange(nnx.merge(graphdef, marked, rest, copy=True), replica_axes)
 
-    parts = [Replicas(part, layout, replica_axes) for part in split(params)]
-    cut = [Microbatches(each, rows, runner.count, layout) for each in (inputs, batch)]
+    modules = [Replicas(module, layout, replica_axes) for module in arrange(params)]
+    micro_inputs = Microbatches(inputs, rows, runner.microbatches, layout)
+    micro_batch = Microbatches(batch, rows, runner.microbatches, layout)
 
-    def run(scale: jax.Array | None) -> Summed:
-        feed = Feed(cut[0], cut[1], objective if scale is None else objective.times(scale))
-        summed = runner.run(nnx.merge(graphdef, params, rest, copy=True), parts, feed)
-        sums = [part.summed(each) for part, each in zip(parts, summed.grads, strict=True)]
-        return summed._replace(grads=sums)
+    def run(scale: jax.Array | None) -> Accumulated:
+        def loss_of(output: PyTree, index: jax.Array) -> LossSums:
+            sums = objective(output, micro_batch[index])
+            return sums if scale is None else sums._replace(loss_sum=sums.loss_sum * scale)
 
-    if in_float16:
-        scale = loss_scale.first_scale(inputs, runner.count * layout.count(replica_axes))
-        totals, sums, changed = loss_scale.without_overflow(run, scale)
-    else:
-        totals, sums, changed = run(None)
-
-    def of_whole_batch() -> Any:
         model = nnx.merge(graphdef, params, rest, copy=True)
-        own_batch = jax.tree.map(lambda leaf: leaf, batch)  # a call may change a module in it
-        return objective(output_of(model, inputs, runner.prepared), own_batch).metrics
+        result = runner.run(model, modules, micro_inputs, loss_of)
+        return result._replace(grads=list(map(Replicas.all_reduce, modules, result.grads)))
 
-    metrics = combined(totals.metrics, of_whole_batch, cut[1].size)
-    loss, metrics = nan_if(has_bad_input, (mean_of(totals.loss, totals.counted), metrics))
+    if scale_loss:
+        scale = loss_scale.initial_scale(inputs, runner.microbatches * layout.count(replica_axes))
+        sums, grad_sums, state = loss_scale.run_without_overflow(run, scale)
+    else:
+        sums, grad_sums, state = run(None)
+
+    def whole_batch_metrics() -> PyTree:
+        model = nnx.merge(graphdef, params, rest, copy=True)
+        batch_copy = jax.tree.map(lambda leaf: leaf, batch)  # a call may change a module in it
+        return objective(call_model(model, inputs), batch_copy).metrics
+
+    metrics = combine_metrics(sums.metrics, whole_batch_metrics, micro_batch.size)
+    loss, metrics = nan_if(has_bad_input, (mean_of(sums.loss_sum, sums.loss_count), metrics))
     finite = jnp.isfinite(loss)
 
     def mean(total: jax.Array, like: jax.Array) -> jax.Array:
-        # The choice fuses with the division, so it is no further pass over the gradients. `finite`
-        # serves as the zero, since XLA would write a constant out at the table's full size.
-        return jnp.where(finite, mean_of(total, totals.counted), finite).astype(like.dtype)
+        # The `where` fuses with the division, so it adds no pass over the gradients. `finite`
+        # serves as the zero, since XLA would write a constant out at the embedding's full size.
+        return jnp.where(finite, mean_of(total, sums.loss_count), finite).astype(like.dtype)
 
-    # The gradients go back the way that the parameters came.
-    stored, pull_back = jax.vjp(lambda p: [nnx.state(x, is_trained) for x in split(p)], params)
-    grads, changed = layout.pin_variables((*pull_back(jax.tree.map(mean, sums, stored)), changed))
-    return loss, metrics, grads, changed
+    # The transpose of `arrange` takes the gradients back to the parameters' own shapes and places.
+    arranged, undo = jax.vjp(lambda p: [nnx.state(m, is_trained) for m in arrange(p)], params)
+    grads, state = layout.pin_variables((*undo(jax.tree.map(mean, grad_sums, arranged)), state))
+    return loss, metrics, grads, state
 
 
 _compiled_step = jit_arrays(_step)
 
 
 def _layout_of(model: nnx.Module) -> Layout:
+    """The layout of the first submodule that has a mesh."""
     layouts = (getattr(module, "layout", None) for _, module in nnx.iter_modules(model))
     return next((x for x in layouts if isinstance(x, Layout) and x.mesh is not None), Layout())
+
+
+def _count_rows(batch: Batch, microbatches: int, together: int, layout: Layout) -> int:
+    """Returns the batch size, and raises unless it divides among microbatches and devices."""
+    check_count("microbatches", microbatches)
+    arrays = {
+        jax.tree_util.keystr(path, simple=True, separator="."): leaf
+        for path, leaf in jax.tree.leaves_with_path(batch, is_leaf=is_module)
+        if is_array(leaf) and leaf.ndim
+    }
+    inputs = [len(array) for name, array in arrays.items() if name.partition(".")[0] != "extra"]
+    if not inputs:
+        raise ValueError("The batch has no array for the model. Pass one such as 'input_ids'.")
+    rows, shards = next((count for count in inputs if count != 1), 1), layout.size("batch")
+    if rows % (unit := microbatches * shards):
+        axes = "data times fsdp" + " times expert" * bool(layout.axes("experts"))
+        raise ValueError(
+            f"A training batch of {rows} rows does not divide into {microbatches} microbatches on "
+            f"{shards} data shards ({axes}). Use a multiple of {unit} rows, such as "
+            f"{rows + -rows % unit}: drop a last short batch or, if its labels are classes or "
+            "tokens, pad it with rows labelled -100."
+        )
+    if together < 1 or rows // microbatches % together:
+        raise ValueError(
+            f"Microbatches of {rows // microbatches} rows would cut through groups of {together}. "
+            "Use a number of rows that microbatches times rows_together divides."
+        )
+    for name, array in arrays.items():
+        if microbatches > 1 and len(array) not in (1, rows):
+            raise ValueError(
+                f"{name} has {len(array)} rows and the batch {rows}, so it cannot be cut into "
+                f"microbatches. Give it {rows} rows, or a first axis of 1 to share it among all."
+            )
+    return rows

@@ -1,4 +1,8 @@
-"""`jit` for a train step: it updates modules in place, without walking them at every call."""
+"""`js.jit`: like `nnx.jit` with donation, but it does not walk the modules at every call.
+
+The first call flattens the modules into a list of variables, and traces the function to learn which
+of them it changes. A later call checks that no attribute was replaced, and reuses both.
+"""
 
 import collections
 import functools
@@ -12,14 +16,17 @@ from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, overload
 import jax
 import jax.extend
 from flax import nnx
+from jax.tree_util import PyTreeDef
+from jaxtyping import PyTree
 
-from jaxshard.core.trees import is_array, is_variable
+from jaxshard.core.trees import arrays_and_rest, is_array, is_variable
 from jaxshard.sharding import options
 
 P = ParamSpec("P")
 R = TypeVar("R")
 _Node = nnx.Pytree | nnx.Variable  # a module, an optimizer or a lone variable
-_Options = Mapping[str, Any] | None
+_Options = Mapping[str, bool | int | float | str] | None
+_Structure = tuple[nnx.GraphDef, PyTreeDef]  # of a list of nodes, and of their state
 
 # Flax's accessors check the trace at every write, which costs more than launching the step.
 _read = operator.attrgetter("_raw_value")
@@ -38,7 +45,7 @@ def jit(
     *,
     static_argnames: str | Sequence[str] = (),
     compiler_options: _Options = None,
-) -> Any:
+) -> "Step[P, R] | Callable[[Callable[P, R]], Step[P, R]]":
     """Compiles a function of models and optimizers, which it updates in place, like `nnx.jit`.
 
     The variables that the function changes are donated, and the others are left alone. A call
@@ -54,7 +61,7 @@ def jit(
 
 
 class Step(Generic[P, R]):
-    """What `jit` returns."""
+    """The compiled function that `jit` returns."""
 
     def __init__(
         self, function: Callable[P, R], static_argnames: tuple[str, ...], compiler_options: _Options
@@ -66,9 +73,9 @@ class Step(Generic[P, R]):
             )
         functools.update_wrapper(self, function)
         self._function, self._static, self._options = function, static_argnames, compiler_options
-        self._splits: dict[tuple[int, ...], _Split] = {}  # by the identities of the modules
+        self._flattened: dict[tuple[int, ...], _FlatNodes] = {}  # by the nodes' ids
         self._programs: dict[Hashable, _Program] = {}
-        self._structures: list[tuple[Any, list[Any]]] = []
+        self._structures: list[tuple[_Structure, list[object]]] = []
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -77,9 +84,9 @@ class Step(Generic[P, R]):
         if jax.extend.core.get_opaque_trace_state() != _outside_any_trace():
             return self._function(*args, **kwargs)  # the outer transform compiles it
         program, variables, arguments = self._prepare(args, kwargs)
-        updated, others, result = program.jitted(*arguments)
+        updated, not_donated, result = program.jitted(*arguments)
         list(map(_write, itertools.compress(variables, program.donates), updated))
-        for index, value in others.items():
+        for index, value in not_donated.items():
             _write(variables[index], value)
         return result
 
@@ -92,72 +99,76 @@ class Step(Generic[P, R]):
         return self.trace(*args, **kwargs).lower()
 
     def _prepare(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple["_Program", list[nnx.Variable], tuple[Any, ...]]:
-        static = tuple((name, kwargs.pop(name)) for name in self._static if name in kwargs)
+        self, args: tuple[PyTree, ...], kwargs: dict[str, PyTree]
+    ) -> tuple["_Program", list[nnx.Variable], tuple[list[PyTree], ...]]:
+        """Returns the program for these arguments, their variables, and what to call it with."""
+        static = {name: kwargs.pop(name) for name in self._static if name in kwargs}
         leaves, tree = jax.tree.flatten((args, kwargs), is_leaf=_is_node)
         is_node = tuple(map(_is_node, leaves))
-        split = self._split(list(itertools.compress(leaves, is_node)))
+        flat = self._flat_nodes(list(itertools.compress(leaves, is_node)))
         inputs = [leaf for leaf, node in zip(leaves, is_node, strict=True) if not node]
-        values = list(map(_read, split.variables))
-        kinds = tuple(type(value) for _, value in static)  # since 1 == 1.0
-        key: Any = (id(split.structure), tree, is_node, static, kinds)
+        values = list(map(_read, flat.variables))
+        scalars, static_key = arrays_and_rest(static)  # NumPy's scalars count as arrays there
+        key = (id(flat.structure), tree, is_node, static_key, *((x, x.dtype) for x in scalars))
         if (program := self._programs.get(key)) is None:
 
-            def call(nodes: Iterable[_Node], inputs: Iterable[Any]) -> R:
-                sources = iter(inputs), iter(nodes)
-                args, kwargs = jax.tree.unflatten(tree, (next(sources[node]) for node in is_node))
-                return self._function(*args, **kwargs, **dict(static))
+            def call(nodes: list[_Node], inputs: list[PyTree]) -> R:
+                args, kwargs = jax.tree.unflatten(tree, _interleave(is_node, nodes, inputs))
+                return self._function(*args, **kwargs, **static_key(scalars))
 
             call.__name__ = getattr(self._function, "__name__", "step")
-            program = _compile(call, split.structure, values, inputs, self._options)
+            program = _compile(call, flat.structure, values, inputs, self._options)
             self._programs[key] = program
         donated = list(itertools.compress(values, program.donates))
         kept = list(itertools.compress(values, program.keeps))
-        return program, split.variables, (donated, kept, inputs)
+        return program, flat.variables, (donated, kept, inputs)
 
-    def _split(self, nodes: list[_Node]) -> "_Split":
-        key = tuple(map(id, nodes))
-        if (split := self._splits.get(key)) is not None and split.is_current():
-            return split
+    def _flat_nodes(self, nodes: list[_Node]) -> "_FlatNodes":
+        """Flattens the nodes, unless they are unchanged since an earlier call."""
+        key, cache = tuple(map(id, nodes)), self._flattened
+        if (flat := cache.get(key)) is not None and flat.is_current():
+            return flat
         structure, leaves = _flatten(nodes)
-        plain: list[Any] = []
-        views = list(_contents(nodes, set(), plain))
+        items: list[object] = []
+        views = list(_live_views(nodes, set(), items))
         # Equal structures become one object, so that a call need not compare them. A list or a dict
         # among the attributes has no hash and may be edited in place, so its items are kept too.
-        if (structure, plain) not in self._structures:
-            self._structures.append((structure, plain))
-        structure, _ = self._structures[self._structures.index((structure, plain))]
-        split = _Split(structure, leaves, views, [*itertools.chain(*views), _END])
+        if (structure, items) not in self._structures:
+            self._structures.append((structure, items))
+        structure, _ = self._structures[self._structures.index((structure, items))]
+        flat = _FlatNodes(structure, leaves, views)
         if all(isinstance(node, nnx.Pytree) for node in nodes):  # a variable has no weak reference
-            # Forgotten with any of the modules, or a deleted model's weights would stay.
-            splits = self._splits
-            split.owners.extend(weakref.ref(n, lambda _: splits.pop(key, None)) for n in nodes)
-            splits[key] = split
-        return split
+            # The entry goes when any of the modules does, or it would keep their weights alive.
+            flat.weakrefs = [weakref.ref(n, lambda _: cache.pop(key, None)) for n in nodes]
+            cache[key] = flat
+        return flat
 
 
 class _Program(NamedTuple):
-    jitted: Any
+    jitted: jax.stages.Wrapped
     donates: list[bool]  # for each variable
-    keeps: list[bool]
+    keeps: list[bool]  # the negation, computed once
 
 
-_END = object()
+class _FlatNodes:
+    """Some nodes' structure and variables, which are valid until any attribute in them is set."""
 
+    _END = (object(),)  # so that a container that has grown or shrunk compares unequal
 
-class _Split:
-    """Some modules' structure and variables, which hold until an attribute is set on any part."""
-
-    def __init__(
-        self, structure: Any, leaves: list[Any], views: list[Iterable[Any]], seen: list[Any]
-    ) -> None:
-        self.structure, self._views, self._seen = structure, views, seen
+    def __init__(self, structure: _Structure, leaves: list[PyTree], views: list[Iterable]) -> None:
+        self.structure, self._views = structure, [*views, self._END]
+        self._snapshot = list(itertools.chain(*self._views))
         self.variables = [leaf if is_variable(leaf) else nnx.Variable(leaf) for leaf in leaves]
-        self.owners: list[weakref.ref] = []
+        self.weakrefs: list[weakref.ref] = []
 
     def is_current(self) -> bool:
-        return all(map(operator.is_, itertools.chain(*self._views, (_END,)), self._seen))
+        return all(map(operator.is_, itertools.chain(*self._views), self._snapshot))
+
+
+def _interleave(choices: Iterable[bool], if_true: list[PyTree], if_false: list[PyTree]) -> PyTree:
+    """Puts together again a list that was split in two by `choices`."""
+    sources = iter(if_false), iter(if_true)
+    return [next(sources[choice]) for choice in choices]
 
 
 def _is_node(value: object) -> bool:
@@ -170,10 +181,13 @@ def _outside_any_trace() -> object:
         return jax.extend.core.get_opaque_trace_state()
 
 
-def _contents(parts: Iterable[Any], visited: set[int], plain: list[Any]) -> Iterator[Iterable[Any]]:
-    """Live views of every attribute and item in these parts. `plain` gets the lists' and dicts'."""
+def _live_views(parts: Iterable, visited: set[int], items: list[object]) -> Iterator[Iterable]:
+    """Yields a view, which shows later edits, of every module's attributes and every container.
+
+    It also appends to `items` a copy of the keys and plain values in each list and dict.
+    """
     for part in parts:
-        view: Iterable[Any]
+        view: Iterable
         if id(part) in visited:
             continue
         visited.add(id(part))
@@ -186,29 +200,29 @@ def _contents(parts: Iterable[Any], visited: set[int], plain: list[Any]) -> Iter
             view = part.raw_mapping.values()
         elif isinstance(part, dict):
             view = part.values()
-            plain.append([*part])
+            items.append([*part])
             yield part.keys()
         elif isinstance(part, list | tuple):
             view = part
         else:
             continue
         if isinstance(part, dict | list):
-            plain.append([each for each in view if _holds_no_array(each)])
+            items.append(list(filter(_holds_no_array, view)))
         if not isinstance(view, tuple):
             yield view
-        yield from _contents(view, visited, plain)
+        yield from _live_views(view, visited, items)
 
 
-def _holds_no_array(tree: Any) -> bool:
+def _holds_no_array(tree: PyTree) -> bool:
     return not any(is_array(leaf) or _is_node(leaf) for leaf in jax.tree.leaves(tree, _is_node))
 
 
-def _same_arrays(first: Any, second: Any) -> bool:
+def _same_arrays(first: PyTree, second: PyTree) -> bool:
     pairs = itertools.zip_longest(jax.tree.leaves(first), jax.tree.leaves(second))
     return all(itertools.starmap(operator.is_, pairs))
 
 
-def _flatten(nodes: list[_Node]) -> tuple[Any, list[Any]]:
+def _flatten(nodes: list[_Node]) -> tuple[_Structure, list[PyTree]]:
     """The structure, and the variables and bare arrays in it. Shared ones appear once."""
     graphdef, state = nnx.split(nodes)
     leaves = jax.tree.leaves(state, is_leaf=is_variable)
@@ -216,18 +230,19 @@ def _flatten(nodes: list[_Node]) -> tuple[Any, list[Any]]:
 
 
 def _compile(
-    call: Callable[[Any, Any], Any],
-    structure: Any,
-    values: list[Any],
-    inputs: list[Any],
+    call: Callable[[list[_Node], list[PyTree]], PyTree],
+    structure: _Structure,
+    values: list[PyTree],
+    inputs: list[PyTree],
     more_options: _Options,
 ) -> _Program:
     """Traces the function once, to learn which variables it changes and so may donate."""
-    graphdef, state = structure
+    graphdef, treedef = structure
 
     @functools.partial(jax.jit, inline=True)
-    def changes(values: list[Any], inputs: list[Any]) -> tuple[dict[int, Any], Any]:
-        nodes = nnx.merge(graphdef, state.unflatten(jax.tree.leaves(values)))
+    def changes(values: list[PyTree], inputs: list[PyTree]) -> tuple[dict[int, PyTree], PyTree]:
+        """Returns the new values of the changed variables by index, and the call's result."""
+        nodes = nnx.merge(graphdef, treedef.unflatten(jax.tree.leaves(values)))
         result = call(nodes, inputs)
         after, leaves = _flatten(nodes)
         new = [_read(leaf) if is_variable(leaf) else leaf for leaf in leaves]
@@ -255,9 +270,8 @@ def _compile(
             "donating it would delete both. Make the copy with js.copy_model."
         )
 
-    def step(donated: list[Any], kept: list[Any], inputs: list[Any]) -> Any:
-        sources = iter(kept), iter(donated)
-        values = [next(sources[donate]) for donate in donates]
+    def step(donated: list[PyTree], kept: list[PyTree], inputs: list[PyTree]) -> PyTree:
+        values = _interleave(donates, donated, kept)
         changed, result = changes(values, inputs)
         # Inputs of other shapes may change other variables.
         updated = [changed.pop(i, values[i]) for i, donate in enumerate(donates) if donate]
@@ -265,7 +279,7 @@ def _compile(
 
     step.__name__ = step.__qualname__ = call.__name__
     shardings = (getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(values))
-    mesh = next((each.mesh for each in shardings if isinstance(each, jax.NamedSharding)), None)
+    mesh = next((s.mesh for s in shardings if isinstance(s, jax.NamedSharding)), None)
     chosen = options.compiler_options(mesh) | dict(more_options or {})
     jitted = jax.jit(step, donate_argnums=0, compiler_options=chosen)
     return _Program(jitted, donates, [not donate for donate in donates])

@@ -12,6 +12,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from flax.nnx.filterlib import Filter
+from jaxtyping import ArrayLike, PyTree
 
 from jaxshard.core.param_spec import is_trained
 from jaxshard.core.trees import hide_static, is_variable, show_static
@@ -21,23 +23,34 @@ from jaxshard.losses.predictions import ScoredOutput
 from jaxshard.sharding.layout import Layout, MeshAxes
 
 
-class Replicas:
-    """A module split into the parameters to differentiate and the rest, over mesh `axes`.
+def split_params(module: nnx.Module, wrt: Filter) -> tuple[nnx.GraphDef, nnx.State, nnx.State]:
+    """The structure, the variables that `wrt` matches, and the others."""
+    parts: Any = nnx.split(module, wrt, ...)  # Flax's overloads do not give the length
+    return parts
 
-    With no axes there is one replica, and no leading axis.
+
+class Replicas:
+    """A module whose trained parameters are broadcast to a replica for each device along `axes`.
+
+    Attributes:
+        params: The trained parameters, as `[replicas, ...]`. With no axes there is one replica,
+            and no leading axis.
+        rest: The module's other variables, which all replicas share.
     """
 
     def __init__(self, module: nnx.Module, layout: Layout, axes: MeshAxes) -> None:
         self.layout, self.axes, self.count = layout, axes, layout.count(axes)
-        self.kind = type(module)
-        self._inside, self._lead = layout.without(axes), (self.count,) if axes else ()
+        self._inner_layout, leading = layout.without(axes), (self.count,) if axes else ()
         if axes:
-            module.set_attributes(layout=self._inside)
-        parts: Any = nnx.split(module, is_trained, ...)
-        self.graphdef, self.unspread, rest = parts
-        self.rest = self._inside.pin_variables(rest) if axes else rest  # gathered here, once
-        spread = jax.tree.map(lambda a: jnp.broadcast_to(a, self._lead + a.shape), self.unspread)
-        self.params = self.pin(spread)
+            module.set_attributes(layout=self._inner_layout)
+        self._graphdef, self._original, rest = split_params(module, is_trained)
+        self.rest = self._inner_layout.pin_variables(rest) if axes else rest  # gathered here, once
+        copies = jax.tree.map(lambda a: jnp.broadcast_to(a, leading + a.shape), self._original)
+        self.params = self.pin(copies)
+
+    def unreplicated(self) -> Any:
+        """The module that was given, without the axis of replicas."""
+        return nnx.merge(self._graphdef, self._original, self.rest)
 
     def zero_grads(self) -> nnx.State:
         def zeros(array: jax.Array) -> jax.Array:
@@ -48,64 +61,71 @@ class Replicas:
     def accumulate(self, total: nnx.State, grads: nnx.State) -> nnx.State:
         return self.pin(jax.tree.map(jnp.add, total, grads))
 
-    def summed(self, grads: nnx.State) -> nnx.State:
+    def all_reduce(self, grads: nnx.State) -> nnx.State:
+        """Sums the replicas' gradients, and shards them like the stored parameters."""
         total = jax.tree.map(lambda grad: grad.sum(0), grads) if self.axes else grads
         return self.layout.pin_variables(total)
 
     def pin(self, tree: nnx.State) -> nnx.State:
-        def pin(own: nnx.Variable, original: nnx.Variable) -> nnx.Variable:
-            split = self._inside.storage_of(original)
-            if split is None:
-                return own
-            return own.replace(self.layout.pin(own[...], *[self.axes][: len(self._lead)], *split))
+        """Constrains the sharding of a tree that is shaped like `params`."""
 
-        return jax.tree.map(pin, tree, self.unspread, is_leaf=is_variable)
+        def pin(variable: nnx.Variable, original: nnx.Variable) -> nnx.Variable:
+            split = self._inner_layout.storage_of(original)
+            if split is None:
+                return variable
+            split = (self.axes, *split) if self.axes else split
+            return variable.replace(self.layout.pin(variable[...], *split))
+
+        return jax.tree.map(pin, tree, self._original, is_leaf=is_variable)
 
     def call(
         self,
-        function: Callable[..., Any],
+        function: Callable[..., PyTree],
         params: nnx.State,
-        first_row: Any,
-        *trees: Any,
+        first_row: ArrayLike,
+        *args: PyTree,
         axis: int = 0,
-    ) -> Any:
-        """`function(module, *trees)`, with each replica on its own rows, which lie along `axis`."""
+    ) -> PyTree:
+        """Calls `function(module, *args)` on each replica's rows, and concatenates the results.
 
-        def run(params: nnx.State, first_row: Any, trees: Any) -> Any:
+        Rows lie along `axis`. `first_row` is their offset in the whole batch, for dropout's masks.
+        """
+
+        def run(params: nnx.State, first_row: ArrayLike, args: PyTree) -> PyTree:
             rest = dropout.for_rows(self.rest, first_row)
-            return function(nnx.merge(self.graphdef, params, rest, copy=True), *show_static(trees))
+            return function(nnx.merge(self._graphdef, params, rest, copy=True), *show_static(args))
 
         if not self.axes:
-            return run(params, first_row, trees)
-        trees = hide_static(trees)
-        first_rows = first_row + jnp.arange(self.count) * (
-            jax.tree.leaves(trees)[0].shape[axis] // self.count
-        )
+            return run(params, first_row, args)
+        args = hide_static(args)
+        rows_each = jax.tree.leaves(args)[0].shape[axis] // self.count
+        first_rows = first_row + jnp.arange(self.count) * rows_each
 
         def split(array: jax.Array) -> jax.Array:
-            own = array.shape[axis] // self.count
-            return array.reshape(*array.shape[:axis], self.count, own, *array.shape[axis + 1 :])
+            rows = array.shape[axis] // self.count
+            return array.reshape(*array.shape[:axis], self.count, rows, *array.shape[axis + 1 :])
 
-        def join(node: Any) -> Any:
+        def join(node: Output | jax.Array) -> Output | jax.Array:
             if isinstance(node, Output):
                 return node.joined(lambda fields: jax.tree.map(join, fields, is_leaf=_is_output))
             return jax.lax.collapse(node, axis, axis + 2)
 
-        def with_predictions(*arguments: Any) -> Any:
+        def with_predictions(*arguments: PyTree) -> PyTree:
+            # `predictions` is no leaf of an output, so vmap would drop it.
             result = run(*arguments)
-            return result, [output.predictions for output in _scored(result)]  # vmap drops them
+            return result, [output.predictions for output in _scored_outputs(result)]
 
         mapped = jax.vmap(with_predictions, (0, 0, axis), axis, spmd_axis_name=self.axes)
-        result, predictions = mapped(params, first_rows, jax.tree.map(split, trees))
+        result, predictions = mapped(params, first_rows, jax.tree.map(split, args))
         result = jax.tree.map(join, result, is_leaf=_is_output)
-        for output, each in zip(_scored(result), predictions, strict=True):
-            output.predictions = each and each.joined(join, self.layout, self.axes)
+        for output, stacked in zip(_scored_outputs(result), predictions, strict=True):
+            output.predictions = stacked and stacked.joined(join, self.layout, self.axes)
         return result
 
 
-def _scored(tree: Any) -> list[ScoredOutput]:
+def _scored_outputs(tree: PyTree) -> list[ScoredOutput]:
     return [x for x in jax.tree.leaves(tree, is_leaf=_is_output) if isinstance(x, ScoredOutput)]
 
 
-def _is_output(node: Any) -> bool:
+def _is_output(node: object) -> bool:
     return isinstance(node, Output)

@@ -6,17 +6,19 @@ from unittest import mock
 import jax
 import numpy as np
 import pytest
+import transformers
 from flax import nnx
 
 import jaxshard as js
 from benchmarks.ceiling import token_traffic
-from jaxshard.generation.processors import Processors
+from jaxshard.generation import loop
 from jaxshard.generation.prompts import row_bucket
-from jaxshard.generation.seeds import key_data
+from jaxshard.generation.sampling import key_data
 from jaxshard.io.load import abstract_model
 from jaxshard.layers import programs
 from tests.support import (
     DROPOUT,
+    PIPELINED,
     VOCAB,
     assert_close,
     compilations,
@@ -27,11 +29,12 @@ from tests.support import (
 )
 
 IDS = np.array([[5, 9, 14, 8, 77, 3], [4, 4, 60, 61, 62, 7]])
+SMALL = {"n_positions": 80, "n_layer": 1}
 
 
 @functools.cache
 def shared():
-    return tiny(config={"n_positions": 80})
+    return tiny(config=SMALL)
 
 
 def generate(*arguments, model=None, **options):
@@ -82,14 +85,13 @@ def test_sampling_is_seeded_and_follows_the_model():
 
 
 def test_the_live_model_samples_without_dropout_and_stays_as_it_was():
-    model = tiny(mesh="pipeline=2,tensor=2", config=DROPOUT | {"n_positions": 80})
+    model = tiny(mesh=PIPELINED, config=DROPOUT | SMALL)
     model.train()
     before = jax.device_get(jax.tree.leaves(model))
     found = generate(IDS, model=model, num_beams=2)
     assert all(map(np.array_equal, jax.tree.leaves(model), before))
     assert not model.model.embedding_dropout.deterministic
-    alone = tiny(config=DROPOUT | {"n_positions": 80})
-    assert (found == generate(IDS, model=alone, num_beams=2)).all()
+    assert (found == generate(IDS, model=tiny(config=DROPOUT | SMALL), num_beams=2)).all()
 
 
 @pytest.mark.each_jax
@@ -129,17 +131,7 @@ def test_a_tiny_temperature_is_greedy_and_rows_and_top_k_share_programs():
 
 
 def test_row_buckets_are_few_and_keep_a_batch_split():
-    assert sorted({row_bucket(rows, 1) for rows in range(1, 49)}) == [
-        1,
-        2,
-        4,
-        8,
-        12,
-        16,
-        24,
-        32,
-        48,
-    ]
+    assert {row_bucket(rows, 1) for rows in range(1, 49)} == {1, 2, 4, 8, 12, 16, 24, 32, 48}
     assert [row_bucket(rows, 3) for rows in (1, 3, 6, 7)] == [1, 3, 6, 12]
 
 
@@ -155,24 +147,30 @@ def test_programs_that_have_not_been_used_lately_are_freed():
 
 
 def test_a_processor_is_known_by_what_it_computes():
-    def counting(step):
-        return lambda ids, scores: jax.nn.one_hot(ids[:, -1] + step, VOCAB)
-
-    assert generate(IDS, logits_processor=counting(1))[:, -1].tolist() == [11, 15]
-    with compilations() as compiled:
-        generate(IDS, logits_processor=[counting(1)])
-    assert not compiled
     steps = [1]
 
-    def changing(ids, scores):
-        return counting(steps[0])(ids, scores)
+    def counting():
+        return lambda ids, scores: jax.nn.one_hot(ids[:, -1] + steps[0], VOCAB)
 
-    before = Processors.of(changing, 2, 16, VOCAB)
+    assert generate(IDS, logits_processor=(first := counting()))[:, -1].tolist() == [11, 15]
+    with compilations() as compiled:
+        generate(IDS, logits_processor=[counting()])
+    assert not compiled
     steps[0] = 2
-    assert Processors.of(changing, 2, 16, VOCAB) != before
+    assert generate(IDS, logits_processor=first)[:, -1].tolist() == [19, 23]
 
 
-@pytest.mark.parametrize("beams", [1, 2])
+@pytest.mark.oracle
+def test_transformers_processors_are_refused_even_if_they_would_trace():
+    class Mine(transformers.ForcedEOSTokenLogitsProcessor):
+        """It would take the padded width for the length, and so never act."""
+
+    for kind in (transformers.ForcedEOSTokenLogitsProcessor, Mine):
+        with pytest.raises(TypeError, match="written for PyTorch"):
+            generate(IDS, logits_processor=kind(10, 2))
+
+
+@pytest.mark.parametrize("beams", [1, pytest.param(2, marks=pytest.mark.wide)])
 def test_banning_every_token_is_an_error(beams):
     with pytest.raises(ValueError, match="[Bb]an"):
         generate(IDS, suppress_tokens=range(VOCAB), num_beams=beams)
@@ -232,22 +230,27 @@ def test_errors_come_before_anything_compiles(arguments, message):
 
 @pytest.mark.parametrize(
     ("mesh", "options"),
-    [(None, {"num_beams": 2}), ("pipeline=2,tensor=2", {"streamer": mock.Mock()}), (None, {})],
+    [
+        pytest.param(None, {"num_beams": 2}, marks=pytest.mark.wide),
+        pytest.param("pipeline=2,tensor=2", {"streamer": mock.Mock()}, marks=pytest.mark.wide),
+        (None, {}),
+    ],
 )
 def test_a_cache_that_grows_changes_nothing(monkeypatch, mesh, options):
     model = tiny(mesh=mesh, config={"n_positions": 80})
     options = options | {"max_new_tokens": 40, "output_log_probs": True}
     expected = generate(IDS, model=model, **options)
-    monkeypatch.setattr("jaxshard.generation.generate._FIRST_ROOM", 16)
-    with mock.patch.object(js.KVCache, "grown", autospec=True, side_effect=js.KVCache.grown) as spy:
+    monkeypatch.setattr(loop, "_FIRST_ROOM", 16)
+    with mock.patch.object(loop, "grown_cache", wraps=loop.grown_cache) as spy:
         found = generate(IDS, model=model, **options)
-    assert [call.args[0].capacity for call in spy.call_args_list] == [32]
+    assert [call.args[1].capacity for call in spy.call_args_list] == [32]
     np.testing.assert_array_equal(found.sequences, expected.sequences)
     assert_close(found.log_probs, expected.log_probs, 1e-5)
 
 
 @pytest.mark.each_jax
 @pytest.mark.h100
+@pytest.mark.slow
 def test_a_token_reads_float32_weights_in_16_bits_and_copies_no_cache():
     sizes = {"hidden_size": 3584, "intermediate_size": 18_944, "num_attention_heads": 28}
     moved, needed = token_traffic(config_for("Qwen2ForCausalLM", **sizes), 1, 4096)
@@ -255,7 +258,7 @@ def test_a_token_reads_float32_weights_in_16_bits_and_copies_no_cache():
 
 
 def test_generating_leaves_float32_weights_as_they_are():
-    model = tiny(dtype="bfloat16")
+    model = tiny(dtype="bfloat16", config=SMALL)
     assert generate(IDS, model=model)[:, 6].tolist() == model(IDS).logits[:, -1].argmax(-1).tolist()
     assert {str(array.dtype) for array in js.state_dict(model).values()} == {"float32"}
 
@@ -279,14 +282,14 @@ def test_nan_weights_raise():
 
 def test_a_loop_of_ones_own():
     window = {"use_sliding_window": True, "sliding_window": 2, "max_window_layers": 0}
-    model = tiny("Qwen2ForCausalLM", "data=2,tensor=2", window)
+    model = tiny("Qwen2ForCausalLM", PIPELINED, window)
     step = jax.jit(lambda model, cache, ids, mask: model(ids, mask, cache=cache), donate_argnums=1)
     cache = model.init_cache(2, 7)
-    assert shard_shapes(cache.layers[1].keys) == {(1, 1, 7, 8)}
+    assert shard_shapes(cache.layers[1].keys) == {(1, 1, 7, 4)}
     first = step(model, cache, IDS[:, :3], np.array([[1, 1, 1], [1, 1, 0]]))
     assert cache.layers[1].keys.is_deleted()
     second = step(model, first.cache, IDS[:, 3:], np.ones((2, 3), int))
-    assert shard_shapes(second.cache.layers[1].values) == {(1, 1, 7, 8)}
+    assert shard_shapes(second.cache.layers[1].values) == {(1, 1, 7, 4)}
     assert_close(second.logits[0], model(IDS[:1]).logits[0, 3:])
     assert_close(second.logits[1], model(np.delete(IDS[1:], 2, 1)).logits[0, 2:])
     with pytest.raises(ValueError, match="holds 6 of 7 tokens, so 3 more"):
@@ -296,7 +299,9 @@ def test_a_loop_of_ones_own():
 
 @pytest.mark.each_jax
 @pytest.mark.h100
-@pytest.mark.parametrize("sizes", [{"tensor": 2}, {"pipeline": 4}], ids=str)
+@pytest.mark.parametrize(
+    "sizes", [{"tensor": 2}, pytest.param({"pipeline": 4}, marks=pytest.mark.wide)], ids=str
+)
 def test_a_step_moves_no_weight_and_updates_the_cache_in_place_on_an_h100(sizes):
     config = tiny("Qwen2ForCausalLM").config
     model = h100.model(config, h100.mesh(**sizes), hidden_size=256, intermediate_size=256)

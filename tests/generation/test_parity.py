@@ -10,10 +10,10 @@ import transformers
 
 import jaxshard as js
 from jaxshard.core.trees import jit_arrays
+from jaxshard.generation.logits_processors.chain import LogitsProcessors
+from jaxshard.generation.logits_processors.stop_strings import StopStrings
 from jaxshard.generation.options import Options
-from jaxshard.generation.sampling import Filters
-from jaxshard.generation.stop_strings import StopStrings
-from tests.support import assert_close, mesh_of, oracle
+from tests.support import SHARDED, assert_close, mesh_of, oracle
 
 pytestmark = pytest.mark.oracle
 
@@ -32,6 +32,9 @@ _SPELT = ("".join(word) for size in (1, 2, 3) for word in itertools.product("abc
 WORDS = dict(zip(_SPELT, range(101), strict=False))
 
 
+loaded = functools.cache(js.from_pretrained)
+
+
 def theirs(model, batch, **options):
     return oracle.call(model.generate, batch, **options)
 
@@ -39,9 +42,10 @@ def theirs(model, batch, **options):
 @pytest.mark.parametrize(
     ("mesh", "loading"),
     [
-        (None, {}),
-        ("data=2,tensor=4", {"sequence_parallel": True}),
-        ("fsdp=2,pipeline=2,context=2", {"pipeline_chunks": 2}),
+        (SHARDED, {}),
+        pytest.param(None, {}, marks=pytest.mark.wide),
+        pytest.param("data=2,tensor=4", {"sequence_parallel": True}, marks=pytest.mark.wide),
+        pytest.param("fsdp=2,pipeline=2,context=2", {"pipeline_chunks": 2}, marks=pytest.mark.wide),
     ],
 )
 def test_a_window_that_the_output_outgrows(mesh, loading):
@@ -59,19 +63,22 @@ def test_a_window_that_the_output_outgrows(mesh, loading):
 @pytest.mark.parametrize(
     "options",
     [
-        ENDS,
+        pytest.param(ENDS, marks=pytest.mark.wide),
         ENDS | {"min_new_tokens": 6, "repetition_penalty": 1.5},
         ENDS | {"num_beams": 3, "num_return_sequences": 2, "length_penalty": 0.6},
         ENDS
         | {"num_beams": 3, "early_stopping": True, "repetition_penalty": 1.3, "min_new_tokens": 2},
-        ENDS | {"num_beams": 2, "early_stopping": "never", "length_penalty": 2.0},
+        pytest.param(
+            ENDS | {"num_beams": 2, "early_stopping": "never", "length_penalty": 2.0},
+            marks=pytest.mark.wide,
+        ),
     ],
 )
 def test_options(options):
     reference, folder = oracle.checkpoint("GPT2LMHeadModel")
     batch = RAGGED if "repetition_penalty" not in options else {"input_ids": _ids}
     options = options | {"max_new_tokens": 12, "return_dict_in_generate": True}
-    found = js.generate(js.from_pretrained(folder), **batch, **options)
+    found = js.generate(loaded(folder), **batch, **options)
     expected = theirs(reference, batch, **options, output_scores=True)
     assert found.sequences.tolist() == expected.sequences.tolist()
     if "num_beams" in options:
@@ -80,7 +87,7 @@ def test_options(options):
         assert (found.sequences[:, -1] == 1).any()  # a row ended early
 
 
-@pytest.mark.parametrize("beams", [1, 3])
+@pytest.mark.parametrize("beams", [1, pytest.param(3, marks=pytest.mark.wide)])
 def test_bans_a_processor_and_stop_strings(beams):
     import torch
 
@@ -107,13 +114,15 @@ def test_bans_a_processor_and_stop_strings(beams):
         processor = pushed(torch.tensor(bias))
         expected = theirs(reference, RAGGED, **options, logits_processor=processor).tolist()
         assert expected != before
-    model = js.from_pretrained(folder, mesh=mesh_of("data=2" if beams > 1 else None))
+    model = loaded(folder, mesh=mesh_of("data=2")) if beams > 1 else loaded(folder)
     assert (
         js.generate(model, **RAGGED, **options, logits_processor=pushed(bias)).tolist() == expected
     )
 
 
-@pytest.mark.parametrize("name", [GPT2, "google/flan-t5-small"])
+@pytest.mark.parametrize(
+    "name", [GPT2, pytest.param("google/flan-t5-small", marks=pytest.mark.wide)]
+)
 def test_stop_strings_end_where_transformers_ends_them(name):
     import torch
 
@@ -153,27 +162,21 @@ def test_sampling_filters(options):
         if name in options and (name, options[name]) != ("top_k", 0):
             expected = step(options[name])(torch.tensor(_ids), expected)
     seen = (_ids[..., None] == np.arange(101)).any(1)
-    found = jit_arrays(Filters.__call__)(
-        Filters.of(Options(do_sample=True, **options), 0), logits, seen, 0
-    )
+    processors = LogitsProcessors.of(Options(do_sample=True, **options), 101)
+    found = jit_arrays(LogitsProcessors.__call__)(processors, logits, seen, 0)
     np.testing.assert_allclose(found, expected.numpy(), rtol=1e-6)
 
 
-@functools.cache
-def real(name):
+@pytest.mark.wide
+@pytest.mark.parametrize(("name", "mesh", "beams"), [(GPT2, None, 3), (SMOL, "tensor=2", 1)])
+def test_real_weights(name, mesh, beams):
     import torch
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token
     batch = tokenizer(["The capital of France is", "Once upon"], padding=True, return_tensors="np")
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    return batch, {n: theirs(model, batch, max_new_tokens=8, num_beams=n).tolist() for n in (1, 3)}
-
-
-@pytest.mark.parametrize(("name", "mesh", "beams"), [(GPT2, None, 3), (SMOL, "tensor=2", 1)])
-def test_real_weights(name, mesh, beams):
-    batch, expected = real(name)
+    options = {"max_new_tokens": 8, "num_beams": beams}
+    reference = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     model = js.from_pretrained(name, mesh=mesh_of(mesh), param_dtype="float32")
-    assert (
-        js.generate(model, **batch, max_new_tokens=8, num_beams=beams).tolist() == expected[beams]
-    )
+    expected = theirs(reference, batch, **options).tolist()
+    assert js.generate(model, **batch, **options).tolist() == expected

@@ -39,7 +39,13 @@ def check_scoring(model, rollout):
     return logits
 
 
-@pytest.mark.parametrize("options", [SAMPLING, OPTIONS | {"num_beams": 2, "max_new_tokens": 4}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        SAMPLING,
+        pytest.param(OPTIONS | {"num_beams": 2, "max_new_tokens": 4}, marks=pytest.mark.wide),
+    ],
+)
 def test_a_rollout_is_what_generate_gives_without_its_padding(options):
     rollout = js.generate(shared(), **RAGGED, **options, rollout_length=12)
     sequences = js.generate(shared(), **RAGGED, **options)

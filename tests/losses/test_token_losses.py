@@ -10,7 +10,17 @@ from flax import nnx
 
 import jaxshard as js
 from jaxshard.losses.predictions import token_kl
-from tests.support import VOCAB, assert_close, config_for, h100, mesh_of, oracle, tiny
+from tests.support import (
+    PIPELINED,
+    SHARDED,
+    VOCAB,
+    assert_close,
+    config_for,
+    h100,
+    mesh_of,
+    oracle,
+    tiny,
+)
 from tests.support.blip2 import CAPTIONS, prompts
 
 HEAT, GAINS = 0.7, (-1.0, 0.5, 0.3, -0.2, 2.0, 0.7)
@@ -81,7 +91,7 @@ def test_distilling_packed_rows_with_gaps_on_a_pipeline_matches_pytorch():
     # The teacher lies on no mesh, and its table is padded to other rows.
     frozen = js.from_pretrained(teacher_folder, vocab_multiple=1)
     extra = {"teacher": frozen(**batch), "weights": laid_out(weights)}
-    model = js.from_pretrained(folder, mesh=mesh_of("data=2,pipeline=2,tensor=2"))
+    model = js.from_pretrained(folder, mesh=mesh_of(PIPELINED))
     (loss, values), grads = js.value_and_grad(
         model, batch | {"extra": extra}, microbatches=2, loss_fn=loss_fn, has_aux=True
     )
@@ -90,8 +100,11 @@ def test_distilling_packed_rows_with_gaps_on_a_pipeline_matches_pytorch():
 
 
 @pytest.mark.each_jax
-def test_gradients_reach_both_heads_and_the_temperature():
-    random, mesh = np.random.default_rng(0), mesh_of("fsdp=2,context=2,tensor=2")
+@pytest.mark.parametrize(
+    "axes", [SHARDED, pytest.param("fsdp=2,context=2,tensor=2", marks=pytest.mark.wide)]
+)
+def test_gradients_reach_both_heads_and_the_temperature(axes):
+    random, mesh = np.random.default_rng(0), mesh_of(axes)
     labels = np.where(random.random((2, 5)) < 0.8, random.integers(0, 37, (2, 5)), -100)
     weights = random.normal(size=labels.shape)
     hiddens = [random.normal(size=(2, 5, width)).astype("f") * 30 for width in (8, 12)]
@@ -194,6 +207,7 @@ def test_outputs_that_cannot_be_compared():
 
 
 @pytest.mark.h100
+@pytest.mark.slow
 def test_they_take_no_more_than_twice_the_plain_loss_on_an_h100():
     mesh = h100.mesh(data=2, tensor=4)
     config = config_for("Qwen2ForCausalLM", vocab_size=151936, num_hidden_layers=1)

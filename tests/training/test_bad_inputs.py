@@ -38,9 +38,14 @@ def plainly(loss_of):
     ("mesh", "step"),
     [
         (None, plainly(lambda output: output.loss + output.logits.var())),
-        ("data=2", lambda model, batch: js.value_and_grad(model, batch, microbatches=2)),
+        (None, lambda model, batch: js.value_and_grad(model, batch, microbatches=2)),
+        pytest.param(
+            "data=2",
+            lambda model, batch: js.value_and_grad(model, batch, microbatches=2),
+            marks=pytest.mark.wide,
+        ),
     ],
-    ids=["plain autodiff", "microbatches"],
+    ids=["plain autodiff", "microbatches", "replicas"],
 )
 def test_ids_labels_and_positions(mesh, step):
     batch = TEXT | {"position_ids": np.indices(IDS.shape, "i")[1]}
@@ -48,11 +53,13 @@ def test_ids_labels_and_positions(mesh, step):
     assert_each_is_caught(step, model, batch, input_ids=VOCAB, labels=-1, position_ids=24)
 
 
+@pytest.mark.wide
 def test_an_additive_mask_of_two_axes():
     batch = TEXT | {"attention_mask": np.ones(IDS.shape, "f")}
     assert_each_is_caught(js.value_and_grad, tiny(config=ONE_LAYER), batch, attention_mask=-1e9)
 
 
+@pytest.mark.wide
 def test_class_labels():
     model = tiny("GPT2ForSequenceClassification", config=ONE_LAYER)
     batch = TEXT | {"labels": np.array([0, 1, 1, 0], "i")}

@@ -4,13 +4,13 @@ import pytest
 from flax import nnx
 
 import jaxshard as js
-from tests.support import tiny
+from tests.support import SHARDED, tiny
 
 pytestmark = pytest.mark.each_jax
 
 
 def test_a_copy_outlives_a_donated_model():
-    model = tiny(mesh="fsdp=2,tensor=2", config={"n_layer": 1})
+    model = tiny(mesh=SHARDED, config={"n_layer": 1})
     copy, clone = js.copy_model(model), nnx.clone(model)
     assert jax.tree.structure(copy) == jax.tree.structure(model)
     assert jax.tree.leaves(js.shardings(copy)) == jax.tree.leaves(js.shardings(model))

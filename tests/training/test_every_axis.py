@@ -12,7 +12,18 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import jaxshard as js
-from tests.support import DROPOUT, assert_close, loss_and_grads, mesh_of, oracle, text_batch, tiny
+from tests.support import (
+    CONTEXT,
+    DROPOUT,
+    PIPELINED,
+    SHARDED,
+    assert_close,
+    loss_and_grads,
+    mesh_of,
+    oracle,
+    text_batch,
+    tiny,
+)
 
 # Heads, widths, layers and lengths that divide by nothing useful.
 AWKWARD = {
@@ -43,8 +54,15 @@ LAYOUTS = {
     ),
     "context": ("context=4", {}, {}),
     "sequence": ("tensor=4", {"sequence_parallel": True}, {}),
-    "three axes": ("data=2,pipeline=2,tensor=2", {}, {"microbatches": 2}),
+    "three axes": (PIPELINED, {}, {"microbatches": 2}),
+    "interleaved and sequence": (
+        PIPELINED,
+        {"pipeline_chunks": 2, "sequence_parallel": True},
+        {"microbatches": 2},
+    ),
+    "fsdp and context": (CONTEXT, {}, {}),
 }
+USUAL = ("interleaved and sequence", "fsdp and context")
 
 
 def train(model, **options):
@@ -78,8 +96,14 @@ def expected(architecture):
 @pytest.mark.oracle
 @pytest.mark.parametrize(
     ("architecture", "layout"),
-    [("Qwen2ForCausalLM", layout) for layout in LAYOUTS]
-    + [("GPT2LMHeadModel", layout) for layout in ("1f1b", "sequence", "three axes")],
+    [
+        pytest.param("Qwen2ForCausalLM", layout, marks=() if layout in USUAL else pytest.mark.wide)
+        for layout in LAYOUTS
+    ]
+    + [
+        pytest.param("GPT2LMHeadModel", layout, marks=pytest.mark.wide)
+        for layout in ("1f1b", "sequence", "three axes")
+    ],
 )
 def test_gradients_match_pytorch_and_steps_match_one_device(architecture, layout):
     (mesh, loading, options), (folder, pytorch, one_device) = (
@@ -105,16 +129,21 @@ def steps_with_dropout():
 @pytest.mark.parametrize(
     ("mesh", "loading", "options"),
     [
-        ("data=2,fsdp=2,tensor=2", {"remat": "mlp"}, {"microbatches": 2}),
-        ("context=2,tensor=2", {"sequence_parallel": True, "remat": "attention"}, {}),
-        (
-            "fsdp=2,tensor=2",
-            {"sequence_parallel": True, "remat": "selective"},
-            {"microbatches": 2, "gather_once": False},
+        (SHARDED, {"remat": "mlp"}, {"microbatches": 2}),
+        *(
+            pytest.param(*case, marks=pytest.mark.wide)
+            for case in [
+                ("context=2,tensor=2", {"sequence_parallel": True, "remat": "attention"}, {}),
+                (
+                    "fsdp=2,tensor=2",
+                    {"sequence_parallel": True, "remat": "selective"},
+                    {"microbatches": 2, "gather_once": False},
+                ),
+                ("data=2,pipeline=2", {"remat": True}, {"microbatches": 2, "schedule": "gpipe"}),
+                ("data=2,pipeline=2,context=2", {"pipeline_chunks": 2}, {"microbatches": 4}),
+                ("fsdp=2,pipeline=2", {"pipeline_chunks": 2}, {"microbatches": 4}),
+            ]
         ),
-        ("data=2,pipeline=2", {"remat": True}, {"microbatches": 2, "schedule": "gpipe"}),
-        ("data=2,pipeline=2,context=2", {"pipeline_chunks": 2}, {"microbatches": 4}),
-        ("fsdp=2,pipeline=2", {"pipeline_chunks": 2}, {"microbatches": 4}),
     ],
 )
 @pytest.mark.slow
@@ -124,7 +153,7 @@ def test_dropout_masks_do_not_depend_on_the_mesh(mesh, loading, options):
 
 @pytest.mark.slow
 def test_plain_calls_and_plain_autodiff_on_a_pipeline():
-    model, batch = with_dropout("fsdp=2,pipeline=2"), text_batch()
+    model, batch = with_dropout(PIPELINED), text_batch()
     gradient = nnx.jit(nnx.value_and_grad(lambda model: model(**batch).loss))
     loss, grads = gradient(model)
     assert_close((float(loss), js.state_dict(grads)), steps_with_dropout()[0])
@@ -133,11 +162,16 @@ def test_plain_calls_and_plain_autodiff_on_a_pipeline():
 def test_outputs_by_layer_on_a_pipeline_with_a_short_batch():
     wanted = {"output_hidden_states": True, "output_attentions": True}
     run = nnx.jit(lambda model: model(**text_batch(rows=3), **wanted))
-    assert_close(run(with_dropout("data=2,pipeline=2", pipeline_chunks=2)), run(with_dropout()))
+    assert_close(run(with_dropout(PIPELINED, pipeline_chunks=2)), run(with_dropout()))
 
 
 @pytest.mark.parametrize(
-    "architecture", ["Qwen2Model", "GPT2ForSequenceClassification", "Qwen2ForTokenClassification"]
+    "architecture",
+    [
+        pytest.param("Qwen2Model", marks=pytest.mark.wide),
+        "GPT2ForSequenceClassification",
+        pytest.param("Qwen2ForTokenClassification", marks=pytest.mark.wide),
+    ],
 )
 @pytest.mark.slow
 def test_other_heads_on_a_pipeline(architecture):
@@ -149,9 +183,7 @@ def test_other_heads_on_a_pipeline(architecture):
         )
     else:
         options["loss_fn"] = lambda out, part: (jnp.sin(out[0]).sum(), part["attention_mask"].sum())
-    found = loss_and_grads(
-        tiny(architecture, "data=2,pipeline=2"), batch, microbatches=2, **options
-    )
+    found = loss_and_grads(tiny(architecture, PIPELINED), batch, microbatches=2, **options)
     assert_close(found, loss_and_grads(tiny(architecture), batch, **options))
 
 
@@ -170,6 +202,7 @@ def test_other_heads_on_a_pipeline(architecture):
 )
 @example(["tensor"] * 3, (28, 4), 1, 21, 5, 1, 1, False)
 @pytest.mark.slow
+@pytest.mark.wide
 def test_random_shapes_on_random_meshes(
     axes, heads, layers, width, length, microbatches, chunks, sequence_parallel
 ):

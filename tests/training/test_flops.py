@@ -8,7 +8,7 @@ import pytest
 from flax import nnx
 
 import jaxshard as js
-from tests.support import text_batch, tiny
+from tests.support import SHARDED, text_batch, tiny
 
 BATCH = text_batch(4, 8)
 
@@ -26,9 +26,12 @@ def by_formula(config, passes):
 @pytest.mark.parametrize(
     ("mesh", "options"),
     [
-        (None, {}),
-        ("fsdp=2,tensor=3", {"remat": True, "scan_layers": True}),
-        ("pipeline=2,context=2", {"dtype": "bfloat16"}),
+        pytest.param(None, {}, marks=pytest.mark.wide),
+        (SHARDED, {"remat": True, "scan_layers": True}),
+        pytest.param(
+            "fsdp=2,tensor=3", {"remat": True, "scan_layers": True}, marks=pytest.mark.wide
+        ),
+        pytest.param("pipeline=2,context=2", {"dtype": "bfloat16"}, marks=pytest.mark.wide),
     ],
 )
 def test_a_decoder_needs_three_forward_passes_however_it_runs(mesh, options):

@@ -9,7 +9,16 @@ import pytest
 from flax import nnx
 
 import jaxshard as js
-from tests.support import DROPOUT, assert_close, h100, mesh_of, run_python, text_batch, tiny
+from tests.support import (
+    DROPOUT,
+    SHARDED,
+    assert_close,
+    compilations,
+    h100,
+    run_python,
+    text_batch,
+    tiny,
+)
 
 pytestmark = pytest.mark.each_jax
 
@@ -42,15 +51,17 @@ def test_it_trains_as_nnx_jit_does_on_a_mesh_and_compiles_once():
         optimizer.update(model, grads)
         return loss
 
-    mesh, found = mesh_of("data=2,tensor=2"), []
+    found = []
     for jitted in (ours := js.jit(step), nnx.jit(step)):
-        model = tiny(config=DROPOUT, mesh="data=2,tensor=2")
+        model = tiny(config=DROPOUT | {"n_layer": 1}, mesh=SHARDED)
         model.train()
-        optimizer = js.place(nnx.Optimizer(model, optax.adam(0.01), wrt=nnx.Param), mesh)
-        losses = [jitted(model, optimizer, text_batch()) for _ in range(3)]
+        optimizer = js.place(nnx.Optimizer(model, optax.adam(0.01), wrt=nnx.Param), model.mesh)
+        losses = [jitted(model, optimizer, text_batch())]
+        with compilations() as compiled:
+            losses += [jitted(model, optimizer, text_batch()) for _ in range(2)]
+        assert not (compiled and jitted is ours)
         found.append((losses, js.state_dict(model), optimizer.step[...]))
     assert_close(*found, 1e-6)
-    assert [program.jitted._cache_size() for program in ours._programs.values()] == [1]
 
 
 def test_only_what_changes_is_donated():
@@ -149,6 +160,17 @@ def test_a_method_with_a_static_argument_that_reads_a_variable_of_several_arrays
     assert not before[0].is_deleted()
 
 
+@pytest.mark.parametrize(
+    "values", [((1,), (1.0,)), (np.int32(1), np.float32(1)), (np.int32(1), np.int32(2))]
+)
+def test_static_arguments_that_differ_in_type_or_value_are_traced_apart(values):
+    traced = []
+    step = js.jit(static_argnames="value")(lambda value: traced.append(repr(value)))
+    for value in values * 2:
+        step(value=value)
+    assert traced == list(map(repr, values))
+
+
 def test_it_does_not_keep_a_deleted_model_s_weights():
     (step, _), counter = counting(), Counter()
     step(counter, 1.0)
@@ -172,6 +194,7 @@ def test_on_a_gpu_mixed_is_bfloat16_and_the_step_gets_our_compiler_options():
     assert len(given) > 1
 
 
+@pytest.mark.slow
 def test_a_second_process_finds_its_program_in_the_cache(tmp_path):
     code = """
 import jax

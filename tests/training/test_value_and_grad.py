@@ -9,9 +9,11 @@ from flax import nnx
 
 import jaxshard as js
 from jaxshard.io.load import abstract_model
-from jaxshard.training.trainable import default_wrt
 from tests.support import (
+    CONTEXT,
     DROPOUT,
+    PIPELINED,
+    SHARDED,
     assert_close,
     config_for,
     loss_and_grads,
@@ -38,7 +40,14 @@ def pair_loss(output, part):
     )
 
 
-@pytest.mark.parametrize("mesh", ["data=2", "data=2,pipeline=2"])
+@pytest.mark.parametrize(
+    "mesh",
+    [
+        CONTEXT,
+        pytest.param("data=2", marks=pytest.mark.wide),
+        pytest.param("data=2,pipeline=2", marks=pytest.mark.wide),
+    ],
+)
 def test_a_loss_over_pairs_with_extras_and_metrics(mesh):
     batch = text_batch() | {"extra": {"weight": np.arange(8.0), "gain": 0.5}}
 
@@ -54,18 +63,18 @@ def test_a_loss_over_pairs_with_extras_and_metrics(mesh):
     assert_close((found, js.state_dict(grads)), (expected, js.state_dict(expected_grads)))
 
 
+class Rows(nnx.Module):
+    def __init__(self):
+        self.gain = nnx.Param(jnp.ones(()))
+
+    def __call__(self, x):
+        return x * self.gain[...]
+
+
 def metric_of_eight_rows(metric, microbatches):
-    class Rows(nnx.Module):
-        def __init__(self):
-            self.gain = nnx.Param(jnp.ones(()))
-
-        def __call__(self, x):
-            return x * self.gain[...]
-
     options = {"loss_fn": lambda by_row, _: (by_row.sum(), 1, metric(by_row)), "has_aux": True}
-    return js.value_and_grad(Rows(), {"x": np.arange(8)}, microbatches=microbatches, **options)[0][
-        1
-    ]
+    batch = {"x": np.arange(8)}
+    return js.value_and_grad(Rows(), batch, microbatches=microbatches, **options)[0][1]
 
 
 @pytest.mark.parametrize(
@@ -87,20 +96,24 @@ def test_a_pair_s_metric_that_is_squeezed_to_a_scalar_is_joined():
 
 @pytest.mark.each_jax
 def test_a_loss_fn_sees_the_present_value_of_what_it_closes_over():
-    model, gain = tiny(config={"n_layer": 1}), [1.0]
+    model, batch, gain = Rows(), {"x": np.arange(8)}, [1.0]
 
-    def loss_fn(output, _):
-        return gain[0] * output.loss_sum, output.loss_count
+    def loss_fn(by_row, _):
+        return gain[0] * by_row.sum(), len(by_row)
 
-    first, _ = js.value_and_grad(model, text_batch(), loss_fn=loss_fn)
+    assert js.value_and_grad(model, batch, loss_fn=loss_fn)[0] == 3.5
     gain[0] = 2.0
-    assert js.value_and_grad(model, text_batch(), loss_fn=loss_fn)[0] == pytest.approx(2 * first)
+    assert js.value_and_grad(model, batch, loss_fn=loss_fn)[0] == 7
 
 
 @pytest.mark.each_jax
 @pytest.mark.parametrize(
     ("dtype", "mesh", "tolerance"),
-    [("bfloat16", "pipeline=2,tensor=2", 0.1), ("float16", "fsdp=2", 0.02)],
+    [
+        ("bfloat16", SHARDED, 0.1),
+        pytest.param("bfloat16", "pipeline=2,tensor=2", 0.1, marks=pytest.mark.wide),
+        pytest.param("float16", "fsdp=2", 0.02, marks=pytest.mark.wide),
+    ],
 )
 def test_sixteen_bit_compute_over_float32_parameters(dtype, mesh, tolerance):
     model = tiny(mesh=mesh, dtype=dtype)
@@ -134,7 +147,7 @@ def test_with_adapters_only_they_train_by_default():
 
 @pytest.mark.each_jax
 def test_dropout_moves_on_each_step_unless_given_a_key():
-    model, batch = tiny(config=DROPOUT), text_batch()
+    model, batch = tiny(config=DROPOUT | {"n_layer": 1}), text_batch()
 
     def loss(**options):
         return float(js.value_and_grad(model, batch, **options)[0])
@@ -165,28 +178,27 @@ class Doubled(js.GPT2LMHeadModel):
     ],
 )
 def test_a_way_to_run_that_is_named_is_never_replaced(cls, more, options, message):
-    loading = {"mesh": js.parse_mesh("fsdp=2,pipeline=2"), "cls": cls, "pipeline_chunks": 2}
+    mesh = js.parse_mesh(SHARDED if "gather_once" in options else PIPELINED)
+    loading = {"mesh": mesh, "cls": cls, "pipeline_chunks": 2}
     model = abstract_model(config_for("GPT2LMHeadModel", n_layer=4), **loading)
     with pytest.raises(ValueError, match=message):
         js.value_and_grad(model, text_batch() | more, microbatches=2, **options)
 
 
 def test_gathering_once_for_one_microbatch_gives_the_same_gradients():
-    found = loss_and_grads(tiny(mesh="fsdp=2"), text_batch(), gather_once=True)
+    found = loss_and_grads(tiny(mesh=SHARDED), text_batch(), gather_once=True)
     assert_close(found, on_one_device())
 
 
 def test_a_subclass_keeps_its_own_call():
-    loss, grads = loss_and_grads(tiny(mesh="pipeline=2", cls=Doubled), text_batch(), microbatches=2)
+    loss, grads = loss_and_grads(tiny(mesh=PIPELINED, cls=Doubled), text_batch(), microbatches=2)
     assert_close((loss, grads), jax.tree.map(lambda value: 2 * value, on_one_device()))
 
 
 @pytest.mark.each_jax
-def test_select_trains_only_what_it_names():
-    model, wrt = (
-        tiny(mesh="data=2,pipeline=2"),
-        js.select("*.mlp.c_fc.*", "transformer.ln_f.weight"),
-    )
+@pytest.mark.parametrize("mesh", [None, pytest.param("data=2,pipeline=2", marks=pytest.mark.wide)])
+def test_select_trains_only_what_it_names(mesh):
+    model, wrt = tiny(mesh=mesh), js.select("*.mlp.c_fc.*", "transformer.ln_f.weight")
     adamw = optax.adamw(0.1, mask=js.decay_mask(model))
     optimizer = nnx.Optimizer(model, adamw, wrt=wrt)
     before = js.state_dict(model)
@@ -239,7 +251,7 @@ def test_decay_mask_spares_norms_and_biases():
 )
 def test_bad_arguments(batch, options, message):
     with pytest.raises(ValueError, match=message):
-        js.value_and_grad(tiny(mesh="data=2"), batch, **options)
+        js.value_and_grad(tiny(mesh=CONTEXT), batch, **options)
 
 
 def test_a_head_of_the_users_beside_adapters_is_not_frozen_in_silence():
@@ -248,8 +260,12 @@ def test_a_head_of_the_users_beside_adapters_is_not_frozen_in_silence():
             self.inner = tiny(config={"n_layer": 1})
             js.add_lora(self.inner, rank=2, alpha=2, rngs=nnx.Rngs(0))
 
+        def __call__(self, **batch):
+            return self.inner(**batch)
+
     wrapper = Wrapper()
-    assert default_wrt(wrapper) is nnx.LoRAParam
+    _, grads = nnx.eval_shape(lambda model: js.value_and_grad(model, text_batch()), wrapper)
+    assert jax.tree.structure(grads) == jax.tree.structure(nnx.state(wrapper, nnx.LoRAParam))
     wrapper.head = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
     with pytest.raises(ValueError, match="weights of its own, 'head.bias'"):
         js.value_and_grad(wrapper, text_batch())

@@ -1,13 +1,12 @@
-"""Interleaved passes in which each stage branches to its chunk.
+"""A faster interleaved schedule, in which each stage picks its chunk of layers by `lax.switch`.
 
 Stages are on different chunks at the same tick. Picking one by an index copies its weights, and
-its gradients out and back, at every tick. A branch has them where they lie. But devices that take
+its gradients out and back, at every tick. A branch uses them in place. But devices that take
 different branches must not meet in a collective, so a stage must be one device for each replica.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,15 +22,23 @@ from jaxshard.sharding.layout import Layout, MeshAxes, partition
 from jaxshard.stack.pipeline.schedule import Work
 from jaxshard.stack.pipeline.stages import Stages
 from jaxshard.stack.slots import RunConfig, run_slots
-from jaxshard.training.one_f_one_b.passes import Passes, Travelling, as_row, from_row
+from jaxshard.training.one_f_one_b.stage_vjp import (
+    Activations,
+    Forward,
+    LayerStates,
+    Residuals,
+    StageVJP,
+    squeeze,
+    unsqueeze,
+)
 
-OLDEST_JAX = (0, 11, 2)  # 0.10 copies every total that passes through a branch
+OLDEST_JAX = (0, 11, 2)  # 0.10 copies every gradient that passes through a branch
 
 
 def layers_may_branch(model: SingleStack, inputs: PyTree) -> bool:
-    """Whether stages have chunks to choose from, and the layers can run inside `shard_map`.
+    """Whether stages have several chunks, and the layers can run inside `shard_map`.
 
-    One that uses the mesh other than through its `layout` cannot. Tracing them shows that.
+    A layer that uses the mesh other than through its `layout` cannot. Tracing shows which do.
     """
     if model.layout.pipeline_chunks == 1 or jax.__version_info__ < OLDEST_JAX:
         return False
@@ -44,99 +51,99 @@ def layers_may_branch(model: SingleStack, inputs: PyTree) -> bool:
 
     inputs = hide_static(inputs)
     hidden = jax.eval_shape(lambda model, inputs: model.embed(show_static(inputs)), model, inputs)
-    return not _names_a_mesh(jax.make_jaxpr(run_layers)(model, hidden, inputs).jaxpr)
+    return not _uses_the_mesh(jax.make_jaxpr(run_layers)(model, hidden, inputs).jaxpr)
 
 
-def _names_a_mesh(jaxpr: Jaxpr) -> bool:
+def _uses_the_mesh(jaxpr: Jaxpr) -> bool:
     return any(
         equation.primitive.name in ("sharding_constraint", "shard_map", "device_put")
-        or any(map(_names_a_mesh, jaxprs_in_params(equation.params)))
+        or any(map(_uses_the_mesh, jaxprs_in_params(equation.params)))
         for equation in jaxpr.eqns
     )
 
 
 def can_branch(stages: Stages, replica_axes: MeshAxes) -> bool:
-    """Whether each replica's stage is one device, and has no state to hand on."""
+    """Whether each replica's stage is one device, and its layers have no mutable state."""
     layout = stages.layout
     devices = layout.count(layout.axes("layers") + replica_axes)
     return bool(layout.mesh and layout.mesh.size == devices) and not jax.tree.leaves(stages.state())
 
 
-def chunks_of(stages: Stages) -> nnx.List:
-    """Stages of one chunk each, whose arrays are `[stages, 1, ...]`."""
-    numbers = range(stages.layout.pipeline_chunks)
-    return nnx.List(jax.tree.map(lambda array, n=n: array[:, n : n + 1], stages) for n in numbers)
+def split_chunks(stages: Stages) -> nnx.List:
+    """A `Stages` for each chunk, whose arrays are `[stages, 1, ...]`."""
+    indices = range(stages.layout.pipeline_chunks)
+    return nnx.List(jax.tree.map(lambda array, n=n: array[:, n : n + 1], stages) for n in indices)
 
 
-class BranchingPasses(Passes):
-    """Over what `chunks_of` returns."""
+class BranchingStageVJP(StageVJP):
+    """`StageVJP` for layers that `split_chunks` has split."""
 
     @property
     def stages(self) -> Stages:
-        return nnx.merge(self.middle.graphdef, self.middle.unspread, self.middle.rest)[0]
+        return self.layers.unreplicated()[0]
 
     def _replica_forward(
-        self, work: Work, state: Any, stages: Any, hidden: Hidden, own_inputs: Any
-    ) -> Any:
-        def stage(_: int, chunk: Stages, work: Work, hidden: Hidden, arguments: Any) -> Any:
-            return self._run(chunk, work, hidden, state, show_static(arguments))
+        self, work: Work, state: LayerStates, stages: nnx.List, hidden: Hidden, inputs: PyTree
+    ) -> Forward:
+        def stage(_: int, chunk: Stages, work: Work, hidden: Hidden, args: PyTree) -> Forward:
+            return self._chunk_forward(chunk, work, hidden, state, show_static(args))
 
         arguments = jax.vmap(
-            lambda work: hide_static(self._arguments(own_inputs, work)),
-            spmd_axis_name=self.middle.layout.axes("layers"),
+            lambda work: hide_static(self._arguments(inputs, work)),
+            spmd_axis_name=self.layers.layout.axes("layers"),
         )(work)
-        return _on_own_chunk(stage, stages, work, hidden, arguments)
+        return _switch_on_chunk(stage, stages, work, hidden, arguments)
 
     def _backward_pass(
-        self, cotangent: Travelling, residuals: Any, grads: nnx.State, work: Work
-    ) -> tuple[Travelling, nnx.State]:
-        def stage(number: int, chunk: Stages, _: Work, totals: list[Any], *trees: Any) -> Any:
-            new, hidden = self._pull_back(chunk, *trees)
-            added = jax.tree.map(jnp.add, totals[number], as_row(as_row(jax.tree.leaves(new))))
-            return hidden, [*totals[:number], added, *totals[number + 1 :]]
+        self, cotangent: Activations, residuals: Residuals, grads: nnx.State, work: Work
+    ) -> tuple[Activations, nnx.State]:
+        def stage(index: int, chunk: Stages, _: Work, totals: PyTree, *saved: PyTree) -> PyTree:
+            new, hidden = self._chunk_backward(chunk, *saved)
+            added = jax.tree.map(jnp.add, totals[index], unsqueeze(unsqueeze(jax.tree.leaves(new))))
+            return hidden, [*totals[:index], added, *totals[index + 1 :]]
 
-        def replica(chunks: nnx.List, *trees: Any) -> Any:
-            return _on_own_chunk(stage, chunks, work, *trees)
+        def replica(chunks: nnx.List, *args: PyTree) -> PyTree:
+            return _switch_on_chunk(stage, chunks, work, *args)
 
-        def by_stage(total: jax.Array) -> jax.Array:  # `[stages, replicas, 1, ...]`
-            return total.swapaxes(0, 1) if self.middle.axes else total[:, None]
+        def stages_first(total: jax.Array) -> jax.Array:  # `[stages, replicas, 1, ...]`
+            return total.swapaxes(0, 1) if self.layers.axes else total[:, None]
 
-        def by_replica(total: jax.Array) -> jax.Array:
-            return total.swapaxes(0, 1) if self.middle.axes else total[:, 0]
-
-        numbers = range(self.middle.layout.pipeline_chunks)
-        totals = [jax.tree.leaves(grads[n]) if n in grads else [] for n in numbers]
-        trees = jax.tree.map(by_stage, totals), cotangent, residuals
-        hidden, totals = self.middle.call(replica, self.middle.params, 0, *trees, axis=1)
+        indices = range(self.layers.layout.pipeline_chunks)
+        totals = [jax.tree.leaves(grads[i]) if i in grads else [] for i in indices]
+        args = jax.tree.map(stages_first, totals), cotangent, residuals
+        hidden, totals = self.layers.call(replica, self.layers.params, 0, *args, axis=1)
         grads = jax.tree.unflatten(jax.tree.structure(grads), jax.tree.leaves(totals))
-        return (hidden, cotangent[1]), self.middle.pin(jax.tree.map(by_replica, grads))
+        grads = self.layers.pin(jax.tree.map(self._replicas_first, grads))
+        return cotangent._replace(hidden=hidden), grads
 
 
-def _on_own_chunk(function: Callable[..., Any], chunks: nnx.List, work: Work, *trees: Any) -> Any:
-    """`function(number, chunk, work, *trees)` on every stage, for the chunk that it is on."""
+def _switch_on_chunk(
+    function: Callable[..., PyTree], chunks: nnx.List, work: Work, *args: PyTree
+) -> PyTree:
+    """Calls `function(index, chunk, work, *args)` on every stage, for the chunk that it is on."""
     layout = chunks[0].layout
 
-    def branch(number: int, chunks: list[Stages], *trees: Any) -> Any:
-        chunk = from_row(chunks[number])
+    def branch(index: int, chunks: list[Stages], *args: PyTree) -> PyTree:
+        chunk = squeeze(chunks[index])
         chunk.set_attributes(layout=_OnOneDevice(**vars(layout)))
-        return function(number, chunk, *trees)
+        return function(index, chunk, *args)
 
     @jax.named_scope("stage")
-    def stage(*shards: Any) -> Any:
-        chunks, work, *trees = from_row(shards)
-        branches = [functools.partial(branch, number) for number in range(len(chunks))]
+    def stage(*shards: PyTree) -> PyTree:
+        chunks, work, *args = squeeze(shards)
+        branches = [functools.partial(branch, index) for index in range(len(chunks))]
         with jax.named_scope("one_chunk"):  # the planner reads it
-            return as_row(lax.switch(work.chunk, branches, chunks, work, *trees))
+            return unsqueeze(lax.switch(work.chunk, branches, chunks, work, *args))
 
     spec = partition(layout.axes("layers"))
-    return layout.per_shard(stage, spec, spec)(list(chunks), work, *trees)
+    return layout.per_shard(stage, spec, spec)(list(chunks), work, *args)
 
 
 class _OnOneDevice(Layout):
-    """Inside `shard_map`, where nothing is left to split."""
+    """The layout inside `shard_map`, where nothing is left to shard."""
 
     def pin(self, array: jax.Array, *split: MeshAxes) -> jax.Array:
         return array
 
-    def per_shard(self, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable:
+    def per_shard(self, function: Callable, in_specs: PyTree, out_specs: PyTree) -> Callable:
         return function

@@ -1,4 +1,4 @@
-"""Cutting a single-stack model at its seams, for a 1F1B schedule."""
+"""The runner that cuts a single-stack model into embedding, pipeline stages and head."""
 
 import dataclasses
 
@@ -10,12 +10,13 @@ from jaxshard.layers.outputs import with_sums
 from jaxshard.models.base import changing_state
 from jaxshard.models.single_stack import SingleStack
 from jaxshard.sharding.layout import MeshAxes
+from jaxshard.stack.microbatches import Microbatches
 from jaxshard.stack.pipeline.schedule import Schedule
 from jaxshard.stack.pipeline.ticks import Parts, run_forward_backward
-from jaxshard.training.accumulation import Feed, Summed
-from jaxshard.training.objective import Totals
-from jaxshard.training.one_f_one_b.branches import BranchingPasses, can_branch, chunks_of
-from jaxshard.training.one_f_one_b.passes import Passes, Travelling
+from jaxshard.training.accumulation import Accumulated, MicrobatchLoss
+from jaxshard.training.objective import LossSums
+from jaxshard.training.one_f_one_b.branches import BranchingStageVJP, can_branch, split_chunks
+from jaxshard.training.one_f_one_b.stage_vjp import Activations, StageVJP
 from jaxshard.training.replicas import Replicas
 
 
@@ -23,49 +24,55 @@ from jaxshard.training.replicas import Replicas
 class OneFOneB:
     schedule: Schedule
     may_branch: bool  # see `layers_may_branch`
-    prepared = True  # as for `GradientAccumulation`
 
     @property
-    def count(self) -> int:
+    def microbatches(self) -> int:
         return self.schedule.microbatches
 
-    def parts(self, model: SingleStack, replica_axes: MeshAxes) -> list[nnx.Module]:
-        """The model without its layers, and those on their stages."""
+    def arrange(self, model: SingleStack, replica_axes: MeshAxes) -> list[nnx.Module]:
+        """Returns the model without its layers, and the layers on their stages."""
         stack = model.get_stack()
-        # A stage holds several microbatches' residuals, so it never keeps those that are cheap.
+        # A stage holds several microbatches' residuals at once, so it recomputes the cheap ones.
         stages = stack.on_stages(default_remat="selective")
         stack.layers = nnx.List()
         branches = self.may_branch and can_branch(stages, replica_axes)
-        return [model, chunks_of(stages) if branches else stages]
+        return [model, split_chunks(stages) if branches else stages]
 
-    def run(self, model: SingleStack, parts: list[Replicas], feed: Feed) -> Summed:
-        (ends, middle), inputs = parts, feed.inputs
-        passes = (BranchingPasses if middle.kind is nnx.List else Passes)(middle, ends, inputs)
+    def run(
+        self,
+        model: SingleStack,
+        modules: list[Replicas],
+        inputs: Microbatches,
+        loss_of: MicrobatchLoss,
+    ) -> Accumulated:
+        embed_and_head, layers = modules
+        branches = isinstance(layers.unreplicated(), nnx.List)
+        vjp = (BranchingStageVJP if branches else StageVJP)(layers, embed_and_head, inputs)
 
-        def embed(params: nnx.State, number: jax.Array) -> Travelling:
-            hidden = ends.call(type(model).embed, params, number * inputs.size, inputs[number])
-            return hidden, passes.zero_sums(hidden)
+        def embed(params: nnx.State, index: jax.Array) -> Activations:
+            first_row = index * inputs.size
+            hidden = embed_and_head.call(type(model).embed, params, first_row, inputs[index])
+            return Activations(hidden, vjp.zero_sums(hidden))
 
-        def head(params: nnx.State, travelling: Travelling, number: jax.Array) -> Totals:
-            hidden, sums = travelling
-            output = ends.call(
-                type(model).head, params, number * inputs.size, hidden, inputs[number]
+        def head(params: nnx.State, last: Activations, index: jax.Array) -> LossSums:
+            output = embed_and_head.call(
+                type(model).head, params, index * inputs.size, last.hidden, inputs[index]
             )
-            sums = jax.tree.map(lambda each: each.sum(0), sums)
-            totals = feed.objective(with_sums(output, sums), feed.batch[number])
+            sums = loss_of(with_sums(output, jax.tree.map(lambda x: x.sum(0), last.sums)), index)
 
-            def in_its_place(metric: jax.Array) -> jax.Array:  # so that adding up stacks them
-                return jnp.zeros((self.count, *metric.shape), metric.dtype).at[number].set(metric)
+            def one_hot(metric: jax.Array) -> jax.Array:  # the schedule's sum then stacks them
+                zeros = jnp.zeros((self.microbatches, *metric.shape), metric.dtype)
+                return zeros.at[index].set(metric)
 
-            return totals._replace(metrics=jax.tree.map(in_its_place, totals.metrics))
+            return sums._replace(metrics=jax.tree.map(one_hot, sums.metrics))
 
-        totals, grads, state = run_forward_backward(
+        sums, grads, state = run_forward_backward(
             self.schedule,
-            ends.layout,
-            Parts(embed, passes.forward, passes.backward, head, ends.accumulate),
-            ends.params,
-            (ends.zero_grads(), middle.zero_grads()),
-            passes.stages.state(),
+            layers.layout,
+            Parts(embed, vjp.forward, vjp.backward, head, embed_and_head.accumulate),
+            embed_and_head.params,
+            (embed_and_head.zero_grads(), layers.zero_grads()),
+            vjp.stages.state(),
         )
-        model.get_stack().keep_states(passes.stages.by_layer(state))
-        return Summed(totals, list(grads), changing_state(model))
+        model.get_stack().keep_states(vjp.stages.by_layer(state))
+        return Accumulated(sums, list(grads), changing_state(model))

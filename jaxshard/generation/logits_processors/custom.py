@@ -2,44 +2,53 @@
 
 import dataclasses
 import inspect
-from typing import Any, NamedTuple
+import sys
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import PyTreeDef
 
 from jaxshard.core.trees import hide_static, show_static
-from jaxshard.generation.options import listed
+from jaxshard.generation.logits_processors.history import History, Scores
 
+LogitsProcessor = Callable[[History, Scores], Scores]
 _CURE = "Write it in JAX, as a function of (input_ids, scores) that returns the new scores."
 
 
 @dataclasses.dataclass(frozen=True)
 class _Code:
-    """Compared by what it computes. By identity, a lambda written in a loop would compile at every
-    call, and a function whose variables have changed would go on with their old values."""
+    """The processors as a static argument, which is compared by its lowered program.
+
+    If it were compared by identity, a lambda written in a loop would compile at every call, and a
+    function whose variables have changed would go on with their old values.
+    """
 
     lowered: str
-    calls_back: Any  # Python callbacks look alike when lowered, so those go by identity too
-    structure: Any = dataclasses.field(compare=False)
+    identity: PyTreeDef | None  # set if there are Python callbacks, which look alike when lowered
+    structure: PyTreeDef = dataclasses.field(compare=False)
 
 
-class Processors(NamedTuple):
+class CustomProcessors(NamedTuple):
     code: _Code
-    arrays: list[Any]  # of processors that are pytrees, such as a `jax.tree_util.Partial`
+    arrays: list[jax.Array]  # of processors that are pytrees, such as a `jax.tree_util.Partial`
 
     @classmethod
-    def of(cls, given: Any, rows: int, length: int, vocab_size: int) -> "Processors | None":
-        if not (functions := listed(given)):
+    def of(
+        cls, functions: Sequence[LogitsProcessor], rows: int, length: int, vocab_size: int
+    ) -> "CustomProcessors | None":
+        """Checks the functions by tracing them on a history of `[rows, length]`."""
+        if not functions:
             return None
         for function in functions:
             _check(function)
         arrays, structure = jax.tree.flatten(hide_static(functions))
         history = jax.ShapeDtypeStruct((rows, length), jnp.int32)
         scores = jax.ShapeDtypeStruct((rows, vocab_size), jnp.float32)
+        jitted = jax.jit(lambda *args: _apply(structure, *args))
         try:
-            text = (
-                jax.jit(lambda *a: _apply(structure, *a)).lower(arrays, history, scores).as_text()
-            )
+            text = jitted.lower(arrays, history, scores).as_text()
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
             raise TypeError(
                 f"logits_processor runs under jit, so it cannot branch on values or use NumPy on "
@@ -47,13 +56,16 @@ class Processors(NamedTuple):
             ) from error
         return cls(_Code(text, structure if "callback" in text else None, structure), arrays)
 
-    def __call__(self, history: jax.Array, scores: jax.Array) -> jax.Array:
+    def __call__(self, history: History, scores: Scores) -> Scores:
         return _apply(self.code.structure, self.arrays, history, scores)
 
 
-def _check(function: Any) -> None:
+def _check(function: LogitsProcessor) -> None:
     name = getattr(function, "__name__", type(function).__name__)
-    if type(function).__module__.startswith("transformers."):
+    # Some of transformers' own would trace, and take the padded width for the length. Importing
+    # their module would import PyTorch, and until it is imported none of them exists.
+    theirs = sys.modules.get("transformers.generation.logits_process")
+    if theirs and isinstance(function, theirs.LogitsProcessor):
         raise TypeError(f"The logits_processor {name} is written for PyTorch. {_CURE}")
     try:
         inspect.signature(function).bind("input_ids", "scores")
@@ -61,7 +73,9 @@ def _check(function: Any) -> None:
         raise TypeError(f"The logits_processor {name} cannot be called: {error}. {_CURE}") from None
 
 
-def _apply(structure: Any, arrays: list[Any], history: jax.Array, scores: jax.Array) -> jax.Array:
+def _apply(
+    structure: PyTreeDef, arrays: list[jax.Array], history: History, scores: Scores
+) -> Scores:
     for function in show_static(jax.tree.unflatten(structure, arrays)):
         result = function(history, scores)
         if getattr(result, "shape", None) != scores.shape:

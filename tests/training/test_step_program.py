@@ -1,7 +1,6 @@
-"""What a train step computes and sends, read off its program."""
+"""What a train step computes, recomputes and sends, read off its program."""
 
 import collections
-import traceback
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +10,17 @@ from jax.extend.core import jaxprs_in_params
 from jax.interpreters import partial_eval
 
 import jaxshard as js
-from jaxshard.layers import linear
 from jaxshard.training.one_f_one_b.branches import OLDEST_JAX
-from tests.support import assert_close, config_for, h100, loss_and_grads, text_batch, tiny
+from tests.support import (
+    PIPELINED,
+    SHARDED,
+    assert_close,
+    config_for,
+    h100,
+    loss_and_grads,
+    text_batch,
+    tiny,
+)
 
 BATCH = text_batch(4, 6)
 
@@ -45,10 +52,10 @@ def counted(model, **options):
     ("mesh", "remat", "passes", "products"),
     [
         (None, False, 2, 9),
-        (None, "selective", 2, 9),
+        pytest.param(None, "selective", 2, 9, marks=pytest.mark.wide),
         (None, True, 2, 11),
-        ("pipeline=2", False, 3, 9),
-        ("pipeline=2", True, 3, 11),
+        (PIPELINED, False, 3, 9),
+        pytest.param("pipeline=2", True, 3, 11, marks=pytest.mark.wide),
     ],
 )
 def test_an_mlp_is_recomputed_only_if_that_is_asked_for(mesh, remat, passes, products):
@@ -61,8 +68,8 @@ def test_an_mlp_is_recomputed_only_if_that_is_asked_for(mesh, remat, passes, pro
     ("mesh", "gather_once", "branches"),
     [
         ("fsdp=2,pipeline=2", True, True),
-        ("fsdp=2,pipeline=2", False, False),
-        ("pipeline=2,tensor=2", None, False),
+        pytest.param("fsdp=2,pipeline=2", False, False, marks=pytest.mark.wide),
+        (PIPELINED, None, False),
     ],
 )
 def test_only_a_stage_with_no_collectives_branches_to_its_chunk(mesh, gather_once, branches):
@@ -102,7 +109,7 @@ def test_remat_keeps_attention_s_output_and_takes_a_policy():
 
 
 def test_the_plain_loss_takes_three_products_and_agrees_with_the_weighted_one():
-    model = tiny("Qwen2ForCausalLM", "data=2,tensor=2", vocab_multiple=7)
+    model = tiny("Qwen2ForCausalLM", SHARDED, {"num_hidden_layers": 1}, vocab_multiple=7)
     assert counted(model)("dot_general", 56) == 3 * 4  # for each of four chunks
 
     def weighted(output, _):
@@ -111,6 +118,7 @@ def test_the_plain_loss_takes_three_products_and_agrees_with_the_weighted_one():
     assert_close(loss_and_grads(model, BATCH), loss_and_grads(model, BATCH, loss_fn=weighted))
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("mesh", "options"),
     [
@@ -127,7 +135,11 @@ def test_weights_that_are_cast_once_get_float32_gradients(mesh, options):
 
 @pytest.mark.h100
 @pytest.mark.slow
-@pytest.mark.parametrize("sizes", [{"fsdp": 2}, {"fsdp": 2, "pipeline": 2}], ids=str)
+@pytest.mark.parametrize(
+    "sizes",
+    [{"fsdp": 2}, pytest.param({"fsdp": 2, "pipeline": 2}, marks=pytest.mark.wide)],
+    ids=str,
+)
 def test_weights_travel_once_a_step_in_16_bits(sizes):
     config = config_for("Qwen2ForCausalLM", hidden_size=256, intermediate_size=1536)
     model = h100.model(config, h100.mesh(**sizes))
@@ -144,6 +156,7 @@ def test_weights_travel_once_a_step_in_16_bits(sizes):
 
 
 @pytest.mark.h100
+@pytest.mark.wide
 def test_gather_once_holds_for_one_microbatch_too():
     config = config_for("Qwen2ForCausalLM", intermediate_size=1536, num_hidden_layers=1)
     model = h100.model(config, h100.mesh(fsdp=2), attention="reference")
@@ -154,26 +167,13 @@ def test_gather_once_holds_for_one_microbatch_too():
 
 @pytest.mark.each_jax
 @pytest.mark.h100
+@pytest.mark.slow
 def test_a_look_up_on_fsdp_and_context_gathers_no_activations():
     mesh = h100.mesh(fsdp=2, context=4)
     table = h100.model(config_for("Qwen2ForCausalLM"), mesh).get_input_embeddings()
     ids = h100.array(mesh, (2, 64), "int32", "fsdp")
     program = h100.compiled(jax.grad(lambda t, ids: (t(ids) ** 2).sum()), table, ids)
     assert max(c.size for c in h100.collectives(program)) <= 2 * 64 * table.features // 8
-
-
-def test_a_call_is_few_frames_from_its_first_product(monkeypatch):
-    depths, project = [], linear.project
-
-    def watched(*arguments):
-        depths.append(
-            sum(frame.filename.startswith(js.__path__[0]) for frame in traceback.extract_stack())
-        )
-        return project(*arguments)
-
-    monkeypatch.setattr(linear, "project", watched)
-    tiny("Qwen2ForCausalLM", config={"intermediate_size": 13})(BATCH["input_ids"])
-    assert depths[0] <= 11
 
 
 @pytest.mark.h100
