@@ -26,6 +26,7 @@ from tests.support import (
     h100,
     shard_shapes,
     tiny,
+    wide,
 )
 
 IDS = np.array([[5, 9, 14, 8, 77, 3], [4, 4, 60, 61, 62, 7]])
@@ -170,7 +171,7 @@ def test_transformers_processors_are_refused_even_if_they_would_trace():
             generate(IDS, logits_processor=kind(10, 2))
 
 
-@pytest.mark.parametrize("beams", [1, pytest.param(2, marks=pytest.mark.wide)])
+@pytest.mark.parametrize("beams", [1, wide(2)])
 def test_banning_every_token_is_an_error(beams):
     with pytest.raises(ValueError, match="[Bb]an"):
         generate(IDS, suppress_tokens=range(VOCAB), num_beams=beams)
@@ -231,8 +232,8 @@ def test_errors_come_before_anything_compiles(arguments, message):
 @pytest.mark.parametrize(
     ("mesh", "options"),
     [
-        pytest.param(None, {"num_beams": 2}, marks=pytest.mark.wide),
-        pytest.param("pipeline=2,tensor=2", {"streamer": mock.Mock()}, marks=pytest.mark.wide),
+        wide(None, {"num_beams": 2}),
+        wide("pipeline=2,tensor=2", {"streamer": mock.Mock()}),
         (None, {}),
     ],
 )
@@ -299,9 +300,7 @@ def test_a_loop_of_ones_own():
 
 @pytest.mark.each_jax
 @pytest.mark.h100
-@pytest.mark.parametrize(
-    "sizes", [{"tensor": 2}, pytest.param({"pipeline": 4}, marks=pytest.mark.wide)], ids=str
-)
+@pytest.mark.parametrize("sizes", [{"tensor": 2}, wide({"pipeline": 4})], ids=str)
 def test_a_step_moves_no_weight_and_updates_the_cache_in_place_on_an_h100(sizes):
     config = tiny("Qwen2ForCausalLM").config
     model = h100.model(config, h100.mesh(**sizes), hidden_size=256, intermediate_size=256)

@@ -13,7 +13,7 @@ from jaxshard.core.trees import jit_arrays
 from jaxshard.generation.logits_processors.chain import LogitsProcessors
 from jaxshard.generation.logits_processors.stop_strings import StopStrings
 from jaxshard.generation.options import Options
-from tests.support import SHARDED, assert_close, mesh_of, oracle
+from tests.support import SHARDED, assert_close, mesh_of, oracle, wide
 
 pytestmark = pytest.mark.oracle
 
@@ -43,9 +43,9 @@ def theirs(model, batch, **options):
     ("mesh", "loading"),
     [
         (SHARDED, {}),
-        pytest.param(None, {}, marks=pytest.mark.wide),
-        pytest.param("data=2,tensor=4", {"sequence_parallel": True}, marks=pytest.mark.wide),
-        pytest.param("fsdp=2,pipeline=2,context=2", {"pipeline_chunks": 2}, marks=pytest.mark.wide),
+        wide(None, {}),
+        wide("data=2,tensor=4", {"sequence_parallel": True}),
+        wide("fsdp=2,pipeline=2,context=2", {"pipeline_chunks": 2}),
     ],
 )
 def test_a_window_that_the_output_outgrows(mesh, loading):
@@ -63,15 +63,12 @@ def test_a_window_that_the_output_outgrows(mesh, loading):
 @pytest.mark.parametrize(
     "options",
     [
-        pytest.param(ENDS, marks=pytest.mark.wide),
+        wide(ENDS),
         ENDS | {"min_new_tokens": 6, "repetition_penalty": 1.5},
         ENDS | {"num_beams": 3, "num_return_sequences": 2, "length_penalty": 0.6},
         ENDS
         | {"num_beams": 3, "early_stopping": True, "repetition_penalty": 1.3, "min_new_tokens": 2},
-        pytest.param(
-            ENDS | {"num_beams": 2, "early_stopping": "never", "length_penalty": 2.0},
-            marks=pytest.mark.wide,
-        ),
+        wide(ENDS | {"num_beams": 2, "early_stopping": "never", "length_penalty": 2.0}),
     ],
 )
 def test_options(options):
@@ -87,7 +84,7 @@ def test_options(options):
         assert (found.sequences[:, -1] == 1).any()  # a row ended early
 
 
-@pytest.mark.parametrize("beams", [1, pytest.param(3, marks=pytest.mark.wide)])
+@pytest.mark.parametrize("beams", [1, wide(3)])
 def test_bans_a_processor_and_stop_strings(beams):
     import torch
 
@@ -120,9 +117,7 @@ def test_bans_a_processor_and_stop_strings(beams):
     )
 
 
-@pytest.mark.parametrize(
-    "name", [GPT2, pytest.param("google/flan-t5-small", marks=pytest.mark.wide)]
-)
+@pytest.mark.parametrize("name", [GPT2, wide("google/flan-t5-small")])
 def test_stop_strings_end_where_transformers_ends_them(name):
     import torch
 

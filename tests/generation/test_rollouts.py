@@ -7,7 +7,7 @@ import pytest
 
 import jaxshard as js
 from jaxshard.generation import loop
-from tests.support import tiny
+from tests.support import tiny, wide
 from tests.support.blip2 import CAPTIONS, prompts
 from tests.support.vision import IMAGE
 
@@ -43,7 +43,7 @@ def check_scoring(model, rollout):
     "options",
     [
         SAMPLING,
-        pytest.param(OPTIONS | {"num_beams": 2, "max_new_tokens": 4}, marks=pytest.mark.wide),
+        wide(OPTIONS | {"num_beams": 2, "max_new_tokens": 4}),
     ],
 )
 def test_a_rollout_is_what_generate_gives_without_its_padding(options):

@@ -15,7 +15,7 @@ from jaxshard.generation.options import Options
 from jaxshard.io.convert import export
 from jaxshard.io.generation_settings import with_generation_settings
 from jaxshard.io.load import abstract_model
-from tests.support import compilations, config_for, oracle, tiny
+from tests.support import compilations, config_for, oracle, tiny, wide
 from tests.support.files import reconfigure
 
 FILE, IDS = "generation_config.json", np.array([[5, 9, 14, 8, 77, 3], [4, 4, 60, 61, 62, 7]])
@@ -47,7 +47,7 @@ def test_settings_in_config_json_are_honoured_and_exported(folder, tmp_path):
         assert oracle.call(theirs.generate, {"input_ids": IDS}).tolist() == found.tolist()
 
 
-@pytest.mark.parametrize("token", [7, pytest.param(2, marks=pytest.mark.wide), None])
+@pytest.mark.parametrize("token", [7, wide(2), None])
 @pytest.mark.parametrize("how", ["override", "reconfigure", "generation_config"])
 def test_a_changed_end_token_wins_and_is_saved(folder, tmp_path, how, token):
     model = js.from_pretrained(folder, **{"eos_token_id": token} if how == "override" else {})

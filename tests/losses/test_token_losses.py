@@ -20,6 +20,7 @@ from tests.support import (
     mesh_of,
     oracle,
     tiny,
+    wide,
 )
 from tests.support.blip2 import CAPTIONS, prompts
 
@@ -100,9 +101,7 @@ def test_distilling_packed_rows_with_gaps_on_a_pipeline_matches_pytorch():
 
 
 @pytest.mark.each_jax
-@pytest.mark.parametrize(
-    "axes", [SHARDED, pytest.param("fsdp=2,context=2,tensor=2", marks=pytest.mark.wide)]
-)
+@pytest.mark.parametrize("axes", [SHARDED, wide("fsdp=2,context=2,tensor=2")])
 def test_gradients_reach_both_heads_and_the_temperature(axes):
     random, mesh = np.random.default_rng(0), mesh_of(axes)
     labels = np.where(random.random((2, 5)) < 0.8, random.integers(0, 37, (2, 5)), -100)

@@ -6,7 +6,7 @@ import pytest
 from flax import nnx
 
 import jaxshard as js
-from tests.support import VOCAB, tiny
+from tests.support import VOCAB, tiny, wide
 
 IDS = np.random.default_rng(0).integers(3, 20, (4, 4)).astype("i")
 TEXT = {"input_ids": IDS, "labels": IDS}
@@ -39,11 +39,7 @@ def plainly(loss_of):
     [
         (None, plainly(lambda output: output.loss + output.logits.var())),
         (None, lambda model, batch: js.value_and_grad(model, batch, microbatches=2)),
-        pytest.param(
-            "data=2",
-            lambda model, batch: js.value_and_grad(model, batch, microbatches=2),
-            marks=pytest.mark.wide,
-        ),
+        wide("data=2", lambda model, batch: js.value_and_grad(model, batch, microbatches=2)),
     ],
     ids=["plain autodiff", "microbatches", "replicas"],
 )
@@ -53,13 +49,11 @@ def test_ids_labels_and_positions(mesh, step):
     assert_each_is_caught(step, model, batch, input_ids=VOCAB, labels=-1, position_ids=24)
 
 
-@pytest.mark.wide
 def test_an_additive_mask_of_two_axes():
     batch = TEXT | {"attention_mask": np.ones(IDS.shape, "f")}
     assert_each_is_caught(js.value_and_grad, tiny(config=ONE_LAYER), batch, attention_mask=-1e9)
 
 
-@pytest.mark.wide
 def test_class_labels():
     model = tiny("GPT2ForSequenceClassification", config=ONE_LAYER)
     batch = TEXT | {"labels": np.array([0, 1, 1, 0], "i")}

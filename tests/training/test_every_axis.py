@@ -23,6 +23,7 @@ from tests.support import (
     oracle,
     text_batch,
     tiny,
+    wide,
 )
 
 # Heads, widths, layers and lengths that divide by nothing useful.
@@ -100,10 +101,7 @@ def expected(architecture):
         pytest.param("Qwen2ForCausalLM", layout, marks=() if layout in USUAL else pytest.mark.wide)
         for layout in LAYOUTS
     ]
-    + [
-        pytest.param("GPT2LMHeadModel", layout, marks=pytest.mark.wide)
-        for layout in ("1f1b", "sequence", "three axes")
-    ],
+    + [wide("GPT2LMHeadModel", layout) for layout in ("1f1b", "sequence", "three axes")],
 )
 def test_gradients_match_pytorch_and_steps_match_one_device(architecture, layout):
     (mesh, loading, options), (folder, pytorch, one_device) = (
@@ -131,7 +129,7 @@ def steps_with_dropout():
     [
         (SHARDED, {"remat": "mlp"}, {"microbatches": 2}),
         *(
-            pytest.param(*case, marks=pytest.mark.wide)
+            wide(*case)
             for case in [
                 ("context=2,tensor=2", {"sequence_parallel": True, "remat": "attention"}, {}),
                 (
@@ -168,9 +166,9 @@ def test_outputs_by_layer_on_a_pipeline_with_a_short_batch():
 @pytest.mark.parametrize(
     "architecture",
     [
-        pytest.param("Qwen2Model", marks=pytest.mark.wide),
+        wide("Qwen2Model"),
         "GPT2ForSequenceClassification",
-        pytest.param("Qwen2ForTokenClassification", marks=pytest.mark.wide),
+        wide("Qwen2ForTokenClassification"),
     ],
 )
 @pytest.mark.slow

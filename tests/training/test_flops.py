@@ -8,7 +8,7 @@ import pytest
 from flax import nnx
 
 import jaxshard as js
-from tests.support import SHARDED, text_batch, tiny
+from tests.support import SHARDED, text_batch, tiny, wide
 
 BATCH = text_batch(4, 8)
 
@@ -26,12 +26,10 @@ def by_formula(config, passes):
 @pytest.mark.parametrize(
     ("mesh", "options"),
     [
-        pytest.param(None, {}, marks=pytest.mark.wide),
+        wide(None, {}),
         (SHARDED, {"remat": True, "scan_layers": True}),
-        pytest.param(
-            "fsdp=2,tensor=3", {"remat": True, "scan_layers": True}, marks=pytest.mark.wide
-        ),
-        pytest.param("pipeline=2,context=2", {"dtype": "bfloat16"}, marks=pytest.mark.wide),
+        wide("fsdp=2,tensor=3", {"remat": True, "scan_layers": True}),
+        wide("pipeline=2,context=2", {"dtype": "bfloat16"}),
     ],
 )
 def test_a_decoder_needs_three_forward_passes_however_it_runs(mesh, options):

@@ -20,6 +20,7 @@ from tests.support import (
     loss_and_grads,
     text_batch,
     tiny,
+    wide,
 )
 
 BATCH = text_batch(4, 6)
@@ -52,10 +53,10 @@ def counted(model, **options):
     ("mesh", "remat", "passes", "products"),
     [
         (None, False, 2, 9),
-        pytest.param(None, "selective", 2, 9, marks=pytest.mark.wide),
+        wide(None, "selective", 2, 9),
         (None, True, 2, 11),
         (PIPELINED, False, 3, 9),
-        pytest.param("pipeline=2", True, 3, 11, marks=pytest.mark.wide),
+        wide("pipeline=2", True, 3, 11),
     ],
 )
 def test_an_mlp_is_recomputed_only_if_that_is_asked_for(mesh, remat, passes, products):
@@ -68,7 +69,7 @@ def test_an_mlp_is_recomputed_only_if_that_is_asked_for(mesh, remat, passes, pro
     ("mesh", "gather_once", "branches"),
     [
         ("fsdp=2,pipeline=2", True, True),
-        pytest.param("fsdp=2,pipeline=2", False, False, marks=pytest.mark.wide),
+        wide("fsdp=2,pipeline=2", False, False),
         (PIPELINED, None, False),
     ],
 )
@@ -137,7 +138,7 @@ def test_weights_that_are_cast_once_get_float32_gradients(mesh, options):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "sizes",
-    [{"fsdp": 2}, pytest.param({"fsdp": 2, "pipeline": 2}, marks=pytest.mark.wide)],
+    [{"fsdp": 2}, wide({"fsdp": 2, "pipeline": 2})],
     ids=str,
 )
 def test_weights_travel_once_a_step_in_16_bits(sizes):

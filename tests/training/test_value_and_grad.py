@@ -21,6 +21,7 @@ from tests.support import (
     relative_error,
     text_batch,
     tiny,
+    wide,
 )
 
 
@@ -44,8 +45,8 @@ def pair_loss(output, part):
     "mesh",
     [
         CONTEXT,
-        pytest.param("data=2", marks=pytest.mark.wide),
-        pytest.param("data=2,pipeline=2", marks=pytest.mark.wide),
+        wide("data=2"),
+        wide("data=2,pipeline=2"),
     ],
 )
 def test_a_loss_over_pairs_with_extras_and_metrics(mesh):
@@ -111,8 +112,8 @@ def test_a_loss_fn_sees_the_present_value_of_what_it_closes_over():
     ("dtype", "mesh", "tolerance"),
     [
         ("bfloat16", SHARDED, 0.1),
-        pytest.param("bfloat16", "pipeline=2,tensor=2", 0.1, marks=pytest.mark.wide),
-        pytest.param("float16", "fsdp=2", 0.02, marks=pytest.mark.wide),
+        wide("bfloat16", "pipeline=2,tensor=2", 0.1),
+        wide("float16", "fsdp=2", 0.02),
     ],
 )
 def test_sixteen_bit_compute_over_float32_parameters(dtype, mesh, tolerance):
@@ -196,7 +197,7 @@ def test_a_subclass_keeps_its_own_call():
 
 
 @pytest.mark.each_jax
-@pytest.mark.parametrize("mesh", [None, pytest.param("data=2,pipeline=2", marks=pytest.mark.wide)])
+@pytest.mark.parametrize("mesh", [None, wide("data=2,pipeline=2")])
 def test_select_trains_only_what_it_names(mesh):
     model, wrt = tiny(mesh=mesh), js.select("*.mlp.c_fc.*", "transformer.ln_f.weight")
     adamw = optax.adamw(0.1, mask=js.decay_mask(model))
