@@ -135,6 +135,7 @@ def test_context_parallelism_divides_activation_memory():
     assert split <= 0.35 * whole
 
 
+@pytest.mark.wide
 @pytest.mark.slow
 def test_1f1b_memory_does_not_grow_with_microbatches():
     model = h100.model(QWEN2, h100.mesh(pipeline=4, tensor=2))
