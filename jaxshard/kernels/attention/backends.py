@@ -8,7 +8,7 @@ from jaxshard.kernels import requirements
 from jaxshard.kernels.attention import cudnn, self_test
 from jaxshard.kernels.attention.spec import Attend, AttentionSpec
 from jaxshard.kernels.requirements import Target
-from jaxshard.kernels.selection import Backend, Kernel, warn_once
+from jaxshard.kernels.selection import Backend, Kernel
 from jaxshard.sharding.layout import target_device as target_device
 
 ATTENTION = Kernel[AttentionSpec, Attend](
@@ -50,27 +50,13 @@ def check_choice(
     check_name(name)
     if name not in ("auto", "reference"):
         target, spec = Target(device, interpret), AttentionSpec(jnp.dtype(dtype).name, head_dim)
-        if not _replaces_triton(name, target, spec):
-            choose(name, target, spec)
+        choose(name, target, spec)
 
 
 def choose(name: str, target: Target, spec: AttentionSpec) -> Backend[AttentionSpec, Attend]:
     """Returns the named back end, or the fastest for "auto". Raises if a named one cannot run."""
     if name == "auto":
         return ATTENTION.choose(target, spec) or ATTENTION["blockwise"]
-    if _replaces_triton(name, target, spec):
-        name = "blockwise" if ATTENTION["mma"].unsupported(target, spec) else "mma"
-        warn_once(
-            f"JAX {jax.__version__} has no Pallas Triton, so 'triton' attention runs as {name!r}. "
-            "Ask for 'auto' instead."
-        )
     if reason := ATTENTION[name].unsupported(target, spec):
         raise ValueError(f"Cannot use {name!r} attention: {reason}. Use 'auto' or 'blockwise'.")
     return ATTENTION[name]
-
-
-def _replaces_triton(name: str, target: Target, spec: AttentionSpec) -> bool:
-    """The manual promises that "triton" still runs once JAX has removed Pallas Triton."""
-    if name != "triton" or requirements.triton(target, spec.dtype):
-        return False
-    return ATTENTION[name].import_error() is not None

@@ -15,7 +15,7 @@ from jaxshard.kernels.attention.flash import checked_masks
 from jaxshard.kernels.attention.ring import Passes
 from jaxshard.kernels.attention.spec import AttentionSpec, Settings
 from jaxshard.kernels.requirements import Target
-from tests.support import assert_close, tiny
+from tests.support import tiny
 from tests.support.machines import Gpu
 from tests.support.wide_cases import wide
 
@@ -94,18 +94,13 @@ def test_the_order_as_each_fails_its_self_test(errors, monkeypatch):
         assert f"{faulty!r} attention failed its self-test" in str(caught[0].message)
 
 
-def test_without_triton_the_nearest_back_end_runs(errors, no_triton, new_process):
+def test_without_triton_auto_takes_the_next_back_end(errors, no_triton):
     with pytest.warns(UserWarning, match="runs as blockwise XLA.*Compute in bfloat16"):
         assert chosen(Gpu(), dtype="float32") == "blockwise"
-    nearest = "mma" if HAS_MOSAIC else "blockwise"
-    with pytest.warns(UserWarning, match=f"has no Pallas Triton.*runs as '{nearest}'"):
-        assert chosen(Gpu(), "triton") == nearest
-    assert chosen(Gpu(), "triton") == nearest
+    with pytest.raises(ValueError, match="Cannot use 'triton'.*lacks.*Use 'auto'"):
+        chosen(Gpu(), "triton")
     if HAS_MOSAIC:
         assert chosen(Gpu(), key_mask=IDS) == "mma"
-    new_process()
-    with pytest.warns(UserWarning, match="runs as 'blockwise'"):
-        assert_close(js.flash_attention(Q, Q, Q, implementation="triton", interpret=True), Q)
 
 
 @pytest.mark.parametrize(("dtype", "name"), [("float32", "triton"), wide("bfloat16", "cudnn")])
