@@ -14,7 +14,7 @@ from jaxtyping import Array, ArrayLike, Bool, Int, PyTree
 from jaxshard.core.padding import round_up
 from jaxshard.core.trees import Static
 from jaxshard.generation.prompts import bucket
-from jaxshard.generation.requests import LanguageModel, Request
+from jaxshard.generation.requests import LanguageHead, Request
 from jaxshard.generation.search import Search
 from jaxshard.layers.cache import KVCache
 from jaxshard.layers.embedding import VocabParallelEmbedding
@@ -49,7 +49,7 @@ class DecodeState(NamedTuple):
 
 
 def run(
-    model: LanguageModel,
+    model: LanguageHead,
     search: Search,
     request: Request,
     max_new_tokens: int,
@@ -115,7 +115,7 @@ def cast_once(model: M) -> M:
 
 @jit_recent
 def prefill(
-    model: LanguageModel,
+    model: LanguageHead,
     search: Search,
     prompts: TextInputs,
     source: TextInputs | None,
@@ -142,7 +142,7 @@ def prefill(
 
 
 def decoder_for(
-    model: LanguageModel, search: Search
+    model: LanguageHead, search: Search
 ) -> Callable[[DecodeState, ArrayLike], DecodeState]:
     """Returns `decode(state, until)`, which goes on up to `until` tokens, and donates `state`."""
 
@@ -157,7 +157,7 @@ def decoder_for(
 
 
 def _decode(
-    model: LanguageModel, search: Search, _shapes: Static, start: DecodeState, until: Array
+    model: LanguageHead, search: Search, _shapes: Static, start: DecodeState, until: Array
 ) -> DecodeState:
     def step(state: DecodeState) -> DecodeState:
         copy = jax.tree.map(lambda leaf: leaf, model)  # variables change only in their own trace
@@ -169,14 +169,14 @@ def _decode(
     return jax.lax.while_loop(lambda state: state.running & (state.step < until), step, start)
 
 
-def _next_logits(model: LanguageModel, inputs: TextInputs) -> tuple[Array, KVCache]:
+def _next_logits(model: LanguageHead, inputs: TextInputs) -> tuple[Array, KVCache]:
     positions = jnp.maximum(inputs.cache.order_of(inputs.key_mask), 0)
     logits, cache = model.next_logits(inputs._replace(position_ids=positions))
     return model.layout.constrain(logits[:, 0], "batch"), cache
 
 
 def _choose(
-    model: LanguageModel, search: Search, state: PyTree, step: Array, logits: Array, cache: KVCache
+    model: LanguageHead, search: Search, state: PyTree, step: Array, logits: Array, cache: KVCache
 ) -> DecodeState:
     state, tokens, rows, stuck = search.advance(state, logits, step)
     if rows is not None:  # a prompt's beams share its encoder's output, so that need not move

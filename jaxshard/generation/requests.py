@@ -1,7 +1,6 @@
 """One form of input for every kind of model: a decoder, an encoder-decoder, or one with images."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from jaxtyping import PyTree
@@ -9,20 +8,9 @@ from jaxtyping import PyTree
 from jaxshard.core.annotations import EmbedsLike, IdsLike, MaskLike
 from jaxshard.generation.options import Options
 from jaxshard.generation.prompts import checked_prompts, on_host, with_gaps
-from jaxshard.layers.cache import KVCache
 from jaxshard.models.base import PretrainedModel
 from jaxshard.models.language_head import LanguageHead
 from jaxshard.models.text_inputs import TextInputs
-from jaxshard.stack.layer_stack import LayerStack
-
-
-class LanguageModel(LanguageHead):
-    """For annotations: a `LanguageHead` with the rest of what generation needs of it."""
-
-    decoder: Any  # has `max_positions`: the size of its position table, or None
-    get_stack: Callable[[], LayerStack]
-    start_token: Callable[[], int]  # these two only if it `reads_source`, as T5 does
-    with_source: Callable[[KVCache, TextInputs], KVCache]
 
 
 @runtime_checkable
@@ -44,7 +32,7 @@ class Request(NamedTuple):
     has_position: np.ndarray  # the tokens of the source, or else of the prompts, that take one
 
 
-def language_model_of(model: PretrainedModel) -> LanguageModel:
+def language_model_of(model: PretrainedModel) -> LanguageHead:
     """The model itself, or the language model inside it. Raises if it cannot generate."""
     if not (isinstance(model, PretrainedModel) and isinstance(model.text_part(), LanguageHead)):
         raise ValueError(f"{type(model).__name__} cannot generate. Load a language model's class.")
@@ -88,7 +76,7 @@ def make_request(
 
 
 def _decoder_prompts(
-    model: LanguageModel, options: Options, decoder_input_ids: IdsLike | None, rows: int
+    model: LanguageHead, options: Options, decoder_input_ids: IdsLike | None, rows: int
 ) -> TextInputs:
     """An encoder-decoder's start token, then the `decoder_input_ids` if there are any."""
     config, token = model.config, options.decoder_start_token_id

@@ -22,14 +22,19 @@ from jaxshard.losses.predictions import check_not_donated
 from jaxshard.models.base import PretrainedModel
 from jaxshard.models.samples import Sampler
 from jaxshard.models.text_inputs import TextInputs
+from jaxshard.stack.layer_stack import LayerStack
 
 
 class LanguageHead(PretrainedModel):
     """A model that predicts tokens. Its head is `get_output_embeddings()`."""
 
     get_input_embeddings: Callable[[], VocabParallelEmbedding]
+    get_stack: Callable[[], LayerStack]  # the layers that a cache serves
+    decoder: Any  # has `max_positions`: the size of its position table, or None
     name_prefix = ""  # of its tensors, inside a larger model
-    reads_source: ClassVar[bool] = False  # an encoder takes the prompt; see `with_source`
+    reads_source: ClassVar[bool] = False  # an encoder takes the prompt, and it has these two:
+    start_token: Callable[[], int]
+    with_source: Callable[[KVCache, TextInputs], KVCache]
 
     def build_language_head(self, tied: bool, init: Initializer, options: LayerOptions) -> None:
         self.tied, table = bool(tied), self.get_input_embeddings()

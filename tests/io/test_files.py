@@ -192,6 +192,8 @@ def test_shards(saved, tmp_path):
         ({"activation_function": "prelu"}, "activation_function = 'prelu'.* Choose from"),
         ({"attn_pdrop": 1}, "attn_pdrop = 1"),
         ({"n_layer": 0}, "n_layer = 0"),
+        ({"n_layer": 10**9}, "claims 'n_layer' = 1000000000"),
+        ({"num_labels": 10**10}, "claims 'num_labels'"),
         ({"n_embd": 2**20}, r"\(96,\) in the checkpoint, but the config makes it \(3145728,\)"),
         ({"n_head": 0}, "n_head = 0"),
         ({"vocab_size": 2**25}, r"\(101, 32\) in the checkpoint.*vocab_size=101"),

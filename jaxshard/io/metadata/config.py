@@ -47,6 +47,9 @@ _ROPE_TYPES = {
 }
 _WINDOW_KEYS = ("num_hidden_layers", "use_sliding_window", "sliding_window", "max_window_layers")
 _POSITIVE = r"^n_(head|embd)$|^num_.*heads$|^(patch|hidden)_size$|^d_(model|kv)$"
+# Lists of these lengths are built before any tensor can contradict them.
+_LIMITS = dict.fromkeys(("n_layer", "num_layers", "num_hidden_layers", "num_decoder_layers"), 2**12)
+_LIMITS["num_labels"] = 2**20
 # What to tell a user who passes a keyword of transformers' `from_pretrained`.
 _KEYWORDS_BY_HINT = {
     "Did you mean 'dtype'?": ("torch_dtype", "bnb_4bit_compute_dtype"),
@@ -116,6 +119,11 @@ def _check_fields(content: Fields) -> None:
     for key, value in content.items():
         if type(value) is int and value < 1 and re.search(_POSITIVE, key):
             raise ValueError(f"The config has {key} = {value}. Correct it to 1 or more.")
+        if type(value) is int and value > _LIMITS.get(key, value):
+            raise ValueError(
+                f"The config claims {key!r} = {value}, and no model has more than {_LIMITS[key]}. "
+                "Correct it, or fetch config.json again."
+            )
         if isinstance(value, Mapping) and key.endswith("_config"):
             _check_fields(value)
         elif isinstance(value, Mapping) and key in _ROPE_KEYS:
