@@ -166,6 +166,11 @@ def test_transformers_processors_are_refused_even_if_they_would_trace():
     class Mine(transformers.ForcedEOSTokenLogitsProcessor):
         """It would take the padded width for the length, and so never act."""
 
+    class InJax(transformers.LogitsProcessor):
+        def __call__(self, input_ids, scores):
+            return scores.at[:, 7].add(1e3)
+
+    assert generate(IDS, logits_processor=InJax())[0, -1] == 7
     for kind in (transformers.ForcedEOSTokenLogitsProcessor, Mine):
         with pytest.raises(TypeError, match="written for PyTorch"):
             generate(IDS, logits_processor=kind(10, 2))

@@ -65,7 +65,8 @@ def _check(function: LogitsProcessor) -> None:
     # Some of transformers' own would trace, and take the padded width for the length. Importing
     # their module would import PyTorch, and until it is imported none of them exists.
     theirs = sys.modules.get("transformers.generation.logits_process")
-    if type(function) is getattr(theirs, name, None):
+    defining = next((cls for cls in type(function).__mro__ if "__call__" in vars(cls)), object)
+    if defining is getattr(theirs, defining.__name__, None):
         raise TypeError(f"The logits_processor {name} is written for PyTorch. {_CURE}")
     try:
         inspect.signature(function).bind("input_ids", "scores")
