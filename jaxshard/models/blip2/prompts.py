@@ -4,11 +4,13 @@ A newer processor puts a placeholder token in the prompt for each query. An olde
 and the queries go in front.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Bool, Int
+from numpy.typing import ArrayLike
 
 from jaxshard.core.annotations import Config
 from jaxshard.core.trees import is_traced
@@ -17,16 +19,19 @@ from jaxshard.layers.positions import checked_mask
 from jaxshard.models.base import switch
 from jaxshard.models.text_inputs import per_token
 
+TokenIds: TypeAlias = Int[jax.Array | np.ndarray, "batch length"]
+TokenFlags: TypeAlias = Bool[jax.Array | np.ndarray, "batch length"]
+
 _TOO_MANY_ALIKE = 8  # no text starts with one token this many times
-_NO_TOKEN = -1  # under jit, where nothing can raise, a bad prompt counts as bad ids
+_NO_TOKEN = -1  # under jit nothing can raise, so a bad prompt gets this id, which gives NaN
 
 
 class Prompt(NamedTuple):
-    """A checked prompt. Each array is `[batch, length]`."""
+    """A checked prompt."""
 
-    ids: Any  # 0 where a query goes
-    mask: Any
-    is_query: Any
+    ids: TokenIds  # 0 where a query goes
+    mask: TokenFlags
+    is_query: TokenFlags
     # Whether it came with placeholders. None if that is known only once the compiled step runs.
     had_placeholders: bool | None
 
@@ -37,14 +42,20 @@ class Prompt(NamedTuple):
         xp = jnp if any(map(is_traced, self[:3])) else np
         needed = xp.broadcast_to(~self.is_query.any(1, keepdims=True), (len(self.ids), queries))
         front = (xp.zeros(needed.shape, "int32"), needed, needed)
-        joined = (xp.concatenate(both, 1) for both in zip(front, self[:3], strict=True))
-        return Prompt(*joined, self.had_placeholders)  # type: ignore[call-arg]
+        ids, mask, is_query = (
+            xp.concatenate(parts, 1) for parts in zip(front, self[:3], strict=True)
+        )
+        return Prompt(ids, mask, is_query, self.had_placeholders)
 
 
 def checked_prompt(
-    config: Config, vocab_size: int, input_ids: Any, attention_mask: Any, declared: Any
+    config: Config,
+    vocab_size: int,
+    input_ids: ArrayLike | None,
+    attention_mask: ArrayLike | None,
+    declared: bool | None,
 ) -> Prompt:
-    """`declared` is the caller's word on whether there are placeholders, or None."""
+    """Checks a prompt and finds its placeholders. `declared` is `image_placeholders`."""
     queries, token = config.num_query_tokens, config.image_token_index
     if input_ids is None:
         raise ValueError("Pass input_ids. For a caption with no prompt, call js.generate.")
@@ -57,7 +68,7 @@ def checked_prompt(
         mask = checked_mask(per_token(attention_mask, name, ids.shape), name)
     is_query = ids == (-1 if token is None else token)
     has = None if declared is None else switch(declared, "image_placeholders")
-    disguised = _starts_like_placeholders(ids, mask, config)
+    looks_like_placeholders = _starts_like_placeholders(ids, mask, config)
     text = ids * ~is_query
     if not is_traced(is_query):
         has = _count_placeholders(is_query, queries, has)
@@ -65,10 +76,10 @@ def checked_prompt(
         has = False if token is None or ids.shape[1] < queries else has
         counts = is_query.sum(1, keepdims=True)
         text = jnp.where((counts == queries) | ((counts == 0) & (not has)), text, _NO_TOKEN)
-    if is_traced(disguised):
-        text = jnp.where(disguised[:, None], _NO_TOKEN, text)
-    elif disguised.any():
-        first = int(ids[disguised.argmax(), 0])
+    if is_traced(looks_like_placeholders):
+        text = jnp.where(looks_like_placeholders[:, None], _NO_TOKEN, text)
+    elif looks_like_placeholders.any():
+        first = int(ids[looks_like_placeholders.argmax(), 0])
         raise ValueError(
             f"A prompt starts with {queries} of token {first}, like image placeholders, but the "
             f"config's image_token_index is {token}. Load the model with "
@@ -77,7 +88,7 @@ def checked_prompt(
     return Prompt(checked_ids(text, vocab_size, "input_ids", "the vocabulary"), mask, is_query, has)
 
 
-def _count_placeholders(is_query: Any, queries: int, declared: bool | None) -> bool:
+def _count_placeholders(is_query: TokenFlags, queries: int, declared: bool | None) -> bool:
     counts = is_query.sum(1)
     has = bool(counts.any()) if declared is None else declared
     if (wrong := counts != queries * has).any():
@@ -91,15 +102,18 @@ def _count_placeholders(is_query: Any, queries: int, declared: bool | None) -> b
     return has
 
 
-def _starts_like_placeholders(ids: Any, mask: Any, config: Config) -> Any:
-    """By row: whether a newer processor seems to have met an older config, which names no token."""
+def _starts_like_placeholders(
+    ids: TokenIds, mask: TokenFlags, config: Config
+) -> jax.Array | np.ndarray:
+    """For each row, whether it seems to have placeholders, though the config names no token."""
     queries = config.num_query_tokens
     if config.image_token_index is not None or not _TOO_MANY_ALIKE <= queries <= ids.shape[1]:
         return np.zeros(len(ids), bool)
-    return (mask[:, :queries] & (ids[:, :queries] == ids[:, :1])).all(1)
+    repeats_first = mask[:, :queries] & (ids[:, :queries] == ids[:, :1])
+    return repeats_first.__array_namespace__().all(repeats_first, axis=1)
 
 
-def with_queries(embeddings: jax.Array, is_query: Any, queries: jax.Array) -> jax.Array:
+def with_queries(embeddings: jax.Array, is_query: TokenFlags, queries: jax.Array) -> jax.Array:
     """Puts `[batch, queries, width]` in their places."""
     number = jnp.where(is_query, jnp.cumsum(is_query, 1) - 1, -1)
     choice = jax.nn.one_hot(number, queries.shape[1], dtype=queries.dtype)
@@ -107,7 +121,7 @@ def with_queries(embeddings: jax.Array, is_query: Any, queries: jax.Array) -> ja
     return jnp.where(is_query[..., None], placed.astype(embeddings.dtype), embeddings)
 
 
-def checked_labels(value: Any, vocab_size: int, rows: int, longest: int) -> Any:
+def checked_labels(value: ArrayLike, vocab_size: int, rows: int, longest: int) -> TokenIds:
     """A decoder's labels, which stand for the prompt's last positions."""
     labels = checked_ids(value, vocab_size, "labels", "the vocabulary", ignorable=True)
     if labels.ndim != 2 or len(labels) != rows or not 0 < labels.shape[1] <= longest:
@@ -120,7 +134,7 @@ def checked_labels(value: Any, vocab_size: int, rows: int, longest: int) -> Any:
 
 @jax.jit
 def whole_labels(labels: jax.Array, mask: jax.Array) -> jax.Array:
-    """Labels for the whole sequence. The first real one of those given is no target."""
+    """Pads labels in front to the mask's length. The first real label is no target."""
     front = mask.shape[1] - labels.shape[1]
     real = mask[:, front:]
     labels = jnp.where(jnp.cumsum(real, 1) > real, labels, IGNORED)

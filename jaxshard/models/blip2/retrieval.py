@@ -9,12 +9,13 @@ import jax.numpy as jnp
 from jaxshard.core.annotations import Config
 from jaxshard.layers import Embedding, Linear, VocabParallelEmbedding, dropout
 from jaxshard.layers.base import Normal
+from jaxshard.layers.contract import Sums
 from jaxshard.layers.embedding import checked_ids
-from jaxshard.layers.outputs import Output
+from jaxshard.layers.outputs import Output, with_sums
 from jaxshard.models.base import ModelOptions, switch
+from jaxshard.models.blip2.base import Blip2Base
 from jaxshard.models.blip2.prompts import checked_prompt
 from jaxshard.models.blip2.qformer import QFormerInputs
-from jaxshard.models.blip2.queried import QueriedImages
 from jaxshard.models.blip2.table import BUFFERS, FLOAT32_PARTS, RETRIEVAL
 from jaxshard.models.blip2.vision import VisionInputs
 from jaxshard.models.naming import label_weights
@@ -30,17 +31,18 @@ class MatchingOutput(Output):
     image_embeds: jax.Array
     text_model_output: PooledOutput
     vision_model_output: PooledOutput
+    sums: Sums | None = None
 
 
-class _Inputs(NamedTuple):
+class RetrievalInputs(NamedTuple):
     images: VisionInputs
-    ids: Any
-    mask: Any
-    positions: Any
+    ids: jax.Array
+    mask: jax.Array
+    positions: jax.Array
     matching: bool
 
 
-class Blip2ForImageTextRetrieval(QueriedImages):
+class Blip2ForImageTextRetrieval(Blip2Base):
     """Scores every image against every text, by the cosine of its best query.
 
     With `use_image_text_matching_head=True` the Q-Former reads image `i` together with text `i`,
@@ -76,7 +78,7 @@ class Blip2ForImageTextRetrieval(QueriedImages):
         self.matching_head = head(2)
         label_weights(self, self.table)
 
-    def prepare(self, **arguments: Any) -> _Inputs:
+    def prepare(self, **arguments: Any) -> RetrievalInputs:
         images = self.prepare_images(arguments, _ARGUMENTS).vision
         *given, matching = map(arguments.get, _ARGUMENTS)
         prompt = checked_prompt(self.config, self.token_embedding.num_embeddings, *given)
@@ -96,23 +98,26 @@ class Blip2ForImageTextRetrieval(QueriedImages):
         index = jnp.arange(length)[None]
         positions = jnp.where(~mask & (index >= limit), 0, index)
         positions = checked_ids(positions, limit, "The text's length", "the position table")
-        return _Inputs(images, ids, mask, positions, matching)
+        return RetrievalInputs(images, ids, mask, positions, matching)
 
-    def run(self, inputs: _Inputs) -> MatchingOutput:
+    def run(self, inputs: RetrievalInputs) -> MatchingOutput:
         vision, wanted = self.vision_model.run(inputs.images), inputs.images.wanted
-        asking = self.queries_for(vision.last_hidden_state, wanted)
+        query_inputs = self.qformer_inputs(vision.last_hidden_state, wanted)
         words = self.token_embedding(inputs.ids) + self.position_embedding(inputs.positions)
         qformer = dropout.forked(self.qformer)
+        query_sums = None
         if inputs.matching:
-            text = qformer.run(asking.followed_by(words, inputs.mask))
+            text = qformer.run(query_inputs.followed_by(words, inputs.mask))
             text_embeds, image_embeds = text.last_hidden_state, vision.last_hidden_state
-            logits = self.matching_head(text_embeds[:, : asking.queries]).mean(1)
+            logits = self.matching_head(text_embeds[:, : query_inputs.queries]).mean(1)
         else:
-            image_embeds = _unit(self.vision_projection(qformer.run(asking).last_hidden_state))
+            queries = qformer.run(query_inputs)
+            query_sums = queries.sums
+            image_embeds = _normalized(self.vision_projection(queries.last_hidden_state))
             text = qformer.run(QFormerInputs(words, 0, wanted, inputs.mask))
-            text_embeds = _unit(self.text_projection(text.pooler_output))
+            text_embeds = _normalized(self.text_projection(text.pooler_output))
             logits = jnp.einsum("iqe,te->iqt", image_embeds, text_embeds).max(1)
-        return MatchingOutput(
+        output = MatchingOutput(
             logits_per_image=logits,
             logits_per_text=logits.T,
             text_embeds=text_embeds,
@@ -120,15 +125,18 @@ class Blip2ForImageTextRetrieval(QueriedImages):
             text_model_output=text,
             vision_model_output=vision,
         )
+        return with_sums(output, vision.sums, query_sums, text.sums)
 
 
 @jax.jit
-def _text_first(ids: Any, mask: Any, is_query: Any) -> tuple[jax.Array, jax.Array]:
+def _text_first(
+    ids: jax.Array, mask: jax.Array, is_query: jax.Array
+) -> tuple[jax.Array, jax.Array]:
     """Moves padding and placeholders behind the text."""
     order = jnp.argsort(2 * is_query + ~mask, axis=1, stable=True)
     return jnp.take_along_axis(ids, order, 1), jnp.take_along_axis(mask & ~is_query, order, 1)
 
 
-def _unit(embeddings: jax.Array) -> jax.Array:
+def _normalized(embeddings: jax.Array) -> jax.Array:
     wide = embeddings.astype(jnp.float32)
     return wide / jnp.maximum(jnp.linalg.norm(wide, axis=-1, keepdims=True), 1e-12)

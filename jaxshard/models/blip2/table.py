@@ -42,7 +42,8 @@ QFORMER_STACK = nested(_QFORMER_LAYER, "encoder.layer.{}.", "stack.layers.{}.")
 QFORMER = {"layernorm": "norm", **QFORMER_STACK}
 
 
-def queried(qformer: WeightTable) -> dict[str, str]:
+def base_table(qformer: WeightTable) -> dict[str, str]:
+    """The table of `Blip2Base`, given that of its Q-Former."""
     return {
         **nested(VISION, "vision_model.", "vision_model."),
         "query_tokens": "query_tokens",
@@ -50,7 +51,7 @@ def queried(qformer: WeightTable) -> dict[str, str]:
     }
 
 
-RETRIEVAL = queried(QFORMER) | {
+RETRIEVAL = base_table(QFORMER) | {
     "embeddings.word_embeddings": "token_embedding",
     "embeddings.position_embeddings": "position_embedding",
     "vision_projection": "vision_projection",
@@ -58,7 +59,7 @@ RETRIEVAL = queried(QFORMER) | {
     "itm_head": "matching_head",
 }
 BUFFERS = ("*embeddings.position_ids",)
-# What a tower passes over when it loads from a whole model.
+# Tensors that a tower ignores when it loads from a whole model's checkpoint.
 OTHER_PARTS = (
     *("query_tokens", "language_projection.*", "language_model.*", "itm_head.*"),
     *("vision_projection.*", "text_projection.*", "embeddings.*_embeddings.weight", *BUFFERS),

@@ -7,13 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jaxtyping import Float
+from numpy.typing import ArrayLike
 
 from jaxshard.core.annotations import Config, Hidden, PixelsLike
 from jaxshard.core.arrays import as_array
-from jaxshard.core.images.pixels import channels_last, pair, resize_grid
+from jaxshard.core.images.pixels import Grid, Images, channels_last, pair, resize_grid
 from jaxshard.layers import MLP, Attention, Conv, LayerNorm, LayerStack, TransformerBlock
 from jaxshard.layers.base import LayerOptions, Normal
-from jaxshard.models.base import ModelOptions, switch
+from jaxshard.layers.contract import LayerResult
+from jaxshard.models.base import ModelOptions, Wanted, switch
 from jaxshard.models.blip2.table import OTHER_PARTS, VISION
 from jaxshard.models.config_checks import refuse_is_causal
 from jaxshard.models.naming import label_weights
@@ -22,9 +25,9 @@ from jaxshard.models.single_stack import SingleStack
 
 
 class VisionInputs(NamedTuple):
-    images: Any
-    head_mask: Any  # [batch, layers, heads]
-    wanted: Any
+    images: Images
+    head_mask: Float[jax.Array, "batch layers heads"] | None
+    wanted: Wanted
 
 
 class Blip2EncoderLayer(TransformerBlock):
@@ -32,7 +35,7 @@ class Blip2EncoderLayer(TransformerBlock):
 
     def __init__(self, config: Config, attention: str, **options: Unpack[LayerOptions]) -> None:
         width, epsilon = config.hidden_size, config.layer_norm_eps
-        shared: dict[str, Any] = {"kernel_init": Normal(), **options}
+        sizes = width, config.intermediate_size
         super().__init__(
             attention_norm=LayerNorm(width, epsilon=epsilon, **options),
             attention=Attention(
@@ -42,18 +45,19 @@ class Blip2EncoderLayer(TransformerBlock):
                 qkv_bias=config.qkv_bias,
                 dropout=config.attention_dropout,
                 implementation=attention,
-                **shared,
+                kernel_init=Normal(),
+                **options,
             ),
             mlp_norm=LayerNorm(width, epsilon=epsilon, **options),
-            mlp=MLP(width, config.intermediate_size, activation=config.hidden_act, **shared),
+            mlp=MLP(*sizes, activation=config.hidden_act, kernel_init=Normal(), **options),
             **options,
         )
 
     def __call__(  # type: ignore[override]
-        self, hidden: Hidden, *, number: Any, head_mask: Any, **inputs: Any
-    ) -> Any:
-        own = None if head_mask is None else head_mask[:, number]
-        return super().__call__(hidden, head_mask=own, **inputs)
+        self, hidden: Hidden, *, number: int | jax.Array, head_mask: jax.Array | None, **inputs: Any
+    ) -> LayerResult:
+        of_layer = None if head_mask is None else head_mask[:, number]
+        return super().__call__(hidden, head_mask=of_layer, **inputs)
 
 
 class Blip2VisionModel(SingleStack):
@@ -72,13 +76,12 @@ class Blip2VisionModel(SingleStack):
         config, rngs = self.config, options["rngs"]
         refuse_is_causal(config, True)
         width, depth, shared = config.hidden_size, config.num_hidden_layers, self.options(rngs)
-        sides = zip(pair(config.image_size), pair(config.patch_size), strict=True)
-        self.grid = tuple(side // patch for side, patch in sides)
 
         def layer(rngs: nnx.Rngs) -> Blip2EncoderLayer:
             return Blip2EncoderLayer(config, self.attention, **self.options(rngs))
 
         self.patch_embedding = Conv(3, width, config.patch_size, patches=True, **shared)
+        self.grid = self.patch_embedding.output_size(pair(config.image_size))
         self.class_token = self.parameter(Normal(), (1, 1, width), (None,) * 3, rngs)
         shape = (1, 1 + math.prod(self.grid), width)
         self.positions = self.parameter(Normal(), shape, (None, None, "embed"), rngs)
@@ -92,23 +95,24 @@ class Blip2VisionModel(SingleStack):
     def prepare(
         self,
         pixel_values: PixelsLike | None = None,
-        interpolate_pos_encoding: Any = False,
-        head_mask: Any = None,
+        interpolate_pos_encoding: bool = False,
+        head_mask: ArrayLike | None = None,
         **arguments: Any,
     ) -> VisionInputs:
         any_size = switch(interpolate_pos_encoding, "interpolate_pos_encoding")
         hint = ", or pass interpolate_pos_encoding=True"
         images = channels_last(pixel_values, self.config, any_size=any_size, hint=hint)
+        by_row = None
         if head_mask is not None:
-            head_mask = as_array(head_mask, "head_mask")
+            gains = as_array(head_mask, "head_mask")
             shape = (self.config.num_hidden_layers, self.config.num_attention_heads)
-            if head_mask.shape not in (shape, shape[1:]):
+            if gains.shape not in (shape, shape[1:]):
                 raise ValueError(
-                    f"head_mask has shape {head_mask.shape}, but must be {shape[1:]} for all "
+                    f"head_mask has shape {gains.shape}, but must be {shape[1:]} for all "
                     f"layers, or {shape}."
                 )
-            head_mask = jnp.broadcast_to(head_mask, (len(images), *shape))
-        return VisionInputs(images, head_mask, self.wanted_outputs(arguments))
+            by_row = jnp.broadcast_to(gains, (len(images), *shape))
+        return VisionInputs(images, by_row, self.wanted_outputs(arguments))
 
     def embed(self, inputs: VisionInputs) -> Hidden:
         patches = self.patch_embedding(inputs.images)
@@ -120,12 +124,14 @@ class Blip2VisionModel(SingleStack):
     def get_stack(self) -> LayerStack:
         return self.stack
 
-    def layer_arguments(self, inputs: VisionInputs) -> dict[str, Any]:
+    def layer_arguments(self, inputs: VisionInputs) -> dict[str, jax.Array | None]:
         return {"head_mask": inputs.head_mask}
 
-    def head(self, hidden: Hidden, inputs: Any, by_layer: ByLayer = NOT_GATHERED) -> PooledOutput:
+    def head(
+        self, hidden: Hidden, inputs: VisionInputs, by_layer: ByLayer = NOT_GATHERED
+    ) -> PooledOutput:
         normed = self.norm(hidden)
-        pooled = self.norm(normed[:, 0])  # twice, as transformers has it
+        pooled = self.norm(normed[:, 0])  # normalised twice, as in transformers
         return PooledOutput(
             last_hidden_state=normed, pooler_output=pooled, **by_layer.fields(hidden)
         )
@@ -137,8 +143,8 @@ class Blip2VisionModel(SingleStack):
         return _resized(stored, (side, side), self.grid) if side**2 + 1 == stored.shape[1] else None
 
 
-def _resized(positions: Any, old: tuple[int, ...], new: tuple[int, ...]) -> Any:
-    """A `[1, 1 + patches, width]` table, of NumPy or JAX, for another grid of patches."""
+def _resized(positions: Grid, old: tuple[int, ...], new: tuple[int, ...]) -> Grid:
+    """Resizes a `[1, 1 + patches, width]` position table to another grid of patches."""
     if old == new:
         return positions
     patches = resize_grid(positions[0, 1:].reshape(*old, -1), new).reshape(1, math.prod(new), -1)

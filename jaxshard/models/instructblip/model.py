@@ -4,23 +4,27 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from jaxshard.core.annotations import Config
+from jaxshard.core.annotations import Config, IdsLike, MaskLike
 from jaxshard.layers import Embedding
 from jaxshard.layers.base import Normal
 from jaxshard.layers.embedding import checked_ids
 from jaxshard.layers.positions import checked_mask, positions_from
 from jaxshard.models.base import ModelOptions
 from jaxshard.models.blip2 import Blip2ForConditionalGeneration, Blip2QFormerModel, Blip2VisionModel
+from jaxshard.models.blip2.base import IMAGE_ARGUMENTS, QueryInputs
 from jaxshard.models.blip2.qformer import QFormerInputs
-from jaxshard.models.blip2.queried import IMAGE_ARGUMENTS, Pictured
-from jaxshard.models.blip2.table import BUFFERS
-from jaxshard.models.instructblip.table import QFORMER
+from jaxshard.models.blip2.table import BUFFERS, QFORMER_STACK
 from jaxshard.models.naming import label_weights
 from jaxshard.models.outputs import PooledOutput
 from jaxshard.models.samples import Sampler
 from jaxshard.models.text_inputs import TextInputs, per_token
 
 _IDS, _MASK = "qformer_input_ids", "qformer_attention_mask"
+_QFORMER_TABLE = QFORMER_STACK | {  # the other parts have BLIP-2's tables
+    "embeddings.word_embeddings": "token_embedding",
+    "embeddings.position_embeddings": "position_embedding",
+    "embeddings.layernorm": "norm",
+}
 
 
 class InstructBlipVisionModel(Blip2VisionModel):
@@ -30,7 +34,7 @@ class InstructBlipVisionModel(Blip2VisionModel):
 class InstructBlipQFormerModel(Blip2QFormerModel):
     """A Q-Former with a vocabulary of its own, which is not the language model's."""
 
-    model_type, table, always_reads_text = "instructblip_qformer", QFORMER, True
+    model_type, table, always_reads_text = "instructblip_qformer", _QFORMER_TABLE, True
 
     def __init__(self, config: Config, **options: Unpack[ModelOptions]) -> None:
         super().__init__(config, **options)
@@ -45,13 +49,15 @@ class InstructBlipQFormerModel(Blip2QFormerModel):
             self.token_embedding.padding_idx = config.pad_token_id % config.vocab_size
         label_weights(self, self.table)
 
-    def checked_instruction(self, ids: Any, mask: Any, rows: int) -> TextInputs:
-        if ids is None:
+    def checked_instruction(
+        self, value: IdsLike | None, mask: MaskLike | None, rows: int
+    ) -> TextInputs:
+        if value is None:
             raise ValueError(
                 f"InstructBLIP's Q-Former reads the instruction too, so pass {_IDS}. The processor "
                 "returns them when it is given a text."
             )
-        ids = checked_ids(ids, self.token_embedding.num_embeddings, _IDS, "the Q-Former's table")
+        ids = checked_ids(value, self.token_embedding.num_embeddings, _IDS, "the Q-Former's table")
         limit = self.position_embedding.num_embeddings
         if ids.ndim != 2 or len(ids) != rows or not 0 < ids.shape[1] <= limit:
             raise ValueError(
@@ -84,11 +90,11 @@ class InstructBlipForConditionalGeneration(Blip2ForConditionalGeneration):
     generation_inputs = (*IMAGE_ARGUMENTS, _IDS, _MASK)
     qformer: InstructBlipQFormerModel
 
-    def prepare_images(self, arguments: dict[str, Any], known: tuple[str, ...]) -> Pictured:
+    def prepare_images(self, arguments: dict[str, Any], known: tuple[str, ...]) -> QueryInputs:
         ids, mask = arguments.pop(_IDS, None), arguments.pop(_MASK, None)
-        pictured = super().prepare_images(arguments, known)
-        instruction = self.qformer.checked_instruction(ids, mask, pictured.rows)
-        return pictured._replace(instruction=instruction)
+        images = super().prepare_images(arguments, known)
+        instruction = self.qformer.checked_instruction(ids, mask, images.rows)
+        return images._replace(instruction=instruction)
 
     def sample_row(self, draw: Sampler) -> dict[str, np.ndarray]:
         ids = draw.tokens(self.config.qformer_config, self._instruction_length(draw.length))

@@ -1,6 +1,7 @@
-"""SAM's image encoder."""
+"""SAM's image encoder: a vision transformer with windowed attention, and a convolutional neck."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any, Unpack
 
 import jax
@@ -74,18 +75,15 @@ class SamVisionModel(SingleStack):
         super().__init__(config, **options)
         config, rngs = self.config, options["rngs"]
         width, channels, shared = config.hidden_size, config.output_channels, self.options(rngs)
-        (height, across), patch = pair(config.image_size), pair(config.patch_size)
-        self.grid = (height // patch[0], across // patch[1])
 
         def layer(window: int, rngs: nnx.Rngs) -> SamVisionLayer:
+            table_size = (window, window) if window else self.grid
             return SamVisionLayer(
                 width,
                 config.num_attention_heads,
                 intermediate_size=config.mlp_dim,
                 window_size=window,
-                table_size=((window, window) if window else self.grid)
-                if config.use_rel_pos
-                else None,
+                table_size=table_size if config.use_rel_pos else None,
                 activation=config.hidden_act,
                 norm_epsilon=config.layer_norm_eps,
                 qkv_bias=config.qkv_bias,
@@ -94,11 +92,12 @@ class SamVisionModel(SingleStack):
                 **self.options(rngs),
             )
 
-        depth = config.num_hidden_layers
-        windows = [config.window_size * (i not in config.global_attn_indexes) for i in range(depth)]
-        period = min(n for n in range(1, depth + 1) if windows == windows[:n] * (depth // n))
-        builders = [functools.partial(layer, window) for window in windows[:period]]
+        depth, patch = config.num_hidden_layers, config.patch_size
+        windows = [config.window_size * (n not in config.global_attn_indexes) for n in range(depth)]
+        by_window = {window: functools.partial(layer, window) for window in windows}
+        builders = [by_window[window] for window in windows]
         self.patch_embedding = Conv(config.num_channels, width, patch, patches=True, **shared)
+        self.grid = pair(self.patch_embedding.output_size(pair(config.image_size)))
         if config.use_abs_pos:
             zeros, axes = jax.nn.initializers.zeros, (None, None, None, "embed")
             self.positions = self.parameter(zeros, (1, *self.grid, width), axes, rngs)
@@ -115,7 +114,7 @@ class SamVisionModel(SingleStack):
             channels_last(pixel_values, self.config, hint=hint), self.wanted_outputs(arguments)
         )
 
-    def embed(self, inputs: Any) -> Hidden:
+    def embed(self, inputs: ImageInputs) -> Hidden:
         patches = self.patch_embedding(inputs.images)
         if self.config.use_abs_pos:
             patches += self.read(self.positions)
@@ -124,11 +123,11 @@ class SamVisionModel(SingleStack):
     def get_stack(self) -> LayerStack:
         return self.stack
 
-    def layer_arguments(self, inputs: Any) -> dict[str, Any]:
+    def layer_arguments(self, inputs: ImageInputs) -> dict[str, tuple[int, int]]:
         return {"grid": self.grid}
 
     def head(
-        self, hidden: Hidden, inputs: Any, by_layer: ByLayer = NOT_GATHERED
+        self, hidden: Hidden, inputs: ImageInputs, by_layer: ByLayer = NOT_GATHERED
     ) -> BaseModelOutput:
         def on_grid(tokens: jax.Array) -> jax.Array:
             return self.layout.constrain(tokens, "batch").reshape(len(tokens), *self.grid, -1)
@@ -142,18 +141,20 @@ class SamVisionModel(SingleStack):
         )
 
     def resize_processor(self, settings: dict[str, Any]) -> None:
-        if "image_processor" not in settings:  # else that part holds them
+        if "image_processor" not in settings:  # otherwise the sizes are nested under that key
             settings |= processor_sizes(self.config.image_size, self.config.patch_size)
 
     def resized(self, name: str, stored: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
         if name.endswith("pos_embed"):
             return resize_grid(stored[0], self.grid)[None]
-        return (
-            resize_matrix(len(stored), shape[0], "linear") @ stored if ".rel_pos_" in name else None
-        )
+        if ".rel_pos_" in name:
+            return resize_matrix(len(stored), shape[0], "linear") @ stored
+        return None
 
 
-def processor_sizes(image_size: Any, patch_size: Any) -> dict[str, Any]:
+def processor_sizes(
+    image_size: int | Sequence[int], patch_size: int | Sequence[int]
+) -> dict[str, dict[str, int]]:
     """The settings of SAM's processor, which scales the longer edge and pads images and masks."""
     image, settings = pair(image_size), {}
     mask = [4 * (side // patch) for side, patch in zip(image, pair(patch_size), strict=True)]

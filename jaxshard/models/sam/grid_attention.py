@@ -11,9 +11,31 @@ from jaxshard.core.annotations import Hidden
 from jaxshard.core.images.pixels import resize_matrix
 from jaxshard.kernels.attention import FactoredBias
 from jaxshard.layers import Attention, dropout
-from jaxshard.layers.contract import LayerOutput
+from jaxshard.layers.contract import LayerOutput, LayerResult
 from jaxshard.layers.products import traits
-from jaxshard.models.sam.windows import cut_windows, join_windows
+from jaxshard.sharding.layout import Layout
+
+
+def cut_windows(image: jax.Array, window: tuple[int, ...], layout: Layout) -> jax.Array:
+    """Reshapes `[batch, rows, columns, hidden]` to `[batch * windows, tokens, hidden]`.
+
+    Windows that cross the edge are padded with zeros. As in transformers, those are not masked.
+    """
+    batch, rows, columns, width = image.shape
+    padding = ((0, 0), (0, -rows % window[0]), (0, -columns % window[1]), (0, 0))
+    image = jnp.pad(layout.constrain(image, "batch"), padding)
+    cut = image.reshape(batch, -1, window[0], image.shape[2] // window[1], window[1], width)
+    return layout.constrain(cut.swapaxes(2, 3).reshape(-1, window[0] * window[1], width), "batch")
+
+
+def join_windows(
+    windows: jax.Array, grid: tuple[int, ...], window: tuple[int, ...], layout: Layout
+) -> jax.Array:
+    """Undoes `cut_windows`."""
+    down, across, width = -(-grid[0] // window[0]), -(-grid[1] // window[1]), windows.shape[2]
+    cut = layout.constrain(windows, "batch").reshape(-1, down, across, *window, width)
+    image = cut.swapaxes(2, 3).reshape(-1, down * window[0], across * window[1], width)
+    return layout.constrain(image[:, : grid[0], : grid[1]], "batch")
 
 
 def offset_vectors(table: jax.Array, queries: int, keys: int) -> jax.Array:
@@ -29,10 +51,10 @@ def offset_vectors(table: jax.Array, queries: int, keys: int) -> jax.Array:
     return table[(query[:, None] - key + np.float32((keys - 1) * (longer / keys))).astype(int)]
 
 
-def _along(axis: int, queries: jax.Array, vectors: jax.Array) -> jax.Array:
+def _scores_along(axis: int, queries: jax.Array, vectors: jax.Array) -> jax.Array:
     """`[batch, heads, rows, columns, keys]`: each query times the vectors of its row or column."""
-    found = jax.lax.dot_general(queries, vectors, (((4,), (2,)), ((axis,), (0,))))
-    return jnp.moveaxis(found, (0, 3), (axis + 1, 1))
+    scores = jax.lax.dot_general(queries, vectors, (((4,), (2,)), ((axis,), (0,))))
+    return jnp.moveaxis(scores, (0, 3), (axis + 1, 1))
 
 
 class GridAttention(Attention):
@@ -44,14 +66,20 @@ class GridAttention(Attention):
     """
 
     def __init__(
-        self, hidden_size: int, num_heads: int, *, window_size: int, table_size: Any, **more: Any
+        self,
+        hidden_size: int,
+        num_heads: int,
+        *,
+        window_size: int,
+        table_size: tuple[int, int] | None,
+        **options: Any,
     ) -> None:
-        super().__init__(hidden_size, num_heads, fused=True, **more)
+        super().__init__(hidden_size, num_heads, fused=True, **options)
         self.window_size, self.relative = window_size, table_size is not None
-        if self.relative:
+        if table_size is not None:
             zeros = jax.nn.initializers.zeros
             self.row_offsets, self.column_offsets = (
-                self.parameter(zeros, (2 * side - 1, self.head_dim), (None, None), more["rngs"])
+                self.parameter(zeros, (2 * side - 1, self.head_dim), (None, None), options["rngs"])
                 for side in table_size
             )
 
@@ -62,46 +90,40 @@ class GridAttention(Attention):
         *,
         grid: tuple[int, int],
         output_attentions: bool = False,
-    ) -> Any:
+    ) -> LayerResult:
         """The attention weights come as `[batch, windows * heads, tokens, tokens]`."""
         if attention_mask is not None:
             raise ValueError("Attention over a grid takes no mask.")
         window = (self.window_size, self.window_size) if self.window_size else grid
-        windows = self._cut(hidden, grid, window)
-        result: Any = Attention.__call__(
+        windows = hidden
+        if window != grid:
+            image = self.layout.constrain(hidden, "batch").reshape(len(hidden), *grid, -1)
+            windows = cut_windows(image, window, self.layout)
+        result = Attention.__call__(
             dropout.in_pieces(self, len(windows) // len(hidden)),
             windows,
             query_bias=functools.partial(self._bias, window) if self.relative else None,
             output_attentions=output_attentions,
         )
         dropout.advance(self)
-        if not output_attentions:
-            return self._join(result, grid, window)
-        weights = result.attentions.reshape(len(hidden), -1, *result.attentions.shape[2:])
-        return LayerOutput(self._join(result.hidden, grid, window), attentions=weights)
+        output = LayerOutput.of(result)
+        if window != grid:
+            image = join_windows(output.hidden, grid, window, self.layout)
+            output = output.replace(hidden=jax.lax.collapse(image, 1, 3))
+        if (weights := output.attentions) is not None:
+            output = output.replace(attentions=weights.reshape(len(hidden), -1, *weights.shape[2:]))
+        return output.or_hidden()
 
     def _bias(self, window: tuple[int, int], q: jax.Array) -> FactoredBias:
+        """The relative position bias, as a term for the key's row and one for its column."""
         on_grid = q.reshape(len(q), *window, *q.shape[2:])
         rows = offset_vectors(self.read(self.row_offsets), window[0], window[0])
         columns = offset_vectors(self.read(self.column_offsets), window[1], window[1])
         if traits(self.layout).repacks_operands:  # einsum's order would make a slow transpose
-            factors = (_along(1, on_grid, rows), _along(2, on_grid, columns))
+            factors = (_scores_along(1, on_grid, rows), _scores_along(2, on_grid, columns))
         else:
             factors = (
                 jnp.einsum("brchd,rkd->bhrck", on_grid, rows),
                 jnp.einsum("brchd,ckd->bhrck", on_grid, columns),
             )
         return FactoredBias(*(jax.lax.collapse(factor, 2, 4) for factor in factors))
-
-    def _cut(self, hidden: Hidden, grid: tuple[int, int], window: tuple[int, int]) -> jax.Array:
-        if grid == window:
-            return hidden
-        image = self.layout.constrain(hidden, "batch").reshape(len(hidden), *grid, -1)
-        return cut_windows(image, window, self.layout)
-
-    def _join(
-        self, windows: jax.Array, grid: tuple[int, int], window: tuple[int, int]
-    ) -> jax.Array:
-        if grid == window:
-            return windows
-        return jax.lax.collapse(join_windows(windows, grid, window, self.layout), 1, 3)

@@ -8,7 +8,7 @@ _FOCAL_WEIGHT = 20  # beside dice and IoU at 1, as in the paper
 _PIXELS = (-2, -1)
 
 
-def _wide(logits: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _in_float32(logits: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
     return logits.astype(jnp.float32), jnp.broadcast_to(targets, logits.shape).astype(jnp.float32)
 
 
@@ -16,12 +16,14 @@ def focal_loss(
     logits: jax.Array, targets: jax.Array, *, alpha: float = 0.25, gamma: float = 2.0
 ) -> jax.Array:
     """The pixels' mean binary cross-entropy, with the easy ones weighted down."""
-    return optax.sigmoid_focal_loss(*_wide(logits, targets), alpha=alpha, gamma=gamma).mean(_PIXELS)
+    return optax.sigmoid_focal_loss(*_in_float32(logits, targets), alpha=alpha, gamma=gamma).mean(
+        _PIXELS
+    )
 
 
 def dice_loss(logits: jax.Array, targets: jax.Array) -> jax.Array:
     """`1 - (2 overlap + 1) / (predicted area + true area + 1)`, on probabilities."""
-    logits, targets = _wide(logits, targets)
+    logits, targets = _in_float32(logits, targets)
     predicted = jax.nn.sigmoid(logits)
     return 1 - (2 * (predicted * targets).sum(_PIXELS) + 1) / (
         (predicted + targets).sum(_PIXELS) + 1
@@ -30,7 +32,7 @@ def dice_loss(logits: jax.Array, targets: jax.Array) -> jax.Array:
 
 def iou_loss(scores: jax.Array, logits: jax.Array, targets: jax.Array) -> jax.Array:
     """The squared error of each predicted score against the IoU that its mask really has."""
-    logits, targets = _wide(logits, targets)
+    logits, targets = _in_float32(logits, targets)
     predicted, true = logits > 0, targets > 0.5
     overlap, union = (predicted & true).sum(_PIXELS), (predicted | true).sum(_PIXELS)
     return jnp.square(

@@ -1,7 +1,8 @@
 """SAM's mask decoder: a prompt's tokens and the image attend to each other in turn."""
 
+import functools
 from collections.abc import Callable
-from typing import Any, Unpack
+from typing import NamedTuple, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -13,15 +14,22 @@ from jaxshard.layers.base import LayerOptions
 from jaxshard.layers.mlp import ACTIVATIONS
 from jaxshard.models.sam.encoder import CHANNEL_NORM_EPSILON
 
-_BLOCK_NARROWING = 2  # the config's attention_downsample_rate reaches only the last attention
 NORM_EPSILON = 1e-5  # PyTorch's default, for the norms that transformers gives no other
 
 
+class BlockSettings(NamedTuple):
+    """What differs between the two-way blocks of SAM and SAM 2."""
+
+    downsample_rate: int  # how many times narrower than the model the cross-attentions are
+    norm_epsilon: float
+    make_mlp: Callable[[], Callable[[jax.Array], jax.Array]]
+
+
 def _attention(
-    config: Config, narrowing: int, implementation: str, options: LayerOptions
+    config: Config, downsample_rate: int, implementation: str, options: LayerOptions
 ) -> Attention:
     heads = config.num_attention_heads
-    head_dim = config.hidden_size // narrowing // heads
+    head_dim = config.hidden_size // downsample_rate // heads
     return Attention(
         config.hidden_size, heads, head_dim=head_dim, implementation=implementation, **options
     )
@@ -35,20 +43,17 @@ class TwoWayBlock(nnx.Module):
         config: Config,
         first: bool,
         attention: str,
-        *,
-        narrowing: int,
-        norm_epsilon: float,
-        make_mlp: Callable[[], Any],
+        settings: BlockSettings,
         **options: Unpack[LayerOptions],
     ) -> None:
         def norm() -> LayerNorm:
-            return LayerNorm(config.hidden_size, epsilon=norm_epsilon, **options)
+            return LayerNorm(config.hidden_size, epsilon=settings.norm_epsilon, **options)
 
         self.first = first
         self.among_tokens = _attention(config, 1, attention, options)
-        self.to_image = _attention(config, narrowing, attention, options)
-        self.mlp = make_mlp()
-        self.to_tokens = _attention(config, narrowing, attention, options)
+        self.to_image = _attention(config, settings.downsample_rate, attention, options)
+        self.mlp = settings.make_mlp()
+        self.to_tokens = _attention(config, settings.downsample_rate, attention, options)
         self.among_tokens_norm, self.to_image_norm = norm(), norm()
         self.mlp_norm, self.to_tokens_norm = norm(), norm()
 
@@ -58,23 +63,23 @@ class TwoWayBlock(nnx.Module):
         image: jax.Array,
         prompt: jax.Array,
         positions: jax.Array,
-        real: jax.Array,
-        similarity: Any,
+        is_real: jax.Array,
+        similarity: jax.Array | None,
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The new tokens and image, and the update that the image got.
 
         Queries and keys, but not values, have the original `prompt` or the `positions` added.
         """
         if self.first:
-            tokens = self.among_tokens(tokens, real)
+            tokens = self.among_tokens(tokens, is_real)
         else:
-            tokens += self.among_tokens(tokens + prompt, real, values=tokens)
+            tokens += self.among_tokens(tokens + prompt, is_real, values=tokens)
         tokens = self.among_tokens_norm(tokens)
-        placed = image + positions
-        tokens += self.to_image(tokens + prompt, similarity, keys=placed, values=image)
+        image_keys = image + positions
+        tokens += self.to_image(tokens + prompt, similarity, keys=image_keys, values=image)
         tokens = self.to_image_norm(tokens)
         tokens = self.mlp_norm(tokens + self.mlp(tokens))
-        update = self.to_tokens(placed, real, keys=tokens + prompt, values=tokens)
+        update = self.to_tokens(image_keys, is_real, keys=tokens + prompt, values=tokens)
         return tokens, self.to_tokens_norm(image + update), update
 
 
@@ -95,18 +100,17 @@ class Perceptron(nnx.Module):
 
 
 class MaskDecoder(Layer):
+    """A two-way transformer, then heads that predict masks and each mask's IoU."""
+
     def __init__(self, config: Config, attention: str, **options: Unpack[LayerOptions]) -> None:
         super().__init__(**options)
         width, masks = config.hidden_size, config.num_multimask_outputs + 1
-        self.score_token, self.mask_tokens = (
-            Embedding(1, width, **options),
-            Embedding(masks, width, **options),
-        )
+        self.score_token = Embedding(1, width, **options)
+        self.mask_tokens = Embedding(masks, width, **options)
+        settings = self._block_settings(config, options)
         self.blocks = nnx.List(
-            [
-                self._build_block(config, i == 0, attention, options)
-                for i in range(config.num_hidden_layers)
-            ]
+            TwoWayBlock(config, number == 0, attention, settings, **options)
+            for number in range(config.num_hidden_layers)
         )
         self.to_image = _attention(config, config.attention_downsample_rate, attention, options)
         self.to_image_norm = LayerNorm(width, epsilon=NORM_EPSILON, **options)
@@ -120,21 +124,14 @@ class MaskDecoder(Layer):
             width, config.iou_head_hidden_dim, masks, config.iou_head_depth, **options
         )
 
-    def _build_block(
-        self, config: Config, first: bool, attention: str, options: LayerOptions
-    ) -> TwoWayBlock:
-        width, activation = config.hidden_size, config.hidden_act
-        return TwoWayBlock(
-            config,
-            first,
-            attention,
-            narrowing=_BLOCK_NARROWING,
-            norm_epsilon=config.layer_norm_eps,
-            make_mlp=lambda: MLP(width, config.mlp_dim, activation=activation, **options),
-            **options,
-        )
+    def _block_settings(self, config: Config, options: LayerOptions) -> BlockSettings:
+        # In transformers, attention_downsample_rate reaches only the attention after the blocks.
+        sizes = config.hidden_size, config.mlp_dim
+        make_mlp = functools.partial(MLP, *sizes, activation=config.hidden_act, **options)
+        return BlockSettings(2, config.layer_norm_eps, make_mlp)
 
     def _token_tables(self) -> list[Embedding]:
+        """The learned output tokens, which go in front of every prompt."""
         return [self.score_token, self.mask_tokens]
 
     def __call__(
@@ -142,32 +139,33 @@ class MaskDecoder(Layer):
         levels: list[jax.Array],
         positions: jax.Array,
         prompt: jax.Array,
-        real: jax.Array,
-        similarity: Any,
-        target: Any,
+        is_real: jax.Array,
+        similarity: jax.Array | None,
+        target: jax.Array | None,
         *,
         multimask: bool,
     ) -> tuple[dict[str, jax.Array], list[jax.Array]]:
-        """The predictions by name, and each block's update to the image, a row a prompt.
+        """Returns the output's fields and each block's update to the image, with a row a prompt.
 
         Args:
             levels: `[prompts, rows, columns, channels]` features. The last is the image that the
                 tokens attend to; any before it are finer, and join it as it is enlarged.
-            prompt, real: The `[prompts, tokens, hidden]` tokens, and which are no padding.
+            prompt, is_real: The `[prompts, tokens, hidden]` tokens, and false for padding.
+            similarity, target: PerSAM's `attention_similarity` and `target_embedding`.
         """
         *finer, image = levels
         learned = jnp.concatenate([self.read(table.embedding) for table in self._token_tables()])
         prompt = jnp.concatenate(
             [jnp.broadcast_to(learned, (len(prompt), *learned.shape)), prompt], 1
         )
-        real = jnp.pad(real, ((0, 0), (len(learned), 0)), constant_values=True)
+        is_real = jnp.pad(is_real, ((0, 0), (len(learned), 0)), constant_values=True)
         grid_shape, image = image.shape, jax.lax.collapse(image, 1, 3)
         tokens, updates = prompt, []
         for block in self.blocks:
             if target is not None:
                 tokens += target.astype(self.dtype)
                 prompt = tokens if block.first else prompt  # transformers adds in place, to both
-            tokens, image, update = block(tokens, image, prompt, positions, real, similarity)
+            tokens, image, update = block(tokens, image, prompt, positions, is_real, similarity)
             updates.append(update)
         tokens += self.to_image(tokens + prompt, keys=image + positions, values=image)
         tokens = self.layout.constrain(self.to_image_norm(tokens), "batch")
@@ -182,7 +180,7 @@ class MaskDecoder(Layer):
     def _masks_and_scores(
         self, tokens: jax.Array, levels: list[jax.Array]
     ) -> tuple[jax.Array, jax.Array]:
-        """All of them, from tokens that begin with the score's and the masks'."""
+        """All masks and IoU scores. `tokens` starts with the IoU token, then the mask tokens."""
         (*finer, image), gelu = levels, ACTIVATIONS["gelu"]
         doubled = sum(finer[1:], self.double(image))
         pixels = gelu(sum(finer[:1], self.quadruple(gelu(self.double_norm(doubled)))))
@@ -191,5 +189,6 @@ class MaskDecoder(Layer):
 
     @staticmethod
     def _chosen(masks: jax.Array, scores: jax.Array, multimask: bool) -> dict[str, jax.Array]:
+        """The first mask is for unambiguous prompts, and the others are the alternatives."""
         chosen = slice(1, None) if multimask else slice(1)
         return {"pred_masks": masks[:, chosen], "iou_scores": scores[:, chosen]}

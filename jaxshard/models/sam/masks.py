@@ -1,21 +1,22 @@
-"""Between SAM's low-resolution logits and masks over the original image, in NumPy."""
+"""Resizing between SAM's low-resolution logits and an image, and filtering masks, in NumPy."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
+import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxshard.core.images.pixels import pair, resize_matrix, smooth_resize_matrix
 
 
 def post_process_masks(
-    pred_masks: Any,
-    original_sizes: Any,
-    reshaped_input_sizes: Any,
+    pred_masks: jax.Array | np.ndarray | Sequence[ArrayLike],
+    original_sizes: ArrayLike,
+    reshaped_input_sizes: ArrayLike | None,
     mask_threshold: float = 0.0,
     binarize: bool = True,
-    pad_size: Any = None,
+    pad_size: int | Sequence[int] | Mapping[str, int] | None = None,
 ) -> list[np.ndarray]:
     """For each image, its `[prompts, masks, height, width]` masks at the original size.
 
@@ -26,9 +27,8 @@ def post_process_masks(
         pad_size: The model's image size. By default the longer side of the reshaped input, which
             is what the processor makes it.
     """
-    sizes = [
-        np.asarray(each) for each in (original_sizes, reshaped_input_sizes) if each is not None
-    ]
+    given = (original_sizes, reshaped_input_sizes)
+    sizes = [np.asarray(size) for size in given if size is not None]
     if original_sizes is None or any(size.shape != (len(pred_masks), 2) for size in sizes):
         raise ValueError(
             f"pred_masks is for {len(pred_masks)} images, so both sizes must be "
@@ -38,7 +38,7 @@ def post_process_masks(
         pad_size = (pad_size["height"], pad_size["width"])
     results = []
     for logits, original, *reshaped in zip(pred_masks, *sizes, strict=True):
-        padding = (reshaped[0], pair(pad_size or max(reshaped[0]))) if reshaped else (None, None)
+        padding = (reshaped[0], pair(pad_size or max(reshaped[0]))) if reshaped else ()
         full = upscale(logits, original, *padding)
         results.append(full > mask_threshold if binarize else full)
     return results
@@ -49,13 +49,18 @@ def _axis_matrix(low: int, padded: int, kept: int, final: int) -> np.ndarray:
     return resize_matrix(kept, final, "linear") @ resize_matrix(low, padded, "linear")[:kept]
 
 
-def upscale(logits: Any, original: Any, reshaped: Any, padded: Any) -> np.ndarray:
+def upscale(
+    logits: ArrayLike,
+    original: Sequence[int],
+    reshaped: Sequence[int] = (),
+    padded: Sequence[int] = (),
+) -> np.ndarray:
     """Resizes to the padded input, drops the padding and resizes to the original, in one go.
 
     With no `reshaped` size, it resizes straight to the original.
     """
     logits = np.asarray(logits, np.float32)
-    if reshaped is None:
+    if not len(reshaped):
         reshaped = padded = logits.shape[-2:]
     down, across = map(_axis_matrix, logits.shape[-2:], padded, reshaped, original)
     return down @ logits @ across.T
@@ -86,7 +91,7 @@ def bounding_box(mask: np.ndarray) -> tuple[int, int, int, int]:
 def suppress_overlaps(boxes: np.ndarray, scores: np.ndarray, max_overlap: float) -> list[int]:
     """The boxes, best first, whose IoU with every better kept one is at most `max_overlap`."""
     areas = (boxes[:, 2:] - boxes[:, :2]).prod(1)
-    kept: Any = []
+    kept: list[int] = []
     for index in np.argsort(-scores, kind="stable").tolist():
         sides = np.minimum(boxes[kept, 2:], boxes[index, 2:]) - np.maximum(
             boxes[kept, :2], boxes[index, :2]

@@ -1,36 +1,24 @@
-"""The whole of SAM."""
+"""SAM: an image encoder, a prompt encoder and a mask decoder."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, Unpack
 
 import jax
-import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxshard.core.annotations import Config, Hidden, PixelsLike
 from jaxshard.core.arrays import as_array
-from jaxshard.core.images.pixels import pair
+from jaxshard.core.images.pixels import Images, pair
 from jaxshard.layers import LayerStack
-from jaxshard.layers.outputs import Output
 from jaxshard.models.base import ModelOptions
 from jaxshard.models.naming import label_weights
-from jaxshard.models.outputs import NOT_GATHERED, ByLayer, Layers
+from jaxshard.models.outputs import NOT_GATHERED, ByLayer
 from jaxshard.models.sam.encoder import SamVisionModel
 from jaxshard.models.sam.mask_decoder import MaskDecoder
 from jaxshard.models.sam.prompt_encoder import PromptEncoder
-from jaxshard.models.sam.segmenter import Inputs, Segmenter
+from jaxshard.models.sam.segmenter import SamInputs, SamOutput, Segmenter
 from jaxshard.models.sam.table import FOURIER, POINT_FOURIER, WHOLE
 from jaxshard.models.single_stack import SingleStack
-
-
-class SamOutput(Output):
-    loss: Any = None
-    iou_scores: jax.Array  # [batch, prompts, masks]
-    pred_masks: jax.Array  # [batch, prompts, masks, height, width], logits at low resolution
-    vision_hidden_states: Layers = None
-    vision_attentions: Layers = None
-    mask_decoder_attentions: Layers = None
-    loss_sum: Any = None
-    loss_count: Any = None
 
 
 class SamModel(Segmenter, SingleStack):
@@ -51,6 +39,7 @@ class SamModel(Segmenter, SingleStack):
 
     model_type, table = "sam", WHOLE
     mask_needs_box = True
+    vision_encoder: SamVisionModel
 
     def __init__(self, config: Config, **options: Unpack[ModelOptions]) -> None:
         super().__init__(config, **options)
@@ -62,7 +51,8 @@ class SamModel(Segmenter, SingleStack):
                 f"SAM's prompts need a square image, but image_size is {height} by {width}."
             )
         prompts, patch = config.prompt_encoder_config, config.vision_config.patch_size
-        # Prompts follow an overridden image size, unless they measure the same grid in other units.
+        # The prompt encoder follows an overridden image size. Its own sizes stay only if they give
+        # the same grid with another patch size.
         if prompts.patch_size == patch or prompts.image_embedding_size != grid[0]:
             prompts.image_size, prompts.patch_size = height, pair(patch)[0]
             prompts.image_embedding_size = grid[0]
@@ -78,43 +68,44 @@ class SamModel(Segmenter, SingleStack):
         """Encodes images once, to pass as `image_embeddings` with any number of prompts."""
         return self.vision_encoder(pixel_values, **arguments).last_hidden_state
 
-    def _checked_pixels(self, pixel_values: Any) -> Any:
+    def _checked_pixels(self, pixel_values: PixelsLike | None) -> Images:
         return self.vision_encoder.prepare(pixel_values).images
 
-    def _checked_embeddings(self, image_embeddings: Any) -> Any:
-        embeddings = as_array(image_embeddings, "image_embeddings")
+    def _checked_embeddings(self, embeddings: ArrayLike) -> tuple[jax.Array, ...]:
+        features = as_array(embeddings, "image_embeddings")
         expected = (self.config.vision_config.output_channels, *self.vision_encoder.grid)
-        if embeddings.shape[1:] != expected:
+        if features.shape[1:] != expected:
             raise ValueError(
-                f"image_embeddings has shape {embeddings.shape}, but must be [batch, "
+                f"image_embeddings has shape {features.shape}, but must be [batch, "
                 f"{', '.join(map(str, expected))}], as get_image_embeddings returns."
             )
-        return embeddings
+        return (features,)
 
-    def embed(self, inputs: Inputs) -> Hidden:
-        return self.vision_encoder.embed(inputs)
+    def embed(self, inputs: SamInputs) -> Hidden:
+        return self.vision_encoder.embed(inputs.for_encoder)
 
     def get_stack(self) -> LayerStack:
         return self.vision_encoder.stack
 
-    def layer_arguments(self, inputs: Inputs) -> dict[str, Any]:
-        return self.vision_encoder.layer_arguments(inputs)
+    def layer_arguments(self, inputs: SamInputs) -> dict[str, tuple[int, int]]:
+        return {"grid": self.vision_encoder.grid}
 
-    def can_cut(self, inputs: Inputs) -> bool:
+    def can_cut(self, inputs: SamInputs) -> bool:
         return inputs.images is not None and super().can_cut(inputs)
 
-    def run(self, inputs: Inputs) -> SamOutput:
+    def run(self, inputs: SamInputs) -> SamOutput:
         if inputs.images is None:
-            return SamOutput(**self._segment(inputs, inputs.embeddings))
+            return self._segment(inputs, inputs.embeddings)
         return super().run(inputs)
 
-    def head(self, hidden: Hidden, inputs: Inputs, by_layer: ByLayer = NOT_GATHERED) -> SamOutput:
-        vision = self.vision_encoder.head(hidden, inputs, by_layer)
-        return SamOutput(
-            **self._segment(inputs, vision.last_hidden_state),
-            vision_hidden_states=vision.hidden_states,
-            vision_attentions=vision.attentions,
-        )
+    def head(
+        self, hidden: Hidden, inputs: SamInputs, by_layer: ByLayer = NOT_GATHERED
+    ) -> SamOutput:
+        vision = self.vision_encoder.head(hidden, inputs.for_encoder, by_layer)
+        output = self._segment(inputs, (vision.last_hidden_state,))
+        output.vision_hidden_states = vision.hidden_states
+        output.vision_attentions = vision.attentions
+        return output
 
     def tied_names(self) -> dict[str, str]:
         return {POINT_FOURIER: FOURIER} if self._is_tied(self.config) else {}
@@ -130,11 +121,6 @@ class SamModel(Segmenter, SingleStack):
         fields: Mapping[str, Any],
         read_tensors: Callable[[], Mapping[str, Any]],
     ) -> None:
+        """Ties the Fourier matrices if the checkpoint has only one, whatever its config says."""
         if not cls._is_tied(config) and not any(n.endswith(POINT_FOURIER) for n in read_tensors()):
             config.tie_word_embeddings = True
-
-    def resize_processor(self, settings: dict[str, Any]) -> None:
-        self.vision_encoder.resize_processor(settings)
-
-    def resized(self, name: str, stored: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
-        return self.vision_encoder.resized(name, stored, shape)

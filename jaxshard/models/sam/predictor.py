@@ -1,11 +1,16 @@
 """Segmenting one image interactively or automatically, in its own pixel coordinates."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, TypeGuard
 
+import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
+from jaxshard.core.images.files import ImageLike
+from jaxshard.core.images.levels import ValueRange
 from jaxshard.core.trees import eval_view
-from jaxshard.models.sam.inputs import fitted_mask, preprocessing_of, scaled
+from jaxshard.models.sam.inputs import fitted_mask, preprocessing_of, scale_prompts
 from jaxshard.models.sam.masks import bounding_box, stability, suppress_overlaps, upscale
 from jaxshard.models.sam.prompts import PADDING, pad_prompts
 from jaxshard.models.sam.segmenter import Segmenter
@@ -38,21 +43,27 @@ class SamPredictor:
     `value_range` is as in `set_image`.
     """
 
-    def __init__(self, model: Segmenter, image: Any = None, *, value_range: Any = None) -> None:
+    def __init__(
+        self,
+        model: Segmenter,
+        image: ImageLike | None = None,
+        *,
+        value_range: ValueRange | None = None,
+    ) -> None:
         self._preprocess = preprocessing_of(model, "SamPredictor")
         self.model, self.side = eval_view(model), self._preprocess.side
-        self.image_embeddings: Any = None
+        self.image_embeddings: jax.Array | tuple[jax.Array, ...] | None = None
         if image is not None:
             self.set_image(image, value_range=value_range)
         elif value_range is not None:
             raise ValueError("value_range describes an image. Pass it with one, or to set_image.")
 
-    def set_image(self, image: Any, *, value_range: Any = None) -> None:
+    def set_image(self, image: ImageLike, *, value_range: ValueRange | None = None) -> None:
         """Encodes an image, prepared as the checkpoint's processor settings say.
 
         Args:
             value_range: The values that become black and white, like (0, 4095). By default the
-                least and the greatest but for hot pixels and no-data, unless the image has 8 bits.
+                image's least and greatest, ignoring hot pixels and no-data; for 8 bits, 0 and 255.
         """
         pixels, original, reshaped = self._preprocess(image, value_range)
         self.image_embeddings = self.model.get_image_embeddings(pixels[None])
@@ -60,11 +71,11 @@ class SamPredictor:
 
     def predict(
         self,
-        points: Any = None,
-        labels: Any = None,
-        box: Any = None,
+        points: ArrayLike | None = None,
+        labels: ArrayLike | None = None,
+        box: ArrayLike | None = None,
         *,
-        mask: Any = None,
+        mask: ArrayLike | None = None,
         multimask_output: bool = True,
     ) -> Prediction:
         """The masks for one prompt, or for each of several boxes.
@@ -78,28 +89,33 @@ class SamPredictor:
                 prediction's `logits`.
         """
         self._check_ready()
-        if not hasattr(box, "__len__") or (len(box) and np.ndim(box[0]) == 0):
+        if not _is_list(box) or (len(box) and np.ndim(box[0]) == 0):
             return self._predict_one(points, labels, box, mask, multimask_output)
-        masks = [mask] * len(box) if mask is None or np.ndim(mask) == 2 else mask
-        prompts = (_for_each(box, points, "points"), _for_each(box, labels, "labels"), box)
-        found = [
-            self._predict_one(*prompt, multimask_output)
-            for prompt in zip(*prompts, _for_each(box, masks, "mask"), strict=True)
-        ]
-        if found:
-            return Prediction(*map(np.stack, zip(*found, strict=True)))
-        none = (
-            0,
-            self.model.config.mask_decoder_config.num_multimask_outputs if multimask_output else 1,
+        count, is_shared = len(box), mask is None or np.ndim(mask) == 2
+        prompts = zip(
+            _for_each_box(points, count, "points"),
+            _for_each_box(labels, count, "labels"),
+            box,
+            [mask] * count if is_shared else _for_each_box(mask, count, "mask"),
+            strict=True,
         )
+        if predictions := [self._predict_one(*prompt, multimask_output) for prompt in prompts]:
+            return Prediction(*map(np.stack, zip(*predictions, strict=True)))
+        decoder = self.model.config.mask_decoder_config
+        empty = (0, decoder.num_multimask_outputs if multimask_output else 1)
         return Prediction(
-            np.zeros((*none, *self._original), bool),
-            np.zeros(none, np.float32),
-            np.zeros((*none, *self.model.mask_size), np.float32),
+            np.zeros((*empty, *self._original), bool),
+            np.zeros(empty, np.float32),
+            np.zeros((*empty, *self.model.mask_size), np.float32),
         )
 
     def _predict_one(
-        self, points: Any, labels: Any, box: Any, mask: Any, multimask_output: bool
+        self,
+        points: ArrayLike | None,
+        labels: ArrayLike | None,
+        box: ArrayLike | None,
+        mask: ArrayLike | None,
+        multimask_output: bool,
     ) -> Prediction:
         points = np.asarray([] if points is None else points, np.float32)
         points = points[None] if points.shape == (2,) else points
@@ -151,18 +167,11 @@ class SamPredictor:
             logits, scores = self._decode({"input_points": full_batch}, True)
             for index in zip(*np.nonzero(scores[: len(points)] >= min_score), strict=True):
                 full = self._upscale(logits[index])
-                if (steady := stability(full)) >= min_stability and full.max() > 0:
+                if (mask_stability := stability(full)) >= min_stability and full.max() > 0:
                     point = tuple(points[index[0]].tolist())
-                    # The small logits stand in for the mask until it is known to be kept.
-                    found.append(
-                        Segment(
-                            logits[index].copy(),
-                            float(scores[index]),
-                            steady,
-                            bounding_box(full > 0),
-                            point,
-                        )
-                    )
+                    score, box = float(scores[index]), bounding_box(full > 0)
+                    # To save memory, `mask` holds the small logits until the overlaps are dropped.
+                    found.append(Segment(logits[index].copy(), score, mask_stability, box, point))
         boxes = np.reshape([segment.box for segment in found], (-1, 4))
         kept = suppress_overlaps(boxes, np.array([segment.score for segment in found]), max_overlap)
         return [found[i]._replace(mask=self._upscale(found[i].mask) > 0) for i in kept]
@@ -171,7 +180,7 @@ class SamPredictor:
         if self.image_embeddings is None:
             raise ValueError("There is no image yet. Call set_image first.")
 
-    def _check_inside(self, points: np.ndarray, box: Any) -> None:
+    def _check_inside(self, points: np.ndarray, box: ArrayLike | None) -> None:
         height, width = self._original
         for x, y in points:
             if not (0 <= x <= width and 0 <= y <= height):
@@ -179,26 +188,35 @@ class SamPredictor:
                     f"The point ({x:g}, {y:g}) lies outside the image, which is {width} wide and "
                     f"{height} high. Points are (x, y), in pixels."
                 )
-        if box is not None and not (max(box[0], 0) <= box[2] and max(box[1], 0) <= box[3]):
-            raise ValueError(f"The box {box} is empty. Give (left, top, right, bottom), in pixels.")
+        corners = np.zeros(4) if box is None else np.asarray(box)
+        if not (corners[:2].clip(0) <= corners[2:]).all():
+            raise ValueError(
+                f"The box {box!s} is empty. Give (left, top, right, bottom), in pixels."
+            )
 
-    def _decode(self, prompt: dict[str, Any], multimask: bool) -> tuple[np.ndarray, np.ndarray]:
-        prompt = scaled(prompt, self._original, self._reshaped)
+    def _decode(
+        self, prompt: dict[str, np.ndarray], multimask: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
+        prompt = scale_prompts(prompt, self._original, self._reshaped)
         output = self.model(
             image_embeddings=self.image_embeddings, multimask_output=multimask, **prompt
         )
-        return np.asarray(output.pred_masks, np.float32)[0], np.asarray(
-            output.iou_scores, np.float32
-        )[0]
+        logits, scores = (np.asarray(output[n], np.float32) for n in ("pred_masks", "iou_scores"))
+        return logits[0], scores[0]
 
     def _upscale(self, logits: np.ndarray) -> np.ndarray:
-        reshaped = None if self._preprocess.stretches else self._reshaped
+        reshaped = () if self._preprocess.stretches else self._reshaped
         return upscale(logits, self._original, reshaped, (self.side, self.side))
 
 
-def _for_each(boxes: Any, entries: Any, name: str) -> Any:
+def _is_list(value: object) -> TypeGuard[Sequence[ArrayLike]]:
+    """True for a list, a tuple, or any library's array."""
+    return hasattr(value, "__len__")
+
+
+def _for_each_box(entries: ArrayLike | None, count: int, name: str) -> Sequence[ArrayLike | None]:
     if entries is None:
-        return [None] * len(boxes)
-    if not hasattr(entries, "__len__") or len(entries) != len(boxes):
-        raise ValueError(f"There are {len(boxes)} boxes, so {name} must have an entry for each.")
+        return [None] * count
+    if not _is_list(entries) or len(entries) != count:
+        raise ValueError(f"There are {count} boxes, so {name} must have an entry for each.")
     return entries

@@ -1,4 +1,4 @@
-"""What a checkpoint's image processor does to an image before the encoder."""
+"""Resizing, normalising and padding an image as a checkpoint's processor does, with no PyTorch."""
 
 import dataclasses
 import json
@@ -7,23 +7,18 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 from PIL import Image
 
 from jaxshard.core.fields import check_types
-from jaxshard.core.images.files import as_picture
+from jaxshard.core.images.files import ImageLike, as_picture
+from jaxshard.core.images.levels import ValueRange
 from jaxshard.core.images.pixels import resize_bytes
 
 _Size = int | list[int] | dict[str, int | None]
 _Channels = float | int | list[float | int]
-_SWITCHES = (
-    "do_resize",
-    "do_rescale",
-    "do_normalize",
-    "do_pad",
-    "do_center_crop",
-    "do_convert_rgb",
-)
-_TYPES = dict.fromkeys(_SWITCHES, bool | None) | {
+_STEPS = ("resize", "rescale", "normalize", "pad", "center_crop", "convert_rgb")
+_TYPES = {f"do_{step}": bool | None for step in _STEPS} | {
     "size": _Size | None,
     "pad_size": _Size | None,
     "resample": int | None,
@@ -33,8 +28,8 @@ _TYPES = dict.fromkeys(_SWITCHES, bool | None) | {
     "input_data_format": str | None,
     "target_size": int | None,
 }
-_Require = Callable[[Any, str, str], None]  # what must hold, the setting, and what that must be
-_FILTERS = {  # those of Pillow's that torchvision has
+_Require = Callable[[bool, str, str], None]  # takes a condition, a setting's name and its rule
+_FILTERS = {  # Pillow's filters that torchvision has too
     Image.Resampling.NEAREST: "nearest",
     Image.Resampling.LANCZOS: "lanczos",
     Image.Resampling.BILINEAR: "linear",
@@ -48,6 +43,8 @@ _DEFAULTS = dict.fromkeys(("do_resize", "do_rescale", "do_normalize"), True) | {
 
 
 class Prepared(NamedTuple):
+    """An image as the model takes it, with the sizes that map masks back onto the original."""
+
     pixels: np.ndarray  # [channels, side, side]
     original: tuple[int, int]  # the image's height and width
     reshaped: tuple[int, int]  # of the top left part of `pixels` that shows it
@@ -57,11 +54,11 @@ class Prepared(NamedTuple):
 class Preprocessing:
     """A processor's settings, checked against a model's square input.
 
-    SAM's scales the longer edge with Pillow, and pads the shorter.
+    This class is SAM's, which scales the longer edge with Pillow and pads the shorter.
     """
 
     stretches: ClassVar[bool] = False
-    where: str  # the file, for messages
+    where: str  # the settings' file, for messages
     side: int
     channels: int
     longest_edge: int | None  # None leaves the size as it is
@@ -74,19 +71,19 @@ class Preprocessing:
 
     @classmethod
     def from_files(cls, files: Mapping[str, bytes], side: int, channels: int = 3) -> Self:
-        """The settings among a checkpoint's files. Without any, those that SAM was trained with."""
+        """Reads the settings from a checkpoint's files. The defaults are SAM's training values."""
         where, stored = _stored_settings(files)
         check_types(stored, _TYPES, where)
         settings: dict[str, Any] = _DEFAULTS | stored
 
-        def require(holds: Any, key: str, wanted: str) -> None:
+        def require(holds: bool, key: str, wanted: str) -> None:
             if not holds:
                 found = f"{where} has {key} = {settings.get(key)!r}"
                 raise ValueError(f"{found}, which must be {wanted}. Correct it.")
 
         def by_channel(key: str) -> np.ndarray:
             values = np.array(settings[key], np.float64).ravel()  # None becomes NaN
-            fits = len(values) in (1, channels) and np.isfinite(values).all()
+            fits = len(values) in (1, channels) and bool(np.isfinite(values).all())
             require(fits, key, f"a number, or one for each of the model's {channels} channels")
             return values
 
@@ -96,9 +93,8 @@ class Preprocessing:
                 "model with your own pixel_values."
             )
         require(not stored.get("do_center_crop"), "do_center_crop", "false for masks to align")
-        resample = (
-            Image.Resampling.BILINEAR if stored.get("resample") is None else stored["resample"]
-        )
+        resample = stored.get("resample")
+        resample = Image.Resampling.BILINEAR if resample is None else resample
         require(resample in list(Image.Resampling), "resample", "a filter of Pillow's, 0 to 5")
         order = stored.get("input_data_format") or "channels_last"
         orders = ("channels_first", "channels_last")
@@ -110,8 +106,8 @@ class Preprocessing:
         mean, std = np.zeros(1), np.ones(1)
         if settings["do_normalize"]:
             mean, std = by_channel("image_mean"), by_channel("image_std")
-            require(std.all(), "image_std", "without a zero")
-        edge, pads, stale = cls._fitting(settings, side, require)
+            require(bool(std.all()), "image_std", "without a zero")
+        edge, pads, stale = cls._size_settings(settings, side, require)
         if stale:
             warnings.warn(
                 f"{where} has {stale} = {stored[stale]!r}, but the model's image_size is {side}. "
@@ -132,14 +128,14 @@ class Preprocessing:
         )
 
     @staticmethod
-    def _fitting(
+    def _size_settings(
         settings: dict[str, Any], side: int, require: _Require
     ) -> tuple[int | None, bool, str | None]:
-        """The longest edge, whether to pad, and any setting that was meant for another model."""
+        """Returns the longest edge, whether to pad, and any setting that is for another size."""
         edge, pads = None, bool(settings.get("do_pad", True))
         if settings["do_resize"]:
             size = settings.get("size", {"longest_edge": side})
-            is_edge = _given(size) == {"longest_edge"} and size["longest_edge"] > 0
+            is_edge = _keys_set(size) == {"longest_edge"} and size["longest_edge"] > 0
             require(is_edge, "size", f"like {{'longest_edge': {side}}}")
             edge = size["longest_edge"]
         padded = settings.get("pad_size") if pads else None
@@ -153,18 +149,21 @@ class Preprocessing:
     def reshaped(self, height: int, width: int) -> tuple[int, int]:
         """The size of an image once it is resized, and before it is padded."""
         if self.longest_edge is not None:
+            if self.stretches:
+                return self.side, self.side
             scale = self.longest_edge / max(height, width)
             height, width = (max(1, int(length * scale + 0.5)) for length in (height, width))
         too_large = max(height, width) > self.side
         if too_large or not (self.pads or height == width == self.side):
+            setting = "do_resize" if too_large or self.stretches else "do_pad"
             raise ValueError(
                 f"The model takes {self.side} by {self.side} pixels, and the image has {height} by "
-                f"{width}, as {self.where} turns {'do_resize' if too_large else 'do_pad'} off. "
-                "Turn it on, or give an image that fits."
+                f"{width}, as {self.where} turns {setting} off. Turn it on, or give an image that "
+                "fits."
             )
         return height, width
 
-    def __call__(self, image: Any, value_range: Any = None) -> Prepared:
+    def __call__(self, image: ImageLike, value_range: ValueRange | None = None) -> Prepared:
         factor = self.factor
         if hasattr(image, "shape"):
             image = np.asanyarray(image)  # a masked array stays one
@@ -173,27 +172,27 @@ class Preprocessing:
             if factor is None and image.dtype.kind == "f" and not ((image < 0) | (image > 1)).any():
                 # A processor that does not rescale expects its caller to have done so.
                 factor, value_range = 1 / 255, (0, 1) if value_range is None else value_range
-        picture = as_picture(image, value_range).convert("RGB" if self.channels == 3 else "L")
-        height, width = self.reshaped(picture.height, picture.width)
-        values = self._resized(picture, height, width)
+        pil = as_picture(image, value_range).convert("RGB" if self.channels == 3 else "L")
+        height, width = self.reshaped(pil.height, pil.width)
+        values = self._resized(pil, height, width)
         pixels = np.zeros((self.side, self.side, self.channels), np.float32)
         pixels[:height, :width] = (values * float(factor or 1) - self.mean) / self.std
-        return Prepared(pixels.transpose(2, 0, 1), (picture.height, picture.width), (height, width))
+        return Prepared(pixels.transpose(2, 0, 1), (pil.height, pil.width), (height, width))
 
-    def true_mask(self, mask: Any, side: int) -> np.ndarray:
-        """A mask over the image, as it lies over logits of `side` squared."""
-        picture = Image.fromarray((np.asarray(mask) > 0).astype(np.uint8))
-        shown = max(self.reshaped(picture.height, picture.width))
+    def true_mask(self, mask: ArrayLike, side: int) -> np.ndarray:
+        """Resizes and pads a mask of the image's size to line up with `side` by `side` logits."""
+        pil = Image.fromarray((np.asarray(mask) > 0).astype(np.uint8))
+        shown = max(self.reshaped(pil.height, pil.width))
         edge = max(1, round(shown * side / self.side))
         small = dataclasses.replace(
             self, side=side, longest_edge=edge, resample=Image.Resampling.NEAREST, pads=True
         )
-        height, width = small.reshaped(picture.height, picture.width)
-        values = small._resized(picture, height, width)[..., 0]
+        height, width = small.reshaped(pil.height, pil.width)
+        values = small._resized(pil, height, width)[..., 0]
         return np.pad(values, ((0, side - height), (0, side - width)))
 
-    def _resized(self, picture: Image.Image, height: int, width: int) -> np.ndarray:
-        return np.atleast_3d(np.asarray(picture.resize((width, height), self.resample)))
+    def _resized(self, pil: Image.Image, height: int, width: int) -> np.ndarray:
+        return np.atleast_3d(np.asarray(pil.resize((width, height), self.resample)))
 
 
 class Stretching(Preprocessing):
@@ -202,7 +201,7 @@ class Stretching(Preprocessing):
     stretches = True
 
     @staticmethod
-    def _fitting(
+    def _size_settings(
         settings: dict[str, Any], side: int, require: _Require
     ) -> tuple[int | None, bool, str | None]:
         require(not settings.get("do_pad"), "do_pad", "false for masks to align")
@@ -220,28 +219,19 @@ class Stretching(Preprocessing):
             return None, False, None
         return side, False, None if sides[0] == side else "size"
 
-    def reshaped(self, height: int, width: int) -> tuple[int, int]:
-        if self.longest_edge is None and not height == width == self.side:
-            raise ValueError(
-                f"The model takes {self.side} by {self.side} pixels, and the image has {height} by "
-                f"{width}, as {self.where} turns do_resize off. Turn it on, or give an image that "
-                "fits."
-            )
-        return self.side, self.side
-
-    def _resized(self, picture: Image.Image, height: int, width: int) -> np.ndarray:
-        values = np.atleast_3d(np.asarray(picture))
+    def _resized(self, pil: Image.Image, height: int, width: int) -> np.ndarray:
+        values = np.atleast_3d(np.asarray(pil))
         return resize_bytes(values, (height, width), _FILTERS[self.resample])
 
 
-def _given(size: Any) -> set[str] | None:
+def _keys_set(size: _Size | None) -> set[str] | None:
     return {key for key in size if size[key] is not None} if isinstance(size, dict) else None
 
 
-def _sides(size: Any) -> np.ndarray:
+def _sides(size: _Size | None) -> np.ndarray:
     if isinstance(size, dict):
         size = [size.get("height") or 0, size.get("width") or 0]
-    return np.ravel(size)
+    return np.ravel(size or 0)
 
 
 def _stored_settings(files: Mapping[str, bytes]) -> tuple[str, dict[str, Any]]:

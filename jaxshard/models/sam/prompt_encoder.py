@@ -1,6 +1,7 @@
 """SAM's prompt encoder: points and boxes become tokens, and a mask is added to the image."""
 
-from typing import Any, ClassVar, Unpack
+from collections.abc import Iterable
+from typing import ClassVar, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +18,10 @@ from jaxshard.models.sam.prompts import CORNERS, LABELS, NO_POINT, PADDING, Prom
 
 
 class PromptEncoder(Layer):
-    """For a grid of `side` squared. With `tied`, points and the grid share one Fourier matrix."""
+    """Embeds prompts for image features of `side` by `side`.
+
+    With `tied`, the points' and the image's positions share one Fourier matrix.
+    """
 
     labels: ClassVar[tuple[int, ...]] = LABELS  # those that a point may have
 
@@ -49,13 +53,13 @@ class PromptEncoder(Layer):
         self.mask_quarter_norm = LayerNorm(channels, epsilon=config.layer_norm_eps, **options)
         self.mask_widen = Conv(channels, width, 1, **options)
 
-    def _build_kinds(self, count: int, width: int, options: LayerOptions) -> Any:
+    def _build_kinds(
+        self, count: int, width: int, options: LayerOptions
+    ) -> Iterable[Embedding] | Embedding:
+        """An embedding for each kind of point: background, foreground and a box's two corners."""
         return nnx.List([Embedding(1, width, **options) for _ in range(count)])
 
-    def _kind_tables(self) -> list[Embedding]:
-        return list(self.kinds)
-
-    def _endings(self, prompts: Prompts, has_point: jax.Array) -> jax.Array:
+    def _closing_kinds(self, prompts: Prompts, has_point: jax.Array) -> jax.Array:
         """The kinds of token after the points: a box's corners, or one that says it has none."""
         unboxed = jnp.where(has_point, NO_POINT, PADDING)
         if prompts.boxes is None:
@@ -63,40 +67,45 @@ class PromptEncoder(Layer):
         first = jnp.where(prompts.has_box, CORNERS[0], unboxed)
         return jnp.stack([first, jnp.where(prompts.has_box, CORNERS[1], PADDING)], -1)
 
-    def waves(self, places: Any, of_points: bool = False) -> jax.Array:
-        """Fourier features of `[..., 2]` places, given as (x, y) from 0 to 1."""
-        own = of_points and hasattr(self, "point_fourier")
-        matrix = self.read(self.point_fourier if own else self.fourier, jnp.float32)
-        angles = 2 * np.pi * jnp.matmul(2 * places - 1, matrix, precision="highest")
+    def fourier_features(
+        self, coordinates: jax.Array | np.ndarray, of_points: bool = False
+    ) -> jax.Array:
+        """Fourier features of `[..., 2]` coordinates, given as (x, y) from 0 to 1."""
+        is_untied = of_points and hasattr(self, "point_fourier")
+        matrix = self.read(self.point_fourier if is_untied else self.fourier, jnp.float32)
+        angles = 2 * np.pi * jnp.matmul(2 * coordinates - 1, matrix, precision="highest")
         return jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], -1).astype(self.dtype)
 
     def image_positions(self) -> jax.Array:
-        """`[rows * columns, hidden]`, at the patches' centres."""
+        """The `[rows * columns, hidden]` position encoding of the patches' centres."""
         centres = (np.arange(self.side, dtype=np.float32) + 0.5) / self.side
-        return self.waves(np.stack(np.meshgrid(centres, centres), -1).reshape(-1, 2))
+        return self.fourier_features(np.stack(np.meshgrid(centres, centres), -1).reshape(-1, 2))
 
     def sparse(self, prompts: Prompts, batch: int) -> tuple[jax.Array, jax.Array]:
-        """`[batch, prompts, tokens, hidden]`, and which of the tokens are no padding."""
+        """Points and boxes as `[batch, prompts, tokens, hidden]`, and false for padding."""
         shape = (batch, prompts.per_image)
-        places, kinds = jnp.zeros((*shape, 0, 2)), jnp.zeros((*shape, 0), jnp.int32)
-        if prompts.points is not None:
-            places, kinds = prompts.points, prompts.labels
-        kinds = jnp.concatenate([kinds, self._endings(prompts, (kinds != PADDING).any(-1))], 2)
+        coordinates, kinds = jnp.zeros((*shape, 0, 2)), jnp.zeros((*shape, 0), jnp.int32)
+        if prompts.points is not None and prompts.labels is not None:
+            coordinates, kinds = prompts.points, prompts.labels
+        kinds = jnp.concatenate(
+            [kinds, self._closing_kinds(prompts, (kinds != PADDING).any(-1))], 2
+        )
         if prompts.boxes is not None:
-            places = jnp.concatenate([places, prompts.boxes.reshape(*shape, 2, 2)], 2)
-        places = pad_axis(places, 2, kinds.shape[2])
-        tables = (self.no_point, *self._kind_tables())
+            coordinates = jnp.concatenate([coordinates, prompts.boxes.reshape(*shape, 2, 2)], 2)
+        coordinates = pad_axis(coordinates, 2, kinds.shape[2])
+        by_kind = [self.kinds] if isinstance(self.kinds, Embedding) else self.kinds
+        tables = (self.no_point, *by_kind)
         learned = jnp.concatenate([self.read(table.embedding) for table in tables])
-        waves = self.waves((places + 0.5) / self.image_size, of_points=True)
-        tokens = jnp.where((kinds >= 0)[..., None], waves, 0)
+        features = self.fourier_features((coordinates + 0.5) / self.image_size, of_points=True)
+        tokens = jnp.where((kinds >= 0)[..., None], features, 0)
         tokens += jax.nn.one_hot(kinds - NO_POINT, len(learned), dtype=self.dtype) @ learned
-        if prompts.points is not None:  # under jit a label of no known kind cannot raise
+        if prompts.labels is not None:  # under jit an unknown label cannot raise
             known = jnp.isin(prompts.labels, np.array(self.labels))
             tokens = jnp.where(known.all(-1)[..., None, None], tokens, jnp.nan)
         return tokens, kinds != PADDING
 
-    def dense(self, masks: Any) -> jax.Array:
-        """What is added to the image's `[batch, rows * columns, hidden]` features."""
+    def dense(self, masks: jax.Array | None) -> jax.Array:
+        """Embeds masks, to be added to the image's `[batch, rows * columns, hidden]` features."""
         if masks is None:
             return self.read(self.no_mask.embedding)[None]
         activation = get_activation(self.activation)

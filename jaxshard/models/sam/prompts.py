@@ -1,11 +1,12 @@
 """SAM's prompts: checking their shapes, and padding ragged ones."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+from numpy.typing import ArrayLike
 
 from jaxshard.core.arrays import as_array
 from jaxshard.core.trees import inspected, is_traced
@@ -27,27 +28,27 @@ _MEANINGS = {
 class Prompts(NamedTuple):
     """Each image's prompts. A prompt has any number of points and at most one box."""
 
-    points: Any = None  # [batch, prompts, points, 2], as (x, y)
-    labels: Any = None  # [batch, prompts, points]
-    boxes: Any = None  # [batch, prompts, 4]; all negative where a prompt has none
-    masks: Any = None  # [batch, height, width, 1]
+    points: Float[Array, "batch prompts points 2"] | None = None  # (x, y)
+    labels: Int[Array, "batch prompts points"] | None = None
+    boxes: Float[Array, "batch prompts 4"] | None = None  # all negative where a prompt has none
+    masks: Float[Array, "batch height width 1"] | None = None
 
     @property
     def per_image(self) -> int:
+        """The number of prompts for each image."""
         given = self.boxes if self.points is None else self.points
         return 1 if given is None else given.shape[1]
 
     @property
-    def has_box(self) -> Any:
-        return (self.boxes >= 0).any(-1)
+    def has_box(self) -> Bool[Array, "batch prompts"] | bool:
+        return self.boxes is not None and (self.boxes >= 0).any(-1)
 
-    def has_point_or_box(self, batch: int) -> jax.Array:
-        by_point = self.points is not None and (self.labels != PADDING).any(-1)
-        by_box = self.boxes is not None and self.has_box
-        return jnp.broadcast_to(by_point | by_box, (batch, self.per_image))
+    def has_point_or_box(self, batch: int) -> Bool[Array, "batch prompts"]:
+        has_point = self.labels is not None and (self.labels != PADDING).any(-1)
+        return jnp.broadcast_to(has_point | self.has_box, (batch, self.per_image))
 
-    def real(self, batch: int) -> jax.Array:
-        """`[batch, prompts]`: false for a prompt that is only padding."""
+    def is_real(self, batch: int) -> Bool[Array, "batch prompts"]:
+        """False for a prompt that is only padding."""
         is_bare = self.points is None and self.boxes is None
         is_masked = self.masks is not None and self.per_image == 1
         return self.has_point_or_box(batch) | is_bare | is_masked
@@ -56,14 +57,14 @@ class Prompts(NamedTuple):
 def checked_prompts(
     batch: int,
     mask_size: tuple[int, int],
-    input_points: Any = None,
-    input_labels: Any = None,
-    input_boxes: Any = None,
-    input_masks: Any = None,
+    input_points: ArrayLike | None = None,
+    input_labels: ArrayLike | None = None,
+    input_boxes: ArrayLike | None = None,
+    input_masks: ArrayLike | None = None,
     *,
     known: Sequence[int] = LABELS,
 ) -> Prompts:
-    """Prompts as a processor gives them, for NumPy or for PyTorch, in one form."""
+    """Checks prompts in the shapes that a processor gives for NumPy or for PyTorch."""
     prompts = Prompts()
     if input_points is not None:
         given = as_array(input_points, "input_points")
@@ -73,7 +74,7 @@ def checked_prompts(
                 f"input_points has shape {given.shape}, but must be [{batch}, prompts, points, 2], "
                 f"or [{batch}, points, 2] for one prompt an image."
             )
-        labels = _labels(input_labels, points.shape[:3], known)
+        labels = _checked_labels(input_labels, points.shape[:3], known)
         prompts = Prompts(points.astype(jnp.float32), labels)
     elif input_labels is not None:
         raise ValueError("input_labels describes points. Pass input_points too.")
@@ -101,9 +102,11 @@ def checked_prompts(
     return prompts
 
 
-def _labels(input_labels: Any, shape: tuple[int, ...], known: Sequence[int]) -> Any:
+def _checked_labels(
+    input_labels: ArrayLike | None, shape: tuple[int, ...], known: Sequence[int]
+) -> Array:
     if input_labels is None:
-        return np.full(shape, FOREGROUND, np.int32)
+        return as_array(np.full(shape, FOREGROUND, np.int32), "input_labels")
     labels = as_array(input_labels, "input_labels")
     without_an_axis_of_one = [
         shape[:axis] + shape[axis + 1 :] for axis in (1, 2) if shape[axis] == 1
@@ -124,9 +127,9 @@ def _labels(input_labels: Any, shape: tuple[int, ...], known: Sequence[int]) -> 
 
 
 def pad_prompts(
-    points: Sequence[Any] | None = None,
-    labels: Sequence[Any] | None = None,
-    boxes: Sequence[Any] | None = None,
+    points: Sequence[Sequence[ArrayLike]] | None = None,
+    labels: Sequence[Sequence[ArrayLike]] | None = None,
+    boxes: Sequence[Sequence[ArrayLike | None]] | None = None,
 ) -> dict[str, np.ndarray]:
     """Ragged prompts as `input_points`, `input_labels` and `input_boxes`, padded with -10.
 
@@ -141,24 +144,27 @@ def pad_prompts(
     count = max(map(len, images))
     padded: dict[str, np.ndarray] = {}
     if points:
-        most = max(len(prompt) for image in points for prompt in image)
+        arrays = [[np.atleast_1d(prompt) for prompt in prompts] for prompts in points]
+        most = max(len(prompt) for prompts in arrays for prompt in prompts)
         coordinates = np.full((len(points), count, max(most, 1), 2), PADDING, np.float32)
         kinds = np.full(coordinates.shape[:3], PADDING, np.int32)
-        for image, prompts in enumerate(points):
+        for image, prompts in enumerate(arrays):
             for number, prompt in enumerate(prompts):
-                own = [FOREGROUND] * len(prompt) if labels is None else labels[image][number]
-                if len(own) != len(prompt) or (len(prompt) and np.shape(prompt)[1:] != (2,)):
+                size = len(prompt)
+                given = [FOREGROUND] * size if labels is None else labels[image][number]
+                if np.size(given) != size or (size and prompt.shape[1:] != (2,)):
                     raise ValueError(
-                        f"Prompt {number} of image {image} has points of shape {np.shape(prompt)} "
-                        f"and {len(own)} labels. Give a list of (x, y), and one label for each."
+                        f"Prompt {number} of image {image} has points of shape {prompt.shape} "
+                        f"and {np.size(given)} labels. Give a list of (x, y), and one label for "
+                        "each."
                     )
-                coordinates[image, number, : len(own)] = np.reshape(prompt, (-1, 2))
-                kinds[image, number, : len(own)] = own
+                coordinates[image, number, :size] = prompt.reshape(-1, 2)
+                kinds[image, number, :size] = given
         padded |= {"input_points": coordinates, "input_labels": kinds}
     if boxes:
         corners = padded["input_boxes"] = np.full((len(boxes), count, 4), PADDING, np.float32)
-        for image, prompts in enumerate(boxes):
-            for number, box in enumerate(prompts):
+        for image, of_image in enumerate(boxes):
+            for number, box in enumerate(of_image):
                 if box is not None and np.shape(box) != (4,):
                     raise ValueError(f"A box is (left, top, right, bottom), not {box!r}.")
                 corners[image, number] = PADDING if box is None else box

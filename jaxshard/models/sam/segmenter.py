@@ -1,18 +1,24 @@
-"""What both generations of SAM do with a call's prompts, given an image's features."""
+"""The base of SAM and SAM 2: checking a call, and predicting masks from an image's features."""
 
+import math
 from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Bool, Float
+from numpy.typing import ArrayLike
 
 from jaxshard.core.annotations import PixelsLike
 from jaxshard.core.arrays import as_array
+from jaxshard.core.images.pixels import ImageInputs, Images
 from jaxshard.core.trees import inspected, is_traced
 from jaxshard.layers import dropout
 from jaxshard.layers.bad_inputs import zero_where_bad
-from jaxshard.layers.outputs import loss_fields
-from jaxshard.models.base import PretrainedModel, switch
+from jaxshard.layers.contract import Sums
+from jaxshard.layers.outputs import Output, loss_fields
+from jaxshard.models.base import PretrainedModel, Wanted, switch
+from jaxshard.models.outputs import Layers
 from jaxshard.models.sam.losses import prompt_loss
 from jaxshard.models.sam.mask_decoder import MaskDecoder
 from jaxshard.models.sam.mask_prompts import as_logits, with_boxes_round_masks
@@ -25,15 +31,38 @@ _PROMPTS = ("input_points", "input_labels", "input_boxes", "input_masks")
 _SIZES = ("original_sizes", "reshaped_input_sizes")  # in a processor's output, for post-processing
 
 
-class Inputs(NamedTuple):
-    images: Any
-    embeddings: Any
+class SamOutput(Output):
+    """The output of both generations. Masks are logits at low resolution."""
+
+    loss: Array | None = None
+    iou_scores: Float[Array, "batch prompts masks"]
+    pred_masks: Float[Array, "batch prompts masks height width"]
+    object_score_logits: Float[Array, "batch prompts 1"] | None = None  # only in SAM 2
+    image_embeddings: tuple[Array, ...] | None = None  # only in SAM 2
+    vision_hidden_states: Layers = None
+    vision_attentions: Layers = None
+    mask_decoder_attentions: Layers = None
+    loss_sum: Array | None = None
+    loss_count: Array | None = None
+    sums: Sums | None = None
+
+
+class SamInputs(NamedTuple):
+    """A call's checked arguments, which have either `images` or `embeddings`."""
+
+    images: Images | None
+    embeddings: tuple[Array, ...]  # each `[batch, channels, rows, columns]`, the finest first
     prompts: Prompts
-    similarity: Any
-    target: Any
-    labels: Any
+    similarity: Array | None
+    target: Array | None
+    labels: Bool[Array, "batch prompts height width"] | None
     multimask: bool
-    wanted: Any
+    wanted: Wanted
+
+    @property
+    def for_encoder(self) -> ImageInputs:
+        assert self.images is not None
+        return ImageInputs(self.images, self.wanted)
 
 
 class Segmenter(PretrainedModel):
@@ -41,7 +70,8 @@ class Segmenter(PretrainedModel):
 
     positional = ("pixel_values", *_PROMPTS)
     preprocessing: ClassVar[type[Preprocessing]] = Preprocessing
-    mask_needs_box: ClassVar[bool] = False  # set if a mask alone does not keep its object
+    mask_needs_box: ClassVar[bool] = False  # a mask prompt alone would lose its object
+    vision_encoder: PretrainedModel
     prompt_encoder: PromptEncoder
     mask_decoder: MaskDecoder
 
@@ -55,21 +85,23 @@ class Segmenter(PretrainedModel):
         """The height and width of `pred_masks`."""
         return 4 * self.prompt_encoder.side, 4 * self.prompt_encoder.side
 
-    def get_image_embeddings(self, pixel_values: PixelsLike, **arguments: Any) -> Any:
+    def get_image_embeddings(
+        self, pixel_values: PixelsLike, **arguments: Any
+    ) -> Array | tuple[Array, ...]:
         """Encodes images once, to pass as `image_embeddings` with any number of prompts."""
         raise NotImplementedError
 
-    def _checked_pixels(self, pixel_values: Any) -> Any:
+    def _checked_pixels(self, pixel_values: PixelsLike | None) -> Images:
         raise NotImplementedError
 
-    def _checked_embeddings(self, image_embeddings: Any) -> Any:
+    def _checked_embeddings(self, embeddings: ArrayLike) -> tuple[Array, ...]:
         raise NotImplementedError
 
-    def _fitted_logits(self, logits: jax.Array) -> jax.Array:
-        """A prompt's logits at `mask_size`, in a model that takes them at any size."""
+    def _fitted_logits(self, logits: Array) -> Array:
+        """Resizes a mask prompt to `mask_size`, in a model that takes any size."""
         return logits
 
-    def _checked_prompts(self, batch: int, *given: Any) -> Prompts:
+    def _checked_prompts(self, batch: int, *given: ArrayLike | None) -> Prompts:
         (points, labels, boxes, masks), converted = given, None
         if masks is not None:
             masks = as_array(masks, "input_masks")
@@ -85,39 +117,34 @@ class Segmenter(PretrainedModel):
     def prepare(
         self,
         pixel_values: PixelsLike | None = None,
-        image_embeddings: Any = None,
-        multimask_output: Any = True,
-        attention_similarity: Any = None,
-        target_embedding: Any = None,
-        labels: Any = None,
+        image_embeddings: ArrayLike | None = None,
+        multimask_output: bool = True,
+        attention_similarity: ArrayLike | None = None,
+        target_embedding: ArrayLike | None = None,
+        labels: ArrayLike | None = None,
         **arguments: Any,
-    ) -> Inputs:
+    ) -> SamInputs:
         wanted = self.wanted_outputs(arguments, _PROMPTS + _SIZES)
         if (pixel_values is None) == (image_embeddings is None):
             raise ValueError("Pass either pixel_values or image_embeddings.")
-        images = embeddings = None
-        if image_embeddings is None:
-            images = self._checked_pixels(pixel_values)
-        else:
-            embeddings = self._checked_embeddings(image_embeddings)
-        batch = len(jax.tree.leaves((images, embeddings))[0])
+        images = None if pixel_values is None else self._checked_pixels(pixel_values)
+        embeddings = () if image_embeddings is None else self._checked_embeddings(image_embeddings)
+        batch = len(embeddings[0] if images is None else images)
         prompts = self._checked_prompts(batch, *map(arguments.get, _PROMPTS))
         rows = (batch, prompts.per_image)
-        return Inputs(
+        return SamInputs(
             images,
             embeddings,
             prompts,
-            _by_prompt(
-                attention_similarity, "attention_similarity", (batch * prompts.per_image,), rows
-            ),
+            _by_prompt(attention_similarity, "attention_similarity", (math.prod(rows),), rows),
             _by_prompt(target_embedding, "target_embedding", rows, rows),
             None if labels is None else self._true_masks(labels, rows),
             switch(multimask_output, "multimask_output"),
             wanted,
         )
 
-    def _true_masks(self, labels: Any, rows: tuple[int, int]) -> Any:
-        labels, expected = as_array(labels, "labels"), (*rows, *self.mask_size)
+    def _true_masks(self, value: ArrayLike, rows: tuple[int, int]) -> Array:
+        labels, expected = as_array(value, "labels"), (*rows, *self.mask_size)
         if expected not in (labels.shape, (len(labels), 1, *labels.shape[1:])):
             raise ValueError(
                 f"labels has shape {labels.shape}, but must be {expected}: a mask for each prompt. "
@@ -129,27 +156,36 @@ class Segmenter(PretrainedModel):
             labels = zero_where_bad(labels, labels < 0)
         return labels.reshape(expected) > 0
 
-    def _segment(self, inputs: Inputs, *embeddings: jax.Array) -> dict[str, Any]:
-        """An output's fields, from `[batch, channels, rows, columns]` features, finest first."""
+    def _segment(self, inputs: SamInputs, embeddings: tuple[Array, ...]) -> SamOutput:
+        """Predicts masks from the images' features, and computes the loss if there are labels."""
         prompts = inputs.prompts
         batch, count = len(embeddings[0]), prompts.per_image
-        *finer, image = (each.transpose(0, 2, 3, 1).astype(self.dtype) for each in embeddings)
-        marked = jax.lax.collapse(image, 1, 3) + self.prompt_encoder.dense(prompts.masks)
+        *finer, image = (array.transpose(0, 2, 3, 1).astype(self.dtype) for array in embeddings)
+        prompted = jax.lax.collapse(image, 1, 3) + self.prompt_encoder.dense(prompts.masks)
         by_prompt = (*self.prompt_encoder.sparse(prompts, batch), inputs.similarity, inputs.target)
         fields, updates = dropout.in_pieces(self.mask_decoder, count)(
-            [jnp.repeat(each, count, axis=0) for each in (*finer, marked.reshape(image.shape))],
+            [jnp.repeat(array, count, axis=0) for array in (*finer, prompted.reshape(image.shape))],
             self.prompt_encoder.image_positions()[None],
             *jax.tree.map(lambda array: jax.lax.collapse(array, 0, 2), by_prompt),
             multimask=inputs.multimask,
         )
-        fields = jax.tree.map(lambda each: each.reshape(batch, count, *each.shape[1:]), fields)
+        fields = jax.tree.map(lambda array: array.reshape(batch, count, *array.shape[1:]), fields)
         if inputs.labels is not None:
             losses = prompt_loss(fields["iou_scores"], fields["pred_masks"], inputs.labels)
-            real = prompts.real(batch)
+            real = prompts.is_real(batch)
             fields |= loss_fields(jnp.where(real, losses, 0).sum(), real.sum())
         if inputs.wanted.output_attentions:
             fields["mask_decoder_attentions"] = tuple(update[:, None] for update in updates)
-        return fields
+        return SamOutput(**fields)
+
+    def tokens_in(self, part: str, length: int) -> int:
+        return self.vision_encoder.tokens_in(part, length)
+
+    def resize_processor(self, settings: dict[str, Any]) -> None:
+        self.vision_encoder.resize_processor(settings)
+
+    def resized(self, name: str, stored: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
+        return self.vision_encoder.resized(name, stored, shape)
 
     def sample_row(self, draw: Sampler) -> dict[str, np.ndarray]:
         return {
@@ -160,8 +196,10 @@ class Segmenter(PretrainedModel):
         }
 
 
-def _by_prompt(value: Any, name: str, leading: tuple[int, ...], rows: tuple[int, int]) -> Any:
-    """An array that broadcasts over the `leading` of four axes, as `[batch, prompts, ...]`."""
+def _by_prompt(
+    value: ArrayLike | None, name: str, leading: tuple[int, ...], rows: tuple[int, int]
+) -> Array | None:
+    """Broadcasts an array of four axes to begin with `leading`, as `[batch, prompts, ...]`."""
     if value is None:
         return None
     array = as_array(value, name).astype(jnp.float32)

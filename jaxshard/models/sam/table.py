@@ -33,8 +33,8 @@ _PROMPTS = {
     "mask_embed.conv3": "mask_widen",
 }
 FOURIER = "shared_image_embedding.positional_embedding"
-POINT_FOURIER = "prompt_encoder.shared_embedding.positional_embedding"  # the same, unless untied
-PROMPT_ENCODER = {  # but for the kinds of point
+POINT_FOURIER = "prompt_encoder.shared_embedding.positional_embedding"  # usually tied to it
+PROMPT_ENCODER = {  # without the point embeddings, which the generations store differently
     FOURIER: "prompt_encoder.fourier",
     POINT_FOURIER: "prompt_encoder.point_fourier",
     **nested(_PROMPTS, "prompt_encoder.", "prompt_encoder."),
@@ -43,7 +43,7 @@ PERCEPTRON = {"proj_in": "first", "layers.{}": "middle.{}", "proj_out": "last"}
 
 
 def mask_decoder_table(attention_output: str, mlp: WeightTable) -> WeightTable:
-    """The generations differ in their names for those two."""
+    """The decoder's table. SAM and SAM 2 name the attention's output and the MLP differently."""
     attention = {"q_proj": "query", "k_proj": "key", "v_proj": "value", attention_output: "output"}
     block = {
         **nested(attention, "self_attn.", "among_tokens."),

@@ -13,6 +13,7 @@ from flax import nnx
 from jaxshard.core.annotations import Config, PixelsLike
 from jaxshard.core.images.pixels import ImageInputs, checked_pixels, pair, resize_matrix
 from jaxshard.layers import Conv
+from jaxshard.layers.contract import Sums
 from jaxshard.layers.outputs import Output, with_sums
 from jaxshard.models.base import ModelOptions, PretrainedModel
 from jaxshard.models.naming import label_weights
@@ -32,7 +33,7 @@ class Sam2VisionOutput(Output):
     attentions: Layers = None
     fpn_hidden_states: tuple[jax.Array, ...]  # [batch, channels, rows, columns], the finest first
     fpn_position_encoding: tuple[jax.Array, ...]
-    sums: Any = None
+    sums: Sums | None = None
 
 
 class Sam2VisionModel(PretrainedModel):
@@ -51,20 +52,12 @@ class Sam2VisionModel(PretrainedModel):
         hiera, stages, shared = config.backbone_config, stage_shapes(config), self.options(rngs)
         self.stage_ends = tuple(end - 1 for end in itertools.accumulate(map(len, stages)))
         self.reductions = tuple(reductions(stages))
+        self.grid_multiple = _grid_multiple(config)
 
         def block(shape: BlockShape, rngs: nnx.Rngs) -> HieraBlock:
-            return HieraBlock(
-                *shape[:3],
-                window_size=shape.window_size,
-                stride=shape.stride,
-                mlp_ratio=hiera.mlp_ratio,
-                activation=hiera.hidden_act,
-                norm_epsilon=hiera.layer_norm_eps,
-                attention=self.attention,
-                **self.options(rngs),
-            )
+            return HieraBlock(hiera, shape, self.attention, **self.options(rngs))
 
-        def positions(size: Any) -> nnx.Param:
+        def positions(size: int | list[int]) -> nnx.Param:
             shape, axes = (1, hiera.hidden_size, *pair(size)), (None, "embed", None, None)
             return self.parameter(jax.nn.initializers.zeros, shape, axes, rngs)
 
@@ -79,6 +72,7 @@ class Sam2VisionModel(PretrainedModel):
         self.background_positions = positions(hiera.window_positional_embedding_background_size)
         self.window_positions = positions(hiera.window_size_per_stage[0])
         builders = {shape: functools.partial(block, shape) for shape in itertools.chain(*stages)}
+        # A later stage's first block changes the shape, so it is a section by itself.
         runs = [stages[0], *(run for stage in stages[1:] for run in (stage[:1], stage[1:]) if run)]
         sections = [[builders[shape] for shape in run] for run in runs]
         self.stack = SectionedStack(sections, remat=self.remat, mesh=self.layout, rngs=rngs)
@@ -90,18 +84,12 @@ class Sam2VisionModel(PretrainedModel):
 
     @property
     def image_shape(self) -> tuple[int, int, int]:
-        """Of the images that give the config's `backbone_feature_sizes`."""
+        """The channels, height and width of an image that gives `backbone_feature_sizes`."""
         hiera, sizes = self.config.backbone_config, self.config.backbone_feature_sizes
-        require(
-            sizes and np.shape(sizes[0]) == (2,), self.config, "backbone_feature_sizes", "pairs"
-        )
+        has_pairs = bool(sizes) and np.shape(sizes[0]) == (2,)
+        require(has_pairs, self.config, "backbone_feature_sizes", "pairs")
         (rows, columns), (down, across) = sizes[0], pair(hiera.patch_stride)
         return hiera.num_channels, rows * down, columns * across
-
-    @property
-    def grid_multiple(self) -> int:
-        """What the rows and the columns of patches must be multiples of."""
-        return math.lcm(self.config.backbone_config.window_size_per_stage[0], self.reductions[-1])
 
     def prepare(self, pixel_values: PixelsLike | None = None, **arguments: Any) -> ImageInputs:
         images = checked_pixels(pixel_values, self.image_shape)
@@ -114,7 +102,7 @@ class Sam2VisionModel(PretrainedModel):
             )
         return ImageInputs(images, self.wanted_outputs(arguments))
 
-    def run(self, inputs: Any) -> Sam2VisionOutput:
+    def run(self, inputs: ImageInputs) -> Sam2VisionOutput:
         patches = self.patch_embedding(inputs.images)
         stack, outputs = self.stack.run_sections(
             patches + self._positions(*patches.shape[1:3]),
@@ -125,7 +113,7 @@ class Sam2VisionModel(PretrainedModel):
         output = Sam2VisionOutput(
             last_hidden_state=stack.hidden,
             hidden_states=stack.layer_inputs and (*stack.layer_inputs, stack.hidden),
-            attentions=jax.tree.map(lambda each: jax.lax.collapse(each, 0, 2), stack.attentions),
+            attentions=jax.tree.map(lambda array: jax.lax.collapse(array, 0, 2), stack.attentions),
             fpn_hidden_states=tuple(level.transpose(0, 3, 1, 2) for level in levels),
             fpn_position_encoding=tuple(
                 self.layout.constrain(_sine_positions(level), "batch") for level in levels
@@ -134,7 +122,7 @@ class Sam2VisionModel(PretrainedModel):
         return with_sums(output, stack.sums)
 
     def _positions(self, rows: int, columns: int) -> jax.Array:
-        """A coarse table stretched over the image, plus a window's table repeated."""
+        """The position embedding: a coarse table stretched over the image, plus a tiled one."""
         background, window = (
             self.read(table, jnp.float32)[0].transpose(1, 2, 0)
             for table in (self.background_positions, self.window_positions)
@@ -159,20 +147,19 @@ class Sam2VisionModel(PretrainedModel):
         return {"pixel_values": draw.floats(*self.image_shape)}
 
     def tokens_in(self, part: str, length: int) -> int:
-        """Those of the stage with the most blocks."""
+        """The number of tokens in the stage that has the most blocks."""
         depths = self.config.backbone_config.blocks_per_stage
         patches = math.prod(self.config.backbone_feature_sizes[0])
         return patches // self.reductions[depths.index(max(depths))] ** 2
 
     @classmethod
-    def fields_for_image_size(cls, config: Config, size: Any) -> dict[str, Any]:
-        hiera, stages = config.backbone_config, stage_shapes(config)
-        multiple = math.lcm(hiera.window_size_per_stage[0], reductions(stages)[-1])
+    def fields_for_image_size(cls, config: Config, size: int | tuple[int, int]) -> dict[str, Any]:
+        hiera, multiple = config.backbone_config, _grid_multiple(config)
         grid = np.divide(pair(size), pair(hiera.patch_stride))
         if min(grid) < 1 or (grid % multiple).any():
             step = multiple * pair(hiera.patch_stride)[0]
             raise ValueError(f"image_size={size} does not suit Hiera. Use a multiple of {step}.")
-        steps = reductions(stages)[: config.num_feature_levels]
+        steps = reductions(stage_shapes(config))[: config.num_feature_levels]
         return {
             "backbone_feature_sizes": [(grid.astype(int) // step).tolist() for step in steps],
             "backbone_config": {"model_type": hiera.model_type, "image_size": list(pair(size))},
@@ -189,8 +176,14 @@ class Sam2VisionModel(PretrainedModel):
         settings |= {name: size for name, size in sizes.items() if name in settings}
 
 
+def _grid_multiple(config: Config) -> int:
+    """The number that must divide the rows and the columns of patches, for windows and pooling."""
+    coarsest = reductions(stage_shapes(config))[-1]
+    return math.lcm(config.backbone_config.window_size_per_stage[0], coarsest)
+
+
 def _sine_positions(like: jax.Array) -> jax.Array:
-    """Channels-first, for channels-last features: waves of the row, then of the column."""
+    """A channels-first sine encoding of rows and columns, for channels-last features `like`."""
     batch, rows, columns, channels = like.shape
     features = np.arange(channels // 2)
     wavelengths = _SINE_BASE ** (2 * (features // 2) / len(features))

@@ -1,44 +1,36 @@
-"""The whole of SAM 2, for images."""
+"""SAM 2 for images: Hiera, a prompt encoder, and a mask decoder that reads three levels."""
 
 from typing import Any, ClassVar, Unpack
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxshard.core.annotations import Config, PixelsLike
 from jaxshard.core.arrays import as_array
-from jaxshard.core.images.pixels import checked_pixels, pair, smooth_resize_matrix
+from jaxshard.core.images.pixels import (
+    ImageInputs,
+    Images,
+    checked_pixels,
+    pair,
+    smooth_resize_matrix,
+)
 from jaxshard.core.trees import jit_arrays
 from jaxshard.layers import dropout
-from jaxshard.layers.outputs import Output, with_sums
+from jaxshard.layers.outputs import with_sums
 from jaxshard.models.base import ModelOptions, Wanted
 from jaxshard.models.config_checks import refuse_is_causal
 from jaxshard.models.naming import label_weights
-from jaxshard.models.outputs import Layers
 from jaxshard.models.sam.preprocessing import Stretching
-from jaxshard.models.sam.segmenter import Inputs, Segmenter
+from jaxshard.models.sam.segmenter import SamInputs, SamOutput, Segmenter
 from jaxshard.models.sam.table import FOURIER, POINT_FOURIER
 from jaxshard.models.sam2.decoder import Sam2MaskDecoder, Sam2PromptEncoder
 from jaxshard.models.sam2.encoder import Sam2VisionModel, Sam2VisionOutput
 from jaxshard.models.sam2.stages import require
 from jaxshard.models.sam2.table import VIDEO, WHOLE
 
-_LEVELS = (4, 2, 1)  # how much finer than the prompts' grid
-
-
-class Sam2Output(Output):
-    loss: Any = None
-    iou_scores: jax.Array  # [batch, prompts, masks]
-    pred_masks: jax.Array  # [batch, prompts, masks, height, width], logits at low resolution
-    object_score_logits: jax.Array  # [batch, prompts, 1]
-    image_embeddings: tuple[jax.Array, ...]
-    vision_hidden_states: Layers = None
-    vision_attentions: Layers = None
-    mask_decoder_attentions: Layers = None
-    loss_sum: Any = None
-    loss_count: Any = None
-    sums: Any = None
+_LEVELS = (4, 2, 1)  # how many times finer than the prompt encoder's grid each level is
 
 
 class Sam2Model(Segmenter):
@@ -56,6 +48,7 @@ class Sam2Model(Segmenter):
     model_type, other_types, former_names = "sam2", ("sam2_video",), ("Sam2VideoModel",)
     table, carried, preprocessing = WHOLE, VIDEO, Stretching
     copies: ClassVar = {POINT_FOURIER: FOURIER}  # transformers 4 saves only one
+    vision_encoder: Sam2VisionModel
     mask_decoder: Sam2MaskDecoder
 
     def __init__(self, config: Config, **options: Unpack[ModelOptions]) -> None:
@@ -70,7 +63,7 @@ class Sam2Model(Segmenter):
         label_weights(self, self.table)
 
     def _grid_side(self) -> int:
-        """That of the coarsest features, once the parts of the config are known to agree."""
+        """Checks that the config's parts agree, and returns the side of the coarsest level."""
         vision, prompts = self.config.vision_config, self.config.prompt_encoder_config
         for part in (prompts, self.config.mask_decoder_config):
             is_alike = part.hidden_size == vision.fpn_hidden_size
@@ -92,35 +85,31 @@ class Sam2Model(Segmenter):
     def image_shape(self) -> tuple[int, int, int]:
         return self.vision_encoder.image_shape
 
-    def get_image_embeddings(self, pixel_values: PixelsLike, **arguments: Any) -> Any:
+    def get_image_embeddings(
+        self, pixel_values: PixelsLike, **arguments: Any
+    ) -> tuple[jax.Array, ...]:
         """Three levels of features, to pass as `image_embeddings` with any number of prompts."""
         self.start_call()
         self.wanted_outputs(arguments)
-        inputs = self.vision_encoder.prepare(self._sized(pixel_values))._replace(wanted=Wanted())
-        embeddings = _encode(self, inputs)
+        embeddings = _encode(self, self._checked_pixels(pixel_values))
         dropout.advance(self.vision_encoder)
         return embeddings
 
-    def _sized(self, pixel_values: Any) -> Any:
-        pixels = as_array(pixel_values, "pixel_values")
-        size = checked_pixels(pixels, self.image_shape).shape[1:3]
+    def _checked_pixels(self, pixel_values: PixelsLike | None) -> Images:
+        batch, *size, channels = checked_pixels(pixel_values, self.image_shape).shape
         if self.vision_encoder.patch_embedding.output_size(size) != self.mask_size:
             raise ValueError(
-                f"pixel_values has shape {pixels.shape}, but must be [batch, "
+                f"pixel_values has shape {(batch, channels, *size)}, but must be [batch, "
                 f"{', '.join(map(str, self.image_shape))}]. Resize with the model's processor, or "
                 "load the model with image_size=..."
             )
-        return pixels
+        return self.vision_encoder.prepare(pixel_values).images
 
-    def _checked_pixels(self, pixel_values: Any) -> Any:
-        return self.vision_encoder.prepare(self._sized(pixel_values)).images
-
-    def _checked_embeddings(self, image_embeddings: Any) -> Any:
+    def _checked_embeddings(self, embeddings: ArrayLike) -> tuple[jax.Array, ...]:
         width, side = self.config.vision_config.fpn_hidden_size, self.prompt_encoder.side
         channels = (width // 8, width // 4, width)
         shapes = [(n, side * by, side * by) for n, by in zip(channels, _LEVELS, strict=True)]
-        several = isinstance(image_embeddings, list | tuple)
-        given = image_embeddings if several else [image_embeddings]
+        given = embeddings if isinstance(embeddings, list | tuple) else [embeddings]
         levels = tuple(as_array(level, "image_embeddings") for level in given)
         found = [level.shape for level in levels]
         if not found or found != [(*found[0][:1], *shape) for shape in shapes]:
@@ -136,18 +125,17 @@ class Sam2Model(Segmenter):
         down, across = map(smooth_resize_matrix, logits.shape[-2:], self.mask_size)
         return jnp.einsum("ih,...hw,jw->...ij", down, logits, across, precision="highest")
 
-    def run(self, inputs: Inputs) -> Sam2Output:
+    def run(self, inputs: SamInputs) -> SamOutput:
         if inputs.images is None:
-            fields = self._segment(inputs, *inputs.embeddings)
-            return Sam2Output(**fields, image_embeddings=inputs.embeddings)
-        vision = self.vision_encoder.run(inputs)
+            output = self._segment(inputs, inputs.embeddings)
+            output.image_embeddings = inputs.embeddings
+            return output
+        vision = self.vision_encoder.run(inputs.for_encoder)
         embeddings = self._embeddings(vision)
-        output = Sam2Output(
-            **self._segment(inputs, *embeddings),
-            image_embeddings=embeddings,
-            vision_hidden_states=vision.hidden_states,
-            vision_attentions=vision.attentions,
-        )
+        output = self._segment(inputs, embeddings)
+        output.image_embeddings = embeddings
+        output.vision_hidden_states = vision.hidden_states
+        output.vision_attentions = vision.attentions
         return with_sums(output, vision.sums)
 
     def _embeddings(self, vision: Sam2VisionOutput) -> tuple[jax.Array, ...]:
@@ -155,15 +143,12 @@ class Sam2Model(Segmenter):
         levels = (
             self.mask_decoder.narrow_finest(finest),
             self.mask_decoder.narrow_finer(finer),
-            image + self.read(self.no_memory)[None],  # an image is a frame with none before it
+            image + self.read(self.no_memory)[None],  # an image is a video's first frame
         )
         return tuple(level.transpose(0, 3, 1, 2) for level in levels)
 
-    def tokens_in(self, part: str, length: int) -> int:
-        return self.vision_encoder.tokens_in(part, length)
-
     @classmethod
-    def fields_for_image_size(cls, config: Config, size: Any) -> dict[str, Any]:
+    def fields_for_image_size(cls, config: Config, size: int | tuple[int, int]) -> dict[str, Any]:
         side, across = pair(size)
         if side != across:
             raise ValueError(f"SAM's prompts need a square image, but image_size is {size}.")
@@ -175,10 +160,7 @@ class Sam2Model(Segmenter):
             fields |= {"image_size": side, "memory_attention_rope_feat_sizes": grid}
         return fields
 
-    def resize_processor(self, settings: dict[str, Any]) -> None:
-        self.vision_encoder.resize_processor(settings)
-
 
 @jit_arrays
-def _encode(model: Sam2Model, inputs: Any) -> tuple[jax.Array, ...]:
-    return model._embeddings(model.vision_encoder.run(inputs))
+def _encode(model: Sam2Model, images: Images) -> tuple[jax.Array, ...]:
+    return model._embeddings(model.vision_encoder.run(ImageInputs(images, Wanted())))

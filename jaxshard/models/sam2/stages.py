@@ -1,25 +1,28 @@
 """From SAM 2's vision config to the shapes of Hiera's blocks, refusing what cannot be built."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jaxshard.core.annotations import Config
 from jaxshard.core.images.pixels import pair
 from jaxshard.models.config_checks import refuse_is_causal
 
 _BY_STAGE = ("embed_dim_per_stage", "num_attention_heads_per_stage", "window_size_per_stage")
-_MOST_BLOCKS = 2**12
+_MAX_BLOCKS = 2**12
 
 
 class BlockShape(NamedTuple):
+    """The sizes of one `HieraBlock`."""
+
     inputs: int
     outputs: int
     heads: int
     window_size: int  # 0 attends globally
-    stride: int
+    stride: int  # divides the rows and the columns
 
 
-def require(holds: Any, config: Config, name: str, wanted: str) -> None:
+def require(holds: bool, config: Config, name: str, wanted: str) -> None:
+    """Unless `holds`, refuses the config's field `name`, and says that it must be `wanted`."""
     if not holds:
         raise ValueError(
             f"{type(config).__name__} has {name} = {getattr(config, name)!r}, which must be "
@@ -28,7 +31,7 @@ def require(holds: Any, config: Config, name: str, wanted: str) -> None:
 
 
 def stage_shapes(config: Config) -> list[list[BlockShape]]:
-    """Each stage's blocks. A stage's first takes the one before's width and window."""
+    """The blocks of each stage. Its first has the previous stage's input width and window."""
     hiera = config.backbone_config
     _check_backbone(hiera)
     widths, heads, windows = (getattr(hiera, name) for name in _BY_STAGE)
@@ -58,8 +61,8 @@ def _check_backbone(hiera: Config) -> None:
     require(hiera.model_type == "sam2_hiera_det_model", hiera, "model_type", "Hiera's")
     refuse_is_causal(hiera, True)
     depths = hiera.blocks_per_stage
-    is_sane = depths and min(depths) > 0 and sum(depths) <= _MOST_BLOCKS
-    require(is_sane, hiera, "blocks_per_stage", f"from 1 each, and {_MOST_BLOCKS} at most in all")
+    is_sane = bool(depths) and min(depths) > 0 and sum(depths) <= _MAX_BLOCKS
+    require(is_sane, hiera, "blocks_per_stage", f"from 1 each, and {_MAX_BLOCKS} at most in all")
     for name in _BY_STAGE:
         require(
             len(getattr(hiera, name)) == len(depths), hiera, name, "as long as blocks_per_stage"
@@ -79,7 +82,7 @@ def _check_pooling(hiera: Config, number: int, block: BlockShape) -> None:
     pools = f"since block {number} pools its queries"
     is_global = number in hiera.global_attention_blocks
     require(not is_global, hiera, "global_attention_blocks", f"without {number}, {pools}")
-    whole = block.window_size and block.window_size % block.stride == 0
+    whole = block.window_size > 0 and block.window_size % block.stride == 0
     require(whole, hiera, _BY_STAGE[2], f"multiples of the query_stride, {pools}")
     require(block.inputs != block.outputs, hiera, _BY_STAGE[0], f"unlike each other, {pools}")
 

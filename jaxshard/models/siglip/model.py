@@ -6,11 +6,14 @@ from typing import Any, NamedTuple, Unpack
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxshard.core.annotations import Config
+from jaxshard.core.images.pixels import ImageInputs
 from jaxshard.core.trees import is_traced
 from jaxshard.layers.base import Constant
-from jaxshard.layers.outputs import Output, loss_fields
+from jaxshard.layers.contract import Sums
+from jaxshard.layers.outputs import Output, loss_fields, with_sums
 from jaxshard.models.base import ModelOptions, PretrainedModel
 from jaxshard.models.config_checks import refuse_is_causal
 from jaxshard.models.naming import label_weights
@@ -19,23 +22,25 @@ from jaxshard.models.samples import Sampler
 from jaxshard.models.siglip.table import BOTH, BUFFERS
 from jaxshard.models.siglip.text import SiglipTextModel
 from jaxshard.models.siglip.vision import SiglipVisionModel
+from jaxshard.models.text_inputs import TextInputs
 
 
 class SiglipOutput(Output):
-    loss: Any = None
+    loss: jax.Array | None = None
     logits_per_image: jax.Array
     logits_per_text: jax.Array
     text_embeds: jax.Array
     image_embeds: jax.Array
     text_model_output: PooledOutput
     vision_model_output: PooledOutput
-    loss_sum: Any = None
-    loss_count: Any = None
+    loss_sum: jax.Array | None = None
+    loss_count: jax.Array | None = None
+    sums: Sums | None = None
 
 
-class _Inputs(NamedTuple):
-    text: Any
-    images: Any
+class SiglipInputs(NamedTuple):
+    text: TextInputs
+    images: ImageInputs
     return_loss: bool
 
 
@@ -63,22 +68,22 @@ class SiglipModel(PretrainedModel):
                 "SiglipModel needs vision_use_head=True. Load cls=js.SiglipVisionModel."
             )
         self.text_model = SiglipTextModel(config, **options)
-        self.text_model.whole = self.origin
+        self.text_model.parent_origin = self.origin
         self.vision_model = SiglipVisionModel(config, **options)
-        # The paper's start, at which nearly every pair is judged no match.
+        # The paper's initial values, with which nearly every pair starts as no match.
         self.logit_scale = self.parameter(Constant(math.log(10)), (1,), (None,), options["rngs"])
         self.logit_bias = self.parameter(Constant(-10), (1,), (None,), options["rngs"])
         label_weights(self, self.table)
 
-    def get_text_features(self, *args: Any, **arguments: Any) -> PooledOutput:
+    def get_text_features(self, *args: ArrayLike, **arguments: Any) -> PooledOutput:
         """The text tower's output; `pooler_output` is the embedding, not yet normalised."""
         return self.text_model(*args, **arguments)
 
-    def get_image_features(self, *args: Any, **arguments: Any) -> PooledOutput:
+    def get_image_features(self, *args: ArrayLike, **arguments: Any) -> PooledOutput:
         """The vision tower's output; `pooler_output` is the embedding, not yet normalised."""
         return self.vision_model(*args, **arguments)
 
-    def prepare(self, *, return_loss: Any = False, **arguments: Any) -> _Inputs:
+    def prepare(self, *, return_loss: bool | jax.Array = False, **arguments: Any) -> SiglipInputs:
         for_text = ("input_ids", "attention_mask", "position_ids")
         for_images = ("pixel_values", "interpolate_pos_encoding")
         wanted = self.wanted_outputs(arguments, for_text + for_images)._asdict()
@@ -88,23 +93,23 @@ class SiglipModel(PretrainedModel):
             self.vision_model.prepare(**arguments, **wanted),
         )
         texts, images = inputs[0].shape[0], len(inputs[1].images)
-        # Through jit the flag arrives as an array; a loss that nobody reads costs nothing.
+        # A traced flag cannot be read, so the loss is computed if it can be. Unused, it is free.
         return_loss = texts == images if is_traced(return_loss) else bool(return_loss)
         if return_loss and texts != images:
             raise ValueError(
                 f"The loss needs one text for each image, but got {texts} for {images}."
             )
-        return _Inputs(*inputs, return_loss)
+        return SiglipInputs(*inputs, return_loss)
 
-    def run(self, inputs: _Inputs) -> SiglipOutput:
+    def run(self, inputs: SiglipInputs) -> SiglipOutput:
         text, vision = self.text_model.run(inputs.text), self.vision_model.run(inputs.images)
-        text_embeds, image_embeds = (_unit(tower.pooler_output) for tower in (text, vision))
+        text_embeds, image_embeds = (_normalized(tower.pooler_output) for tower in (text, vision))
         scale, bias = (self.read(p, jnp.float32)[0] for p in (self.logit_scale, self.logit_bias))
         logits = self.layout.constrain(
             text_embeds @ image_embeds.T * jnp.exp(scale) + bias, "batch"
         )
         loss = loss_fields(sigmoid_loss(logits).sum(), len(logits)) if inputs.return_loss else {}
-        return SiglipOutput(
+        output = SiglipOutput(
             logits_per_image=logits.T,
             logits_per_text=logits,
             text_embeds=text_embeds,
@@ -113,6 +118,7 @@ class SiglipModel(PretrainedModel):
             vision_model_output=vision,
             **loss,
         )
+        return with_sums(output, text.sums, vision.sums)
 
     def sample_row(self, draw: Sampler) -> dict[str, np.ndarray]:
         return super().sample_row(draw) | self.text_model.sample_row(draw)
@@ -124,6 +130,6 @@ class SiglipModel(PretrainedModel):
         return self.vision_model.resized(name, stored, shape)
 
 
-def _unit(embeddings: jax.Array) -> jax.Array:
+def _normalized(embeddings: jax.Array) -> jax.Array:
     wide = embeddings.astype(jnp.float32)
     return wide / jnp.linalg.norm(wide, axis=-1, keepdims=True)

@@ -15,30 +15,30 @@ _DEFAULT_PAD = 1  # transformers' value for a config that names none
 
 def padded_ids(
     ids: jax.Array | np.ndarray,
-    trained: int,
+    trained_length: int,
     config: Config,
     files: Mapping[str, bytes],
-    beside: list[str],
+    per_token_arguments: list[str],
 ) -> jax.Array | np.ndarray:
-    """`[batch, length]` ids, padded to the length `trained`.
+    """Pads `[batch, length]` ids to `trained_length`, or says why that cannot be done.
 
     Args:
-        files: The checkpoint's, among which may be its tokenizer.
-        beside: The names of the other arguments that have an entry for each token.
+        files: The checkpoint's files, which may include its tokenizer.
+        per_token_arguments: The names of any masks or positions, which could not be padded too.
     """
     length = ids.shape[1]
 
-    def refusal(cause: str, cure: str = "") -> ValueError:
+    def refusal(cause: str, advice: str = "") -> ValueError:
         return ValueError(
-            f"The text has {length} tokens, but SigLIP was trained on {trained} and pools at the "
-            f"last. It cannot be padded here, as {cause}. Tokenize with padding='max_length', "
-            f"max_length={trained}{cure}."
+            f"The text has {length} tokens, but SigLIP was trained on {trained_length} and pools "
+            f"at the last. It cannot be padded here, as {cause}. Tokenize with "
+            f"padding='max_length', max_length={trained_length}{advice}."
         )
 
-    if beside:
-        names = " and ".join(beside)
-        cure = f", or leave out {names}: the published models were trained without"
-        raise refusal(f"the padding's {names} would be a guess", cure)
+    if per_token_arguments:
+        names = " and ".join(per_token_arguments)
+        advice = f", or leave out {names}: the published models were trained without"
+        raise refusal(f"the padding's {names} would be a guess", advice)
     token, side = _tokenizer_padding(
         files.get("tokenizer_config.json"), files.get("tokenizer.json")
     )
@@ -49,7 +49,7 @@ def padded_ids(
     token = config.pad_token_id if token is None and not is_stale else token
     if token is None or not 0 <= token < config.vocab_size:
         raise refusal("neither a tokenizer nor the config's pad_token_id tells its pad token")
-    widths = ((0, 0), (0, trained - length))
+    widths = ((0, 0), (0, trained_length - length))
     return ids.__array_namespace__().pad(ids, widths, constant_values=token)
 
 

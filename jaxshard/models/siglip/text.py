@@ -2,6 +2,7 @@
 
 from typing import Any, Unpack
 
+import jax
 import numpy as np
 from flax import nnx
 
@@ -32,7 +33,7 @@ class SiglipTextModel(SingleStack):
     base_prefix, file_prefix = "text_model", "text_model."
     unused = (*BUFFERS, *LOGITS, "vision_model.*")
     positional = ("input_ids", "attention_mask")
-    whole: Origin | None = None  # that of the SiglipModel round it, which has the tokenizer's files
+    parent_origin: Origin | None = None  # an enclosing SiglipModel's, for the tokenizer's files
 
     def __init__(self, config: Config, **options: Unpack[ModelOptions]) -> None:
         super().__init__(config, **options)
@@ -68,13 +69,13 @@ class SiglipTextModel(SingleStack):
         wanted = self.wanted_outputs(arguments, ("input_ids", "attention_mask", "position_ids"))
         ids = checked_tokens(self.config, arguments.pop("input_ids", None), None).input_ids
         if ids.shape[1] < self.trained_length:
-            beside = [name for name, value in arguments.items() if value is not None]
-            files = (self.whole or self.origin).files
-            ids = padded_ids(ids, self.trained_length, self.config, files, beside)
+            given = [name for name, value in arguments.items() if value is not None]
+            files = (self.parent_origin or self.origin).files
+            ids = padded_ids(ids, self.trained_length, self.config, files, given)
         inputs = text_inputs(
             self.config, self.config.max_position_embeddings, input_ids=ids, **arguments
         )
-        if arguments.get("position_ids") is None:  # here padding has positions too
+        if arguments.get("position_ids") is None:  # unlike in a decoder, padding is counted too
             inputs = inputs._replace(
                 position_ids=np.broadcast_to(np.arange(ids.shape[1], dtype="i"), inputs.shape)
             )
@@ -92,10 +93,12 @@ class SiglipTextModel(SingleStack):
     def get_stack(self) -> LayerStack:
         return self.stack
 
-    def layer_arguments(self, inputs: TextInputs) -> dict[str, Any]:
+    def layer_arguments(self, inputs: TextInputs) -> dict[str, jax.Array | None]:
         return {"attention_mask": inputs.key_mask if inputs.bias is None else inputs.bias}
 
-    def head(self, hidden: Hidden, inputs: Any, by_layer: ByLayer = NOT_GATHERED) -> PooledOutput:
+    def head(
+        self, hidden: Hidden, inputs: TextInputs, by_layer: ByLayer = NOT_GATHERED
+    ) -> PooledOutput:
         normed = self.norm(hidden)
         pooled = self.projection(normed[:, -1])
         return PooledOutput(

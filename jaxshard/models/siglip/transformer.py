@@ -1,4 +1,4 @@
-"""SigLIP's vision transformer and its parts, from plain sizes."""
+"""SigLIP's vision transformer and its parts, which are built from sizes and need no config."""
 
 from collections.abc import Sequence
 from typing import Any, Unpack
@@ -33,8 +33,7 @@ class SiglipEncoderLayer(TransformerBlock):
         attention: str = "auto",
         **options: Unpack[LayerOptions],
     ) -> None:
-        shared: dict[str, Any] = {"kernel_init": Normal(hidden_size**-0.5), **options}
-        narrowing = Normal(intermediate_size**-0.5)
+        init = Normal(hidden_size**-0.5)
         super().__init__(
             attention_norm=LayerNorm(hidden_size, epsilon=norm_epsilon, **options),
             attention=Attention(
@@ -42,15 +41,17 @@ class SiglipEncoderLayer(TransformerBlock):
                 num_heads,
                 dropout=attention_dropout,
                 implementation=attention,
-                **shared,
+                kernel_init=init,
+                **options,
             ),
             mlp_norm=LayerNorm(hidden_size, epsilon=norm_epsilon, **options),
             mlp=MLP(
                 hidden_size,
                 intermediate_size,
                 activation=activation,
-                output_init=narrowing,
-                **shared,
+                output_init=Normal(intermediate_size**-0.5),
+                kernel_init=init,
+                **options,
             ),
             **options,
         )
@@ -72,13 +73,19 @@ class AttentionPool(Layer):
     ) -> None:
         super().__init__(**options)
         init = Normal(hidden_size**-0.5)
-        shared: dict[str, Any] = {"kernel_init": init, **options}
         self.probe = self.parameter(init, (1, 1, hidden_size), (None,) * 3, options["rngs"])
         self.attention = Attention(
-            hidden_size, num_heads, fused=True, implementation=attention, **shared
+            hidden_size,
+            num_heads,
+            fused=True,
+            implementation=attention,
+            kernel_init=init,
+            **options,
         )
         self.norm = LayerNorm(hidden_size, epsilon=norm_epsilon, **options)
-        self.mlp = MLP(hidden_size, intermediate_size, activation=activation, **shared)
+        self.mlp = MLP(
+            hidden_size, intermediate_size, activation=activation, kernel_init=init, **options
+        )
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
         probe = jnp.broadcast_to(self.read(self.probe), (len(tokens), 1, tokens.shape[2]))
@@ -132,16 +139,12 @@ class VisionTransformer(Layer):
             )
 
         self.patch_embedding = Conv(num_channels, hidden_size, patch_size, patches=True, **options)
-        rows, columns = self.grid = self._grid_of(self.image_size)
+        rows, columns = self.grid = self.patch_embedding.output_size(self.image_size)
         init, shape = Normal(hidden_size**-0.5), (rows * columns, hidden_size)
         self.positions = self.parameter(init, shape, (None, "embed"), rngs)
         self.stack = LayerStack(layer, num_layers, remat=remat, mesh=self.layout, rngs=rngs)
         self.norm = LayerNorm(hidden_size, epsilon=norm_epsilon, **options)
         self.pool = nnx.data(AttentionPool(**sizes, **options) if pooling_head else None)
-
-    def _grid_of(self, size: Sequence[int]) -> tuple[int, int]:
-        high, wide = self.patch_embedding.kernel_size
-        return size[0] // high, size[1] // wide
 
     def __call__(
         self,
@@ -153,7 +156,7 @@ class VisionTransformer(Layer):
     ) -> PooledOutput:
         """With `interpolate_pos_encoding`, the positions are resized to an image of any size."""
         images = as_array(images, "images")
-        grid = self._grid_of(images.shape[1:3]) if images.ndim == 4 else (0, 0)
+        grid = self.patch_embedding.output_size(images.shape[1:3]) if images.ndim == 4 else (0, 0)
         fits = grid == self.grid or (interpolate_pos_encoding and min(grid) > 0)
         if not fits or images.shape[3] != self.num_channels:
             raise ValueError(

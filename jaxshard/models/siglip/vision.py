@@ -4,6 +4,7 @@ import math
 from typing import Any, Unpack
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxshard.core.annotations import Config, Hidden, PixelsLike
 from jaxshard.core.images.pixels import ImageInputs, channels_last, resize_grid
@@ -21,7 +22,7 @@ from jaxshard.models.single_stack import SingleStack
 
 
 def encoder_sizes(config: Config) -> dict[str, Any]:
-    """What both towers' configs say about their layers."""
+    """The arguments of `SiglipEncoderLayer`, from either tower's config."""
     return {
         "hidden_size": config.hidden_size,
         "num_heads": config.num_attention_heads,
@@ -60,7 +61,7 @@ class SiglipVisionModel(SingleStack):
     def prepare(
         self,
         pixel_values: PixelsLike | None = None,
-        interpolate_pos_encoding: Any = False,
+        interpolate_pos_encoding: bool = False,
         **arguments: Any,
     ) -> ImageInputs:
         any_size = switch(interpolate_pos_encoding, "interpolate_pos_encoding")
@@ -74,19 +75,18 @@ class SiglipVisionModel(SingleStack):
     def get_stack(self) -> LayerStack:
         return self.transformer.stack
 
-    def head(self, hidden: Hidden, inputs: Any, by_layer: ByLayer = NOT_GATHERED) -> PooledOutput:
+    def head(
+        self, hidden: Hidden, inputs: ImageInputs, by_layer: ByLayer = NOT_GATHERED
+    ) -> PooledOutput:
         return self.transformer.head(hidden, by_layer)
 
     def resized(self, name: str, stored: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
         side = math.isqrt(len(stored))
-        in_this_tower = not name.startswith("text_model.")
-        if not (in_this_tower and name.endswith("position_embedding.weight")) or side**2 != len(
-            stored
-        ):
+        is_table = name.endswith("position_embedding.weight") and not name.startswith("text_model.")
+        if not is_table or side**2 != len(stored):
             return None
-        return resize_grid(stored.reshape(side, side, -1), self.transformer.grid).reshape(
-            shape[0], -1
-        )
+        resized = resize_grid(stored.reshape(side, side, -1), self.transformer.grid)
+        return resized.reshape(shape[0], -1)
 
 
 class SiglipForImageClassification(SingleStack):
@@ -107,12 +107,12 @@ class SiglipForImageClassification(SingleStack):
         )
         label_weights(self, self.table)
 
-    def prepare(self, *, labels: Any = None, **arguments: Any) -> ImageInputs:
+    def prepare(self, *, labels: ArrayLike | None = None, **arguments: Any) -> ImageInputs:
         inputs = self.vision_model.prepare(**arguments)
         if labels is None:
             return inputs
-        labels, problem = sequence_labels(labels, len(inputs.images), self.config)
-        return inputs._replace(labels=labels, problem=problem)
+        targets, problem = sequence_labels(labels, len(inputs.images), self.config)
+        return inputs._replace(labels=targets, problem=problem)
 
     def embed(self, inputs: ImageInputs) -> Hidden:
         return self.vision_model.embed(inputs)
@@ -121,10 +121,12 @@ class SiglipForImageClassification(SingleStack):
         return self.vision_model.get_stack()
 
     def head(
-        self, hidden: Hidden, inputs: Any, by_layer: ByLayer = NOT_GATHERED
+        self, hidden: Hidden, inputs: ImageInputs, by_layer: ByLayer = NOT_GATHERED
     ) -> ClassifierOutput:
         logits = self.classifier(self.vision_model.transformer.norm(hidden).mean(1))
-        loss = classification_loss(logits, inputs.labels, inputs.problem) if inputs.problem else {}
+        loss = {}
+        if inputs.labels is not None and inputs.problem:
+            loss = classification_loss(logits, inputs.labels, inputs.problem)
         return ClassifierOutput(logits=logits, **loss, **by_layer.fields(hidden))
 
     def sample_row(self, draw: Sampler) -> dict[str, np.ndarray]:

@@ -11,18 +11,20 @@ from typing import Any
 import numpy as np
 
 from jaxshard.core.annotations import Config
+from jaxshard.models.checkpoint_hooks import Tensor
 
 _FLAG = "tie_word_embeddings"
 
 
 def has_own_head(config: Config) -> bool:
-    """Loading sets `separate_head` by the checkpoint."""
+    """Whether the head is untied. Loading sets `separate_head` from the checkpoint's tensors."""
     return getattr(config, "separate_head", not config.scale_decoder_outputs)
 
 
 def settle(
     config: Config, fields: Mapping[str, Any], read_tensors: Callable[[], Mapping[str, Any]]
 ) -> None:
+    """Sets `separate_head` if the file's config unties the head, or its tensors differ."""
     tensors = read_tensors()
     head, *copies = (
         next((t for name, t in tensors.items() if f".{name}".endswith(f".{module}.weight")), None)
@@ -43,7 +45,7 @@ def exported_fields(config: Config, fields: dict[str, Any]) -> dict[str, Any]:
     return fields | {_FLAG: scaled and not has_own_head(config), "scale_decoder_outputs": scaled}
 
 
-def exported_tensors(config: Config, tensors: dict[str, Any]) -> dict[str, Any]:
+def exported_tensors(config: Config, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """A tied head that is not scaled is stored as a copy, since the flag must call it untied."""
     if has_own_head(config) or config.scale_decoder_outputs:
         return tensors

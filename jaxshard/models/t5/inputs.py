@@ -4,10 +4,11 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from jaxshard.core.annotations import Config
+from jaxshard.core.annotations import Config, EmbedsLike, IdsLike, MaskLike
 from jaxshard.layers.cache import KVCache
 from jaxshard.layers.embedding import IGNORED, checked_ids
 from jaxshard.layers.positions import checked_mask
+from jaxshard.models.base import Wanted
 from jaxshard.models.text_inputs import TextInputs, checked_tokens, per_token
 
 ARGUMENTS = (
@@ -17,19 +18,26 @@ ARGUMENTS = (
 
 
 class Seq2SeqInputs(NamedTuple):
-    source: TextInputs | None  # None if the cache remembers it
+    source: TextInputs | None  # None if the cache holds the encoder's output
     target: TextInputs
     is_encoded: bool  # the source's embeddings are the encoder's output
-    wanted: Any
+    wanted: Wanted
 
 
 def start_token(config: Config) -> int:
-    """The decoder's first input. T5 starts with its padding token, unless the config says else."""
+    """The decoder's first input. It is T5's padding token, unless the config names another."""
     tokens = (getattr(config, "decoder_start_token_id", None), config.pad_token_id, 0)
     return next(token for token in tokens if token is not None)
 
 
-def masked_tokens(config: Config, ids: Any, embeds: Any, mask: Any, prefix: str = "") -> TextInputs:
+def masked_tokens(
+    config: Config,
+    ids: IdsLike | None,
+    embeds: EmbedsLike | None,
+    mask: MaskLike | None,
+    prefix: str = "",
+) -> TextInputs:
+    """Checks one tower's input. Errors put `prefix` before the arguments' names."""
     try:
         tokens = checked_tokens(config, ids, embeds)
     except ValueError as error:
@@ -40,7 +48,7 @@ def masked_tokens(config: Config, ids: Any, embeds: Any, mask: Any, prefix: str 
     return tokens._replace(key_mask=checked_mask(per_token(mask, name, tokens.shape), name))
 
 
-def seq2seq_inputs(config: Config, wanted: Any, arguments: dict[str, Any]) -> Seq2SeqInputs:
+def seq2seq_inputs(config: Config, wanted: Wanted, arguments: dict[str, Any]) -> Seq2SeqInputs:
     given = dict.fromkeys(ARGUMENTS) | arguments
     target, encoded = _target(config, given), given["encoder_outputs"]
     ids, embeds, mask = (given[name] for name in ARGUMENTS[:3])
@@ -65,6 +73,7 @@ def seq2seq_inputs(config: Config, wanted: Any, arguments: dict[str, Any]) -> Se
 
 
 def _target(config: Config, given: dict[str, Any]) -> TextInputs:
+    """The decoder's input, which by default is the labels shifted right."""
     labels, ids, embeds = (
         given[n] for n in ("labels", "decoder_input_ids", "decoder_inputs_embeds")
     )
@@ -85,7 +94,7 @@ def _target(config: Config, given: dict[str, Any]) -> TextInputs:
     return target._replace(labels=labels)
 
 
-def _with_cache(target: TextInputs, cache: Any, wanted: Any) -> TextInputs:
+def _with_cache(target: TextInputs, cache: KVCache, wanted: Wanted) -> TextInputs:
     if not isinstance(cache, KVCache):
         raise TypeError(f"cache is a {type(cache).__name__}. Make one with model.init_cache.")
     if any(wanted) or target.labels is not None:

@@ -33,17 +33,17 @@ from jaxshard.stack.layer_stack import StackOutput
 class Seq2SeqOutput(ScoredOutput):
     """With labels, `logits` are computed only if they are read."""
 
-    loss: Any = None
-    logits: Any
+    loss: jax.Array | None = None
+    logits: jax.Array
     decoder_hidden_states: Layers = None
     decoder_attentions: Layers = None
     cross_attentions: Layers = None
-    encoder_last_hidden_state: Any = None
+    encoder_last_hidden_state: jax.Array | None = None
     encoder_hidden_states: Layers = None
     encoder_attentions: Layers = None
-    loss_sum: Any = None
-    loss_count: Any = None
-    token_log_probs: Any = None
+    loss_sum: jax.Array | None = None
+    loss_count: jax.Array | None = None
+    token_log_probs: jax.Array | None = None
     cache: KVCache | None = None
     sums: Sums | None = None
 
@@ -79,8 +79,8 @@ class T5ForConditionalGeneration(LanguageHead):
             **shared,
         )
         self.encoder, self.decoder = (
-            T5Tower(config, is_decoder=second, attention=self.attention, remat=self.remat, **shared)
-            for second in (False, True)
+            T5Tower(config, is_decoder=flag, attention=self.attention, remat=self.remat, **shared)
+            for flag in (False, True)
         )
         self.output_scale = config.d_model**-0.5 if config.scale_decoder_outputs else 1.0
         head_init = Normal(init.std * config.d_model**-0.5 / self.output_scale)
@@ -96,7 +96,7 @@ class T5ForConditionalGeneration(LanguageHead):
         return self.token_embedding
 
     def get_stack(self) -> LayerStack:
-        """The layers that a cache serves."""
+        """The decoder's layers, which are the ones that have a cache."""
         return self.decoder.stack
 
     def tied_names(self) -> dict[str, str]:
@@ -119,12 +119,12 @@ class T5ForConditionalGeneration(LanguageHead):
         attention_mask: MaskLike | None = None,
         *,
         inputs_embeds: EmbedsLike | None = None,
-        **switches: Any,
+        **switches: bool,
     ) -> BaseModelOutput:
         """The encoder alone. A call takes the result as `encoder_outputs`."""
         with self.start_call() as watch:
             source = masked_tokens(self.config, input_ids, inputs_embeds, attention_mask)
-        return watch.nan_if_bad(self._encode(source, self.wanted_outputs(switches)))
+        return watch.nan_if_bad(self._encode(source, self.wanted_outputs({**switches})))
 
     def prepare(self, **arguments: Any) -> Seq2SeqInputs:
         wanted = self.wanted_outputs(arguments, ARGUMENTS)
@@ -146,12 +146,12 @@ class T5ForConditionalGeneration(LanguageHead):
             encoder_sums = fields.pop("encoder_sums", None)
             to_encoder = {"encoded": encoded.last_hidden_state, "encoded_mask": source.key_mask}
         if target.cache is None:
-            stack = self._through(self.decoder, target, inputs.wanted, **to_encoder)
+            stack = self._run_tower(self.decoder, target, inputs.wanted, **to_encoder)
         else:
             if source is not None:
                 target = target._replace(cache=self._with_memory(target.cache, **to_encoder))
             stack, fields["cache"] = self.extend(target)
-        hidden = self.decoder.finish(stack.hidden)
+        hidden = self.decoder.after_stack(stack.hidden)
         fields |= {f"decoder_{name}": v for name, v in ByLayer.of(stack).fields(hidden).items()}
         hidden *= self.output_scale
         fields |= self.scored(hidden, hidden, target.labels, shift=False)
@@ -160,49 +160,51 @@ class T5ForConditionalGeneration(LanguageHead):
 
     def next_logits(self, inputs: TextInputs) -> tuple[jax.Array, KVCache]:
         stack, cache = self.extend(inputs)
-        hidden = self.decoder.finish(stack.hidden[:, -1:]) * self.output_scale
+        hidden = self.decoder.after_stack(stack.hidden[:, -1:]) * self.output_scale
         return self.get_output_embeddings().attend(hidden, jnp.float32), cache
 
     def start_token(self) -> int:
         return start_token(self.config)
 
     def with_source(self, cache: KVCache, source: TextInputs) -> KVCache:
-        """An empty cache that holds the encoder's output."""
+        """Runs the encoder, and stores its keys and values in an empty cache."""
         return self._with_memory(cache, self._encode(source, Wanted())[0], source.key_mask)
 
     def extend(self, target: TextInputs) -> tuple[StackOutput, KVCache]:
         """The decoder stack's output for new tokens, and the cache with them in it."""
         cache = target.cache
-        places = cache.length + jnp.arange(target.shape[1])
+        positions = cache.length + jnp.arange(target.shape[1])
         return run_cached(
             self.decoder.stack,
-            self.decoder.start(target.embedded(self.token_embedding)),
+            self.decoder.before_stack(target.embedded(self.token_embedding)),
             cache,
             target.key_mask,
-            bias=self.decoder.positions(places[None], jnp.arange(cache.capacity)[None]),
+            bias=self.decoder.positions(positions[None], jnp.arange(cache.capacity)[None]),
             encoded_mask=cache.memory.mask,
         )
 
-    def _with_memory(self, cache: KVCache, encoded: Any, encoded_mask: Any) -> KVCache:
+    def _with_memory(
+        self, cache: KVCache, encoded: jax.Array, encoded_mask: jax.Array | None
+    ) -> KVCache:
         mask = jnp.ones(encoded.shape[:2], bool) if encoded_mask is None else encoded_mask
         return cache._replace(memory=self.decoder.memory_of(encoded, mask))
 
     def _encode(self, source: TextInputs, wanted: Wanted) -> BaseModelOutput:
-        stack = self._through(self.encoder, source, wanted)
-        hidden = self.encoder.finish(stack.hidden)
+        stack = self._run_tower(self.encoder, source, wanted)
+        hidden = self.encoder.after_stack(stack.hidden)
         output = BaseModelOutput(last_hidden_state=hidden, **ByLayer.of(stack).fields(hidden))
         return with_sums(output, stack.sums)
 
-    def _through(
-        self, tower: T5Tower, tokens: TextInputs, wanted: Wanted, **more: jax.Array | None
+    def _run_tower(
+        self, tower: T5Tower, tokens: TextInputs, wanted: Wanted, **cross_inputs: jax.Array | None
     ) -> StackOutput:
         positions = tokens.position_ids
         positions = jnp.arange(tokens.shape[1])[None] if positions is None else positions
         return tower.stack.run(
-            tower.start(tokens.embedded(self.token_embedding)),
+            tower.before_stack(tokens.embedded(self.token_embedding)),
             tokens.key_mask,
             bias=tower.positions(positions, positions),
             keep_layer_inputs=wanted.output_hidden_states,
             output_attentions=wanted.output_attentions,
-            **more,
+            **cross_inputs,
         )

@@ -6,7 +6,7 @@ _ATTENTION = {"q": "query", "k": "key", "v": "value", "o": "output"}
 
 
 def table(gated: bool) -> dict[str, str]:
-    """The name of the MLP's `up` depends on whether it has a gate."""
+    """The weight table. It depends on `gated`, which changes the name of the MLP's `up`."""
     mlp = {"wi_0": "gate", "wi_1" if gated else "wi": "up", "wo": "down"}
 
     def tower(name: str, mlp_layer: int, cross: dict[str, str]) -> dict[str, str]:

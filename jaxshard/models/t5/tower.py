@@ -88,7 +88,7 @@ class T5Block(TransformerBlock):
         if not self.is_decoder:
             return super().__call__(hidden, attention_mask, **inputs)
         attended = self.branch("attention", hidden, attention_mask, **inputs)
-        across = self.branch(
+        crossed = self.branch(
             "cross_attention",
             attended.hidden,
             encoded_mask,
@@ -96,18 +96,18 @@ class T5Block(TransformerBlock):
             cached=attended.cache and attended.cache.memory,
             output_attentions=inputs.get("output_attentions", False),
         )
-        fed = self.branch("mlp", across.hidden)
+        fed = self.branch("mlp", crossed.hidden)
         return attended.replace(
             hidden=fed.hidden,
-            cross_attentions=across.attentions,
-            sums=attended.sums.plus(across.sums, fed.sums),
+            cross_attentions=crossed.attentions,
+            sums=attended.sums.plus(crossed.sums, fed.sums),
         ).or_hidden()
 
 
 class T5Tower(Layer):
-    """The layers share one position bias, which a checkpoint keeps in the first."""
+    """An encoder or a decoder. Its layers share one position bias, stored under the first."""
 
-    max_positions = None
+    max_positions = None  # tells `generate` that relative positions have no limit
 
     def __init__(
         self,
@@ -134,13 +134,13 @@ class T5Tower(Layer):
         )
         self.residual_dtype = self.stack[0].dtype
 
-    def start(self, embeddings: jax.Array) -> Hidden:
+    def before_stack(self, embeddings: jax.Array) -> Hidden:
         return self.input_dropout(embeddings.astype(self.residual_dtype))
 
-    def finish(self, hidden: Hidden) -> Hidden:
+    def after_stack(self, hidden: Hidden) -> Hidden:
         return self.output_dropout(self.norm(hidden))
 
     def memory_of(self, encoded: jax.Array, mask: jax.Array) -> EncoderMemory:
         """Each decoder layer's keys and values of the encoder's output."""
         attentions = (dropout.forked(layer.cross_attention) for layer in self.stack)
-        return EncoderMemory(tuple(each.keys_and_values(encoded) for each in attentions), mask)
+        return EncoderMemory(tuple(layer.keys_and_values(encoded) for layer in attentions), mask)

@@ -1,4 +1,4 @@
-"""What the whole BLIP-2 models share: an image encoder, read by a Q-Former's learned queries."""
+"""The base of the BLIP-2 models: an image encoder, and a Q-Former whose queries read it."""
 
 from typing import Any, ClassVar, NamedTuple, Unpack
 
@@ -8,27 +8,30 @@ import numpy as np
 
 from jaxshard.core.annotations import Config, PixelsLike
 from jaxshard.layers.base import Normal
-from jaxshard.models.base import ModelOptions, PretrainedModel
+from jaxshard.models.base import ModelOptions, PretrainedModel, Wanted
 from jaxshard.models.blip2.qformer import Blip2QFormerModel, QFormerInputs
 from jaxshard.models.blip2.vision import Blip2VisionModel, VisionInputs
 from jaxshard.models.outputs import PooledOutput
 from jaxshard.models.samples import Sampler
+from jaxshard.models.text_inputs import TextInputs
 
 IMAGE_ARGUMENTS = ("pixel_values", "interpolate_pos_encoding")
 
 
-class Pictured(NamedTuple):
-    """What the queries read."""
+class QueryInputs(NamedTuple):
+    """The checked inputs that the queries attend to: images and, in InstructBLIP, a text."""
 
     vision: VisionInputs
-    instruction: Any = None
+    instruction: TextInputs | None = None
 
     @property
     def rows(self) -> int:
         return len(self.vision.images)
 
 
-class QueriedImages(PretrainedModel):
+class Blip2Base(PretrainedModel):
+    """Holds `vision_model`, `qformer` and `query_tokens`. Subclasses use the queries' output."""
+
     model_type = "blip-2"
     positional: ClassVar[tuple[str, ...]] = ("pixel_values", "input_ids", "attention_mask")
     vision_class, qformer_class = Blip2VisionModel, Blip2QFormerModel
@@ -42,39 +45,40 @@ class QueriedImages(PretrainedModel):
             Normal(config.initializer_range), shape, (None,) * 3, options["rngs"]
         )
 
-    def prepare_images(self, arguments: dict[str, Any], known: tuple[str, ...]) -> Pictured:
-        """Takes the image's arguments out, and leaves those that are `known`."""
+    def prepare_images(self, arguments: dict[str, Any], known: tuple[str, ...]) -> QueryInputs:
+        """Pops and checks the image's arguments. Of the others, only `known` ones may remain."""
         wanted = self.wanted_outputs(arguments, IMAGE_ARGUMENTS + known)
-        own = {name: arguments.pop(name, None) for name in IMAGE_ARGUMENTS}
-        return Pictured(self.vision_model.prepare(**own, **wanted._asdict()))
+        given = {name: arguments.pop(name, None) for name in IMAGE_ARGUMENTS}
+        return QueryInputs(self.vision_model.prepare(**given, **wanted._asdict()))
 
-    def queries_for(self, image: jax.Array, wanted: Any) -> QFormerInputs:
+    def qformer_inputs(self, image: jax.Array, wanted: Wanted) -> QFormerInputs:
+        """The learned queries for each row, with the image features that they attend to."""
         queries = self.qformer.norm.read(self.query_tokens)
         tokens = jnp.broadcast_to(queries, (len(image), *queries.shape[1:]))
         return QFormerInputs(tokens, tokens.shape[1], wanted, image=image)
 
-    def look(self, images: Pictured) -> tuple[PooledOutput, PooledOutput]:
-        """The outputs of the image encoder and of the Q-Former."""
+    def encode_images(self, images: QueryInputs) -> tuple[PooledOutput, PooledOutput]:
+        """Runs the image encoder and then the Q-Former, and returns both outputs."""
         vision = self.vision_model.execute(images.vision)
-        asking = self.queries_for(vision[0], images.vision.wanted)
-        return vision, self.qformer.execute(asking._replace(instruction=images.instruction))
+        query_inputs = self.qformer_inputs(vision.last_hidden_state, images.vision.wanted)
+        return vision, self.qformer.execute(query_inputs._replace(instruction=images.instruction))
 
-    def queries_in(self, qformer: PooledOutput) -> jax.Array:
-        """The Q-Former's output without any text."""
+    def query_states(self, qformer: PooledOutput) -> jax.Array:
+        """The Q-Former's hidden states for the queries, without those of any text."""
         return qformer.last_hidden_state[:, : self.config.num_query_tokens]
 
     def get_qformer_features(self, pixel_values: PixelsLike, **arguments: Any) -> jax.Array:
         """`[batch, queries, hidden]`: what the queries read from each image."""
         with self.start_call() as watch:
             images = self.prepare_images({"pixel_values": pixel_values, **arguments}, ())
-        return watch.nan_if_bad(self.queries_in(self.look(images)[1]))
+        return watch.nan_if_bad(self.query_states(self.encode_images(images)[1]))
 
     def sample_row(self, draw: Sampler) -> dict[str, np.ndarray]:
         text = draw.tokens(getattr(self.config, self.text_config_name))
         ids = np.hstack([self.placeholders(), text]).astype(np.int32)
         return super().sample_row(draw) | {"input_ids": ids, "attention_mask": np.ones_like(ids)}
 
-    def sample_switches(self) -> dict[str, Any]:
+    def sample_switches(self) -> dict[str, bool]:
         return {"image_placeholders": bool(self.placeholders())}
 
     def placeholders(self) -> list[int]:
@@ -83,9 +87,8 @@ class QueriedImages(PretrainedModel):
         return [] if token is None else [token] * self.config.num_query_tokens
 
     def tokens_in(self, part: str, length: int) -> int:
-        return (
-            self.config.num_query_tokens if part == "qformer" else super().tokens_in(part, length)
-        )
+        queries = self.config.num_query_tokens
+        return queries if part == "qformer" else super().tokens_in(part, length)
 
     def resized(self, name: str, stored: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
         return self.vision_model.resized(name, stored, shape)
