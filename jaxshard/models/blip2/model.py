@@ -5,7 +5,7 @@ from typing import Any, ClassVar, NamedTuple, Unpack
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpy.typing import ArrayLike
+from jaxtyping import ArrayLike
 
 from jaxshard.core.annotations import Config, PixelsLike
 from jaxshard.layers import ColumnParallelLinear, VocabParallelEmbedding

@@ -9,8 +9,7 @@ from typing import NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Int
-from numpy.typing import ArrayLike
+from jaxtyping import ArrayLike, Bool, Int
 
 from jaxshard.core.annotations import Config
 from jaxshard.core.trees import is_traced

@@ -4,7 +4,7 @@ import math
 from typing import Any, Unpack
 
 import numpy as np
-from numpy.typing import ArrayLike
+from jaxtyping import ArrayLike
 
 from jaxshard.core.annotations import Config, Hidden, PixelsLike
 from jaxshard.core.images.pixels import ImageInputs, channels_last, resize_grid
