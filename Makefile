@@ -94,7 +94,7 @@ test-floors:
 test-uncapped: .venv/ready
 	$(PYTHON_LATEST) -m venv --clear --upgrade-deps .venv-uncapped
 	.venv-uncapped/bin/pip install --quiet --editable . --group test --group compiler
-	.venv-uncapped/bin/pip install --quiet --upgrade jax flax --group compiler
+	.venv-uncapped/bin/pip install --quiet --upgrade jax flax orbax-checkpoint --group compiler
 	.venv-uncapped/bin/python $(PYTEST) -m "not package and not oracle and ($(ON_THIS_SYSTEM))" $(ARGS)
 
 docs: .venv-package/ready

@@ -19,7 +19,7 @@ import transformers
 from flax import nnx
 
 import jaxshard as js
-from jaxshard.io.formats import arrays_format
+from jaxshard.io.formats import orbax_arrays
 
 Actions = dict[str, Callable[[], object]]  # what to time, in order; the results are ignored
 
@@ -51,7 +51,7 @@ def main() -> None:
     optimizer = nnx.Optimizer(model, optax.adam(1e-3), wrt=nnx.Param)
     optimizer.update(model, nnx.state(model, nnx.Param))  # zeros would compress to nothing
     print(f"{sum(array.nbytes for array in jax.tree.leaves((model, optimizer))) / 1e9:.2f} GB")
-    codecs = arrays_format._CODECS
+    codecs = orbax_arrays._CODECS
     contenders = {"jaxshard": (with_jaxshard, codecs), "no checksums": (with_jaxshard, codecs[:-1])}
     contenders["Orbax"] = (with_orbax, codecs)
     seconds = {name: collections.defaultdict[str, list[float]](list) for name in contenders}
@@ -59,7 +59,7 @@ def main() -> None:
         for name, (build, chosen) in contenders.items():
             with (
                 tempfile.TemporaryDirectory(dir=args.scratch) as folder,
-                mock.patch.object(arrays_format, "_CODECS", chosen),
+                mock.patch.object(orbax_arrays, "_CODECS", chosen),
             ):
                 for action, run in build(Path(folder).absolute(), model, optimizer).items():
                     started = time.perf_counter()

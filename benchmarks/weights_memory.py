@@ -16,8 +16,8 @@ import numpy as np
 import transformers
 
 from benchmarks.processes import measured
-from jaxshard.io.formats import safetensors_format
-from jaxshard.io.formats.tensors import Tensor
+from jaxshard.core.tensors import Tensor
+from jaxshard.io.formats import safetensors
 from jaxshard.io.load import abstract_model
 from jaxshard.io.weights.parameters import stored_parameters
 
@@ -44,7 +44,7 @@ def write_checkpoint(folder: Path, config: Any) -> tuple[int, int]:
         p.name: Tensor(p.stored_shape, noise.dtype, lambda _, p=p: np.resize(noise, p.stored_shape))  # type: ignore[misc]
         for p in stored_parameters(abstract_model(config))
     }
-    safetensors_format.write(folder, tensors, 5 * 10**9)
+    safetensors.write(folder, tensors, 5 * 10**9)
     sizes = [tensor.nbytes for tensor in tensors.values()]
     return sum(sizes), max(sizes)
 

@@ -11,12 +11,9 @@ from jaxshard.data.packing import pack
 from jaxshard.generation.generate import generate
 from jaxshard.io.adapters.load import load_lora
 from jaxshard.io.adapters.save import save_lora
-from jaxshard.io.from_torch import from_torch
-from jaxshard.io.load import from_config, from_pretrained
-from jaxshard.io.output_check import check_output_folder
-from jaxshard.io.parameters import state_dict
-from jaxshard.io.save import save_pretrained
-from jaxshard.io.state_dicts import load_state_dict
+from jaxshard.io.load import from_config, from_pretrained, from_torch
+from jaxshard.io.save import check_output_folder, save_pretrained
+from jaxshard.io.state_dict import load_state_dict, state_dict
 from jaxshard.kernels.attention import FactoredBias, flash_attention
 from jaxshard.layers import GPTBlock, KVCache, Qwen2DecoderLayer
 from jaxshard.lora.adapters import add_lora, merge_lora, without_lora

@@ -9,10 +9,10 @@ import numpy as np
 from flax import nnx
 from numpy.typing import ArrayLike
 
-from jaxshard.core.images.files import ImageLike, as_picture
+from jaxshard.core.images.files import ImageLike, open_image
 from jaxshard.core.images.levels import ValueRange
 from jaxshard.core.text import printable
-from jaxshard.io.parameters import stored_parameters
+from jaxshard.io.weights.parameters import stored_parameters
 from jaxshard.stack.pipeline.schedule import Schedule
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ def masks(
         points: (x, y) pairs. Those whose entry in `labels` is 0 are drawn as background.
         box: (left, top, right, bottom), or several.
     """
-    image = np.asarray(as_picture(image, value_range))
+    image = np.asarray(open_image(image, value_range))
     drawn = np.asarray([getattr(mask, "mask", mask) for mask in masks])
     if drawn.size and (drawn.shape[-2:] != image.shape[:2] or drawn.dtype != bool):
         raise ValueError(

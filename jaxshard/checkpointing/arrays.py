@@ -7,9 +7,9 @@ import numpy as np
 from flax import nnx
 
 from jaxshard.checkpointing.state import Entry, Stateful, TrainState
+from jaxshard.core.tensors import Tensor
 from jaxshard.core.text import misfit
-from jaxshard.io.formats.tensors import Tensor
-from jaxshard.io.parameters import StoredParameter
+from jaxshard.io.weights.parameters import StoredParameter
 
 
 def checkpoint_state(

@@ -8,8 +8,8 @@ import numpy as np
 from jaxshard.checkpointing.migration import Migration
 from jaxshard.checkpointing.reading import StoredStep
 from jaxshard.checkpointing.state import TrainState
+from jaxshard.core.tensors import Region, Tensor
 from jaxshard.core.text import misfit, some
-from jaxshard.io.formats.tensors import Region, Tensor
 from jaxshard.layers.quantized import method_of
 
 

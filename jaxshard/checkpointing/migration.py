@@ -15,7 +15,7 @@ from flax import nnx
 
 from jaxshard.checkpointing.state import Entry
 from jaxshard.core.param_spec import spec_of, without_numbers
-from jaxshard.io.formats.tensors import Tensor
+from jaxshard.core.tensors import Tensor
 
 # A manifest's `bound_to`: the parameter's shape in memory, and the layer in each row of a stack.
 Bound = list[list[int]] | None

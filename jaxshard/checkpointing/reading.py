@@ -5,8 +5,8 @@ from typing import Self
 
 from jaxshard.checkpointing.storage import MANIFEST, STATE, CheckpointStorage, is_base
 from jaxshard.core.errors import DamagedError
-from jaxshard.io.formats import arrays_format, manifests, stores
-from jaxshard.io.formats.tensors import Tensor
+from jaxshard.core.tensors import Tensor
+from jaxshard.io.formats import manifests, orbax_arrays, stores
 
 FORMAT_VERSION = 3
 FROZEN_WEIGHTS = "the frozen weights"  # what error messages call a base
@@ -31,11 +31,11 @@ class StoredStep:
         bases = {key: str(info["base"]) for key, info in infos.items() if "base" in info}
         if "extra" not in manifest or not all(map(is_base, bases.values())):
             raise DamagedError(f"The {manifests.NAME} of {name} is damaged.")
-        tensors = arrays_format.read(store / STATE, infos, version, name)
+        tensors = orbax_arrays.read(store / STATE, infos, version, name)
         for base in set(bases.values()):
             in_base = {key: infos[key] for key in bases if bases[key] == base}
             where = f"{base}, {FROZEN_WEIGHTS} of {name},"
-            tensors |= arrays_format.read(storage.store(base) / STATE, in_base, version, where)
+            tensors |= orbax_arrays.read(storage.store(base) / STATE, in_base, version, where)
         return cls(name, manifest, tensors, bases)
 
     @property

@@ -19,13 +19,13 @@ from jaxshard.checkpointing.state import TrainState
 from jaxshard.core.annotations import Config
 from jaxshard.core.param_spec import name_of
 from jaxshard.core.trees import dotted, named_variables
-from jaxshard.io.configs import FREE_FIELDS
 from jaxshard.io.formats.manifests import Json, Settings
-from jaxshard.io.formats.peft_format import module_of
+from jaxshard.io.metadata.config import FREE_FIELDS
 from jaxshard.layers.base import Layer
-from jaxshard.layers.lora import Adapter, TokenRows
 from jaxshard.layers.quantized import method_of
 from jaxshard.layers.rotary import Rotary
+from jaxshard.lora.layers import Adapter, TokenRows
+from jaxshard.lora.peft.names import module_of
 from jaxshard.models.base import PretrainedModel
 
 _LAYER_ATTRIBUTES = (

@@ -21,11 +21,11 @@ from jax.sharding import NamedSharding
 
 from jaxshard.core.errors import DamagedError
 from jaxshard.core.param_spec import ParamSpec, name_of, spec_of
+from jaxshard.core.tensors import Tensor
 from jaxshard.core.trees import dotted, is_traced, is_variable
-from jaxshard.io.formats.arrays_format import LocalShards
 from jaxshard.io.formats.manifests import TensorInfo
-from jaxshard.io.formats.tensors import Tensor
-from jaxshard.io.parameters import StoredParameter, bounds_of
+from jaxshard.io.formats.orbax_arrays import LocalShards
+from jaxshard.io.weights.parameters import StoredParameter, bounds_of
 from jaxshard.layers.dropout import DropoutState
 from jaxshard.lora.modules_to_save import Original
 from jaxshard.sharding.layout import partition

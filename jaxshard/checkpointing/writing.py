@@ -15,8 +15,8 @@ from jaxshard.checkpointing.locks import Lock
 from jaxshard.checkpointing.reading import StoredStep
 from jaxshard.checkpointing.storage import MANIFEST, STATE, CheckpointStorage, new_base_name
 from jaxshard.core.errors import DamagedError
-from jaxshard.io.formats import arrays_format, manifests, stores
-from jaxshard.io.formats.arrays_format import LocalShards
+from jaxshard.io.formats import manifests, orbax_arrays, stores
+from jaxshard.io.formats.orbax_arrays import LocalShards
 from jaxshard.sharding.processes import ProcessGroup
 
 _BUFFER_BYTES = 2**29
@@ -78,8 +78,8 @@ class StepWriter:
         store = self.storage.store(folder, finished=False) / STATE
         shards, process = (self.shards[name] for name in names), jax.process_index()
         self._with_lock(lambda: self.storage.begin(folder))
-        self._everywhere(lambda: arrays_format.write(store, shards, process, _BUFFER_BYTES))
-        self._with_lock(lambda: arrays_format.join(store, names, jax.process_count()))
+        self._everywhere(lambda: orbax_arrays.write(store, shards, process, _BUFFER_BYTES))
+        self._with_lock(lambda: orbax_arrays.join(store, names, jax.process_count()))
 
     def _read_back(self, names: list[str]) -> None:
         try:

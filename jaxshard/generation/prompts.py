@@ -10,7 +10,7 @@ from jaxshard.core.annotations import Config, EmbedsLike, IdsLike, MaskLike
 from jaxshard.core.padding import round_up
 from jaxshard.core.trees import is_traced
 from jaxshard.generation.options import Options
-from jaxshard.kernels.attention.front import as_keep_mask
+from jaxshard.kernels.attention.flash import as_keep_mask
 from jaxshard.models.text_inputs import TextInputs, checked_tokens, per_token
 
 T = TypeVar("T")

@@ -13,9 +13,9 @@ from jax.typing import DTypeLike
 from jaxshard.core.errors import printable_errors
 from jaxshard.core.fields import Fields
 from jaxshard.core.paths import local_path
-from jaxshard.io.formats import orbax_format, safetensors_format
+from jaxshard.core.tensors import Tensor, cast
+from jaxshard.io.formats import converted_folder, safetensors
 from jaxshard.io.formats.json_files import json_bytes
-from jaxshard.io.formats.tensors import Tensor, cast
 from jaxshard.io.load import abstract_model, from_pretrained
 from jaxshard.io.metadata import config as configs
 from jaxshard.io.metadata.files import CONFIG, SOURCE_TOKENIZER, tokenizer_digest
@@ -37,7 +37,7 @@ from jaxshard.models.registry import architecture_of
 
 def convert(source: str | os.PathLike, folder: str | os.PathLike, **options: Any) -> None:
     """Rewrites a checkpoint as an Orbax folder, with every tensor under its own name."""
-    _rewrite(source, folder, orbax_format.write, **options)
+    _rewrite(source, folder, converted_folder.write, **options)
 
 
 def export(
@@ -49,8 +49,8 @@ def export(
     **options: Any,
 ) -> None:
     """Rewrites a checkpoint as a Hugging Face folder. Only experts may change their names."""
-    max_bytes = safetensors_format.shard_bytes(max_shard_size)
-    write = functools.partial(safetensors_format.write, max_bytes=max_bytes)
+    max_bytes = safetensors.shard_bytes(max_shard_size)
+    write = functools.partial(safetensors.write, max_bytes=max_bytes)
     _rewrite(source, folder, write, fuse_experts if fused_experts else split_experts, **options)
 
 
@@ -72,8 +72,12 @@ def _rewrite(
     target, found = local_path(folder), Source.find(source, overrides, layout, **hub_options)
     for source_folder in (found.folder, found.adapter):
         check_target(target, MODEL, overwrite, source_folder)
-    is_orbax = (target / orbax_format.MANIFEST).exists()
-    if not overwrite and (target / CONFIG).exists() and is_orbax != (write is orbax_format.write):
+    is_orbax = (target / converted_folder.MANIFEST).exists()
+    if (
+        not overwrite
+        and (target / CONFIG).exists()
+        and is_orbax != (write is converted_folder.write)
+    ):
         raise FileExistsError(
             f"{target} holds a model in the other format. Are SRC and OUT swapped? To replace it, "
             "pass --overwrite."

@@ -15,11 +15,11 @@ from jax.typing import DTypeLike
 
 from jaxshard.core.annotations import Config
 from jaxshard.core.errors import printable_errors
+from jaxshard.core.tensors import Tensor, cast
 from jaxshard.core.text import some
 from jaxshard.core.trees import named_variables
 from jaxshard.io.adapters.load import adapter_tensors, fit_vocabulary, for_adapter, put_adapter
 from jaxshard.io.formats.pytorch import from_state_dict
-from jaxshard.io.formats.tensors import Tensor, cast
 from jaxshard.io.metadata import config as configs
 from jaxshard.io.metadata.files import GENERATION_CONFIG
 from jaxshard.io.metadata.generation_config import check_fetched, restore_generation_config
@@ -38,7 +38,7 @@ from jaxshard.models.base import PretrainedModel
 from jaxshard.models.config_checks import naming_fields
 from jaxshard.models.provenance import Provenance
 from jaxshard.models.registry import CLASSES, ModelClass, check_supported, model_class
-from jaxshard.sharding.layout import Layout, MeshLike, Rules
+from jaxshard.sharding.layout import Layout, MeshLike, Rules, target_device
 
 if TYPE_CHECKING:
     import torch
@@ -311,7 +311,7 @@ def _keep_for_export(model: PretrainedModel, stored: Mapping[str, Tensor]) -> No
 
 def _check_attention(model: PretrainedModel) -> None:
     """Raises now, and not at the first call, if the chosen attention back end cannot run."""
-    device = backends.target_device(model.layout)
+    device = target_device(model.layout)
     for _, layer in nnx.iter_modules(model):
         if isinstance(layer, Attention):
             backends.check_choice(layer.implementation, device, layer.dtype, layer.head_dim, False)

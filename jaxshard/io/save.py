@@ -10,10 +10,10 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxshard.core.paths import local_path
+from jaxshard.core.tensors import Tensor, cast
 from jaxshard.io.adapters.save import base_of
-from jaxshard.io.formats import safetensors_format, stores
+from jaxshard.io.formats import safetensors, stores
 from jaxshard.io.formats.json_files import json_bytes
-from jaxshard.io.formats.tensors import Tensor, cast
 from jaxshard.io.metadata.config import exported_config, exported_tensors
 from jaxshard.io.metadata.files import CONFIG, SOURCE_TOKENIZER, tokenizer_digest
 from jaxshard.io.metadata.generation_config import with_end_token
@@ -76,7 +76,7 @@ def save_pretrained(
             "The model holds one weight in two places, which its config does not say. Put an "
             "nnx.clone in one of them."
         )
-    target, max_bytes = local_path(folder), safetensors_format.shard_bytes(max_shard_size)
+    target, max_bytes = local_path(folder), safetensors.shard_bytes(max_shard_size)
     tensors = cast(tensors_to_save(model), None if dtype is None else float_type(dtype))
     tensors = (fuse_experts if fused_experts else split_experts)(model, tensors)
     tensors = exported_tensors(model.config, tensors)
@@ -87,7 +87,7 @@ def save_pretrained(
     def files() -> dict[str, bytes]:
         return files_to_save(model, target, tokenizer, overwrite) | {CONFIG: json_bytes(config)}
 
-    write = functools.partial(safetensors_format.write, max_bytes=max_bytes)
+    write = functools.partial(safetensors.write, max_bytes=max_bytes)
     write_folder(target, MODEL, files, tensors, write, overwrite, model.origin.folder)
     if (saved := os.path.abspath(target)) not in model.origin.provenance.exports:
         model.origin.provenance.exports.append(saved)  # where `save_lora` may find its base

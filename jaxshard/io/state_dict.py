@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jaxshard.core.tensors import Tensor, unwrapped
 from jaxshard.core.text import misfit, some
 from jaxshard.io.formats.pytorch import from_state_dict
-from jaxshard.io.formats.tensors import Tensor, unwrapped
 from jaxshard.io.weights.experts import fuse_experts
 from jaxshard.io.weights.parameters import QuantizedParameter, stored_parameters, stored_tensors
 

@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Int, PyTree
 from jaxshard.core.annotations import Heads, Hidden, IdsLike, MaskLike
 from jaxshard.kernels.attention.backends import check_name
 from jaxshard.kernels.attention.factored import FactoredBias
-from jaxshard.kernels.attention.front import attend, checked_masks
+from jaxshard.kernels.attention.flash import attend, checked_masks
 from jaxshard.layers.base import Initializer, Layer, LayerOptions
 from jaxshard.layers.cache import KeysAndValues, LayerCache
 from jaxshard.layers.contract import LayerOutput

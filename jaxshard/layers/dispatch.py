@@ -16,12 +16,11 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxshard.core.padding import pad_axis, round_up
-from jaxshard.kernels.attention.backends import target_device
 from jaxshard.kernels.ragged_dot import backends, loop, reference
-from jaxshard.kernels.ragged_dot.front import grouped_product
+from jaxshard.kernels.ragged_dot.product import ragged_dot
 from jaxshard.kernels.ragged_dot.sorting import Sorting, tiles_for
-from jaxshard.kernels.ragged_dot.tiles import Backend
-from jaxshard.sharding.layout import Layout, MeshAxes, partition, psum
+from jaxshard.kernels.ragged_dot.tiles import Products
+from jaxshard.sharding.layout import Layout, MeshAxes, partition, psum, target_device
 
 _HEADROOM = 1.25  # one round takes this many times a device's even share of the choices
 _SMALLEST_ROUND = 512  # choices
@@ -119,7 +118,7 @@ class Dispatch:
 
     def _round(
         self,
-        backend: Backend | None,
+        backend: Products | None,
         round_tiles: int,
         number: int | jax.Array,
         sorting: Sorting,
@@ -131,7 +130,7 @@ class Dispatch:
             return loop.tile_by_tile(tuple(halves), part, (x, part.by_row(weights), first, second))
 
         def product(rows: jax.Array, kernels: jax.Array) -> jax.Array:
-            return grouped_product(backend, rows, kernels, part.tiles)
+            return ragged_dot(backend, rows, kernels, part.tiles)
 
         hidden = _keep_for_backward(_project(product, part.spread(x), first))
         return part.collect(self._second_half(product, hidden, part.by_row(weights), second))

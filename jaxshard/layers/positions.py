@@ -9,7 +9,7 @@ from jaxtyping import Array
 from jaxshard.core.annotations import IdsLike, KeyMask, MaskLike
 from jaxshard.core.arrays import as_array
 from jaxshard.core.trees import is_traced
-from jaxshard.kernels.attention.front import as_keep_mask
+from jaxshard.kernels.attention.flash import as_keep_mask
 from jaxshard.kernels.attention.masks import HIDDEN
 from jaxshard.layers.bad_inputs import zero_where_bad
 

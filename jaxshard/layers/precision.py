@@ -7,9 +7,8 @@ from jax.custom_derivatives import SymbolicZero
 from jax.typing import DTypeLike
 
 from jaxshard.core.trees import is_traced
-from jaxshard.kernels.attention.backends import target_device
 from jaxshard.kernels.gpu_info import GpuInfo
-from jaxshard.sharding.layout import Layout
+from jaxshard.sharding.layout import Layout, target_device
 
 MIXED = "mixed"  # as a `dtype`: float32 weights, and bfloat16 products where they are faster
 

@@ -11,8 +11,7 @@ from jax.typing import DTypeLike
 
 from jaxshard.core.padding import pad_axis
 from jaxshard.core.platforms import Traits, traits_of
-from jaxshard.kernels.attention.backends import target_device
-from jaxshard.sharding.layout import Layout
+from jaxshard.sharding.layout import Layout, target_device
 
 _FEW_ROWS = 16  # up to here, a CPU multiplies faster than it repacks a table
 _SHORT_PROMPT = 128  # rows; likewise for widening a bfloat16 kernel

@@ -9,10 +9,9 @@ from jax.extend.core import Primitive
 from jaxtyping import PyTree
 
 from jaxshard.core.capturing import is_captured
-from jaxshard.kernels.attention.backends import target_device
 from jaxshard.layers.base import Layer
 from jaxshard.layers.casts import vouch_for_casts, without_stale_casts
-from jaxshard.sharding.layout import Layout
+from jaxshard.sharding.layout import Layout, target_device
 
 Policy = Callable[..., bool]
 Remat = bool | str | Policy | None

@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxshard.core.annotations import Config
 from jaxshard.models.base import PretrainedModel
-from jaxshard.sharding.layout import add_axes
+from jaxshard.sharding.axes import add_axes
 
 ModelClass = type[PretrainedModel]
 

@@ -9,7 +9,7 @@ from flax import nnx
 
 from jaxshard.core.param_spec import spec_of
 from jaxshard.core.trees import named_variables
-from jaxshard.io.parameters import stored_parameters
+from jaxshard.io.weights.parameters import stored_parameters
 from jaxshard.layers.attention import Attention
 from jaxshard.layers.experts import MixtureOfExperts
 from jaxshard.layers.quantized import Quantized, Scales

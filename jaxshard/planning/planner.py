@@ -15,9 +15,9 @@ from jaxshard.core.annotations import Config
 from jaxshard.core.errors import check_count, printable_errors
 from jaxshard.core.paths import local_path
 from jaxshard.core.worker import run_isolated
-from jaxshard.io.configs import build_config
 from jaxshard.io.formats.json_files import read_json
-from jaxshard.io.source import ADAPTER_CONFIG, Source
+from jaxshard.io.metadata.config import build_config
+from jaxshard.io.sources.source import ADAPTER_CONFIG, Source
 from jaxshard.layers.precision import float_type
 from jaxshard.models.base import PretrainedModel
 from jaxshard.models.registry import check_supported, model_class

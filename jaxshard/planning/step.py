@@ -12,8 +12,8 @@ import optax
 from flax import nnx
 from jaxtyping import PyTree
 
-from jaxshard.io.configs import build_config
 from jaxshard.io.load import abstract_model
+from jaxshard.io.metadata.config import build_config
 from jaxshard.lora.adapters import add_lora
 from jaxshard.models.base import PretrainedModel
 from jaxshard.models.samples import sample_batch

@@ -18,7 +18,6 @@ from jaxshard.core.trees import map_variables
 from jaxshard.sharding.axes import ACTIVATION_AXES, DEFAULT_RULES, resolve_rules
 from jaxshard.sharding.axes import MeshAxes as MeshAxes
 from jaxshard.sharding.axes import Rules as Rules
-from jaxshard.sharding.axes import add_axes as add_axes
 
 T = TypeVar("T")
 LogicalAxes = Sequence[str | None]

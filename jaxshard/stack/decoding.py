@@ -13,10 +13,9 @@ from jaxshard.core.annotations import Hidden
 from jaxshard.core.padding import pad_axis
 from jaxshard.core.platforms import host_memory, memory_of
 from jaxshard.core.trees import jit_arrays
-from jaxshard.kernels.attention.backends import target_device
 from jaxshard.kernels.attention.masks import HIDDEN
 from jaxshard.layers.cache import KVCache, LayerCache, pinned_state
-from jaxshard.sharding.layout import Layout
+from jaxshard.sharding.layout import Layout, target_device
 from jaxshard.stack.layer_stack import LayerStack, StackOutput
 from jaxshard.stack.slots import RunConfig, run_slots
 

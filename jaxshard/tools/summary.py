@@ -10,7 +10,7 @@ from flax import nnx
 
 from jaxshard.core.param_spec import without_numbers
 from jaxshard.core.tables import Table, table_html, table_text
-from jaxshard.io.parameters import QuantizedParameter, StoredParameter, stored_parameters
+from jaxshard.io.weights.parameters import QuantizedParameter, StoredParameter, stored_parameters
 
 _HEADINGS = ("parameter", "shape", "dtype", "partition", "bytes per device")
 _MeshAxes = str | tuple[str, ...] | None  # those that split one dimension

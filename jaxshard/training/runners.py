@@ -11,10 +11,9 @@ from flax import nnx
 from jaxtyping import PyTree
 
 from jaxshard.core.platforms import memory_of
-from jaxshard.kernels.attention.backends import target_device
 from jaxshard.models.base import changing_state
 from jaxshard.models.single_stack import SingleStack
-from jaxshard.sharding.layout import Layout, MeshAxes
+from jaxshard.sharding.layout import Layout, MeshAxes, target_device
 from jaxshard.stack.pipeline.schedule import Schedule
 from jaxshard.training.accumulation import GradientAccumulation, has_standard_call
 from jaxshard.training.one_f_one_b.branches import layers_may_branch

@@ -1,8 +1,7 @@
 import pytest
 
 from jaxshard.checkpointing import locks
-from tests.support import buckets
-from tests.support.steps import wide
+from tests.support import buckets, wide
 
 
 @pytest.fixture(scope="session")

@@ -15,8 +15,8 @@ from flax import nnx
 import jaxshard as js
 from jaxshard.checkpointing import state, storage
 from jaxshard.io.formats import manifests, stores
-from tests.support import mesh_of
-from tests.support.steps import Adapted, Tables, holds, wide
+from tests.support import mesh_of, wide
+from tests.support.steps import Adapted, Tables, holds
 
 TABLE = np.asarray(Tables(0).b[...]).tobytes()
 

@@ -17,9 +17,9 @@ from flax import nnx
 import jaxshard as js
 from jaxshard.checkpointing import state
 from jaxshard.core.errors import DamagedError
-from jaxshard.io.formats import arrays_format, stores
-from tests.support import DROPOUT, ROOT, SHARDED, assert_close, tiny
-from tests.support.steps import Tables, flip_a_bit, holds, resumed_steps, saved_steps, wide
+from jaxshard.io.formats import orbax_arrays, stores
+from tests.support import DROPOUT, ROOT, SHARDED, assert_close, tiny, wide
+from tests.support.steps import Tables, flip_a_bit, holds, resumed_steps, saved_steps
 
 
 def harms(data, random):
@@ -199,14 +199,14 @@ def test_a_failed_restore_changes_nothing_and_holds_no_second_copy(failure, tmp_
 
 
 def test_a_save_that_does_not_read_back_prunes_nothing(place, monkeypatch):
-    join = arrays_format.join
+    join = orbax_arrays.join
 
     def join_and_harm(store, *arguments):
         join(store, *arguments)
         del store["manifest.ocdbt"]
 
     saved_steps(place, 1)
-    monkeypatch.setattr(arrays_format, "join", join_and_harm)
+    monkeypatch.setattr(orbax_arrays, "join", join_and_harm)
     with pytest.raises(OSError, match="does not read back whole"):
         resumed_steps(place, 2, keep=1)
     assert js.Checkpoints(place).restore(Tables())[0] == 1
@@ -225,17 +225,17 @@ def test_only_a_full_disk_is_blamed_as_one(number, tmp_path, monkeypatch):
 
 
 def test_large_tensors_are_cut_so_that_no_chunk_has_two_writers(tmp_path, monkeypatch):
-    monkeypatch.setattr(arrays_format, "_CHUNK_BYTES", 600)
+    monkeypatch.setattr(orbax_arrays, "_CHUNK_BYTES", 600)
     for rows, columns, (down, across) in itertools.product((14, 202), (6, 58), [(1, 2), (2, 1)]):
         values = np.random.default_rng(rows).random((rows, columns), "f")
-        tensors = {"x": arrays_format.Tensor(values.shape, values.dtype, values.__getitem__)}
+        tensors = {"x": orbax_arrays.Tensor(values.shape, values.dtype, values.__getitem__)}
         store = stores.open_store(tmp_path / f"{rows}-{columns}-{down}")
         for process, (i, j) in enumerate(itertools.product(range(down), range(across))):
             high, wide = rows // down, columns // across
             region = (slice(i * high, (i + 1) * high), slice(j * wide, (j + 1) * wide))
-            arrays_format.write(
-                store, [arrays_format.LocalShards("x", tensors["x"], [region])], process, 0
+            orbax_arrays.write(
+                store, [orbax_arrays.LocalShards("x", tensors["x"], [region])], process, 0
             )
-        arrays_format.join(store, ["x"], 2)
-        found = arrays_format.read(store, arrays_format.spec_of(tensors), 2, "here")
+        orbax_arrays.join(store, ["x"], 2)
+        found = orbax_arrays.read(store, orbax_arrays.spec_of(tensors), 2, "here")
         assert_close(found["x"].read(), values, 0)

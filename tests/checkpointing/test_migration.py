@@ -12,8 +12,7 @@ from flax import nnx
 import jaxshard as js
 from jaxshard.checkpointing.arrays import checkpoint_state
 from tests.fixtures.stacked.write import step, trainee
-from tests.support import ROOT, assert_close, mesh_of, tiny
-from tests.support.steps import wide
+from tests.support import ROOT, assert_close, mesh_of, tiny, wide
 
 
 @pytest.fixture

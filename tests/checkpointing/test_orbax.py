@@ -23,8 +23,9 @@ from tests.support import (
     run_python,
     text_batch,
     tiny,
+    wide,
 )
-from tests.support.steps import Tables, holds, saved_steps, wide
+from tests.support.steps import Tables, holds, saved_steps
 
 
 def trainee(mesh, architecture="GPT2LMHeadModel", transform=None, layers=1, **options):

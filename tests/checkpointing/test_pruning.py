@@ -10,8 +10,8 @@ from flax import nnx
 
 import jaxshard as js
 from jaxshard.checkpointing import state
-from tests.support import SHARDED, mesh_of
-from tests.support.steps import Tables, holds, resumed_steps, saved_steps, wide
+from tests.support import SHARDED, mesh_of, wide
+from tests.support.steps import Tables, holds, resumed_steps, saved_steps
 
 
 @pytest.mark.parametrize("place", ["folder", wide("gs")], indirect=True)

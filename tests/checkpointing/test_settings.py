@@ -21,8 +21,9 @@ from tests.support import (
     mesh_of,
     shard_shapes,
     tiny,
+    wide,
 )
-from tests.support.steps import Tables, holds, wide
+from tests.support.steps import Tables, holds
 
 YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 64}
 

@@ -13,9 +13,9 @@ import tensorstore
 import jaxshard as js
 from jaxshard.checkpointing import locks
 from jaxshard.checkpointing.state import TrainState
-from jaxshard.io.formats import arrays_format, stores
-from tests.support import run_python
-from tests.support.steps import Tables, holds, resumed_steps, saved_steps, wide
+from jaxshard.io.formats import orbax_arrays, stores
+from tests.support import run_python, wide
+from tests.support.steps import Tables, holds, resumed_steps, saved_steps
 
 
 @pytest.mark.parametrize("place", ["folder", wide("gs"), "s3"], indirect=True)
@@ -68,7 +68,7 @@ def test_a_killed_run_leaves_no_lock_and_no_half_step(place):
 
 
 @pytest.mark.parametrize("place", ["gs"], indirect=True)
-@pytest.mark.parametrize("stalls_in", [wide((TrainState, "to_host")), (arrays_format, "write")])
+@pytest.mark.parametrize("stalls_in", [wide((TrainState, "to_host")), (orbax_arrays, "write")])
 def test_a_writer_that_stood_still_leaves_its_successor_s_step_be(stalls_in, place, monkeypatch):
     original = getattr(*stalls_in)
 

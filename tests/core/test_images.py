@@ -12,7 +12,7 @@ import tifffile
 from PIL import Image
 from skimage import data
 
-from jaxshard.core.images.files import as_picture
+from jaxshard.core.images.files import open_image
 from tests.support import ROOT
 
 COLOUR = np.random.default_rng(0).integers(0, 256, (6, 9, 3), "uint8")
@@ -24,7 +24,7 @@ GDAL_NODATA = 42113
 
 def assert_shows(image, expected, **options):
     expected = np.broadcast_to(np.atleast_3d(expected), (*expected.shape[:2], 3))
-    np.testing.assert_array_equal(as_picture(image, **options), expected)
+    np.testing.assert_array_equal(open_image(image, **options), expected)
 
 
 def assert_file_shows(path, expected):
@@ -152,7 +152,7 @@ def test_only_deep_files_need_the_decoder(tmp_path, monkeypatch):
         assert_file_shows(tmp_path / name, COLOUR)
         with_pillow(tmp_path / name, GREY.astype("u2"))
         with pytest.raises(ImportError, match="pip install imagecodecs"):
-            as_picture(tmp_path / name)
+            open_image(tmp_path / name)
 
 
 def test_a_deep_image_that_was_changed_in_memory_is_not_read_again(tmp_path):
@@ -206,10 +206,10 @@ def test_what_is_small_or_rare_is_no_outlier():
     sky = np.random.default_rng(0).integers(100, 140, (200, 200))
     sky[50:54, 50:54] = np.linspace(4000, 5200, 16).reshape(4, 4)
     for values in (sky, data.cell().astype("f4"), data.hubble_deep_field()[::4, ::4] / 255):
-        whole = as_picture(values, (values.min(), values.max()))
+        whole = open_image(values, (values.min(), values.max()))
         assert_shows(values, np.asarray(whole))
     for classes in ([0, 100, 110], [0, 1, 2, 3, 4, 1000], [-9999, 1, 2, 3]):
-        assert len(np.unique(as_picture(np.array([classes])))) == len(classes)
+        assert len(np.unique(open_image(np.array([classes])))) == len(classes)
 
 
 @pytest.mark.parametrize(("dtype", "fill"), [("u2", "1300"), ("f4", "1300.1")])
@@ -265,25 +265,25 @@ def test_deep_files_show_white_where_transparent(tmp_path):
 )
 def test_bad_images(image, value_range, message):
     with pytest.raises(ValueError, match=message):
-        as_picture(image, value_range)
+        open_image(image, value_range)
 
 
 def test_what_cannot_be_shown_is_refused(tmp_path):
     path, bands = tmp_path / "a", np.dstack([COLOUR, COLOUR]).astype("u2")
     tifffile.imwrite(path, bands, photometric="minisblack", planarconfig="contig")
     with pytest.raises(ValueError, match="choose the bands"):
-        as_picture(path)
+        open_image(path)
     for write in (colour_png, ppm, planar):
         write(path, bands[..., :3])
         path.write_bytes(path.read_bytes()[:-60])
         with pytest.raises(OSError, match="damaged|of its 162 values"):
-            as_picture(path)
+            open_image(path)
     path.write_text("no image")
     with pytest.raises(OSError, match="no known format"):
-        as_picture(path)
+        open_image(path)
     planar(path, bands[..., :3])
     with Image.open(path) as image:
         image.load()
     path.unlink()
     with pytest.raises(ValueError, match="Pass the path"):
-        as_picture(image)
+        open_image(image)

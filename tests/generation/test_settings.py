@@ -13,8 +13,8 @@ from transformers import GenerationConfig
 import jaxshard as js
 from jaxshard.generation.options import Options
 from jaxshard.io.convert import export
-from jaxshard.io.generation_settings import with_generation_settings
 from jaxshard.io.load import abstract_model
+from jaxshard.io.metadata.generation_config import with_generation_settings
 from tests.support import compilations, config_for, oracle, tiny, wide
 from tests.support.files import reconfigure
 

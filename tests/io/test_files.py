@@ -13,10 +13,10 @@ from safetensors.numpy import load_file, save_file
 
 import jaxshard as js
 from jaxshard.io.convert import convert, export
-from jaxshard.io.formats import safetensors_format
+from jaxshard.io.formats import safetensors
 from jaxshard.io.sources.source import Source
-from tests.support import SHARDED, assert_close, mesh_of, oracle, text_batch, tiny
-from tests.support.files import reconfigure, rewrite, wide
+from tests.support import SHARDED, assert_close, mesh_of, oracle, text_batch, tiny, wide
+from tests.support.files import reconfigure, rewrite
 
 
 def assert_opens(source, saved, **options):
@@ -140,7 +140,7 @@ def test_safetensors_of_every_type_and_shape_are_found_in_their_file(tmp_path):
         for shape in shapes
     }
     save_file(stored, path, {"note": "ü"})
-    tensors = safetensors_format.read_file(path)
+    tensors = safetensors.read_file(path)
     found = {name: tensor.read() for name, tensor in tensors.items()}
     path.write_bytes(bytes(path.stat().st_size + 1))
     assert list(found) == sorted(stored)

@@ -14,9 +14,8 @@ from huggingface_hub import constants, errors, hf_hub_download
 import jaxshard as js
 from jaxshard.io.convert import convert, export
 from jaxshard.io.sources.source import Source
-from tests.support import assert_close, tiny
+from tests.support import assert_close, tiny, wide
 from tests.support.adapters import with_lora
-from tests.support.files import wide
 
 COMMIT, LATER = "c" * 40, "d" * 40
 REFUSALS = {"gated": (403, "GatedRepo"), "misspelt": (404, "RepoNotFound")}

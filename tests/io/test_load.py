@@ -13,8 +13,8 @@ from jaxshard.io.convert import export
 from jaxshard.io.metadata.config import build_config
 from jaxshard.io.sources.source import Source
 from jaxshard.io.weights.parameters import stored_parameters
-from tests.support import PIPELINED, assert_close, config_for, mesh_of, tiny
-from tests.support.files import reconfigure, rewrite, wide
+from tests.support import PIPELINED, assert_close, config_for, mesh_of, tiny, wide
+from tests.support.files import reconfigure, rewrite
 
 EMBEDDING, BIAS = "transformer.wte.weight", "transformer.h.1.ln_1.bias"
 

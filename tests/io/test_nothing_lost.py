@@ -10,10 +10,10 @@ import pytest
 
 import jaxshard as js
 from jaxshard.io.convert import convert, export
-from jaxshard.io.formats import arrays_format, safetensors_format
+from jaxshard.io.formats import orbax_arrays, safetensors
 from jaxshard.io.sources.source import Source
-from tests.support import SHARDED, assert_close, mesh_of, run_python
-from tests.support.files import names_in, wide
+from tests.support import SHARDED, assert_close, mesh_of, run_python, wide
+from tests.support.files import names_in
 from tests.support.steps import flip_a_bit
 
 # With no PyTorch, it writes a folder, then fails to write others under a limit on file size, and
@@ -23,7 +23,7 @@ import itertools, os, resource, signal, sys
 sys.modules["torch"] = None
 import jaxshard as js
 from jaxshard.io import convert
-from jaxshard.io.formats import tensors
+from jaxshard.core import tensors
 
 command, source, *targets = sys.argv[1:]
 model = js.from_pretrained(source)
@@ -116,7 +116,7 @@ def test_convert_keeps_a_tokenizer_that_was_there_alone(saved, tmp_path):
 
 @pytest.mark.parametrize("rewrite", [convert, export])
 def test_a_copy_that_does_not_read_back_replaces_nothing(rewrite, folder, monkeypatch):
-    join, write_file = arrays_format.join, safetensors_format.write_file
+    join, write_file = orbax_arrays.join, safetensors.write_file
 
     def join_and_harm(store, *arguments):
         join(store, *arguments)
@@ -126,8 +126,8 @@ def test_a_copy_that_does_not_read_back_replaces_nothing(rewrite, folder, monkey
         write_file(path, tensors)
         os.truncate(path, path.stat().st_size - 1)
 
-    monkeypatch.setattr(arrays_format, "join", join_and_harm)
-    monkeypatch.setattr(safetensors_format, "write_file", write_and_cut)
+    monkeypatch.setattr(orbax_arrays, "join", join_and_harm)
+    monkeypatch.setattr(safetensors, "write_file", write_and_cut)
     before = contents(folder)
     with pytest.raises(OSError, match="does not read back whole"):
         rewrite(folder, folder, overwrite=True)

@@ -11,8 +11,8 @@ from flax import nnx
 import jaxshard as js
 from jaxshard.cli import main
 from jaxshard.io.convert import convert, export
-from tests.support import assert_close, run_python, tiny
-from tests.support.steps import Tables, holds, saved_steps, wide
+from tests.support import assert_close, run_python, tiny, wide
+from tests.support.steps import Tables, holds, saved_steps
 
 ODD = ["lr=[1e-4] {a,b}*? café", wide("~old/logs:/a|b#%41\n")]
 NOT_FOR_TENSORSTORE = ["a\\b", "x.__lock", "caf\udce9"]

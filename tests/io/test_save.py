@@ -9,8 +9,18 @@ from safetensors.numpy import load_file, save_file
 
 import jaxshard as js
 from jaxshard.io.convert import convert, export
-from tests.support import PIPELINED, ROOT, SHARDED, assert_close, mesh_of, oracle, text_batch, tiny
-from tests.support.files import names_in, wide
+from tests.support import (
+    PIPELINED,
+    ROOT,
+    SHARDED,
+    assert_close,
+    mesh_of,
+    oracle,
+    text_batch,
+    tiny,
+    wide,
+)
+from tests.support.files import names_in
 
 
 def bits(tensors):

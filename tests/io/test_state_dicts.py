@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 import jaxshard as js
-from tests.support import PIPELINED, assert_close, oracle, text_batch, tiny
-from tests.support.files import wide
+from tests.support import PIPELINED, assert_close, oracle, text_batch, tiny, wide
 
 NAME = "transformer.h.1.attn.c_attn.weight"
 

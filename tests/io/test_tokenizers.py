@@ -10,8 +10,8 @@ from transformers import PreTrainedTokenizerFast
 
 import jaxshard as js
 from jaxshard.io.convert import export
+from tests.support import wide
 from tests.support.adapters import with_lora
-from tests.support.files import wide
 
 FILE = "tokenizer.json"
 

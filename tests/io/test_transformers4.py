@@ -9,8 +9,7 @@ import pytest
 import jaxshard as js
 from jaxshard.io.convert import export
 from jaxshard.models.samples import sample_batch
-from tests.support import FLAN, assert_close, oracle, run_python
-from tests.support.files import wide
+from tests.support import FLAN, assert_close, oracle, run_python, wide
 
 PROGRAM = """
 import sys, numpy as np, torch, transformers

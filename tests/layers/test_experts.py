@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import jaxshard as js
 from jaxshard.core.param_spec import spec_of
-from jaxshard.kernels.ragged_dot import backends, routes
+from jaxshard.kernels.ragged_dot import backends
 from jaxshard.kernels.ragged_dot.sorting import Sorting, tiles_for
 from jaxshard.layers.base import Normal
 from tests.support import EXPERTS, assert_close, mesh_of, text_batch, tiny
@@ -43,7 +43,7 @@ def densely(layer, x):
 )
 def test_no_token_is_dropped_when_all_go_to_one_device(with_kernel, mesh, monkeypatch):
     if with_kernel:
-        monkeypatch.setattr(backends, "choose", lambda on, *_: routes.route("triton", on, 64))
+        monkeypatch.setattr(backends, "choose", lambda on, *_: backends.build("triton", on, 64))
     layer, x = (
         mixture(mesh, 7 - with_kernel),
         np.random.default_rng(0).normal(size=(4, 200, 8)).astype("f"),

@@ -9,7 +9,7 @@ from skimage import data
 
 import jaxshard as js
 from jaxshard.io.load import abstract_model
-from jaxshard.io.parameters import stored_parameters
+from jaxshard.io.weights.parameters import stored_parameters
 from tests.support import (
     FLAN,
     SHARDED,

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 
-from jaxshard.io.configs import build_config
+from jaxshard.io.metadata.config import build_config
 from tests.support import blip2, text_batch
 from tests.support.config_fields import Audit, cases, unlisted
 from tests.support.vision import IMAGE, QUERIES

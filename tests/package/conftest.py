@@ -15,7 +15,7 @@ from flax import nnx
 from PIL import Image
 
 import jaxshard as js
-from jaxshard.io.source import Source
+from jaxshard.io.sources.source import Source
 from tests.support import ROOT, config_for
 from tests.support.blip2 import CAPTIONS, INSTRUCTED
 from tests.support.vision import HIERA

@@ -13,7 +13,7 @@ from flax import nnx
 
 import jaxshard as js
 from jaxshard.checkpointing import state
-from jaxshard.io.formats import safetensors_format
+from jaxshard.io.formats import safetensors
 from jaxshard.sharding.processes import ProcessGroup
 from tests.support import text_batch
 from tests.support.steps import Adapted, flip_a_bit
@@ -41,8 +41,8 @@ def counted(tensor):
     return dataclasses.replace(tensor, read_region=read_region)
 
 
-read_file = safetensors_format.read_file
-safetensors_format.read_file = lambda path: {k: counted(t) for k, t in read_file(path).items()}
+read_file = safetensors.read_file
+safetensors.read_file = lambda path: {k: counted(t) for k, t in read_file(path).items()}
 with pytest.raises(ValueError, match="must cover all"):
     js.make_mesh(tensor=2)
 

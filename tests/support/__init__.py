@@ -51,6 +51,13 @@ def wide(*values, **options):
     return pytest.param(*values, marks=pytest.mark.wide, **options)
 
 
+def wide_but(usual, cases):
+    """Makes all `cases` wide but those in `usual`."""
+    cases = list(cases)
+    assert set(usual) <= set(cases)
+    return [c if c in usual else wide(*(c if isinstance(c, tuple) else [c])) for c in cases]
+
+
 def config_for(architecture, **overrides):
     if architecture.startswith(("Sam", "Siglip")):
         return vision_config(architecture, **overrides)

@@ -2,13 +2,7 @@
 
 import json
 
-import pytest
 from safetensors.numpy import load_file, save_file
-
-
-def wide(*values):
-    """A case of a parametrised test that only `make test-wide` runs."""
-    return pytest.param(*values, marks=pytest.mark.wide)
 
 
 def rewrite(folder, change):

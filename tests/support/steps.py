@@ -2,16 +2,10 @@
 
 import jax.numpy as jnp
 import numpy as np
-import pytest
 from flax import nnx
 
 import jaxshard as js
 from jaxshard.io.formats import stores
-
-
-def wide(*values):
-    """A case of a parametrized test that `make test` leaves out."""
-    return pytest.param(*values, marks=pytest.mark.wide)
 
 
 class Tables(nnx.Module):

@@ -72,6 +72,6 @@ def test_a_mismatch_fails_and_moves_auto_to_the_next_back_end(tmp_path, monkeypa
         main(["doctor"])
     shown, error = capsys.readouterr()
     assert "NVIDIA driver 550.54.15" in shown and "Found 2 problems;" in error
-    assert "causal: triton\n    not hopper: no\n    not cudnn: it failed its check" in shown
-    assert "experts: mma\n    not triton: it failed its check" in shown
+    assert "causal: triton\n    not hopper: no\n    not cudnn: it failed its self-test" in shown
+    assert "experts: mma\n    not triton: it failed its self-test" in shown
     assert "FAILED: It did not finish in 120 s." in shown

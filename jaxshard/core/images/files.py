@@ -14,7 +14,7 @@ from jaxshard.core.paths import local_path
 ImageLike = str | os.PathLike | Image.Image | ArrayLike
 
 
-def as_picture(image: ImageLike, value_range: ValueRange | None = None) -> Image.Image:
+def open_image(image: ImageLike, value_range: ValueRange | None = None) -> Image.Image:
     """The image in 8-bit RGB, rotated as its EXIF says, and on white where it is transparent.
 
     Args:

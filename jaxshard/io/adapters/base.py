@@ -10,8 +10,8 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Literal
 
+from jaxshard.core.tensors import Tensor
 from jaxshard.core.text import some
-from jaxshard.io.formats.tensors import Tensor
 from jaxshard.io.load import abstract_model
 from jaxshard.io.metadata import config as configs
 from jaxshard.io.sources.source import Source, holds_model

@@ -12,9 +12,9 @@ from typing import Any, Self
 import numpy as np
 
 from jaxshard.core.fields import check_types
+from jaxshard.core.tensors import Tensor
 from jaxshard.core.text import some
 from jaxshard.io.formats.json_files import read_json
-from jaxshard.io.formats.tensors import Tensor
 
 NAME = "jaxshard_base.json"
 _SAMPLE = 1024  # values from the end of each tensor

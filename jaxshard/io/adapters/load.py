@@ -10,10 +10,10 @@ from flax import nnx
 
 from jaxshard.core.errors import printable_errors
 from jaxshard.core.param_spec import update_spec
+from jaxshard.core.tensors import Tensor
 from jaxshard.core.text import some
 from jaxshard.io.adapters.base_record import BaseRecord
-from jaxshard.io.formats import peft_format
-from jaxshard.io.formats.tensors import Tensor
+from jaxshard.io.formats import peft_folder
 from jaxshard.io.metadata import config as configs
 from jaxshard.io.metadata.files import has_vocabulary, merge_files, read_files
 from jaxshard.io.metadata.generation_config import generation_config_from
@@ -91,8 +91,8 @@ def _check_overrides(model: PretrainedModel, source: Path, allowed: Collection[s
 
 def put_adapter(model: nnx.Module, folder: Path, rngs: nnx.Rngs | None) -> None:
     """Gives the model the adapters and the other tensors of a PEFT folder."""
-    check_known_keys(content := peft_format.read_config(folder), folder)
-    config, contents = PeftConfig.parse(content, folder), peft_format.read_tensors(folder)
+    check_known_keys(content := peft_folder.read_config(folder), folder)
+    config, contents = PeftConfig.parse(content, folder), peft_folder.read_tensors(folder)
     plan = plan_import(model, config, contents, folder)
     frozen, loaded = _without_aliases(model, plan.frozen, folder), dict[int, jax.Array]()
     # On a copy first, so that a folder that does not fit leaves the model as it was.
@@ -151,7 +151,7 @@ def _without_aliases(
 
 def adapter_tensors(folder: Path) -> dict[str, Tensor]:
     """The weights that a PEFT folder holds whole."""
-    contents = peft_format.read_tensors(folder)
+    contents = peft_folder.read_tensors(folder)
     return contents.originals | contents.weights
 
 
@@ -162,7 +162,7 @@ def for_adapter(
     overrides: dict[str, Any],
 ) -> tuple[type[PretrainedModel] | str | None, dict[str, Any]]:
     """The class and the config overrides with which an adapter's base model was loaded."""
-    config, tensors = peft_format.read_config(folder), adapter_tensors(folder)
+    config, tensors = peft_folder.read_config(folder), adapter_tensors(folder)
     task, name = config.get("task_type"), (config.get("auto_mapping") or {}).get("base_model_class")
     family = classes_of(base["model_type"])
     cls = cls or next(

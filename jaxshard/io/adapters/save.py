@@ -10,11 +10,11 @@ from flax import nnx
 
 from jaxshard.core.errors import printable_errors
 from jaxshard.core.paths import local_path
+from jaxshard.core.tensors import Tensor
 from jaxshard.io.adapters import base_record
 from jaxshard.io.adapters.base import find_base
-from jaxshard.io.formats import safetensors_format
+from jaxshard.io.formats import safetensors
 from jaxshard.io.formats.json_files import json_bytes
-from jaxshard.io.formats.tensors import Tensor
 from jaxshard.io.metadata.files import read_files, tokenizer_digest
 from jaxshard.io.output.added_tokens import warn_of_short_tokenizer, warn_of_untrained_tokens
 from jaxshard.io.output.folder import ADAPTER, write_folder
@@ -55,7 +55,7 @@ def save_lora(
     tensors = {PREFIX + key: t for key, t in experts.to_peft(adapted(model), tensors).items()}
 
     def write(new: Path, tensors: Mapping[str, Tensor]) -> None:
-        safetensors_format.write_file(new / ADAPTER.weights[0], tensors)
+        safetensors.write_file(new / ADAPTER.weights[0], tensors)
 
     target = local_path(folder)
     found = base_of(model, target, base) if isinstance(model, PretrainedModel) else None

@@ -1,10 +1,10 @@
 """Checkpoints that other libraries wrote, turned into transformers' names, shapes and config."""
 
+from jaxshard.core.tensors import unwrapped
 from jaxshard.core.text import some
 from jaxshard.io.foreign import megatron, sam, timm
 from jaxshard.io.foreign.base import Foreign, Translated
 from jaxshard.io.foreign.megatron import rank_files
-from jaxshard.io.formats.tensors import unwrapped
 
 LAYOUTS = {"sam": sam, "timm": timm, "megatron": megatron}
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxshard.core.fields import Json
-from jaxshard.io.formats.tensors import Tensor
+from jaxshard.core.tensors import Tensor
 
 
 class Foreign(NamedTuple):

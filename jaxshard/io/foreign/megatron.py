@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from jaxshard.core.fields import Json, check_types
+from jaxshard.core.tensors import Tensor
 from jaxshard.io.foreign.base import Foreign, Translated, count_numbered, derived, renamed
 from jaxshard.io.formats import pytorch, weight_files
-from jaxshard.io.formats.tensors import Tensor
 
 MARKER = "query_key_value.weight"  # the end of a name that only this layout has
 _RANK = re.compile(r"(?:rank|(?<![a-z])tp)[_-]?(\d+)(?:_(\d+))?")

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from jaxshard.core.fields import Json, check_types
+from jaxshard.core.tensors import Tensor
 from jaxshard.io.foreign.base import Foreign, Translated, count_numbered, renamed
 from jaxshard.io.formats.json_files import json_bytes
-from jaxshard.io.formats.tensors import Tensor
 from jaxshard.models.sam.encoder import processor_sizes
 
 MARKER = "pe_layer.positional_encoding_gaussian_matrix"  # only this layout has it

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxshard.core.paths import for_libraries
+from jaxshard.core.tensors import Region, Tensor
 from jaxshard.core.text import some
-from jaxshard.io.formats.tensors import Region, Tensor
 
 if TYPE_CHECKING:
     import torch

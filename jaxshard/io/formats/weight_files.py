@@ -4,15 +4,15 @@ import fnmatch
 from pathlib import Path
 
 from jaxshard.core.fields import check_types
+from jaxshard.core.tensors import Tensor
 from jaxshard.core.text import some
-from jaxshard.io.formats import pytorch, safetensors_format
+from jaxshard.io.formats import pytorch, safetensors
 from jaxshard.io.formats.json_files import read_json
-from jaxshard.io.formats.tensors import Tensor
 
 SUFFIXES = (".safetensors", *pytorch.SUFFIXES)
-INDEXES = (safetensors_format.INDEX, pytorch.INDEX)
+INDEXES = (safetensors.INDEX, pytorch.INDEX)
 # The names that transformers writes, in order of preference.
-STANDARD = (safetensors_format.SINGLE, safetensors_format.INDEX, pytorch.SINGLE, pytorch.INDEX)
+STANDARD = (safetensors.SINGLE, safetensors.INDEX, pytorch.SINGLE, pytorch.INDEX)
 _SHARDS = "*-?????-of-?????.*"
 _NOT_WEIGHTS = ("training_args.*", "optim*", "scheduler*", "rng_state*", "scaler*", "adapter_*")
 
@@ -93,7 +93,7 @@ def read(file: Path) -> dict[str, Tensor]:
         with path.open("rb") as raw:
             if raw.read(23) == b"version https://git-lfs":
                 raise ValueError(f"{path} is only a Git LFS pointer. Run: git lfs pull")
-        found = (safetensors_format if path.suffix == ".safetensors" else pytorch).read_file(path)
+        found = (safetensors if path.suffix == ".safetensors" else pytorch).read_file(path)
         if twice := found.keys() & tensors.keys():
             raise ValueError(
                 f"Two files in {path.parent} hold {some(twice)}. Save the model again."

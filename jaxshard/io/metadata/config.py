@@ -14,8 +14,8 @@ from huggingface_hub.errors import StrictDataclassError
 from jaxshard.core.annotations import Config
 from jaxshard.core.errors import UnknownOptionError
 from jaxshard.core.fields import Fields, Json, check_types
+from jaxshard.core.tensors import Tensor
 from jaxshard.io.formats.json_files import json_bytes
-from jaxshard.io.formats.tensors import Tensor
 from jaxshard.models.base import PretrainedModel
 from jaxshard.models.registry import MAIN_CLASSES, families_in
 

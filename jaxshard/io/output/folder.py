@@ -13,12 +13,12 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from jaxshard.core.tensors import Tensor
 from jaxshard.core.text import some
 from jaxshard.io.adapters import base_record
-from jaxshard.io.formats import orbax_format, stores, weight_files
-from jaxshard.io.formats.arrays_format import spec_of
+from jaxshard.io.formats import converted_folder, stores, weight_files
+from jaxshard.io.formats.orbax_arrays import spec_of
 from jaxshard.io.formats.progress import progress
-from jaxshard.io.formats.tensors import Tensor
 from jaxshard.io.metadata.files import AUXILIARY_FILES, CONFIG
 from jaxshard.io.output import atomic
 from jaxshard.io.sources.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS
@@ -33,7 +33,7 @@ class FolderKind(NamedTuple):
 
 
 _SHARDS = ("model-?????-of-?????.safetensors", "pytorch_model-?????-of-?????.bin")
-MODEL = FolderKind("model", CONFIG, (*weight_files.STANDARD, *_SHARDS, orbax_format.MANIFEST))
+MODEL = FolderKind("model", CONFIG, (*weight_files.STANDARD, *_SHARDS, converted_folder.MANIFEST))
 ADAPTER = FolderKind("adapter", ADAPTER_CONFIG, ADAPTER_WEIGHTS)
 _ADAPTER_FILES = (*ADAPTER_WEIGHTS, ADAPTER_CONFIG, base_record.NAME)
 
@@ -75,8 +75,8 @@ def _check_readable(
 ) -> None:
     """Reads back what was written, before it replaces anything."""
     try:
-        if (new / orbax_format.MANIFEST).exists():
-            found = orbax_format.read(new)
+        if (new / converted_folder.MANIFEST).exists():
+            found = converted_folder.read(new)
             for tensor in progress(found.values(), (t.nbytes for t in found.values()), "Checking"):
                 tensor.read()
         else:  # safetensors has no checksums, but opening a file checks its length
@@ -171,4 +171,4 @@ def _move_adapter_aside(folder: Path, new: Path) -> None:
 def _weights_in(folder: Path, kind: FolderKind) -> list[str]:
     names = [entry.name for entry in folder.iterdir()]
     weights = [name for pattern in kind.weights for name in fnmatch.filter(names, pattern)]
-    return weights + [orbax_format.WEIGHTS] * (orbax_format.MANIFEST in weights)
+    return weights + [converted_folder.WEIGHTS] * (converted_folder.MANIFEST in weights)

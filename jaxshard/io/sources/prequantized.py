@@ -10,10 +10,10 @@ from pathlib import Path
 import jax.numpy as jnp
 
 from jaxshard.core.fields import Json
+from jaxshard.core.tensors import Tensor
 from jaxshard.core.text import some
 from jaxshard.io.formats import weight_files
 from jaxshard.io.formats.json_files import read_json
-from jaxshard.io.formats.tensors import Tensor
 
 FIELD = "quantization_config"
 _SUFFIXES = (".qweight", ".absmax", ".SCB", ".weight_scale", ".weight_scale_inv", ".weight_packed")

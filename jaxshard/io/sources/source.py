@@ -11,11 +11,11 @@ from typing import Any, Self, Unpack
 
 from jaxshard.core.fields import Fields
 from jaxshard.core.paths import local_path
+from jaxshard.core.tensors import Tensor
 from jaxshard.io import foreign
 from jaxshard.io.adapters import base_record
-from jaxshard.io.formats import orbax_format, peft_format, weight_files
+from jaxshard.io.formats import converted_folder, peft_folder, weight_files
 from jaxshard.io.formats.json_files import read_json
-from jaxshard.io.formats.tensors import Tensor
 from jaxshard.io.metadata.config import merge_fields
 from jaxshard.io.metadata.files import (
     AUXILIARY_FILES,
@@ -32,9 +32,9 @@ from jaxshard.io.sources.hub import HUB_OPTIONS, HubOptions, Snapshot, could_be_
 from jaxshard.models.provenance import Provenance
 from jaxshard.models.registry import check_supported, unwrapped_architecture
 
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = peft_format.CONFIG, peft_format.WEIGHTS
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = peft_folder.CONFIG, peft_folder.WEIGHTS
 # Which of these a folder has decides what is loaded, so none may be missing from the hub's cache.
-_REQUIRED = (base_record.NAME, ADAPTER_CONFIG, orbax_format.MANIFEST, CONFIG)
+_REQUIRED = (base_record.NAME, ADAPTER_CONFIG, converted_folder.MANIFEST, CONFIG)
 
 
 @dataclasses.dataclass
@@ -197,10 +197,10 @@ class _Location:
     def read_tensors(self) -> dict[str, Tensor]:
         if self.file is not None:
             return weight_files.read(self.file)
-        if (self.folder / orbax_format.MANIFEST).exists():
+        if (self.folder / converted_folder.MANIFEST).exists():
             if self.snapshot:
-                self.snapshot.fetch([f"{orbax_format.WEIGHTS}/*"])
-            return orbax_format.read(self.folder)
+                self.snapshot.fetch([f"{converted_folder.WEIGHTS}/*"])
+            return converted_folder.read(self.folder)
         self.fetch_first(weight_files.STANDARD)
         path = weight_files.only_candidate(self.folder)
         missing = [
@@ -215,7 +215,7 @@ def holds_model(folder: Path) -> bool:
     """Whether it has a config and weights. Some trainers put a config alone beside an adapter."""
     if not (folder / CONFIG).is_file():
         return False
-    return (folder / orbax_format.MANIFEST).exists() or bool(weight_files.candidates(folder))
+    return (folder / converted_folder.MANIFEST).exists() or bool(weight_files.candidates(folder))
 
 
 def _open_base(
@@ -226,7 +226,7 @@ def _open_base(
     A model in the adapter's own folder may have the adapter merged in. It is taken only if its
     checksum is the recorded one, or the adapter names no other.
     """
-    config, folder = peft_format.read_config(adapter.folder), adapter.folder
+    config, folder = peft_folder.read_config(adapter.folder), adapter.folder
     name = config.get("base_model_name_or_path")
     has_model = (folder / CONFIG).is_file() if adapter.repository else holds_model(folder)
     advice = "Load the base model, then call js.load_lora(model, folder)."
@@ -266,6 +266,6 @@ def adapter_folder(source: str | os.PathLike, **hub_options: Unpack[HubOptions])
     if unknown := hub_options.keys() - HUB_OPTIONS:
         raise TypeError(f"{min(unknown)!r} is no option. There are {', '.join(HUB_OPTIONS)}.")
     location = _Location.of(source, hub_options)
-    peft_format.read_config(location.folder)  # refuses a bad one before the weights are fetched
+    peft_folder.read_config(location.folder)  # refuses a bad one before the weights are fetched
     location.fetch_first(ADAPTER_WEIGHTS)
     return location.folder

@@ -11,8 +11,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from flax import nnx
 
+from jaxshard.core.tensors import Region, Tensor
 from jaxshard.core.text import some
-from jaxshard.io.formats.tensors import Region, Tensor
 from jaxshard.io.weights.parameters import stored_parameters
 from jaxshard.layers.experts import EXPERT_PARTS
 

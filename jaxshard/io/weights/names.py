@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxshard.core.fields import Fields
+from jaxshard.core.tensors import Tensor, unwrapped
 from jaxshard.core.text import misfit, some
-from jaxshard.io.formats.tensors import Tensor, unwrapped
 from jaxshard.io.metadata.config import resizes_images
 from jaxshard.io.sources import prequantized
 from jaxshard.io.weights.experts import fuse_experts

@@ -20,9 +20,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
 from jaxshard.core.param_spec import name_of, spec_of
+from jaxshard.core.tensors import Region, Tensor, cast, copy_into, view
 from jaxshard.core.trees import is_traced, named_variables
 from jaxshard.io.formats.progress import progress
-from jaxshard.io.formats.tensors import Region, Tensor, cast, copy_into, view
 from jaxshard.layers.precision import float_type
 from jaxshard.layers.quantized import Codes, Scales, dequantize
 from jaxshard.models.naming import WEIGHTS
@@ -42,8 +42,6 @@ class StoredParameter:
     @property
     def stored_shape(self) -> tuple[int, ...]:
         return self.spec.stored_shape
-
-    about = property(lambda self: self.spec)  # until its callers say `spec`
 
     def load(self, tensor: Tensor, sharding: jax.sharding.Sharding | None) -> jax.Array:
         """A new value for the parameter. It reads only this process's shards, each one once."""

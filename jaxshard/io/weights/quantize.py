@@ -6,8 +6,8 @@ import numpy as np
 from flax import nnx
 
 from jaxshard.core.param_spec import Packing
+from jaxshard.core.tensors import Region, Tensor
 from jaxshard.core.trees import dotted
-from jaxshard.io.formats.tensors import Region, Tensor
 from jaxshard.io.weights.parameters import StoredParameter, load_all
 from jaxshard.layers.linear import Projection
 from jaxshard.layers.quantized import codes_of, empty_quantized, scales_of, spans

@@ -9,7 +9,6 @@ from jaxshard.kernels.attention import cudnn, self_test
 from jaxshard.kernels.attention.spec import Attend, AttentionSpec
 from jaxshard.kernels.requirements import Target
 from jaxshard.kernels.selection import Backend, Kernel
-from jaxshard.sharding.layout import target_device as target_device
 
 ATTENTION = Kernel[AttentionSpec, Attend](
     "attention",

@@ -36,7 +36,6 @@ class Products(Protocol):
         """Returns `rows.T @ cotangent` over each group's used tiles, or zeros if it has none."""
 
 
-Backend = Products  # its former name, until the layers import the new one
 # A back end: given the rows wanted in a tile, it returns its products and the rows that they take.
 Build: TypeAlias = Callable[[Target, int], tuple[Products, int]]
 

@@ -5,25 +5,20 @@ adapted parameter: it wraps the experts' module once for each, the first one inn
 transformers 4, where each expert had linear layers of its own, PEFT wrote an adapter for each.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 from packaging.version import Version
 
+from jaxshard.core.tensors import Tensor
 from jaxshard.core.text import some
 from jaxshard.layers.experts import EXPERT_PARTS
 from jaxshard.lora.peft.config import CONFIG, MERGE_IN_PEFT, PeftConfig
 from jaxshard.lora.peft.names import DOWN, UP, is_named
 from jaxshard.lora.sites import Site
-
-if TYPE_CHECKING:
-    from jaxshard.io.formats.tensors import Tensor
 
 # Before this release, PEFT took an expert's outputs for its inputs, so A and B changed places.
 _SWAPPED_UNTIL = Version("0.19.1")

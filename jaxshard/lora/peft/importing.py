@@ -1,15 +1,13 @@
 """Working out what a PEFT config and its tensors mean for one of our models."""
 
-from __future__ import annotations
-
 import dataclasses
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 from flax import nnx
 
+from jaxshard.core.tensors import Tensor
 from jaxshard.core.text import some
 from jaxshard.lora.adapters import Recipe
 from jaxshard.lora.modules_to_save import aliases
@@ -33,9 +31,6 @@ from jaxshard.lora.sites import (
     vocabulary_sites,
 )
 from jaxshard.lora.tokens import tokens_by_site
-
-if TYPE_CHECKING:
-    from jaxshard.io.formats.tensors import Tensor
 
 
 @dataclasses.dataclass(frozen=True)

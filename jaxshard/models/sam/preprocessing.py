@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from PIL import Image
 
 from jaxshard.core.fields import check_types
-from jaxshard.core.images.files import ImageLike, as_picture
+from jaxshard.core.images.files import ImageLike, open_image
 from jaxshard.core.images.levels import ValueRange
 from jaxshard.core.images.pixels import resize_bytes
 
@@ -89,7 +89,7 @@ class Preprocessing:
 
         if channels not in (1, 3):
             raise ValueError(
-                f"The model has num_channels = {channels}, and pictures have 1 or 3. Call the "
+                f"The model has num_channels = {channels}, and images have 1 or 3. Call the "
                 "model with your own pixel_values."
             )
         require(not stored.get("do_center_crop"), "do_center_crop", "false for masks to align")
@@ -172,7 +172,7 @@ class Preprocessing:
             if factor is None and image.dtype.kind == "f" and not ((image < 0) | (image > 1)).any():
                 # A processor that does not rescale expects its caller to have done so.
                 factor, value_range = 1 / 255, (0, 1) if value_range is None else value_range
-        pil = as_picture(image, value_range).convert("RGB" if self.channels == 3 else "L")
+        pil = open_image(image, value_range).convert("RGB" if self.channels == 3 else "L")
         height, width = self.reshaped(pil.height, pil.width)
         values = self._resized(pil, height, width)
         pixels = np.zeros((self.side, self.side, self.channels), np.float32)

@@ -8,11 +8,11 @@ from transformers import AutoProcessor, AutoTokenizer, TextStreamer
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
 import jaxshard
-from jaxshard.core.images.files import as_picture
+from jaxshard.core.images.files import open_image
 from jaxshard.core.text import printable
 from jaxshard.generation.options import Options
 from jaxshard.generation.requests import language_model_of
-from jaxshard.io.source import Source
+from jaxshard.io.sources.source import Source
 from jaxshard.models.base import PretrainedModel
 from jaxshard.models.registry import MAIN_CLASSES
 
@@ -39,7 +39,7 @@ def load_for_prompt(
     )
     inputs = {}
     if image is not None:
-        rgb = as_picture(image)
+        rgb = open_image(image)
         processor = AutoProcessor.from_pretrained(found.folder, trust_remote_code=False)
         # Two calls, because an older processor does not know how many image placeholders to add.
         processed = {**processor(text=[prompt]), **processor(images=rgb, return_tensors="np")}

@@ -82,7 +82,7 @@ def _auto_choices(
     for case, back_ends in candidates.items():
         skipped: list[str] = []
         for name, (_, objection) in back_ends.items():
-            reason = objection or ("it failed its check" if (name, case) in failed else None)
+            reason = objection or ("it failed its self-test" if (name, case) in failed else None)
             if reason is None or name == list(back_ends)[-1]:
                 yield from (f"{case}: {name}", *skipped)
                 break

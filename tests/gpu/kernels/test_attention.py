@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from tests.support import assert_close
+from tests.support import assert_close, wide_but
 from tests.support.attention import (
     ALL,
     assert_matches_reference,
@@ -14,7 +14,6 @@ from tests.support.attention import (
     with_dropout,
     with_factors,
 )
-from tests.support.wide_cases import wide_but
 
 ON_GPU = jax.default_backend() == "gpu"
 BACK_ENDS = ["auto", "cudnn", "triton", "mma", "hopper"] if ON_GPU else ["auto"]

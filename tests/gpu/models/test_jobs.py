@@ -7,8 +7,7 @@ import pytest
 import jaxshard as js
 from benchmarks.contest import UnavailableError
 from benchmarks.gpu import in_jaxshard, in_pytorch, jobs
-from tests.support import adapters, assert_close, oracle
-from tests.support.wide_cases import wide_but
+from tests.support import adapters, assert_close, oracle, wide_but
 
 ON_GPU = jax.default_backend() == "gpu"
 CASES = list(jobs.ALL)[not ON_GPU :]  # the first two are alike when tiny

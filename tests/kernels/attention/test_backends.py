@@ -13,9 +13,8 @@ from hypothesis import strategies as st
 import jaxshard as js
 from jaxshard.kernels.attention.masks import make_masks
 from jaxshard.kernels.attention.tiles import live_range, live_tiles
-from tests.support import CONTEXT, SHARDED, assert_close, mesh_of, relative_error
+from tests.support import CONTEXT, SHARDED, assert_close, mesh_of, relative_error, wide, wide_but
 from tests.support.attention import ALL, case, definition, run
-from tests.support.wide_cases import wide, wide_but
 
 CASES = {
     "plain 196": case(196, 196, 80),

@@ -15,9 +15,8 @@ from jaxshard.kernels.attention.flash import checked_masks
 from jaxshard.kernels.attention.ring import Passes
 from jaxshard.kernels.attention.spec import AttentionSpec, Settings
 from jaxshard.kernels.requirements import Target
-from tests.support import tiny
+from tests.support import tiny, wide
 from tests.support.machines import Gpu
-from tests.support.wide_cases import wide
 
 pytestmark = [
     pytest.mark.each_jax,

@@ -9,9 +9,8 @@ import jaxshard as js
 from jaxshard.kernels.attention import cudnn
 from jaxshard.kernels.attention.backends import ATTENTION
 from jaxshard.kernels.attention.spec import AttentionSpec
-from tests.support import CONTEXT, SHARDED, assert_close, h100, mesh_of
+from tests.support import CONTEXT, SHARDED, assert_close, h100, mesh_of, wide
 from tests.support.attention import ALL, assert_matches_reference, case
-from tests.support.wide_cases import wide
 
 pytestmark = pytest.mark.each_jax
 

@@ -11,9 +11,8 @@ import jaxshard as js
 from jaxshard.kernels.attention.tiles import group_splits
 from jaxshard.kernels.gpu_info import GpuInfo
 from jaxshard.models.samples import sample_batch
-from tests.support import h100
+from tests.support import h100, wide, wide_but
 from tests.support.blip2 import full_size
-from tests.support.wide_cases import wide, wide_but
 
 pytestmark = [pytest.mark.h100, pytest.mark.each_jax]
 

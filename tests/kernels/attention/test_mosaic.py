@@ -15,7 +15,7 @@ from jaxshard.kernels.attention.ring import Passes, Ring
 from jaxshard.kernels.attention.spec import AttentionSpec, Settings
 from jaxshard.kernels.attention.tiles import Cotangent, unmasked_range, unmasked_tiles
 from jaxshard.kernels.requirements import Target
-from tests.support import assert_close, h100
+from tests.support import assert_close, h100, wide, wide_but
 from tests.support.attention import (
     ALL,
     assert_matches_reference,
@@ -25,7 +25,6 @@ from tests.support.attention import (
     with_factors,
 )
 from tests.support.machines import Gpu
-from tests.support.wide_cases import wide, wide_but
 
 pytestmark = [
     pytest.mark.each_jax,

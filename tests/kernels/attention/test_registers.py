@@ -6,8 +6,7 @@ import jax
 import pytest
 
 from tests.kernels.attention.compile_kernels import EXPERTS, SHAPES
-from tests.support import run_python
-from tests.support.wide_cases import wide
+from tests.support import run_python, wide
 
 pytestmark = [pytest.mark.h100, pytest.mark.slow]
 

@@ -11,7 +11,7 @@ from jaxshard.kernels.attention.masks import apply_masks, make_masks
 from jaxshard.kernels.attention.ring import Passes
 from jaxshard.kernels.attention.spec import Settings
 from jaxshard.kernels.attention.tiles import Softmax
-from tests.support.wide_cases import wide
+from tests.support import wide
 
 
 @pytest.mark.parametrize("shards", [2, wide(4)])

@@ -14,10 +14,9 @@ from jaxshard.kernels.ragged_dot.tiles import RaggedDotSpec, Tiles
 from jaxshard.planning.hardware import GPUS
 from jaxshard.planning.program import Program
 from jaxshard.planning.roofline import replay
-from tests.support import h100
+from tests.support import h100, wide
 from tests.support.machines import Gpu
 from tests.support.ragged_dot import compiled_products
-from tests.support.wide_cases import wide
 
 pytestmark = [
     pytest.mark.each_jax,

@@ -3,13 +3,11 @@
 from pathlib import Path
 from typing import Any
 
+from jaxshard.core.tensors import Tensor, unwrapped
 from jaxshard.io.formats import weight_files
 from jaxshard.io.formats.json_files import read_json
-from jaxshard.io.formats.tensors import Tensor, unwrapped
 from jaxshard.lora.peft.config import CONFIG, PeftConfig
-from jaxshard.lora.peft.names import Contents, module_of, sort_tensors
-
-__all__ = ["CONFIG", "WEIGHTS", "module_of", "read_config", "read_tensors"]
+from jaxshard.lora.peft.names import Contents, sort_tensors
 
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from jaxshard.core.errors import DamagedError
-from jaxshard.io.formats import arrays_format, manifests, stores
+from jaxshard.core.tensors import Tensor
+from jaxshard.io.formats import manifests, orbax_arrays, stores
 from jaxshard.io.formats.progress import progress
-from jaxshard.io.formats.tensors import Tensor
 
 MANIFEST, WEIGHTS = manifests.NAME, "orbax"
 FORMAT_VERSION = 2
@@ -20,7 +20,7 @@ def read(folder: Path) -> dict[str, Tensor]:
     with _advise_on_damage():
         manifest = manifests.decode((folder / MANIFEST).read_bytes(), folder, FORMAT_VERSION)
         store, version = stores.open_store(folder / WEIGHTS), manifest["format_version"]
-        tensors = arrays_format.read(store, manifest["tensors"], version, folder)
+        tensors = orbax_arrays.read(store, manifest["tensors"], version, folder)
     return {
         name: dataclasses.replace(tensor, read_region=_advise_on_damage()(tensor.read_region))
         for name, tensor in tensors.items()
@@ -39,10 +39,10 @@ def write(folder: Path, tensors: Mapping[str, Tensor]) -> None:
     """Writes the tensors, with one of them in memory at a time."""
     (folder / WEIGHTS).mkdir()
     store = stores.open_store(folder / WEIGHTS)
-    shards = [arrays_format.LocalShards(name, t, [t.whole]) for name, t in tensors.items()]
+    shards = [orbax_arrays.LocalShards(name, t, [t.whole]) for name, t in tensors.items()]
     sizes = (tensor.nbytes for tensor in tensors.values())
-    arrays_format.write(store, progress(shards, sizes, "Converting"), 0, _BUFFER_BYTES)
-    arrays_format.join(store, tensors, 1)
-    infos = arrays_format.spec_of(tensors)
+    orbax_arrays.write(store, progress(shards, sizes, "Converting"), 0, _BUFFER_BYTES)
+    orbax_arrays.join(store, tensors, 1)
+    infos = orbax_arrays.spec_of(tensors)
     manifest = manifests.Manifest(format_version=FORMAT_VERSION, tensors=infos)
     (folder / MANIFEST).write_bytes(manifests.encode(manifest))

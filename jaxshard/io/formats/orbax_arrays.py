@@ -16,10 +16,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxshard.core.errors import DamagedError
+from jaxshard.core.tensors import Region, Tensor
 from jaxshard.io.formats import stores
 from jaxshard.io.formats.json_files import json_bytes
 from jaxshard.io.formats.manifests import TensorInfo
-from jaxshard.io.formats.tensors import Region, Tensor
 
 if TYPE_CHECKING:
     from tensorstore import Context, KvStore, TensorStore
