@@ -6,13 +6,5 @@ from jaxshard.models.blip2.retrieval import Blip2ForImageTextRetrieval
 from jaxshard.models.blip2.vision import Blip2VisionModel
 from jaxshard.models.registry import register
 
-__all__ = [
-    "Blip2ForConditionalGeneration",
-    "Blip2ForImageTextRetrieval",
-    "Blip2Model",
-    "Blip2QFormerModel",
-    "Blip2VisionModel",
-]
-
 register(Blip2ForConditionalGeneration, Blip2Model, Blip2ForImageTextRetrieval)
 register(Blip2QFormerModel, Blip2VisionModel)

@@ -17,9 +17,24 @@ from jaxshard.layers.base import Normal
 from jaxshard.models.base import ModelOptions
 from jaxshard.models.decoder import Decoder
 from jaxshard.models.decoder_heads import CausalLM, SequenceClassifier, TokenClassifier
-from jaxshard.models.gpt.table import BUFFERS, TABLE
-from jaxshard.models.naming import label_weights
+from jaxshard.models.naming import InputsFirst, label_weights, nested
 from jaxshard.models.text_inputs import TextInputs
+
+_BLOCK = {
+    "ln_1": "attention_norm",
+    "attn.c_attn": InputsFirst("attention.qkv"),
+    "attn.c_proj": InputsFirst("attention.output"),
+    "ln_2": "mlp_norm",
+    "mlp.c_fc": InputsFirst("mlp.up"),
+    "mlp.c_proj": InputsFirst("mlp.down"),
+}
+TABLE = {
+    "wte": "token_embedding",
+    "wpe": "position_embedding",
+    **nested(_BLOCK, "h.{}.", "stack.layers.{}."),
+    "ln_f": "norm",
+}
+BUFFERS = ("*.attn.bias", "*.attn.masked_bias")
 
 
 class GPT2Model(Decoder):

@@ -1,29 +1,171 @@
-"""Qwen2, and Llama, which is the same decoder with other biases."""
+"""Qwen2 and Llama: a stack of `Qwen2DecoderLayer`s."""
 
-from jaxshard.layers.decoder_blocks import Qwen2DecoderLayer
-from jaxshard.models.qwen2.model import (
-    LlamaForCausalLM,
-    LlamaForSequenceClassification,
-    LlamaForTokenClassification,
-    LlamaModel,
-    Qwen2ForCausalLM,
-    Qwen2ForSequenceClassification,
-    Qwen2ForTokenClassification,
-    Qwen2Model,
-)
+from collections.abc import Callable
+from typing import Any, Unpack
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxshard.core.annotations import Config
+from jaxshard.layers import LayerStack, Qwen2DecoderLayer, RMSNorm, VocabParallelEmbedding
+from jaxshard.layers.base import Normal
+from jaxshard.models.base import ModelOptions
+from jaxshard.models.decoder import Decoder
+from jaxshard.models.decoder_heads import CausalLM, SequenceClassifier, TokenClassifier
+from jaxshard.models.naming import label_weights, nested
 from jaxshard.models.registry import register
+from jaxshard.models.text_inputs import TextInputs
+from jaxshard.stack.layer_stack import Builder
 
-__all__ = [
-    "LlamaForCausalLM",
-    "LlamaForSequenceClassification",
-    "LlamaForTokenClassification",
-    "LlamaModel",
-    "Qwen2DecoderLayer",
-    "Qwen2ForCausalLM",
-    "Qwen2ForSequenceClassification",
-    "Qwen2ForTokenClassification",
-    "Qwen2Model",
-]
+_LAYER = {
+    "input_layernorm": "attention_norm",
+    "self_attn.q_proj": "attention.query",
+    "self_attn.k_proj": "attention.key",
+    "self_attn.v_proj": "attention.value",
+    "self_attn.o_proj": "attention.output",
+    "post_attention_layernorm": "mlp_norm",
+    "mlp.gate_proj": "mlp.gate",
+    "mlp.up_proj": "mlp.up",
+    "mlp.down_proj": "mlp.down",
+}
+TABLE = {
+    "embed_tokens": "token_embedding",
+    **nested(_LAYER, "layers.{}.", "stack.layers.{}."),
+    "norm": "norm",
+}
+BUFFERS = ("*rotary_emb.inv_freq", "*rotary_emb.cos_cached", "*rotary_emb.sin_cached")
+
+_NO_WINDOW = 2**30
+
+
+class Qwen2Model(Decoder):
+    """Qwen2 with no head."""
+
+    model_type, base_prefix, table, unused = "qwen2", "model", TABLE, BUFFERS
+
+    def __init__(self, config: Config, **options: Unpack[ModelOptions]) -> None:
+        super().__init__(config, **options)
+        rngs, init = options["rngs"], Normal(config.initializer_range)
+
+        def layer(rngs: nnx.Rngs, **more: Any) -> Qwen2DecoderLayer:
+            return Qwen2DecoderLayer(
+                config.hidden_size,
+                config.num_attention_heads,
+                num_kv_heads=config.num_key_value_heads,
+                head_dim=getattr(config, "head_dim", None),
+                intermediate_size=config.intermediate_size,
+                activation=config.hidden_act,
+                norm_epsilon=config.rms_norm_eps,
+                rope_parameters=_rope_parameters(config),
+                attention_dropout=config.attention_dropout or 0.0,
+                attention=self.attention,
+                kernel_init=init,
+                **self.layer_options() | more,
+                **self.options(rngs),
+            )
+
+        self.token_embedding = VocabParallelEmbedding(
+            config.vocab_size,
+            config.hidden_size,
+            vocab_multiple=self.vocab_multiple,
+            padding_idx=config.pad_token_id,
+            embedding_init=init,
+            **self.options(rngs),
+        )
+        self.stack = LayerStack(
+            self.layer_builders(layer),
+            config.num_hidden_layers,
+            remat=self.remat,
+            per_layer=self.per_layer(),
+            mesh=self.layout,
+            rngs=rngs,
+        )
+        self.norm = RMSNorm(config.hidden_size, epsilon=config.rms_norm_eps, **self.options(rngs))
+        label_weights(self, self.table)
+
+    def layer_builders(self, dense: Callable[..., nnx.Module]) -> Builder | list[Builder]:
+        """`LayerStack`'s first argument, from the builder of a plain layer."""
+        return dense
+
+    def layer_types(self) -> list[str]:
+        """Each layer's kind. A config that lists none has its window, if any, in all layers."""
+        config = self.config
+        kind = "sliding_attention" if config.sliding_window else "full_attention"
+        return getattr(config, "layer_types", None) or [kind] * config.num_hidden_layers
+
+    def layer_options(self) -> dict[str, Any]:
+        """What a variant of this decoder passes to its layers."""
+        return {}
+
+    def per_layer(self) -> dict[str, list[int]]:
+        """Each layer's window, if any has one."""
+        kinds, window = self.layer_types(), self.config.sliding_window or 0
+        if window and not self.is_causal:
+            window += 1  # to both sides, transformers does not count the query itself
+        windows = {"full_attention": _NO_WINDOW, "sliding_attention": window}
+        for kind in kinds:
+            if not windows.get(kind):
+                raise ValueError(
+                    f"layer_types has {kind!r}. Use 'full_attention', or 'sliding_attention' "
+                    "together with use_sliding_window=True and a sliding_window."
+                )
+        return {"window": [windows[kind] for kind in kinds]} if "sliding_attention" in kinds else {}
+
+    def of_whole_batch(self, inputs: TextInputs) -> dict[str, jax.Array]:
+        if self.config.rope_parameters.get("rope_type") != "dynamic":
+            return {}
+        return {"rotary_length": jnp.full(inputs.shape[0], inputs.position_ids.max() + 1)}
+
+
+def _rope_parameters(config: Config) -> dict[str, Any]:
+    rope = dict(config.rope_parameters)
+    kind, trained = rope.get("rope_type"), "original_max_position_embeddings"
+    if kind == "dynamic":  # transformers reads no other length for this type
+        rope[trained] = config.max_position_embeddings
+    elif hasattr(config, trained):  # beside rope_parameters, it overrides the one inside
+        rope[trained] = getattr(config, trained)
+    if kind == "yarn" and rope.get("factor") is None:
+        rope["factor"] = config.max_position_embeddings / rope[trained]
+    return rope
+
+
+class LlamaModel(Qwen2Model):
+    """Llama with no head."""
+
+    model_type = "llama"
+
+    def layer_options(self) -> dict[str, Any]:
+        bias = self.config.attention_bias
+        return {"qkv_bias": bias, "output_bias": bias, "mlp_bias": self.config.mlp_bias}
+
+    def per_layer(self) -> dict[str, list[int]]:
+        return {}
+
+
+class Qwen2ForCausalLM(CausalLM, base=Qwen2Model):
+    """Qwen2 as a language model."""
+
+
+class Qwen2ForSequenceClassification(SequenceClassifier, base=Qwen2Model):
+    """Qwen2 with a classifier on each row's last real token."""
+
+
+class Qwen2ForTokenClassification(TokenClassifier, base=Qwen2Model):
+    """Qwen2 with a classifier on every token."""
+
+
+class LlamaForCausalLM(CausalLM, base=LlamaModel):
+    """Llama as a language model."""
+
+
+class LlamaForSequenceClassification(SequenceClassifier, base=LlamaModel):
+    """Llama with a classifier on each row's last real token."""
+
+
+class LlamaForTokenClassification(TokenClassifier, base=LlamaModel):
+    """Llama with a classifier on every token."""
+
 
 register(Qwen2ForCausalLM, Qwen2Model, Qwen2ForSequenceClassification, Qwen2ForTokenClassification)
 register(LlamaForCausalLM, LlamaModel, LlamaForSequenceClassification, LlamaForTokenClassification)

@@ -1,8 +1,75 @@
-"""Qwen2's sparse models, which Qwen1.5-MoE is too."""
+"""Qwen2-MoE and Qwen1.5-MoE: Qwen2's decoder, with experts for the MLP of some layers or all."""
 
-from jaxshard.models.qwen2_moe.model import Qwen2MoeForCausalLM, Qwen2MoeModel
+from collections.abc import Callable
+from typing import Any
+
+from flax import nnx
+
+from jaxshard.core.errors import check_count
+from jaxshard.layers import MixtureOfExperts
+from jaxshard.layers.base import Normal
+from jaxshard.models.decoder_heads import CausalLM
+from jaxshard.models.naming import nested
+from jaxshard.models.qwen2 import Qwen2Model
 from jaxshard.models.registry import register
+from jaxshard.stack.layer_stack import Builder
 
-__all__ = ["Qwen2MoeForCausalLM", "Qwen2MoeModel"]
+# Files may also hold the experts one by one.
+_MIXTURE = {
+    "gate": "router",
+    "experts.gate_up_proj": "experts_in.kernel",
+    "experts.down_proj": "experts_out.kernel",
+    **{f"shared_expert.{part}_proj": f"shared.{part}" for part in ("gate", "up", "down")},
+    "shared_expert_gate": "shared_gate",
+}
+MIXTURES = nested(_MIXTURE, "layers.{}.mlp.", "stack.layers.{}.mlp.")
+
+
+class Qwen2MoeModel(Qwen2Model):
+    """Qwen2-MoE with no head."""
+
+    model_type, table, routes = "qwen2_moe", {**Qwen2Model.table, **MIXTURES}, True
+
+    def layer_builders(self, dense: Callable[..., nnx.Module]) -> list[Builder]:
+        config, count = self.config, self.config.num_hidden_layers
+        check_count("decoder_sparse_step", config.decoder_sparse_step)
+
+        def sparse(rngs: nnx.Rngs) -> nnx.Module:
+            return dense(rngs, mlp=self._mixture(rngs))
+
+        def is_sparse(number: int) -> bool:
+            in_step = (number + 1) % config.decoder_sparse_step == 0
+            return in_step and config.num_experts > 0 and number not in config.mlp_only_layers
+
+        return [sparse if is_sparse(number) else dense for number in range(count)]
+
+    def _mixture(self, rngs: nnx.Rngs) -> MixtureOfExperts:
+        config = self.config
+        return MixtureOfExperts(
+            config.hidden_size,
+            config.moe_intermediate_size,
+            num_experts=config.num_experts,
+            top_k=config.num_experts_per_tok,
+            normalize=config.norm_topk_prob,
+            shared_size=self.shared_size(),
+            activation=config.hidden_act,
+            kernel_init=Normal(config.initializer_range),
+            num_layers=config.num_hidden_layers,
+            **self.options(rngs),
+        )
+
+    def shared_size(self) -> int | None:
+        return self.config.shared_expert_intermediate_size
+
+    def layer_options(self) -> dict[str, Any]:
+        return {"qkv_bias": self.config.qkv_bias}
+
+    def per_layer(self) -> dict[str, list[int]]:
+        return super().per_layer() | {"layer_index": list(range(self.config.num_hidden_layers))}
+
+
+class Qwen2MoeForCausalLM(CausalLM, base=Qwen2MoeModel):
+    """Qwen2-MoE as a language model."""
+
 
 register(Qwen2MoeForCausalLM, Qwen2MoeModel)

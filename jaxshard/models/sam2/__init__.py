@@ -4,6 +4,4 @@ from jaxshard.models.registry import register
 from jaxshard.models.sam2.encoder import Sam2VisionModel
 from jaxshard.models.sam2.model import Sam2Model
 
-__all__ = ["Sam2Model", "Sam2VisionModel"]
-
 register(Sam2Model, Sam2VisionModel)

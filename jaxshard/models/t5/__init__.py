@@ -3,6 +3,4 @@
 from jaxshard.models.registry import register
 from jaxshard.models.t5.model import T5ForConditionalGeneration
 
-__all__ = ["T5ForConditionalGeneration"]
-
 register(T5ForConditionalGeneration)
