@@ -146,7 +146,7 @@ class Blip2Model(Blip2Base):
         if len(prompt.ids) != images.rows:
             raise ValueError(
                 f"Got {images.rows} images and {len(prompt.ids)} prompts. Give each prompt "
-                "its names image, repeating one if need be."
+                "its own image, repeating one if need be."
             )
         return prompt.with_room_in_front(self.config.num_query_tokens)
 

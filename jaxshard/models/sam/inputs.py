@@ -83,11 +83,11 @@ def prepare_inputs(
 
     Args:
         image, value_range: As for `SamPredictor`.
-        points: For entries prompt a list of (x, y) in the image's pixels, which may be empty.
+        points: For each prompt a list of (x, y) in the image's pixels, which may be empty.
         labels: Nested alike. By default every point is foreground.
-        boxes: For entries prompt (left, top, right, bottom), or None.
+        boxes: For each prompt (left, top, right, bottom), or None.
         mask: One mask for all the prompts, or the only prompt, as for `SamPredictor.predict`.
-        true_masks: For entries prompt a mask of the image's size. They become the loss's `labels`.
+        true_masks: For each prompt a mask of the image's size. They become the loss's `labels`.
     """
     preprocess = preprocessing_of(model, "prepare_inputs")
     pixels, original, reshaped = preprocess(image, value_range)
@@ -115,7 +115,7 @@ def prepare_inputs(
         if wrong := [np.shape(true) for true in true_masks if np.shape(true) != original]:
             raise ValueError(
                 f"An entry of true_masks has shape {wrong[0]}, but the image is {original}. Give "
-                "a list with a mask of that size for entries prompt."
+                "a list with a mask of that size for each prompt."
             )
         small = [preprocess.true_mask(true, model.mask_size[0]) for true in true_masks]
         inputs["labels"] = np.stack(small)[None]
