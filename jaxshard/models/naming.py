@@ -47,9 +47,8 @@ def label_weights(model: nnx.Module, table: WeightTable) -> None:
             )
         (name, entry), rest = entries[".".join(parts[: ends[-1]])], parts[ends[-1] :]
         name = ".".join([name, *rest[:-1], *(_LEAF_NAMES.get(leaf, leaf) for leaf in rest[-1:])])
-        labels.append(
-            (variable, name, parts[-1] == "kernel" and not isinstance(entry, InputsFirst))
-        )
+        transposed = parts[-1] == "kernel" and not isinstance(entry, InputsFirst)
+        labels.append((variable, name, transposed))
     for variable, name, transposed in labels:
         update_spec(variable, name=name, wrapped_in=0, transposed=transposed)
     recatalogue(model)

@@ -42,9 +42,8 @@ class SampleHooks:
 
     def tokens_in(self, part: str, length: int) -> int:
         """How many tokens of a row pass through the stack under the attribute `part`."""
-        config = (
-            getattr(self.config, "vision_config", self.config) if "vision" in part else self.config
-        )
+        vision = getattr(self.config, "vision_config", self.config)
+        config = vision if "vision" in part else self.config
         if not hasattr(config, "patch_size"):
             return length
         (height, width), (down, across) = pair(config.image_size), pair(config.patch_size)

@@ -9,9 +9,8 @@ _Readers = dict[str, Callable[[bytes], int]]
 
 def _of_tokenizer_json(content: bytes) -> int:
     found = json.loads(content)
-    return max(
-        [len(found["model"]["vocab"]), *(token["id"] + 1 for token in found["added_tokens"])]
-    )
+    added = (token["id"] + 1 for token in found["added_tokens"])
+    return max([len(found["model"]["vocab"]), *added])
 
 
 def _of_ids_by_token(content: bytes) -> int:

@@ -9,7 +9,7 @@ from flax import nnx
 from safetensors.numpy import load_file, save_file
 
 import jaxshard as js
-from jaxshard.models.t5.positions import offset_buckets
+from jaxshard.models.t5.tower import offset_buckets
 from tests.support import (
     FLAN,
     PIPELINED,

@@ -114,9 +114,8 @@ class Blip2Model(Blip2Base):
             kernel_init=Normal(config.initializer_range),
             **self.options(options["rngs"]),
         )
-        names = table.base_table(self.qformer.table) | {
-            "language_projection": "language_projection"
-        }
+        names = table.base_table(self.qformer.table)
+        names["language_projection"] = "language_projection"
         label_weights(self, names | nested(self.language_model.table_for(text), _PREFIX, _PREFIX))
 
     def get_input_embeddings(self) -> VocabParallelEmbedding:

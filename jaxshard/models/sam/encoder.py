@@ -110,9 +110,8 @@ class SamVisionModel(SingleStack):
 
     def prepare(self, pixel_values: PixelsLike | None = None, **arguments: Any) -> ImageInputs:
         hint = ", or load the model with image_size=..."
-        return ImageInputs(
-            channels_last(pixel_values, self.config, hint=hint), self.wanted_outputs(arguments)
-        )
+        images = channels_last(pixel_values, self.config, hint=hint)
+        return ImageInputs(images, self.wanted_outputs(arguments))
 
     def embed(self, inputs: ImageInputs) -> Hidden:
         patches = self.patch_embedding(inputs.images)

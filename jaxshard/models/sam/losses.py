@@ -16,18 +16,16 @@ def focal_loss(
     logits: jax.Array, targets: jax.Array, *, alpha: float = 0.25, gamma: float = 2.0
 ) -> jax.Array:
     """The pixels' mean binary cross-entropy, with the easy ones weighted down."""
-    return optax.sigmoid_focal_loss(*_in_float32(logits, targets), alpha=alpha, gamma=gamma).mean(
-        _PIXELS
-    )
+    logits, targets = _in_float32(logits, targets)
+    return optax.sigmoid_focal_loss(logits, targets, alpha=alpha, gamma=gamma).mean(_PIXELS)
 
 
 def dice_loss(logits: jax.Array, targets: jax.Array) -> jax.Array:
     """`1 - (2 overlap + 1) / (predicted area + true area + 1)`, on probabilities."""
     logits, targets = _in_float32(logits, targets)
     predicted = jax.nn.sigmoid(logits)
-    return 1 - (2 * (predicted * targets).sum(_PIXELS) + 1) / (
-        (predicted + targets).sum(_PIXELS) + 1
-    )
+    overlap = (predicted * targets).sum(_PIXELS)
+    return 1 - (2 * overlap + 1) / ((predicted + targets).sum(_PIXELS) + 1)
 
 
 def iou_loss(scores: jax.Array, logits: jax.Array, targets: jax.Array) -> jax.Array:

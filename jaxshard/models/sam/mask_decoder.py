@@ -155,9 +155,8 @@ class MaskDecoder(Layer):
         """
         *finer, image = levels
         learned = jnp.concatenate([self.read(table.embedding) for table in self._token_tables()])
-        prompt = jnp.concatenate(
-            [jnp.broadcast_to(learned, (len(prompt), *learned.shape)), prompt], 1
-        )
+        in_front = jnp.broadcast_to(learned, (len(prompt), *learned.shape))
+        prompt = jnp.concatenate([in_front, prompt], 1)
         is_real = jnp.pad(is_real, ((0, 0), (len(learned), 0)), constant_values=True)
         grid_shape, image = image.shape, jax.lax.collapse(image, 1, 3)
         tokens, updates = prompt, []

@@ -34,9 +34,8 @@ def as_logits(masks: Array) -> tuple[jax.Array, Array]:
     """Masks of any kind as logits, and `[..., 1, 1]`: true for those that were not."""
     probabilities, converted = as_probabilities(masks)
     least = jax.nn.sigmoid(-MASK_LOGIT - 1)  # keeps the gradient finite
-    logits = jax.scipy.special.logit(jnp.clip(probabilities, least, 1 - least)).clip(
-        -MASK_LOGIT, MASK_LOGIT
-    )
+    logits = jax.scipy.special.logit(jnp.clip(probabilities, least, 1 - least))
+    logits = logits.clip(-MASK_LOGIT, MASK_LOGIT)
     return jnp.where(converted, logits, masks.astype(jnp.float32)), converted
 
 
@@ -56,8 +55,7 @@ def _bounding_boxes(prompts: Prompts, chosen: Array, image_size: int) -> jax.Arr
     inside = (logits > -MASK_LOGIT) & ((logits > 0) | ((peak <= 0) & (logits > peak - 1)))
     occupied, side = jnp.stack([inside.any(1), inside.any(2)], 1), logits.shape[1]
     corners = jnp.concatenate([occupied.argmax(2), side - occupied[..., ::-1].argmax(2)], 1)
-    needs_box = (chosen.ravel() & inside.any(_PIXELS))[:, None] & ~prompts.has_point_or_box(
-        len(occupied)
-    )
+    has_object = (chosen.ravel() & inside.any(_PIXELS))[:, None]
+    needs_box = has_object & ~prompts.has_point_or_box(len(occupied))
     given = PADDING if prompts.boxes is None else prompts.boxes
     return jnp.where(needs_box[..., None], corners[:, None] * (image_size / side), given)

@@ -93,10 +93,9 @@ def suppress_overlaps(boxes: np.ndarray, scores: np.ndarray, max_overlap: float)
     areas = (boxes[:, 2:] - boxes[:, :2]).prod(1)
     kept: list[int] = []
     for index in np.argsort(-scores, kind="stable").tolist():
-        sides = np.minimum(boxes[kept, 2:], boxes[index, 2:]) - np.maximum(
-            boxes[kept, :2], boxes[index, :2]
-        )
-        shared = sides.clip(0).prod(1)
+        starts = np.maximum(boxes[kept, :2], boxes[index, :2])
+        ends = np.minimum(boxes[kept, 2:], boxes[index, 2:])
+        shared = (ends - starts).clip(0).prod(1)
         if (shared <= max_overlap * (areas[kept] + areas[index] - shared)).all():
             kept.append(index)
     return kept

@@ -100,9 +100,8 @@ class Preprocessing:
         orders = ("channels_first", "channels_last")
         require(order in orders, "input_data_format", " or ".join(orders))
         factor = settings["rescale_factor"] if settings["do_rescale"] else None
-        require(
-            not settings["do_rescale"] or 0 < (factor or 0) < np.inf, "rescale_factor", "over 0"
-        )
+        if settings["do_rescale"]:
+            require(0 < (factor or 0) < np.inf, "rescale_factor", "over 0")
         mean, std = np.zeros(1), np.ones(1)
         if settings["do_normalize"]:
             mean, std = by_channel("image_mean"), by_channel("image_std")
@@ -135,7 +134,8 @@ class Preprocessing:
         edge, pads = None, bool(settings.get("do_pad", True))
         if settings["do_resize"]:
             size = settings.get("size", {"longest_edge": side})
-            is_edge = _keys_set(size) == {"longest_edge"} and size["longest_edge"] > 0
+            given = {key for key in size if size[key] is not None} if isinstance(size, dict) else ()
+            is_edge = given == {"longest_edge"} and size["longest_edge"] > 0
             require(is_edge, "size", f"like {{'longest_edge': {side}}}")
             edge = size["longest_edge"]
         padded = settings.get("pad_size") if pads else None
@@ -211,10 +211,8 @@ class Stretching(Preprocessing):
         is_square = len(sides) in (1, 2) and sides.min() == sides.max() > 0
         is_square &= not isinstance(size, int) or settings.get("default_to_square") is not False
         require(is_square, "size", f"like {{'height': {side}, 'width': {side}}}")
-        target = settings.get("target_size")
-        require(
-            target in (None, sides[0]), "target_size", f"the size, {sides[0]}, for prompts to align"
-        )
+        aligns = settings.get("target_size") in (None, sides[0])
+        require(aligns, "target_size", f"the size, {sides[0]}, for prompts to align")
         if not settings["do_resize"]:
             return None, False, None
         return side, False, None if sides[0] == side else "size"
@@ -222,10 +220,6 @@ class Stretching(Preprocessing):
     def _resized(self, pil: Image.Image, height: int, width: int) -> np.ndarray:
         values = np.atleast_3d(np.asarray(pil))
         return resize_bytes(values, (height, width), _FILTERS[self.resample])
-
-
-def _keys_set(size: _Size | None) -> set[str] | None:
-    return {key for key in size if size[key] is not None} if isinstance(size, dict) else None
 
 
 def _sides(size: _Size | None) -> np.ndarray:

@@ -87,9 +87,8 @@ class PromptEncoder(Layer):
         coordinates, kinds = jnp.zeros((*shape, 0, 2)), jnp.zeros((*shape, 0), jnp.int32)
         if prompts.points is not None and prompts.labels is not None:
             coordinates, kinds = prompts.points, prompts.labels
-        kinds = jnp.concatenate(
-            [kinds, self._closing_kinds(prompts, (kinds != PADDING).any(-1))], 2
-        )
+        closing = self._closing_kinds(prompts, (kinds != PADDING).any(-1))
+        kinds = jnp.concatenate([kinds, closing], 2)
         if prompts.boxes is not None:
             coordinates = jnp.concatenate([coordinates, prompts.boxes.reshape(*shape, 2, 2)], 2)
         coordinates = pad_axis(coordinates, 2, kinds.shape[2])

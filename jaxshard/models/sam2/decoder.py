@@ -67,12 +67,8 @@ class Sam2MaskDecoder(MaskDecoder):
         masks, scores = self._masks_and_scores(tokens[:, 1:], levels)
         scores = jax.nn.sigmoid(scores)
         fields = self._chosen(masks, scores, multimask)
-        if (
-            not multimask
-            and self.replaces_unstable_mask
-            and self.deterministic
-            and scores.shape[1] > 1
-        ):
+        may_replace = self.replaces_unstable_mask and self.deterministic
+        if may_replace and not multimask and scores.shape[1] > 1:
             chosen = jnp.where(self._is_stable(masks[:, 0]), 0, 1 + scores[:, 1:].argmax(1))
             fields = {
                 "pred_masks": jnp.take_along_axis(masks, chosen[:, None, None, None], 1),

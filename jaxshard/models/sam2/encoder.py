@@ -189,9 +189,8 @@ def _sine_positions(like: jax.Array) -> jax.Array:
     wavelengths = _SINE_BASE ** (2 * (features // 2) / len(features))
 
     def waves(count: int) -> np.ndarray:
-        angles = (
-            np.arange(1, count + 1) / (count + _SINE_EPSILON) * 2 * np.pi / wavelengths[:, None]
-        )
+        places = np.arange(1, count + 1) / (count + _SINE_EPSILON)
+        angles = places * 2 * np.pi / wavelengths[:, None]
         return np.where(features[:, None] % 2, np.cos(angles), np.sin(angles))
 
     down = jnp.asarray(np.pad(waves(rows), ((0, len(features)), (0, 0))), like.dtype)

@@ -64,9 +64,8 @@ def _check_backbone(hiera: Config) -> None:
     is_sane = bool(depths) and min(depths) > 0 and sum(depths) <= _MAX_BLOCKS
     require(is_sane, hiera, "blocks_per_stage", f"from 1 each, and {_MAX_BLOCKS} at most in all")
     for name in _BY_STAGE:
-        require(
-            len(getattr(hiera, name)) == len(depths), hiera, name, "as long as blocks_per_stage"
-        )
+        is_complete = len(getattr(hiera, name)) == len(depths)
+        require(is_complete, hiera, name, "as long as blocks_per_stage")
     widths, heads, windows = (getattr(hiera, name) for name in _BY_STAGE)
     divide = all(n > 0 and width % n == 0 for width, n in zip(widths, heads, strict=True))
     require(divide, hiera, _BY_STAGE[1], f"divisors of the widths {widths}")
@@ -89,9 +88,8 @@ def _check_pooling(hiera: Config, number: int, block: BlockShape) -> None:
 
 def _check_neck(config: Config, stages: list[list[BlockShape]]) -> None:
     widths = [stage[0].outputs for stage in reversed(stages)]
-    require(
-        list(config.backbone_channel_list) == widths, config, "backbone_channel_list", str(widths)
-    )
+    agrees = list(config.backbone_channel_list) == widths
+    require(agrees, config, "backbone_channel_list", str(widths))
     require(config.fpn_stride == 1, config, "fpn_stride", "1")
     keeps_size = 2 * config.fpn_padding + 1 == config.fpn_kernel_size
     require(keeps_size, config, "fpn_padding", "(fpn_kernel_size - 1) / 2")

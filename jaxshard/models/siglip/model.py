@@ -105,9 +105,8 @@ class SiglipModel(PretrainedModel):
         text, vision = self.text_model.run(inputs.text), self.vision_model.run(inputs.images)
         text_embeds, image_embeds = (_normalized(tower.pooler_output) for tower in (text, vision))
         scale, bias = (self.read(p, jnp.float32)[0] for p in (self.logit_scale, self.logit_bias))
-        logits = self.layout.constrain(
-            text_embeds @ image_embeds.T * jnp.exp(scale) + bias, "batch"
-        )
+        logits = text_embeds @ image_embeds.T * jnp.exp(scale) + bias
+        logits = self.layout.constrain(logits, "batch")
         loss = loss_fields(sigmoid_loss(logits).sum(), len(logits)) if inputs.return_loss else {}
         output = SiglipOutput(
             logits_per_image=logits.T,

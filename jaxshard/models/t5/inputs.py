@@ -74,9 +74,8 @@ def seq2seq_inputs(config: Config, wanted: Wanted, arguments: dict[str, Any]) ->
 
 def _target(config: Config, given: dict[str, Any]) -> TextInputs:
     """The decoder's input, which by default is the labels shifted right."""
-    labels, ids, embeds = (
-        given[n] for n in ("labels", "decoder_input_ids", "decoder_inputs_embeds")
-    )
+    labels = given["labels"]
+    ids, embeds = given["decoder_input_ids"], given["decoder_inputs_embeds"]
     if labels is not None:
         labels = checked_ids(labels, config.vocab_size, "labels", "the vocabulary", ignorable=True)
         if labels.ndim != 2 or not labels.size:

@@ -1,9 +1,11 @@
 """T5: an encoder, and a decoder that attends to it."""
 
+from collections.abc import Callable, Mapping
 from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxshard.core.annotations import Config, EmbedsLike, IdsLike, MaskLike
 from jaxshard.layers import KVCache, LayerStack, VocabParallelEmbedding
@@ -12,11 +14,12 @@ from jaxshard.layers.contract import Sums
 from jaxshard.layers.outputs import with_sums
 from jaxshard.losses.predictions import ScoredOutput
 from jaxshard.models.base import ModelOptions, Wanted
+from jaxshard.models.checkpoint_hooks import Tensor
 from jaxshard.models.config_checks import refuse_is_causal
 from jaxshard.models.language_head import LanguageHead
 from jaxshard.models.naming import label_weights
 from jaxshard.models.outputs import BaseModelOutput, ByLayer, Layers
-from jaxshard.models.t5 import head, table
+from jaxshard.models.t5 import table
 from jaxshard.models.t5.inputs import (
     ARGUMENTS,
     Seq2SeqInputs,
@@ -28,6 +31,8 @@ from jaxshard.models.t5.tower import T5Tower
 from jaxshard.models.text_inputs import TextInputs
 from jaxshard.stack.decoding import empty_cache, run_cached
 from jaxshard.stack.layer_stack import StackOutput
+
+_TIED = "tie_word_embeddings"
 
 
 class Seq2SeqOutput(ScoredOutput):
@@ -63,9 +68,6 @@ class T5ForConditionalGeneration(LanguageHead):
     positional = ("input_ids", "attention_mask", "decoder_input_ids")
     former_names, peft_task = ("T5WithLMHeadModel",), "SEQ_2_SEQ_LM"
     generation_inputs, reads_source = ("decoder_input_ids",), True
-    settle_config = staticmethod(head.settle)
-    exported_fields = staticmethod(head.exported_fields)
-    exported_tensors = staticmethod(head.exported_tensors)
 
     def __init__(self, config: Config, **options: Unpack[ModelOptions]) -> None:
         super().__init__(config, **options)
@@ -84,13 +86,48 @@ class T5ForConditionalGeneration(LanguageHead):
         )
         self.output_scale = config.d_model**-0.5 if config.scale_decoder_outputs else 1.0
         head_init = Normal(init.std * config.d_model**-0.5 / self.output_scale)
-        self.build_language_head(not head.has_own_head(config), head_init, shared)
+        self.build_language_head(not _has_own_head(config), head_init, shared)
         self.config.separate_head = not self.tied
         label_weights(self, self.table_for(config))
 
     @classmethod
     def table_for(cls, config: Config) -> dict[str, str]:
         return table.table(config.is_gated_act)
+
+    @classmethod
+    def settle_config(
+        cls,
+        config: Config,
+        fields: Mapping[str, Any],
+        read_tensors: Callable[[], Mapping[str, Any]],
+    ) -> None:
+        """Sets `separate_head` if the file's config unties the head, or its tensors differ."""
+        tensors = read_tensors().items()
+        head, *copies = (
+            next((t for name, t in tensors if f".{name}".endswith(f".{module}.weight")), None)
+            for module in ("lm_head", "shared", "embed_tokens")
+        )
+        embedding = next(filter(None, copies), None)
+        config.separate_head = fields.get(_TIED) is False or (
+            head is not None
+            and embedding is not None
+            and not np.array_equal(head.read(), embedding.read())
+        )
+
+    @classmethod
+    def exported_fields(cls, config: Config, fields: dict[str, Any]) -> dict[str, Any]:
+        """What a config.json needs, to mean the same in transformers 4 and 5."""
+        scaled = config.scale_decoder_outputs
+        kept = {key: value for key, value in fields.items() if key != "separate_head"}
+        return kept | {_TIED: scaled and not _has_own_head(config), "scale_decoder_outputs": scaled}
+
+    @classmethod
+    def exported_tensors(cls, config: Config, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """A tied head that is not scaled is stored as a copy, since the flag calls it untied."""
+        if _has_own_head(config) or config.scale_decoder_outputs:
+            return tensors
+        shared = (name for name in tensors if name.endswith("shared.weight"))
+        return {name.replace("shared", "lm_head"): tensors[name] for name in shared} | tensors
 
     def get_input_embeddings(self) -> VocabParallelEmbedding:
         return self.token_embedding
@@ -208,3 +245,13 @@ class T5ForConditionalGeneration(LanguageHead):
             output_attentions=wanted.output_attentions,
             **cross_inputs,
         )
+
+
+def _has_own_head(config: Config) -> bool:
+    """Whether the head is untied. Loading sets `separate_head` from the checkpoint's tensors.
+
+    transformers 4 has one flag for two things: a tied head, and a decoder output that is scaled.
+    transformers 5 always sets that flag, keeps the scaling in `scale_decoder_outputs`, and unties a
+    head that differs.
+    """
+    return getattr(config, "separate_head", not config.scale_decoder_outputs)
