@@ -27,7 +27,7 @@ class _Beams(NamedTuple):
 
 
 class BeamSearch(NamedTuple):
-    """The `Search` that keeps a prompt's best continuations, each in a row of the cache."""
+    """The search that keeps a prompt's best continuations, each in a row of the cache."""
 
     constraints: Constraints
     pad_token: np.int32

@@ -21,10 +21,10 @@ from jaxshard.generation.logits_processors.custom import CustomProcessors, Logit
 from jaxshard.generation.logits_processors.stop_strings import StopStrings
 from jaxshard.generation.options import Options, listed
 from jaxshard.generation.prompts import bucket, left_padded, pad_rows, row_bucket
-from jaxshard.generation.requests import Request, language_model_of, make_request, pop_model_inputs
+from jaxshard.generation.requests import Request, language_model_of, make_request
 from jaxshard.generation.rollouts import check_rollout, make_rollout
 from jaxshard.generation.sampling import Sampler, Seed, key_data
-from jaxshard.generation.search import Constraints, Search
+from jaxshard.generation.search import Constraints
 from jaxshard.models.base import PretrainedModel
 from jaxshard.models.generation_config import new_config
 from jaxshard.models.text_inputs import TextInputs
@@ -84,7 +84,8 @@ def generate(
             several) and `pad_token_id`.
     """
     check_not_captured(model, "js.generate", "Capture a call on the tokens that it returns.")
-    model_inputs = pop_model_inputs(model, options)
+    names = (*language_model_of(model).generation_inputs, *model.generation_inputs)
+    model_inputs = {name: options.pop(name) for name in names if name in options}  # such as pixels
     settings = Options.of(model, options, generation_config)
     if streamer is not None and settings.num_beams > 1:
         raise ValueError("Beam search knows no token until it ends, so it cannot stream.")
@@ -95,9 +96,8 @@ def generate(
     request = make_request(
         model, settings, input_ids, attention_mask, inputs_embeds, **model_inputs
     )
-    min_new, max_new = settings.new_token_limits(
-        request.prefix.shape[1] or request.prompts.shape[1]
-    )
+    prompt_length = request.prefix.shape[1] or request.prompts.shape[1]
+    min_new, max_new = settings.new_token_limits(prompt_length)
     _check_positions(request.prompts, max_new, language_model.decoder.max_positions)
     if rollout_length is not None:
         check_rollout(request, rollout_length, max_new, language_model.decoder.max_positions)
@@ -170,7 +170,7 @@ def _as_history(prompts: TextInputs, vocab_size: int) -> np.ndarray:
 
 def _make_search(
     options: Options, constraints: Constraints, padded: Request, max_new: int, seed: Seed | None
-) -> Search:
+) -> loop.Search:
     pad_token, count = np.int32(options.pad_token), len(padded.prefix)
     if options.num_beams > 1:
         return BeamSearch(

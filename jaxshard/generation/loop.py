@@ -13,18 +13,21 @@ from jaxtyping import Array, ArrayLike, Bool, Int, PyTree
 
 from jaxshard.core.padding import round_up
 from jaxshard.core.trees import Static
+from jaxshard.generation.beam_search import BeamSearch
 from jaxshard.generation.prompts import bucket
-from jaxshard.generation.requests import LanguageHead, Request
-from jaxshard.generation.search import Search
+from jaxshard.generation.requests import Request
+from jaxshard.generation.sampling import Sampler
 from jaxshard.layers.cache import KVCache
 from jaxshard.layers.embedding import VocabParallelEmbedding
 from jaxshard.layers.linear import Projection
 from jaxshard.layers.programs import compiled_for, jit_recent
 from jaxshard.models.base import changing_state
+from jaxshard.models.language_head import LanguageHead
 from jaxshard.models.text_inputs import TextInputs
 from jaxshard.stack.decoding import empty_cache, grown_cache
 
 M = TypeVar("M", bound=nnx.Module)
+Search = Sampler | BeamSearch
 _FIRST_ROOM = 256  # the first cache has room for at least this many new tokens
 
 

@@ -108,20 +108,17 @@ class Options:
 
     def new_token_limits(self, prompt_length: int) -> tuple[int, int]:
         """The fewest and the most new tokens. `min_length` and `max_length` count the prompt."""
-        most = self.max_new_tokens
-        if most is None:
-            most = (
-                _DEFAULT_NEW_TOKENS if self.max_length is None else self.max_length - prompt_length
-            )
+        fewest, most = self.min_new_tokens, self.max_new_tokens
+        if fewest is None:
+            fewest = self.min_length - prompt_length
+        if most is None and self.max_length is not None:
+            most = self.max_length - prompt_length
             if most < 1:
                 raise ValueError(
                     f"The prompt has {prompt_length} tokens, which leaves no room under max_length="
                     f"{self.max_length}. Pass max_new_tokens."
                 )
-        fewest = (
-            self.min_length - prompt_length if self.min_new_tokens is None else self.min_new_tokens
-        )
-        return max(fewest, 0), most
+        return max(fewest, 0), _DEFAULT_NEW_TOKENS if most is None else most
 
     def _can_ignore(self, name: str, value: object, in_call: bool) -> bool:
         """Whether transformers would answer the same without this unsupported option."""

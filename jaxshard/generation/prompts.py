@@ -1,17 +1,12 @@
-"""Checking prompts, and padding them to one of a few shapes so that few programs compile."""
+"""Padding prompts to one of a few shapes so that few programs compile."""
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 
-from jaxshard.core.annotations import Config, EmbedsLike, IdsLike, MaskLike
 from jaxshard.core.padding import round_up
-from jaxshard.core.trees import is_traced
-from jaxshard.generation.options import Options
-from jaxshard.kernels.attention.flash import as_keep_mask
-from jaxshard.models.text_inputs import TextInputs, checked_tokens, per_token
+from jaxshard.models.text_inputs import TextInputs
 
 T = TypeVar("T")
 _SMALLEST_BUCKET, _LARGEST_STEP = 16, 512
@@ -40,46 +35,6 @@ def row_bucket(rows: int, shards: int) -> int:
 def pad_rows(tree: T, rows: int) -> T:
     """Repeats the last row of each array until there are `rows`."""
     return jax.tree.map(lambda array: array[np.minimum(np.arange(rows), len(array) - 1)], tree)
-
-
-def on_host(value: object) -> Any:
-    """A JAX array as NumPy, gathered from all processes. Any other value stays as it is."""
-    if is_traced(value):
-        raise ValueError(
-            "generate compiles its own loop, and cannot run under jit. Call it outside."
-        )
-    if isinstance(value, jax.Array):
-        gather = not value.is_fully_addressable
-        return multihost_utils.process_allgather(value, tiled=True) if gather else np.asarray(value)
-    return value
-
-
-def checked_prompts(
-    config: Config,
-    options: Options,
-    input_ids: IdsLike | None,
-    attention_mask: MaskLike | None = None,
-    inputs_embeds: EmbedsLike | None = None,
-) -> TextInputs:
-    """The prompts in NumPy, with a `key_mask`. Raises if one has no real token."""
-    prompts = checked_tokens(config, on_host(input_ids), on_host(inputs_embeds))
-    real = np.ones(prompts.shape, bool)
-    if attention_mask is not None:
-        mask = per_token(on_host(attention_mask), "attention_mask", prompts.shape)
-        real = as_keep_mask(mask, "attention_mask")
-    elif input_ids is not None and options.pad_token_id not in (None, *options.end_tokens):
-        real = prompts.input_ids != options.pad_token_id  # as transformers infers it
-    if not real.any(1).all():
-        raise ValueError(
-            f"Prompt {real.any(1).argmin()} is empty: its mask hides every token. Give it at least "
-            "one, such as the tokenizer's start token."
-        )
-    return prompts._replace(key_mask=real)
-
-
-def with_gaps(real: np.ndarray) -> np.ndarray:
-    """True from each row's first real token to its last."""
-    return (real.cumsum(1) > 0) & (real[:, ::-1].cumsum(1)[:, ::-1] > 0)
 
 
 def left_padded(prompts: TextInputs, kept: np.ndarray | None = None) -> TextInputs:

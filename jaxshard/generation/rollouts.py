@@ -7,8 +7,7 @@ from jaxtyping import Array, PyTree
 
 from jaxshard.core.arrays import as_array
 from jaxshard.generation.options import Options
-from jaxshard.generation.prompts import on_host
-from jaxshard.generation.requests import Request
+from jaxshard.generation.requests import Request, on_host
 from jaxshard.generation.search import Completions
 from jaxshard.layers.embedding import IGNORED
 

@@ -11,7 +11,7 @@ from jax import Array
 from jax.experimental import multihost_utils
 
 from jaxshard.generation.logits_processors.history import Scores
-from jaxshard.generation.prompts import on_host
+from jaxshard.generation.requests import on_host
 from jaxshard.generation.search import Choice, Completions, Constraints, mark_seen
 
 Seed = int | Sequence[int] | np.ndarray | Array
@@ -19,7 +19,7 @@ _State = tuple[Completions, Array | None]  # with the tokens seen, for the repet
 
 
 class Sampler(NamedTuple):
-    """The `Search` in which every row chooses for itself: greedily, or with a key by sampling."""
+    """The search in which every row chooses for itself: greedily, or with a key by sampling."""
 
     constraints: Constraints
     pad_token: np.int32

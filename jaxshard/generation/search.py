@@ -1,6 +1,11 @@
-"""What the loop needs of a way to choose tokens, and what sampling and beam search share."""
+"""What the two searches, sampling and beam search, share.
 
-from typing import NamedTuple, Protocol, Self
+A search is a pytree of settings whose methods work on a state of its own, and never see the model.
+Only `result` runs on the host. Prompts after the first `real_prompts` pad the batch, and count as
+ended.
+"""
+
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -72,23 +77,6 @@ class Choice(NamedTuple):
     tokens: Int[Array, " rows"]  # to feed to the model next
     cache_rows: Int[Array, " rows"] | None  # the row that each continues, if beams have moved
     stuck: Bool[Array, ""]  # the processors left some row no token to choose
-
-
-class Search(Protocol):
-    """A pytree of settings whose methods work on a state of its own. It never sees the model.
-
-    The prompts after the first `real_prompts` only pad the batch, and count as ended.
-    """
-
-    @property
-    def constraints(self) -> Constraints: ...
-    @property
-    def rows_per_prompt(self) -> int: ...
-    def start(self, rows: int, max_new_tokens: int, seen: Array | None) -> PyTree: ...
-    def advance(self, state: PyTree, logits: Scores, step: Array) -> Choice: ...
-    def unfinished(self, state: PyTree) -> Bool[Array, ""]: ...
-    def result(self, state: PyTree) -> tuple[Completions, np.ndarray | None]:
-        """On the host: the real prompts' completions and, for beams, their scores."""
 
 
 def mark_seen(seen: Array | None, tokens: Array) -> Array | None:
