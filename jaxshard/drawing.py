@@ -81,9 +81,8 @@ def masks(
     if points is not None:
         x, y = np.reshape(points, (-1, 2)).T
         foreground = np.ones(len(x)) if labels is None else np.ravel(labels)
-        ax.scatter(
-            x, y, s=160, c=np.where(foreground, "lime", "red"), marker="*", edgecolors="black"
-        )
+        colours = np.where(foreground, "lime", "red")
+        ax.scatter(x, y, s=160, c=colours, marker="*", edgecolors="black")
     for left, top, right, bottom in np.reshape([] if box is None else box, (-1, 4)):
         size = (right - left, bottom - top)
         ax.add_patch(_pyplot().Rectangle((left, top), *size, fill=False, ec="lime", lw=2))

@@ -68,10 +68,8 @@ def device_group(attributes: str, ids: Sequence[int]) -> tuple[int, ...]:
     """One group's indices into `ids`, from any of the four ways in which HLO writes groups."""
     if found := re.search(r"source_target_pairs=\{(\{.*?\})\}", attributes):
         pairs = map(numbers, found[1].split("},"))
-        return max(
-            pairs,
-            key=lambda pair: abs(ids[pair[0]] // GPUS_PER_HOST - ids[pair[1]] // GPUS_PER_HOST),
-        )
+        hosts = [device // GPUS_PER_HOST for device in ids]
+        return max(pairs, key=lambda pair: abs(hosts[pair[0]] - hosts[pair[1]]))
     if found := re.search(r"replica_groups=\{\{(.*?)\}", attributes):
         return numbers(found[1])
     if found := re.search(rf"replica_groups=\[\d+,(\d+)\]<={_IOTA}", attributes):

@@ -18,7 +18,7 @@ from jaxshard.sharding.mesh import make_mesh
 def stored(workload: Workload, choice: Choice) -> dict[str, Any]:
     """The bytes of the parameters and the optimizer, which are exact and need no compiler."""
     mesh = jax.sharding.AbstractMesh(tuple(choice.sizes.values()), tuple(choice.sizes))
-    return _stored(TrainStep(workload, choice, mesh))
+    return TrainStep(workload, choice, mesh).stored_bytes()
 
 
 def compiled(
@@ -37,8 +37,9 @@ def compiled(
     for collective in found:
         sent[collective.kind] += collective.bytes_sent
     seconds = roofline.replay(program, found, gpu, isinstance(step.model, DecoderModel))
-    return _stored(step) | {
-        "activation_bytes": peak - step.parameter_bytes - step.optimizer_bytes,
+    stored_bytes = step.stored_bytes()
+    return stored_bytes | {
+        "activation_bytes": peak - sum(stored_bytes.values()),
         "bytes_by_collective": dict(sent),
         "between_hosts_bytes": sum(collective.bytes_between_hosts for collective in found),
         "compute_seconds": seconds.compute,
@@ -46,7 +47,3 @@ def compiled(
         "waiting_seconds": seconds.waiting,
         "needed_flops": step.needed_flops(),
     }
-
-
-def _stored(step: TrainStep) -> dict[str, Any]:
-    return {"parameter_bytes": step.parameter_bytes, "optimizer_bytes": step.optimizer_bytes}

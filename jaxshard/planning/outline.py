@@ -47,9 +47,9 @@ class Outline(NamedTuple):
     stacks: tuple[Stack, ...]
     has_loss: bool
     has_length: bool  # false if the config fixes every input's size
-    quantized: int = 0
-    quantized_bytes: int = 0
-    can_gather_once: bool = True
+    quantized: int
+    quantized_bytes: int
+    can_gather_once: bool
 
 
 def outline(workload: Workload) -> Outline:

@@ -123,8 +123,7 @@ def _branches(conditional: Instruction) -> Iterable[tuple[str, float]]:
 
 
 def _trips(loop: Instruction) -> int:
-    known = re.search(r'"known_trip_count":\{"n":"(\d+)"', loop.attributes)
-    if known:
+    if known := re.search(r'"known_trip_count":\{"n":"(\d+)"', loop.attributes):
         return int(known[1])
     # The experts' overflow loop does not run when they are evenly loaded, which a plan assumes.
     return 0 if re.search(r"\boverflow\W+while\"", loop.attributes) else 1

@@ -107,9 +107,8 @@ class Candidate:
             adapters = f"rank={work.lora}, alpha={2 * work.lora}, rngs=nnx.Rngs(0)"
             lines.append(f"js.add_lora(model, {adapters})")
         options = f", microbatches={choice.microbatches}" * (choice.microbatches > 1)
-        options += f", gather_once={choice.gather_once}" * (
-            min(choice.fsdp, choice.microbatches) > 1
-        )
+        if choice.fsdp > 1 and choice.microbatches > 1:
+            options += f", gather_once={choice.gather_once}"
         options += ", wrt=nnx.LoRAParam" * bool(work.lora)
         options += ", loss_fn=loss_fn" * (not self.has_loss)
         lines.append("# In a step under js.jit:")

@@ -99,6 +99,5 @@ def _traffic(fused: Computation) -> int:
                 read[operand.name] += (user if user.opcode in _SLICES else operand).nbytes
     root = next(op for op in fused.values() if op.is_root)
     results = map(source, root.operands if root.opcode == "tuple" else [root.name])
-    return sum(min(size, fused[name].nbytes) for name, size in read.items()) + sum(
-        map(written, results)
-    )
+    bytes_read = sum(min(size, fused[name].nbytes) for name, size in read.items())
+    return bytes_read + sum(map(written, results))

@@ -78,13 +78,11 @@ class TrainStep:
     def has_loss(self) -> bool:
         return "labels" in self.batch or bool(self.model.whole_batch_loss)
 
-    @property
-    def parameter_bytes(self) -> int:
-        return _bytes_per_device(nnx.state(self.model, nnx.Param))
-
-    @property
-    def optimizer_bytes(self) -> int:
-        return _bytes_per_device(self.optimizer)
+    def stored_bytes(self) -> dict[str, int]:
+        return {
+            "parameter_bytes": _bytes_per_device(nnx.state(self.model, nnx.Param)),
+            "optimizer_bytes": _bytes_per_device(self.optimizer),
+        }
 
     def check_batch(self) -> None:
         """Raises if the model refuses the batch, such as one longer than its position table."""

@@ -55,9 +55,8 @@ class Template:
         overrides = {} if template.try_render(chat) else {"tools": None}
         if PROBE not in template.try_render(chat, False, **overrides):
             in_parts = dataclasses.replace(template, takes_parts=True)
-            template = (
-                in_parts if PROBE in in_parts.try_render(chat, False, **overrides) else template
-            )
+            if PROBE in in_parts.try_render(chat, False, **overrides):
+                template = in_parts
         if end_token:
             return template
         try:

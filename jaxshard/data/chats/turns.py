@@ -42,7 +42,6 @@ def last_turn(template: Template, messages: Sequence[Message], first_new: int) -
 
 
 def common_prefix_length(one: Sequence[object], other: Sequence[object]) -> int:
-    """The length of their common prefix."""
     differing = (n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
     return next(differing, min(len(one), len(other)))
 
