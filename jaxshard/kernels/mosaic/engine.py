@@ -55,10 +55,9 @@ class BlockWork(NamedTuple):
 
 
 class Launch(NamedTuple):
-    """`kernel(place, inputs, results)` gets these two pytrees as Refs, and returns its work."""
+    """A kernel's grid and arrays, and the tiles that each thread block has in shared memory."""
 
     name: str
-    kernel: Callable[..., BlockWork]
     grid: tuple[int, int, int]
     inputs: tuple
     results: Any  # arrays or their shapes
@@ -72,8 +71,8 @@ class Engine(Protocol):
     def consumers(self) -> int:
         """The number of warpgroups that compute, each on its share of a block's rows."""
 
-    def run(self, launch: Launch) -> Any:
-        """Returns the arrays of `launch.results`."""
+    def run(self, kernel: Callable[..., BlockWork], launch: Launch) -> Any:
+        """Returns the results. `kernel(place, inputs, results)` gets the two pytrees as Refs."""
 
     def multiply(self, *sums: Sum) -> list[jax.Array]:
         """A right side is a tile in shared memory. A left side is one too, or from `as_left`."""
@@ -121,16 +120,14 @@ def store(target: Ref, value: jax.Array) -> None:
 def call(
     body: Callable[..., None],
     name: str,
-    grid: tuple[int, int, int],
-    inputs: tuple,
-    results: Any,
+    launch: Launch,
     scratch: tuple,
     interpret: bool,
     **threads: int | str,
 ) -> Any:
     """Runs `body(place, inputs, results, scratch)` as a kernel. The last three are pytrees."""
-    arrays, input_tree = jax.tree.flatten(inputs)
-    shapes, result_tree = jax.tree.flatten(results)
+    arrays, input_tree = jax.tree.flatten(launch.inputs)
+    shapes, result_tree = jax.tree.flatten(launch.results)
     axes = ("row", "head", "block")
 
     def flat_body(*refs: Ref) -> None:
@@ -142,7 +139,7 @@ def call(
         flat_body,
         out_type=[jax.ShapeDtypeStruct(shape.shape, shape.dtype) for shape in shapes],
         scratch_types=[scratch],
-        grid=grid,
+        grid=launch.grid,
         grid_names=axes,
         kernel_name=name,
         compiler_params=plgpu.CompilerParams(approx_math=True),

@@ -12,6 +12,7 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxshard.kernels.mosaic.engine import (
+    BlockWork,
     Launch,
     Place,
     Sum,
@@ -73,9 +74,9 @@ class MmaEngine:
         for value, _, target in writes:
             store(target, value)
 
-    def run(self, launch: Launch) -> Any:
+    def run(self, kernel: Callable[..., BlockWork], launch: Launch) -> Any:
         def body(place: Place, inputs: tuple, results: Any, scratch: tuple) -> None:
-            work, (resident, streamed) = launch.kernel(place, inputs, results), scratch
+            work, (resident, streamed) = kernel(place, inputs, results), scratch
             resident.fill(0, work.resident)
             pl.when(work.steps > 0)(lambda: streamed.fill(0, work.streamed(jnp.int32(0))))
 
@@ -102,8 +103,7 @@ class MmaEngine:
             _Slots.of(1, launch.resident, self.has_tma),
             _Slots.of(self.slots, launch.streamed, self.has_tma),
         )
-        arguments = (launch.grid, launch.inputs, launch.results, scratch)
-        return call(body, f"mma_{launch.name}", *arguments, self.interpret)
+        return call(body, f"mma_{launch.name}", launch, scratch, self.interpret)
 
 
 class _Slots(NamedTuple):

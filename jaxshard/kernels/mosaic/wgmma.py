@@ -12,6 +12,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxshard.kernels.mosaic.engine import (
+    BlockWork,
     Launch,
     Place,
     Sum,
@@ -27,7 +28,6 @@ from jaxshard.kernels.pallas import Index, Ref, present
 T = TypeVar("T")
 Roles = tuple[Callable[[], None], Callable[[Index], None]]  # the producer's code and a consumer's
 ROWS, CONSUMERS = 64, 2  # a consumer has the rows of one wgmma
-BLOCK = ROWS * CONSUMERS
 _REGISTERS = {"consumer": 240, "producer": 24}  # per thread; 65,536 in all, as a core has
 
 
@@ -138,9 +138,9 @@ class WgmmaEngine:
             plgpu.copy_smem_to_gmem(staging, target)
         plgpu.wait_smem_to_gmem(0)
 
-    def run(self, launch: Launch) -> Any:
+    def run(self, kernel: Callable[..., BlockWork], launch: Launch) -> Any:
         def roles(place: Place, inputs: tuple, results: Any, scratch: tuple) -> Roles:
-            work, (resident, stream, staging_tiles) = launch.kernel(place, inputs, results), scratch
+            work, (resident, stream, staging_tiles) = kernel(place, inputs, results), scratch
 
             def produce() -> None:
                 if resident is not None:
@@ -170,17 +170,9 @@ class WgmmaEngine:
             RingBuffer.of(self.slots, *launch.streamed, readers=self.consumers),
             None if launch.staging is None else buffer(self.consumers, launch.staging),
         )
-        return self.launch(roles, launch.name, launch.grid, launch.inputs, launch.results, scratch)
+        return self.run_roles(roles, launch, scratch)
 
-    def launch(
-        self,
-        roles: Callable[..., Roles],
-        name: str,
-        grid: tuple[int, int, int],
-        inputs: tuple,
-        results: Any,
-        scratch: tuple,
-    ) -> Any:
+    def run_roles(self, roles: Callable[..., Roles], launch: Launch, scratch: tuple) -> Any:
         """Runs a kernel that schedules its own copies: `roles(place, inputs, results, scratch)`."""
 
         def body(*refs: Any) -> None:
@@ -198,5 +190,5 @@ class WgmmaEngine:
                     plgpu.set_max_registers(_REGISTERS["producer"], action="decrease")
                 roles(*refs)[0]()
 
-        arguments = (body, f"hopper_{name}", grid, inputs, results, scratch, self.interpret)
+        arguments = (body, f"hopper_{launch.name}", launch, scratch, self.interpret)
         return call(*arguments, num_threads=self.consumers + 1, thread_name="group")

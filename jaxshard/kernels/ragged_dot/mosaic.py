@@ -165,8 +165,8 @@ def _run(
 
     grid = (1, 1, result.size // (engine.consumers * ROWS * width))
     staging = TileShape((ROWS, width), result.dtype)
-    launch = Launch(f"grouped_{name}", kernel, grid, arrays, result, (), (left, right), staging)
-    return engine.run(launch)
+    launch = Launch(f"grouped_{name}", grid, arrays, result, (), (left, right), staging)
+    return engine.run(kernel, launch)
 
 
 def hopper(target: Target, rows: int) -> tuple[Products, int]:

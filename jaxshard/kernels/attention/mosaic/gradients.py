@@ -241,19 +241,20 @@ class _Backward(NamedTuple):
         vectors = jax.tree.map(lambda a: TileShape((tiling.width,), a.dtype), self.statistics)
         resident, other = (self.keys, self.queries) if transposed else (self.queries, self.keys)
         ranges = tiling.ranges(self.masks, batch, self.lengths)
+        masks = jax.tree.map(lambda t: t.swapaxes(2, 3), self.masks) if transposed else self.masks
         launch = Launch(
             name,
-            functools.partial(kernel, tiling),
             (batch, heads, length // tiling.block),
-            (self.queries, self.keys, tiling.laid_out(self.masks), self.statistics, ranges),
+            (self.queries, self.keys, masks, self.statistics, ranges),
             results,
             resident.tile_shapes(tiling.block),
             (*other.tile_shapes(tiling.width), *(vectors if transposed else ())),
         )
+        run = functools.partial(config.engine.run, functools.partial(kernel, tiling))
         if not config.two_launches or len(jax.tree.leaves(results)) == 1:
-            return config.engine.run(launch)
-        first = config.engine.run(launch._replace(results=Side(results.features, None, None)))
-        rest = config.engine.run(launch._replace(results=Side._make([None, *results[1:]])))
+            return run(launch)
+        first = run(launch._replace(results=Side(results.features, None, None)))
+        rest = run(launch._replace(results=Side._make([None, *results[1:]])))
         return rest._replace(features=first.features)
 
     def bias_gradient(self, config: KernelConfig, bias: jax.Array) -> jax.Array:
@@ -262,14 +263,14 @@ class _Backward(NamedTuple):
         tiles = BiasTiles(bias.shape, counts)
         launch = Launch(
             "bias_gradient",
-            functools.partial(_bias_gradient, tiles, tiling),
             (tiles.counts[0], tiles.counts[1], tiles.counts[2] * tiles.counts[3]),
             (self.queries, self.keys, self.masks, self.statistics),
             tiles.result(tiling.block, tiling.width),
             (),
             (*self.queries.tile_shapes(tiling.block), *self.keys.tile_shapes(tiling.width)),
         )
-        return tiles.summed(config.engine.run(launch))
+        kernel = functools.partial(_bias_gradient, tiles, tiling)
+        return tiles.summed(config.engine.run(kernel, launch))
 
 
 def backward(

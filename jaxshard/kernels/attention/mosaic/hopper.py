@@ -19,22 +19,13 @@ from jaxshard.kernels.attention.mosaic.tiling import (
     Tile,
     Tiling,
     along_rows,
-    prepare,
     read_range,
 )
 from jaxshard.kernels.attention.ring import Passes
 from jaxshard.kernels.attention.spec import AttentionSpec, Settings
 from jaxshard.kernels.attention.tiles import Softmax
 from jaxshard.kernels.mosaic.engine import Place, Sum, transposed_pairs
-from jaxshard.kernels.mosaic.wgmma import (
-    BLOCK,
-    ROWS,
-    RingBuffer,
-    Roles,
-    Turns,
-    WgmmaEngine,
-    multiply,
-)
+from jaxshard.kernels.mosaic.wgmma import ROWS, RingBuffer, Roles, Turns, WgmmaEngine, multiply
 from jaxshard.kernels.pallas import Index, divide, present
 from jaxshard.kernels.requirements import Target
 
@@ -58,7 +49,7 @@ def _forward(
     start, stop = read_range(ranges, row, block)
 
     def produce() -> None:
-        query_buffer.fill(0, *queries.at(row, head, block * BLOCK, BLOCK)[:2])
+        query_buffer.fill(0, *queries.at(row, head, block * tiling.block, tiling.block)[:2])
         kv_head = divide(head, tiling.group)[0]
 
         @pl.loop(0, stop - start)
@@ -71,7 +62,7 @@ def _forward(
         value_buffer.drain(stop - start)
 
     def consume(consumer: Index) -> None:
-        top, unmasked = block * BLOCK + consumer * ROWS, read_range(ranges, row, block, consumer)
+        top, unmasked = tiling.first_row(block, consumer), read_range(ranges, row, block, consumer)
         rows = tiling.consumer_rows(query_buffer.receive(0), consumer)
         q = present(rows[0])
 
@@ -115,26 +106,19 @@ def _forward(
 def forward(
     q: Heads, k: Heads, v: Heads, masks: Masks, settings: Settings
 ) -> tuple[Heads, Softmax]:
-    queries, keys, masks = prepare(q, k, v, masks, settings.scale)
-    batch, length, heads, _ = queries.features.shape
     # A bias, dropout and the factors each take registers or shared memory from the tile.
-    has_bias = masks.bias is not None or keys.factors is not None
-    plain, engine = not (has_bias or settings.dropout_rate), WgmmaEngine(settings.interpret)
-    tiling = Tiling(settings, engine, ROWS, 128 if plain else 64, heads // k.shape[2], has_bias)
-    tiles, slots = keys.tile_shapes(tiling.width), 2 if plain else 3
-    found = engine.launch(
-        functools.partial(_forward, tiling),
-        "forward",
-        (batch, heads, length // BLOCK),
-        (queries, keys, masks, tiling.ranges(masks, batch, (length, keys.features.shape[1]))),
-        softmax.result_shapes(queries),
-        (
-            RingBuffer.of(1, *queries.tile_shapes(BLOCK)[:2]),
-            RingBuffer.of(slots, *tiles[:2]),
-            RingBuffer.of(slots, tiles[2]),
-            Turns.scratch(),
-        ),
+    plain = not (jax.tree.leaves(masks.biases) or settings.dropout_rate)
+    width, slots = (128, 2) if plain else (64, 3)
+    engine = WgmmaEngine(settings.interpret)
+    config = KernelConfig(engine, ROWS, width)
+    tiling, launch = softmax.forward_launch(config, q, k, v, masks, settings)
+    scratch = (
+        RingBuffer.of(1, *launch.resident[:2]),
+        RingBuffer.of(slots, *launch.streamed[:2]),
+        RingBuffer.of(slots, launch.streamed[2]),
+        Turns.scratch(),
     )
+    found = engine.run_roles(functools.partial(_forward, tiling), launch, scratch)
     return softmax.unpadded(found, q)
 
 

@@ -18,20 +18,12 @@ from jaxshard.kernels.attention.mosaic.tiling import (
     Tile,
     Tiling,
     along_rows,
-    prepare,
     read_range,
 )
 from jaxshard.kernels.attention.ring import Passes
 from jaxshard.kernels.attention.spec import AttentionSpec, Settings
 from jaxshard.kernels.attention.tiles import Softmax
-from jaxshard.kernels.mosaic.engine import (
-    BlockWork,
-    Launch,
-    Loop,
-    Place,
-    Tiles,
-    transposed_pairs,
-)
+from jaxshard.kernels.mosaic.engine import BlockWork, Loop, Place, Tiles, transposed_pairs
 from jaxshard.kernels.mosaic.mma import MmaEngine
 from jaxshard.kernels.pallas import Index, divide, present
 from jaxshard.kernels.requirements import Target
@@ -170,20 +162,9 @@ def _forward(
 def forward(
     q: Heads, k: Heads, v: Heads, masks: Masks, settings: Settings
 ) -> tuple[Heads, Softmax]:
-    spec = AttentionSpec.of(q, k, masks, settings)
-    queries, keys, masks = prepare(q, k, v, masks, settings.scale)
-    (batch, length, heads, _), config = queries.features.shape, forward_config(spec, settings)
-    tiling = Tiling(settings, *config[:3], heads // k.shape[2], spec.has_bias)
-    launch = Launch(
-        "forward",
-        functools.partial(_forward, tiling),
-        (batch, heads, length // tiling.height),
-        (queries, keys, masks, tiling.ranges(masks, batch, (length, keys.features.shape[1]))),
-        softmax.result_shapes(queries),
-        queries.tile_shapes(tiling.height),
-        keys.tile_shapes(tiling.width),
-    )
-    return softmax.unpadded(config.engine.run(launch), q)
+    config = forward_config(AttentionSpec.of(q, k, masks, settings), settings)
+    tiling, launch = softmax.forward_launch(config, q, k, v, masks, settings)
+    return softmax.unpadded(config.engine.run(functools.partial(_forward, tiling), launch), q)
 
 
 attend = sharded.tiled(Passes(forward, functools.partial(gradients.backward, backward_configs)))

@@ -1,4 +1,4 @@
-"""What both forward kernels share: the online softmax, and writing the results."""
+"""What both forward kernels share: their launch, the online softmax, and writing the results."""
 
 import jax
 import jax.numpy as jnp
@@ -10,15 +10,18 @@ from jaxshard.kernels.attention.masks import Masks
 from jaxshard.kernels.attention.mosaic.tiling import (
     LOG2E,
     FlatHeads,
+    KernelConfig,
     Range,
     Side,
     Tile,
     Tiling,
     along_rows,
     exp_difference,
+    prepare,
 )
+from jaxshard.kernels.attention.spec import Settings
 from jaxshard.kernels.attention.tiles import LOWEST, Softmax, unpad
-from jaxshard.kernels.mosaic.engine import Place, store
+from jaxshard.kernels.mosaic.engine import Launch, Place, store
 from jaxshard.kernels.pallas import Ref
 
 Inputs = tuple[Side[Ref], Side[Ref], Masks, Ref]  # queries, keys, masks and `Tiling.ranges`
@@ -50,18 +53,30 @@ def finish(
     """Writes a consumer's results. `place` is its row, head and first query."""
     (out_ref, softmax_refs), (row, head, top) = targets, place
     rows = pl.ds(top, tiling.height)
-    for ref, value in zip(
-        softmax_refs, (softmax.top * tiling.late_scale, softmax.total), strict=True
-    ):
+    statistics = (softmax.top * tiling.late_scale, softmax.total)
+    for ref, value in zip(softmax_refs, statistics, strict=True):
         store(ref.at[row, head, rows], value)
     out *= along_rows(softmax.scale, out)
     tiling.engine.write_out((out, staging, out_ref.at(row, head, top, tiling.height)))
 
 
-def result_shapes(queries: Side) -> tuple[FlatHeads, list[jax.ShapeDtypeStruct]]:
+def forward_launch(
+    config: KernelConfig, q: Heads, k: Heads, v: Heads, masks: Masks, settings: Settings
+) -> tuple[Tiling, Launch]:
+    """Pads a call's arrays, and gives each thread block some queries of one head."""
+    has_bias = bool(jax.tree.leaves(masks.biases))
+    tiling = Tiling(settings, *config[:3], q.shape[2] // k.shape[2], has_bias)
+    queries, keys, masks = prepare(q, k, v, masks, settings.scale)
     batch, length, heads, _ = queries.features.shape
     statistic = jax.ShapeDtypeStruct((batch, heads, length), jnp.float32)
-    return queries.features, [statistic, statistic]
+    return tiling, Launch(
+        "forward",
+        (batch, heads, length // tiling.block),
+        (queries, keys, masks, tiling.ranges(masks, batch, (length, keys.features.shape[1]))),
+        (queries.features, [statistic, statistic]),
+        queries.tile_shapes(tiling.block),
+        keys.tile_shapes(tiling.width),
+    )
 
 
 def unpadded(results: tuple[FlatHeads, list[jax.Array]], q: Heads) -> tuple[Heads, Softmax]:

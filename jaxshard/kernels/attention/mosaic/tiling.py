@@ -16,12 +16,7 @@ from jaxshard.core.padding import pad_axis, round_up
 from jaxshard.kernels.attention.factored import FactoredBias, selectors
 from jaxshard.kernels.attention.masks import Masks, apply_dropout, apply_masks, pad_masks
 from jaxshard.kernels.attention.spec import Settings
-from jaxshard.kernels.attention.tiles import (
-    live_range,
-    live_tiles,
-    unmasked_range,
-    unmasked_tiles,
-)
+from jaxshard.kernels.attention.tiles import live_range, live_tiles, unmasked_range, unmasked_tiles
 from jaxshard.kernels.mosaic.engine import Engine, Tiles, TileShape, TileShapes, zeros
 from jaxshard.kernels.pallas import Index, Ref, Shaped
 
@@ -124,10 +119,6 @@ class Tiling:
     def late_scale(self) -> float:
         """The scale that `Tile.scores` has not applied. It costs nothing inside the exponential."""
         return 1.0 if self.has_bias else self.settings.scale
-
-    def laid_out(self, masks: Masks) -> Masks:
-        """Transposes the masks if the tiles are transposed."""
-        return jax.tree.map(lambda t: t.swapaxes(2, 3), masks) if self.transposed else masks
 
     def ranges(self, masks: Masks, batch: int, lengths: tuple[int, int]) -> jax.Array:
         """Returns the ranges of tiles for each row and block, which `read_range` reads."""
