@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, Shaped
 
 if TYPE_CHECKING:
-    from transformers import GenerationConfig
+    from transformers import GenerationConfig as GenerationConfig
     from transformers import PreTrainedConfig as Config
 else:
     Config = GenerationConfig = Any  # transformers is slow to import
@@ -18,16 +18,3 @@ IdsLike: TypeAlias = Int[ArrayLike, "batch length"]
 MaskLike: TypeAlias = Shaped[ArrayLike, "batch *heads_and_queries keys"]
 EmbedsLike: TypeAlias = Float[ArrayLike, "batch length features"]
 PixelsLike: TypeAlias = Float[ArrayLike, "batch channels height width"]
-
-__all__ = [
-    "Config",
-    "EmbedsLike",
-    "GenerationConfig",
-    "Heads",
-    "Hidden",
-    "Ids",
-    "IdsLike",
-    "KeyMask",
-    "MaskLike",
-    "PixelsLike",
-]

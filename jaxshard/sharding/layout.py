@@ -15,9 +15,7 @@ from jaxshard.core.padding import round_up
 from jaxshard.core.param_spec import ParamSpec, spec_of
 from jaxshard.core.text import ShownBriefly
 from jaxshard.core.trees import map_variables
-from jaxshard.sharding.axes import ACTIVATION_AXES, DEFAULT_RULES, resolve_rules
-from jaxshard.sharding.axes import MeshAxes as MeshAxes
-from jaxshard.sharding.axes import Rules as Rules
+from jaxshard.sharding.axes import ACTIVATION_AXES, DEFAULT_RULES, MeshAxes, Rules, resolve_rules
 
 T = TypeVar("T")
 LogicalAxes = Sequence[str | None]

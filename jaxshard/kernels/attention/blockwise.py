@@ -126,9 +126,12 @@ class _Tiling:
         result = jnp.einsum(equation, self.grouped(left), right, preferred_element_type=jnp.float32)
         return result.reshape(*self.sizes[:3], -1)
 
-    def over_queries(self, transposed: jax.Array, scores: jax.Array) -> jax.Array:
+    def add_over_queries(
+        self, total: jax.Array, tile: Tile, transposed: jax.Array, scores: jax.Array
+    ) -> jax.Array:
         """Contracts the queries. The left side comes transposed, as a CPU is slow to do that."""
-        return jnp.matmul(transposed, self.grouped(scores), preferred_element_type=jnp.float32)
+        part = jnp.matmul(transposed, self.grouped(scores), preferred_element_type=jnp.float32)
+        return self.add(total, tile, "transposed keys", part)
 
 
 def _kinds(masks: Masks) -> Masks:
@@ -235,12 +238,8 @@ def backward(
             d_scores = d_scores if slope is None else d_scores * slope
             weights, d_scores = weights.astype(q_tile.dtype), d_scores.astype(q_tile.dtype)
             dq_tile += tiling.matmul("bhqk,bhkd->bhqd", d_scores, k_tile)
-            dk = tiling.add(
-                dk, tile, "transposed keys", tiling.over_queries(transposed[0], d_scores)
-            )
-            dv = tiling.add(
-                dv, tile, "transposed keys", tiling.over_queries(transposed[1], weights)
-            )
+            dk = tiling.add_over_queries(dk, tile, transposed[0], d_scores)
+            dv = tiling.add_over_queries(dv, tile, transposed[1], weights)
             return dq_tile, dk, dv, d_bias
 
         dq, *rest = grads

@@ -16,11 +16,12 @@ from jax.custom_batching import custom_vmap
 
 from jaxshard.core.annotations import Heads
 from jaxshard.core.padding import pad_axis, round_up
-from jaxshard.kernels.attention import sharded
 from jaxshard.kernels.attention.masks import Masks, apply_masks, pad_masks
+from jaxshard.kernels.attention.sharded import Split
 from jaxshard.kernels.attention.spec import AttentionSpec, Settings
 from jaxshard.kernels.attention.tiles import LOWEST, unpad
 from jaxshard.kernels.requirements import Target
+from jaxshard.sharding.layout import Layout
 
 T = TypeVar("T")
 _HIDDEN = -(2.0**15)  # finite in float16, and no score can make up for it
@@ -41,7 +42,15 @@ def avoided(target: Target, spec: AttentionSpec) -> str | None:
     return "it does not compile for an absent device" if target.is_absent else None
 
 
-def _attend_shard(q: Heads, k: Heads, v: Heads, masks: Masks, settings: Settings) -> Heads:
+def attend(
+    q: Heads, k: Heads, v: Heads, masks: Masks, settings: Settings, layout: Layout, _: bool
+) -> Heads:
+    """Runs on each shard of the batch and the heads, with the whole length."""
+    specs, on_shard = Split.of(layout, k).specs(masks), functools.partial(_attend_shard, settings)
+    return layout.per_shard(on_shard, specs, specs[0])(q, k, v, masks)
+
+
+def _attend_shard(settings: Settings, q: Heads, k: Heads, v: Heads, masks: Masks) -> Heads:
     if masks.pattern is None or jax.tree.leaves(masks.biases):
         return _with_dense_bias(q, k, v, masks, settings)
     causal, window = masks.pattern.causal, masks.pattern.window
@@ -49,9 +58,6 @@ def _attend_shard(q: Heads, k: Heads, v: Heads, masks: Masks, settings: Settings
     # Under a causal mask, only the query that `_call` adds sees the key that it adds.
     lengths = _lengths(q, _even(k) if causal else k.shape[1])
     return _under_any_vmap(functools.partial(_call, settings=settings, **options), q, k, v, lengths)
-
-
-attend = sharded.with_whole_length(_attend_shard)
 
 
 def _lengths(q: Heads, keys: int) -> dict[str, jax.Array]:

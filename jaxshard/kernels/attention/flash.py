@@ -97,14 +97,13 @@ def attend(
     factor = q.shape[3] ** -0.5 if scale is None else float(np.asarray(scale))
     if factor <= 0:  # the Mosaic kernels scale after they take the maximum
         q, factor = -q if factor else 0 * q, -factor or 1.0
-    settings = Settings(factor, float(dropout_rate), target.device.platform, interpret, target.gpu)
-    if score_transform is not None:
-        settings = settings._replace(score_transform=score_transform)
-        if implementation not in ("auto", "reference", "blockwise"):
-            raise ValueError(
-                f"{implementation!r} attention cannot apply a score_transform. Use 'auto' or "
-                "'blockwise'."
-            )
+    platform, rate = target.device.platform, float(dropout_rate)
+    settings = Settings(factor, rate, platform, interpret, target.gpu, score_transform)
+    if score_transform is not None and implementation not in ("auto", "reference", "blockwise"):
+        raise ValueError(
+            f"{implementation!r} attention cannot apply a score_transform. Use 'auto' or "
+            "'blockwise'."
+        )
     if implementation == "reference":
         with jax.named_scope("causal" if causal else "full"):  # `flops_per_step` reads it
             return _reference(q, k, v, masks, settings)

@@ -5,7 +5,6 @@ The custom gradient sits outside `shard_map`, so the only collectives are the on
 
 import dataclasses
 import functools
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +21,7 @@ from jaxshard.sharding.layout import Layout, MeshAxes, partition, psum
 
 
 @dataclasses.dataclass(frozen=True)
-class _Split:
+class Split:
     """The mesh axes that split each axis of the scores."""
 
     batch: MeshAxes
@@ -31,7 +30,7 @@ class _Split:
     keys: MeshAxes = ()
 
     @classmethod
-    def of(cls, layout: Layout, k: Heads, *length_axes: MeshAxes) -> "_Split":
+    def of(cls, layout: Layout, k: Heads, *length_axes: MeshAxes) -> "Split":
         batch, heads = layout.dividing("batch", len(k)), layout.dividing("heads", k.shape[2])
         return cls(batch, heads, *length_axes)
 
@@ -55,20 +54,7 @@ class _Plan:
     passes: Passes | Ring
     settings: Settings
     layout: Layout
-    split: _Split
-
-
-def with_whole_length(function: Callable[[Heads, Heads, Heads, Masks, Settings], Heads]) -> Attend:
-    """Makes a back end of a differentiable function, which gets a shard of the batch and heads."""
-
-    def attend(
-        q: Heads, k: Heads, v: Heads, masks: Masks, settings: Settings, layout: Layout, _: bool
-    ) -> Heads:
-        specs = _Split.of(layout, k).specs(masks)
-        run = layout.per_shard(lambda q, k, v, m: function(q, k, v, m, settings), specs, specs[0])
-        return run(q, k, v, masks)
-
-    return attend
+    split: Split
 
 
 def tiled(passes: Passes) -> Attend:
@@ -86,7 +72,7 @@ def tiled(passes: Passes) -> Attend:
             padded = (length, length if in_ring else keys)
             masks = pad_masks(masks, (queries, keys), padded)
             q, k, v = pad_axis(q, 1, length), pad_axis(k, 1, padded[1]), pad_axis(v, 1, padded[1])
-        split = _Split.of(layout, k, query_axes, query_axes if in_ring else ())
+        split = Split.of(layout, k, query_axes, query_axes if in_ring else ())
         on_shard = Ring(passes, query_axes, shards, causal) if in_ring else passes
         return _attend(_Plan(on_shard, settings, layout, split), q, k, v, masks)[:, :queries]
 
