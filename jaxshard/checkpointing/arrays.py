@@ -55,7 +55,7 @@ def load_checkpoint_state(
         for key, entry in entries.items():
             # Gathering is a collective, so all processes do it once, whatever slices they need.
             values = StoredParameter(key, nnx.Variable(arrays[key])).tensor().read()
-            state.load(entry, Tensor(values.shape, values.dtype, values.__getitem__))
+            state.load(entry, Tensor.of(values))
 
 
 def _key(entry: Entry) -> str:

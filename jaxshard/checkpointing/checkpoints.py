@@ -11,11 +11,10 @@ import warnings
 from collections.abc import Iterable
 from typing import Any, Literal, Self
 
-from jaxshard.checkpointing import extras, settings
+from jaxshard.checkpointing import extras, reading, settings
 from jaxshard.checkpointing.fitting import match_tensors, refuse_rounding
-from jaxshard.checkpointing.history import History
 from jaxshard.checkpointing.locks import Lock
-from jaxshard.checkpointing.reading import FORMAT_VERSION, FROZEN_WEIGHTS, StoredStep, find_damage
+from jaxshard.checkpointing.reading import History, StoredStep, find_damage
 from jaxshard.checkpointing.state import Stateful, TrainState
 from jaxshard.checkpointing.storage import open_storage
 from jaxshard.checkpointing.writing import StepWriter
@@ -102,7 +101,7 @@ class Checkpoints:
         self.wait()
         step, state, group = operator.index(step), TrainState.of(model, optimizer), ProcessGroup()
         manifest = Manifest(
-            format_version=FORMAT_VERSION,
+            format_version=reading.FORMAT_VERSION,
             tensors={entry.name: entry.info() for entry in state.entries},
             settings=settings.record(state),
             extra=extras.encode(extra),
@@ -211,7 +210,7 @@ class Checkpoints:
         advice = "No earlier step exists. Copy a whole one here, or start anew in another folder."
         if earlier:
             advice = f"The earlier steps are {earlier}. Leave out step= for the newest whole one."
-        if any(FROZEN_WEIGHTS in cause for cause in faults.values()):
+        if any(reading.FROZEN_WEIGHTS in cause for cause in faults.values()):
             advice += (
                 " If the model has those frozen weights already, as when it is loaded from the "
                 "same source, pass allow_changes=['base'] to restore the rest."

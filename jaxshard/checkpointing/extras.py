@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxshard.core.errors import DamagedError
-from jaxshard.io.formats.manifests import Json
+from jaxshard.core.fields import Json
 
 
 def encode(value: object, where: str = "extra") -> Json:

@@ -7,7 +7,7 @@ import threading
 import time
 import weakref
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 import filelock
 
@@ -21,30 +21,11 @@ _GRACE_SECONDS = 1.0  # a reader holds the lock for an instant, to set a damaged
 _BEAT_SECONDS, _BEATS_MISSED = 5.0, 4
 
 
-class Lock(Protocol):
-    """A lock that has been acquired. It is also released when it is garbage-collected."""
-
-    def confirm(self) -> None:
-        """Raises FileExistsError if this process stalled for so long that another took over."""
-
-    def release(self) -> None: ...
-
-
 def _busy_error(location: stores.Location) -> FileExistsError:
     return FileExistsError(
         f"Another run is writing checkpoints in {location}. Give each run its own folder, or end "
         "the other one; within one program, close() its Checkpoints."
     )
-
-
-def lock_folder(folder: Path, wait: bool) -> Lock:
-    """Takes the system's lock or, on a file system that has none, a lease."""
-    try:
-        return _FolderLock(folder, wait)
-    except OSError as error:
-        if error.errno not in (errno.ENOLCK, errno.EOPNOTSUPP):
-            raise
-    return Lease(stores.open_store(folder), folder, wait)
 
 
 class _FolderLock:
@@ -109,6 +90,7 @@ class Lease:
             return self._has_token(seen) and self._rewrite(seen, keep)
 
     def confirm(self) -> None:
+        """Raises FileExistsError if this process stalled for so long that another took over."""
         if not self._renew(keep=True):
             raise _busy_error(self._location)
 
@@ -116,6 +98,20 @@ class Lease:
         with contextlib.suppress(ValueError):  # if it is unreachable, it expires by itself
             self._renew(keep=False)
         self._released = True
+
+
+# A lock that has been acquired. It is also released when it is garbage-collected.
+Lock = _FolderLock | Lease
+
+
+def lock_folder(folder: Path, wait: bool) -> Lock:
+    """Takes the system's lock or, on a file system that has none, a lease."""
+    try:
+        return _FolderLock(folder, wait)
+    except OSError as error:
+        if error.errno not in (errno.ENOLCK, errno.EOPNOTSUPP):
+            raise
+    return Lease(stores.open_store(folder), folder, wait)
 
 
 def _keep_alive(reference: "weakref.ref[Lease]") -> None:

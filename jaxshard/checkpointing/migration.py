@@ -1,6 +1,6 @@
 """Converts optimizer state that was saved for parameters of another shape in memory.
 
-That is either another padding, or an earlier release, which tensor all of a stack's layers in one
+That is either another padding, or an earlier release, which held all of a stack's layers in one
 array. It stored weights, and optimizer state of their shape, layer by layer as now. Other optimizer
 state was stored whole, under the first layer's name.
 """

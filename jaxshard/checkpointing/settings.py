@@ -17,9 +17,10 @@ from flax.typing import PathParts
 
 from jaxshard.checkpointing.state import TrainState
 from jaxshard.core.annotations import Config
+from jaxshard.core.fields import Json
 from jaxshard.core.param_spec import name_of
 from jaxshard.core.trees import dotted, named_variables
-from jaxshard.io.formats.manifests import Json, Settings
+from jaxshard.io.formats.manifests import Settings
 from jaxshard.io.metadata.config import FREE_FIELDS
 from jaxshard.layers.base import Layer
 from jaxshard.layers.quantized import method_of

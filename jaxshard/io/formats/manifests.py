@@ -6,12 +6,11 @@ from collections.abc import Mapping
 from typing import Any, NotRequired, TypedDict
 
 from jaxshard.core.errors import DamagedError
-from jaxshard.core.fields import check_types
+from jaxshard.core.fields import Json, check_types
 from jaxshard.io.formats.json_files import json_bytes
 from jaxshard.io.formats.stores import Location
 
 NAME = "jaxshard.json"
-Json = bool | int | float | str | list["Json"] | dict[str, "Json"] | None
 Settings = dict[str, dict[str, Json]]  # for each model and optimizer, its settings by name
 
 
