@@ -23,10 +23,3 @@ def local_path(location: str | os.PathLike) -> Path:
             "mount the storage."
         )
     return Path(os.path.expanduser(location))
-
-
-def for_libraries(path: Path) -> Path:
-    """Returns the path, unless it has bytes that are not UTF-8, which PyTorch cannot open."""
-    if re.search(r"[\ud800-\udfff]", str(path)):
-        raise ValueError(f"{str(path)!r} is not valid UTF-8. Rename it.")
-    return path

@@ -2,6 +2,7 @@
 
 import functools
 import pickle
+import re
 import threading
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -12,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxshard.core.paths import for_libraries
 from jaxshard.core.tensors import Region, Tensor
 from jaxshard.core.text import some
 
@@ -49,6 +49,8 @@ def import_torch(purpose: str) -> ModuleType:
 
 def unpickle(path: Path) -> Any:
     """The file's content. Tensors stay on disk, unless it is older than PyTorch 1.6."""
+    if re.search(r"[\ud800-\udfff]", str(path)):  # PyTorch cannot open it
+        raise ValueError(f"{str(path)!r} is not valid UTF-8. Rename it.")
     torch, zipped = import_torch(f"Reading {path}"), zipfile.is_zipfile(path)
     try:
         unsafe = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipped else []
@@ -57,9 +59,7 @@ def unpickle(path: Path) -> Any:
         # A class for each name, because PyTorch keeps these in a set of classes.
         records = [(type("Record", (Record,), {}), name) for name in unsafe]
         with torch.serialization.safe_globals(records):
-            return torch.load(
-                for_libraries(path), map_location="cpu", weights_only=True, mmap=zipped
-            )
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
     except pickle.UnpicklingError as error:
         which = f" ({error})" if len(str(error)) < 300 else ""
         raise ValueError(
