@@ -57,6 +57,15 @@ class Tensor:
         return Tensor(self.shape, np.dtype(dtype), read_region)
 
 
+def derived(change: Callable[..., np.ndarray], *sources: Tensor) -> Tensor:
+    """A tensor that is computed from whole other ones when it is read."""
+    # Run it on arrays whose items have no bytes, to learn the shape without any memory.
+    shape = change(*(np.empty(source.shape, []) for source in sources)).shape
+    return Tensor(
+        shape, sources[0].dtype, lambda region: change(*(s.read() for s in sources))[region]
+    )
+
+
 def view(array: np.ndarray, region: Region) -> np.ndarray:
     """`array[region]`, but a view even of an array with no axes, where that gives a scalar."""
     return array[region] if region else array

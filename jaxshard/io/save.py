@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 from jaxshard.core.paths import local_path
 from jaxshard.core.tensors import Tensor, cast
-from jaxshard.io.adapters.save import base_of
+from jaxshard.io.adapters.base import find_base
 from jaxshard.io.formats import safetensors, stores
 from jaxshard.io.formats.json_files import json_bytes
 from jaxshard.io.metadata.config import exported_config, exported_tensors
@@ -25,7 +25,8 @@ from jaxshard.io.weights.experts import fuse_experts, split_experts
 from jaxshard.io.weights.parameters import stored_dtype, stored_tensors
 from jaxshard.layers.precision import float_type
 from jaxshard.layers.quantized import method_of
-from jaxshard.lora.adapters import adapted, as_base_model
+from jaxshard.lora.adapters import as_base_model
+from jaxshard.lora.sites import adapted
 from jaxshard.models.base import PretrainedModel
 from jaxshard.models.registry import architecture_of
 from jaxshard.sharding.processes import ProcessGroup
@@ -113,7 +114,7 @@ def check_output_folder(
     """
     target, has_adapters = local_path(folder), bool(adapted(model))
     if has_adapters:
-        base_of(model, target)
+        find_base(model, target)
 
     def check() -> None:
         kind, source = (ADAPTER, None) if has_adapters else (MODEL, model.origin.folder)

@@ -223,7 +223,7 @@ def merge_lora(model: nnx.Module, *, dtype: DTypeLike | None = None) -> None:
         merging.check_rounding(model, adapters)
     elif (dtype := float_type(dtype)) == jnp.float32:
         unquantize(model)
-        merging.widen(model, dtype)
+        merging.widen(model)
     elif all(dtype != m.param_dtype for _, m in nnx.iter_modules(model) if isinstance(m, Layer)):
         raise ValueError(
             f"dtype={dtype.name!r} is neither float32 nor the weights' type. Merge in float32, and "

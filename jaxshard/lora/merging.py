@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.typing import DTypeLike
 
 from jaxshard.core.trees import jit_arrays, named_variables
 from jaxshard.layers.base import Layer
@@ -83,12 +82,12 @@ def check_rounding(model: nnx.Module, adapters: Mapping[Site, Adapter]) -> None:
         )
 
 
-def widen(model: nnx.Module, dtype: DTypeLike) -> None:
-    """Makes the 16-bit layers store their weights in `dtype`, and compute in it."""
+def widen(model: nnx.Module) -> None:
+    """Makes the 16-bit layers store their weights in float32, and compute in it."""
     for _, layer in nnx.iter_modules(model):
         if isinstance(layer, Layer) and layer.param_dtype.itemsize == 2:
             # A narrower product would round the sums again at every call.
-            layer.param_dtype = layer.dtype = jnp.dtype(dtype)
+            layer.param_dtype = layer.dtype = jnp.dtype(jnp.float32)
             for _, variable in named_variables(layer):
                 if is_16_bits(variable.get_value()):
-                    variable.set_value(variable.get_value().astype(dtype))
+                    variable.set_value(variable.get_value().astype(jnp.float32))

@@ -6,7 +6,6 @@ A flag would not do, since training and edits in place change weights without te
 import dataclasses
 import functools
 import os
-from collections.abc import Collection
 from pathlib import Path
 from typing import Literal
 
@@ -25,6 +24,7 @@ from jaxshard.io.weights.parameters import (
 )
 from jaxshard.io.weights.quantize import quantize_tensor
 from jaxshard.layers.quantized import method_of, unquantized
+from jaxshard.lora.peft.exporting import base_weights
 from jaxshard.models.base import PretrainedModel
 from jaxshard.models.provenance import Provenance
 from jaxshard.models.registry import CLASSES, architecture_of
@@ -38,12 +38,9 @@ _CURE = (
 
 
 def find_base(
-    model: PretrainedModel,
-    frozen: Collection[str],
-    folder: Path,
-    base: str | os.PathLike | Literal[False] | None,
+    model: PretrainedModel, folder: Path, base: str | os.PathLike | Literal[False] | None = None
 ) -> Source | None:
-    """A checkpoint that holds the `frozen` weights. Its `provenance` says how to load it so.
+    """A checkpoint with the weights that the adapter lacks. Its `provenance` says how to load it.
 
     If the adapter's `folder` holds a model, that must be the base, since transformers would add the
     adapter to it. Every process must call this.
@@ -61,7 +58,7 @@ def find_base(
         candidates = [moved, Provenance(moved.name)]
     for candidate in candidates:
         try:
-            return _compare(model, frozen, candidate, processes, is_cached=named is None)
+            return _compare(model, candidate, processes, is_cached=named is None)
         except (ValueError, OSError) as error:
             mismatches.append(f"{candidate.name} is not it: {error}")
     if folder_has_model:
@@ -77,16 +74,13 @@ def find_base(
 
 
 def _compare(
-    model: PretrainedModel,
-    frozen: Collection[str],
-    provenance: Provenance,
-    processes: ProcessGroup,
-    is_cached: bool,
+    model: PretrainedModel, provenance: Provenance, processes: ProcessGroup, is_cached: bool
 ) -> Source:
-    """Opens a candidate, and raises unless loading it would give exactly the `frozen` weights."""
+    """Opens a candidate, and raises unless loading it would give exactly the frozen weights."""
     opened = functools.cache(lambda: _open(model, provenance, is_cached))
     processes.each(lambda: bool(opened()))  # so that all raise if one cannot open it
     found, tensors, stored_names = opened()
+    frozen = base_weights(model)
     parameters = {parameter.name: parameter for parameter in stored_parameters(model)}
     if unshared := sorted(({*frozen} - tensors.keys()) | (stored_names - parameters.keys())):
         raise ValueError(f"only one of the two has {some(unshared, 2)}.")

@@ -12,7 +12,6 @@ from jaxshard.core.errors import printable_errors
 from jaxshard.core.param_spec import update_spec
 from jaxshard.core.tensors import Tensor
 from jaxshard.core.text import some
-from jaxshard.io.adapters.base_record import BaseRecord
 from jaxshard.io.formats import peft_folder
 from jaxshard.io.metadata import config as configs
 from jaxshard.io.metadata.files import has_vocabulary, merge_files, read_files
@@ -22,7 +21,7 @@ from jaxshard.io.weights.names import check_tensor
 from jaxshard.io.weights.parameters import stored_parameters, stored_tensors
 from jaxshard.lora.adapters import attach
 from jaxshard.lora.modules_to_save import aliases
-from jaxshard.lora.peft.config import MERGE_IN_PEFT, PeftConfig, check_known_keys
+from jaxshard.lora.peft.config import MERGE_IN_PEFT
 from jaxshard.lora.peft.importing import plan_import, same_values
 from jaxshard.lora.peft.names import is_adapter_tensor
 from jaxshard.lora.sites import CLASSIFIER_HEADS, tied_ends, unquantize, vocabulary_sites
@@ -72,7 +71,7 @@ def load_lora(
 
 def _check_overrides(model: PretrainedModel, source: Path, allowed: Collection[str]) -> None:
     """Refuses a model that lacks the config overrides with which the adapter was trained."""
-    if not (overrides := BaseRecord.read(source).overrides):
+    if not (overrides := peft_folder.BaseRecord.read(source).overrides):
         return
     allowed = [allowed] if isinstance(allowed, str) else allowed
     changes = {
@@ -91,20 +90,19 @@ def _check_overrides(model: PretrainedModel, source: Path, allowed: Collection[s
 
 def put_adapter(model: nnx.Module, folder: Path, rngs: nnx.Rngs | None) -> None:
     """Gives the model the adapters and the other tensors of a PEFT folder."""
-    check_known_keys(content := peft_folder.read_config(folder), folder)
-    config, contents = PeftConfig.parse(content, folder), peft_folder.read_tensors(folder)
-    plan = plan_import(model, config, contents, folder)
-    frozen, loaded = _without_aliases(model, plan.frozen, folder), dict[int, jax.Array]()
+    config = peft_folder.read_config(folder, strict=True)
+    frozen, recipe, trained = plan_import(model, config, peft_folder.read_tensors(folder), folder)
+    frozen, loaded = _without_aliases(model, frozen, folder), dict[int, jax.Array]()
     # On a copy first, so that a folder that does not fit leaves the model as it was.
     for target in (nnx.clone(model), model):
         unquantize(target, frozen)
         _fill(target, frozen, loaded, folder)
         before = {parameter.name for parameter in stored_parameters(target)}
-        attach(target, plan.recipe, nnx.Rngs(0) if rngs is None else rngs)
+        attach(target, recipe, nnx.Rngs(0) if rngs is None else rngs)
         new = {p.name for p in stored_parameters(target) if is_adapter_tensor(p.name)} - before
-        if lacking := new - plan.trained.keys():
+        if lacking := new - trained.keys():
             raise ValueError(f"{folder} lacks {some(sorted(lacking))}. Save the adapter again.")
-        _fill(target, _without_aliases(target, plan.trained, folder), loaded, folder)
+        _fill(target, _without_aliases(target, trained, folder), loaded, folder)
     if has_vocabulary(read_files(folder)):
         trust_tokenizer(model)
 
@@ -163,7 +161,7 @@ def for_adapter(
 ) -> tuple[type[PretrainedModel] | str | None, dict[str, Any]]:
     """The class and the config overrides with which an adapter's base model was loaded."""
     config, tensors = peft_folder.read_config(folder), adapter_tensors(folder)
-    task, name = config.get("task_type"), (config.get("auto_mapping") or {}).get("base_model_class")
+    task, name = config.task_type, (config.auto_mapping or {}).get("base_model_class")
     family = classes_of(base["model_type"])
     cls = cls or next(
         (c for c in family if (c.peft_task == task if task else c.__name__ == name)), None

@@ -11,10 +11,10 @@ from flax import nnx
 from jaxshard.core.errors import printable_errors
 from jaxshard.core.paths import local_path
 from jaxshard.core.tensors import Tensor
-from jaxshard.io.adapters import base_record
 from jaxshard.io.adapters.base import find_base
 from jaxshard.io.formats import safetensors
 from jaxshard.io.formats.json_files import json_bytes
+from jaxshard.io.formats.peft_folder import RECORD, BaseRecord, checksum
 from jaxshard.io.metadata.files import read_files, tokenizer_digest
 from jaxshard.io.output.added_tokens import warn_of_short_tokenizer, warn_of_untrained_tokens
 from jaxshard.io.output.folder import ADAPTER, write_folder
@@ -58,7 +58,7 @@ def save_lora(
         safetensors.write_file(new / ADAPTER.weights[0], tensors)
 
     target = local_path(folder)
-    found = base_of(model, target, base) if isinstance(model, PretrainedModel) else None
+    found = find_base(model, target, base) if isinstance(model, PretrainedModel) else None
     config = exporting.config_of(model, found.provenance if found else Provenance())
 
     def files() -> dict[str, bytes]:
@@ -69,7 +69,7 @@ def save_lora(
             companions = read_files(target)
         else:
             companions = files_to_save(model, target, tokenizer, overwrite)
-        return companions | {ADAPTER.config: json_bytes(config), base_record.NAME: record}
+        return companions | {ADAPTER.config: json_bytes(config), RECORD: record}
 
     write_folder(target, ADAPTER, files, tensors, write, overwrite)
     if isinstance(model, PretrainedModel):
@@ -78,27 +78,20 @@ def save_lora(
             warn_of_short_tokenizer(model, target)
 
 
-def base_of(
-    model: PretrainedModel, folder: Path, base: str | os.PathLike | Literal[False] | None = None
-) -> Source | None:
-    """The checkpoint with the weights that an adapter's file in `folder` will not hold."""
-    return find_base(model, exporting.base_weights(model), folder, base)
-
-
-def _record(model: PretrainedModel, base: Source | None, folder: Path) -> base_record.BaseRecord:
-    record = base_record.BaseRecord(source_tokenizer=tokenizer_digest(model.origin.files))
+def _record(model: PretrainedModel, base: Source | None, folder: Path) -> BaseRecord:
+    digest = tokenizer_digest(model.origin.files)
     if base is None:
-        return dataclasses.replace(record, overrides=model.origin.provenance.overrides)
+        return BaseRecord(overrides=model.origin.provenance.overrides, source_tokenizer=digest)
     provenance = base.provenance
-    if provenance.revision is None:  # a local folder
-        relative = Path(os.path.relpath(str(provenance.name), folder.resolve())).as_posix()
-        checksum = base_record.checksum(base.tensors)
-        record = dataclasses.replace(record, relative_path=relative, checksum=checksum)
-    return dataclasses.replace(
-        record,
+    record = BaseRecord(
         subfolder=provenance.subfolder,
         overrides=provenance.overrides,
         ignore_tensors=list(provenance.ignore_tensors),
         quantize=provenance.quantize,
         rounded_to=provenance.rounded_to,
+        source_tokenizer=digest,
     )
+    if provenance.revision is not None:  # on the hub
+        return record
+    relative = Path(os.path.relpath(str(provenance.name), folder.resolve())).as_posix()
+    return dataclasses.replace(record, relative_path=relative, checksum=checksum(base.tensors))

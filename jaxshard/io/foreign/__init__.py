@@ -4,11 +4,8 @@ from jaxshard.core.tensors import unwrapped
 from jaxshard.core.text import some
 from jaxshard.io.foreign import megatron, sam, timm
 from jaxshard.io.foreign.base import Foreign, Translated
-from jaxshard.io.foreign.megatron import rank_files
 
 LAYOUTS = {"sam": sam, "timm": timm, "megatron": megatron}
-
-__all__ = ["LAYOUTS", "Foreign", "rank_files", "translated"]
 
 
 def translate(found: Foreign, layout: str | None) -> Translated | None:

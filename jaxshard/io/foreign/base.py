@@ -1,11 +1,9 @@
 """What the readers of other layouts share."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from jaxshard.core.fields import Json
 from jaxshard.core.tensors import Tensor
@@ -42,12 +40,3 @@ def renamed(name: str, rules: Mapping[str, str]) -> str:
 def count_numbered(names: Iterable[str], pattern: str) -> int:
     """Counts the layers, as the different numbers that the pattern's group matches."""
     return len({match[1] for name in names if (match := re.match(pattern, name))})
-
-
-def derived(change: Callable[..., np.ndarray], *sources: Tensor) -> Tensor:
-    """A tensor that is computed from whole other ones when it is read."""
-    # Run it on arrays whose items have no bytes, to learn the shape without any memory.
-    shape = change(*(np.empty(source.shape, []) for source in sources)).shape
-    return Tensor(
-        shape, sources[0].dtype, lambda region: change(*(s.read() for s in sources))[region]
-    )

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from jaxshard.core.fields import Json, check_types
-from jaxshard.core.tensors import Tensor
-from jaxshard.io.foreign.base import Foreign, Translated, count_numbered, derived, renamed
+from jaxshard.core.tensors import Tensor, derived
+from jaxshard.io.foreign.base import Foreign, Translated, count_numbered, renamed
 from jaxshard.io.formats import pytorch, weight_files
 
 MARKER = "query_key_value.weight"  # the end of a name that only this layout has

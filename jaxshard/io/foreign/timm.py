@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from jaxshard.core.fields import Json, check_types
-from jaxshard.core.tensors import Tensor
-from jaxshard.io.foreign.base import Foreign, Translated, count_numbered, derived, renamed
+from jaxshard.core.tensors import Tensor, derived
+from jaxshard.io.foreign.base import Foreign, Translated, count_numbered, renamed
 
 MARKER = "attn_pool.latent"  # the end of a name that only this layout has
 _RULES = {

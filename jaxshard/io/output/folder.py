@@ -15,13 +15,11 @@ from jax.experimental import multihost_utils
 
 from jaxshard.core.tensors import Tensor
 from jaxshard.core.text import some
-from jaxshard.io.adapters import base_record
-from jaxshard.io.formats import converted_folder, stores, weight_files
+from jaxshard.io.formats import converted_folder, peft_folder, stores, weight_files
 from jaxshard.io.formats.orbax_arrays import spec_of
 from jaxshard.io.formats.progress import progress
 from jaxshard.io.metadata.files import AUXILIARY_FILES, CONFIG
 from jaxshard.io.output import atomic
-from jaxshard.io.sources.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
 
 class FolderKind(NamedTuple):
@@ -34,8 +32,8 @@ class FolderKind(NamedTuple):
 
 _SHARDS = ("model-?????-of-?????.safetensors", "pytorch_model-?????-of-?????.bin")
 MODEL = FolderKind("model", CONFIG, (*weight_files.STANDARD, *_SHARDS, converted_folder.MANIFEST))
-ADAPTER = FolderKind("adapter", ADAPTER_CONFIG, ADAPTER_WEIGHTS)
-_ADAPTER_FILES = (*ADAPTER_WEIGHTS, ADAPTER_CONFIG, base_record.NAME)
+ADAPTER = FolderKind("adapter", peft_folder.CONFIG, peft_folder.WEIGHTS)
+_ADAPTER_FILES = (*ADAPTER.weights, ADAPTER.config, peft_folder.RECORD)
 
 
 def write_folder(

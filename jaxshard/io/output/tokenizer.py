@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Literal, Protocol
 
 from jaxshard.core.fields import Fields
-from jaxshard.io.adapters.base_record import BaseRecord
 from jaxshard.io.formats.json_files import read_json
+from jaxshard.io.formats.peft_folder import BaseRecord
 from jaxshard.io.metadata.files import (
     CONFIG,
     SOURCE_TOKENIZER,

@@ -13,7 +13,8 @@ from jaxshard.core.fields import Fields
 from jaxshard.core.paths import local_path
 from jaxshard.core.tensors import Tensor
 from jaxshard.io import foreign
-from jaxshard.io.adapters import base_record
+from jaxshard.io.foreign.base import Foreign
+from jaxshard.io.foreign.megatron import rank_files
 from jaxshard.io.formats import converted_folder, peft_folder, weight_files
 from jaxshard.io.formats.json_files import read_json
 from jaxshard.io.metadata.config import merge_fields
@@ -34,7 +35,7 @@ from jaxshard.models.registry import check_supported, unwrapped_architecture
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = peft_folder.CONFIG, peft_folder.WEIGHTS
 # Which of these a folder has decides what is loaded, so none may be missing from the hub's cache.
-_REQUIRED = (base_record.NAME, ADAPTER_CONFIG, converted_folder.MANIFEST, CONFIG)
+_REQUIRED = (peft_folder.RECORD, ADAPTER_CONFIG, converted_folder.MANIFEST, CONFIG)
 
 
 @dataclasses.dataclass
@@ -81,7 +82,7 @@ class Source:
         if location.file is not None or not (location.folder / ADAPTER_CONFIG).is_file():
             return location.open_model(overrides or {}, layout)
         location.fetch_first(ADAPTER_WEIGHTS)
-        record = base_record.BaseRecord.read(location.folder)
+        record = peft_folder.BaseRecord.read(location.folder)
         base = _open_base(location, record, merge_fields(record.overrides, overrides or {}), layout)
         provenance = dataclasses.replace(
             base.provenance,
@@ -173,7 +174,7 @@ class _Location:
     def open_model(self, overrides: Fields, layout: str | None) -> Source:
         folder, name = self.folder, self.repository or str(self.file or self.folder)
         config = read_json(folder / CONFIG) if (folder / CONFIG).is_file() else {}
-        files, ranks = read_files(folder), foreign.rank_files(self.file or folder)
+        files, ranks = read_files(folder), rank_files(self.file or folder)
         read: Callable[[], dict[str, Tensor]] = functools.cache(self.read_tensors)
         # Only the tensors' names show another library's layout, and reading those may take a
         # download. So look only if there is no config, one of timm's, or a file was named.
@@ -183,7 +184,7 @@ class _Location:
         if may_be_foreign:
             parts = list(map(weight_files.read, ranks)) or [read()]
             paths = ranks or ([self.file] if self.file else weight_files.candidates(folder))
-            if found := foreign.translate(foreign.Foreign(parts, paths, config, overrides), layout):
+            if found := foreign.translate(Foreign(parts, paths, config, overrides), layout):
                 config, files, read = found.config, found.files | files, found.tensors.copy
         if not config:
             raise FileNotFoundError(
@@ -219,7 +220,7 @@ def holds_model(folder: Path) -> bool:
 
 
 def _open_base(
-    adapter: _Location, record: base_record.BaseRecord, overrides: Fields, layout: str | None
+    adapter: _Location, record: peft_folder.BaseRecord, overrides: Fields, layout: str | None
 ) -> Source:
     """Opens the model that an adapter was trained on.
 
@@ -227,7 +228,7 @@ def _open_base(
     checksum is the recorded one, or the adapter names no other.
     """
     config, folder = peft_folder.read_config(adapter.folder), adapter.folder
-    name = config.get("base_model_name_or_path")
+    name = config.base_model_name_or_path
     has_model = (folder / CONFIG).is_file() if adapter.repository else holds_model(folder)
     advice = "Load the base model, then call js.load_lora(model, folder)."
     if record.checksum is not None:
@@ -236,7 +237,7 @@ def _open_base(
         for location in [adapter] * has_model + local:
             with contextlib.suppress(FileNotFoundError):
                 found = location.open_model(overrides, layout)
-                if base_record.checksum(found.tensors) == record.checksum:
+                if peft_folder.checksum(found.tensors) == record.checksum:
                     return found
         if name and os.path.exists(name):
             raise ValueError(
@@ -247,7 +248,7 @@ def _open_base(
         return adapter.open_model(overrides, layout)
     if not name:
         raise ValueError(f"The adapter in {folder} does not name its base model. {advice}")
-    options = HubOptions(subfolder=record.subfolder, revision=config.get("revision"))
+    options = HubOptions(subfolder=record.subfolder, revision=config.revision)
     try:
         return _Location.of(name, adapter.hub_options | options).open_model(overrides, layout)
     except FileNotFoundError as error:

@@ -54,7 +54,7 @@ class PeftConfig:
     revision: str | None = None
 
     @classmethod
-    def parse(cls, content: Mapping[str, Any], folder: Path) -> Self:
+    def parse(cls, content: Mapping[str, Any], folder: Path, strict: bool) -> Self:
         """Raises for a variant of LoRA that we lack, and for a value of the wrong type or range."""
         types = {field.name: field.type for field in dataclasses.fields(cls)}
         unsupported = [key for key in _UNSUPPORTED if content.get(key)]
@@ -71,6 +71,8 @@ class PeftConfig:
             )
         config = cls(**{key: content[key] for key in content.keys() & types})
         config._check_ranges(folder)
+        if strict:
+            config._check_keys(content, folder)
         return config
 
     def _check_ranges(self, folder: Path) -> None:
@@ -85,6 +87,20 @@ class PeftConfig:
                 f"{folder / CONFIG} has {wrong[0]}, which is out of range. Correct it."
             )
 
+    def _check_keys(self, content: Mapping[str, Any], folder: Path) -> None:
+        """Refuses an unknown key: in a later PEFT it may choose a variant that we would misread.
+
+        If a release that we know wrote the config, that release ignored the key too.
+        """
+        known = {*vars(self), *_WITHOUT_EFFECT, *_UNSUPPORTED}
+        unknown = [key for key, value in content.items() if value and key not in known]
+        if unknown and (self.version is None or self.version.release[:2] > _NEWEST_KNOWN):
+            raise ValueError(
+                f"{folder / CONFIG} sets {some(unknown)}, which PEFT 0.22 does not know. If that "
+                "leaves the adapter's outputs alone, remove it. Otherwise merge the adapter "
+                f"{MERGE_IN_PEFT}"
+            )
+
     @property
     def version(self) -> Version | None:
         """The release of PEFT that wrote it. Those before 0.18, and `save_lora`, name none."""
@@ -97,19 +113,3 @@ class PeftConfig:
     def rank_exponent(self) -> float:
         """An adapter's scale is `alpha / rank**rank_exponent`."""
         return 0.5 if self.use_rslora else 1
-
-
-def check_known_keys(content: Mapping[str, Any], folder: Path) -> None:
-    """Refuses an unknown key, which in a later PEFT may choose a variant that we would misread.
-
-    If a release that we know wrote the config, that release ignored the key too.
-    """
-    config = PeftConfig.parse(content, folder)
-    known = {*vars(config), *_WITHOUT_EFFECT, *_UNSUPPORTED}
-    unknown = [key for key, value in content.items() if value and key not in known]
-    if unknown and (config.version is None or config.version.release[:2] > _NEWEST_KNOWN):
-        raise ValueError(
-            f"{folder / CONFIG} sets {some(unknown)}, which PEFT 0.22 does not know. If that "
-            "leaves the adapter's outputs alone, remove it. Otherwise merge the adapter "
-            f"{MERGE_IN_PEFT}"
-        )

@@ -7,13 +7,13 @@ transformers 4, where each expert had linear layers of its own, PEFT wrote an ad
 
 import dataclasses
 import warnings
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
 from packaging.version import Version
 
-from jaxshard.core.tensors import Tensor
+from jaxshard.core.tensors import Region, Tensor, derived
 from jaxshard.core.text import some
 from jaxshard.layers.experts import EXPERT_PARTS
 from jaxshard.lora.peft.config import CONFIG, MERGE_IN_PEFT, PeftConfig
@@ -29,11 +29,7 @@ def to_peft(adapted: Iterable[Site], ours: Mapping[str, Tensor]) -> dict[str, Te
     tensors = dict(ours)
     for name, wrapper in _wrappers([site.name for site in adapted if site.experts]).items():
         down, up = (tensors.pop(f"{name}.{leaf}") for leaf in (DOWN, UP))
-        (experts, rank, inputs), outputs = down.shape, up.shape[1]
-        tensors[f"{wrapper}.{DOWN}"] = _derived((experts * rank, inputs), [down])
-        tensors[f"{wrapper}.{UP}"] = _derived(
-            (outputs, rank * experts), [up], lambda up: np.moveaxis(up[0], 0, -1)
-        )
+        tensors[f"{wrapper}.{DOWN}"], tensors[f"{wrapper}.{UP}"] = _experts_joined(down, up)
     return tensors
 
 
@@ -81,8 +77,9 @@ def _unpack_fused(
                 f"{folder} has an adapter for {site.name} that does not fit {experts} experts. "
                 "Load the model that it was trained on."
             )
-        down, up = _derived((experts, rank, *down.shape[1:]), [down]), _experts_first(up, experts)
-        down, up = (_transposed(up), _transposed(down)) if swapped else (down, up)
+        down, up = _experts_first(down, up, experts)
+        if swapped:
+            down, up = (derived(lambda a: a.swapaxes(-1, -2), factor) for factor in (up, down))
         tensors[f"{site.name}.{DOWN}"], tensors[f"{site.name}.{UP}"] = down, up
 
 
@@ -131,14 +128,15 @@ def _join_separate(site: Site, config: PeftConfig, tensors: dict[str, Tensor], f
             f"If this is its base model, merge it {MERGE_IN_PEFT}"
         )
     placement = np.eye(len(all_parts))[[all_parts.index(part) for part in parts]]
+    shape, dtype = (site.experts, outputs, rank * len(parts)), ups[0].dtype
 
-    def in_blocks(factors: np.ndarray) -> np.ndarray:
-        by_part = factors.reshape(site.experts, len(parts), width, rank)
-        return np.einsum("epor,pq->eqopr", by_part.astype("f"), placement)
+    def read_up(region: Region) -> np.ndarray:
+        by_part = np.stack([up.read() for up in ups]).reshape(site.experts, len(parts), width, rank)
+        blocks = np.einsum("epor,pq->eqopr", by_part.astype("f"), placement)
+        return np.asarray(blocks, dtype).reshape(shape)[region]
 
-    total = rank * len(parts)
-    tensors[f"{site.name}.{DOWN}"] = _derived((site.experts, total, inputs), downs)
-    tensors[f"{site.name}.{UP}"] = _derived((site.experts, outputs, total), ups, in_blocks)
+    down = derived(lambda *each: np.stack(each).reshape(site.experts, shape[-1], inputs), *downs)
+    tensors |= {f"{site.name}.{DOWN}": down, f"{site.name}.{UP}": Tensor(shape, dtype, read_up)}
     return len(parts)
 
 
@@ -153,25 +151,15 @@ def _wrappers(names: Collection[str]) -> dict[str, str]:
     return {name: wrapper(name) for name in names}
 
 
-def _experts_first(up: Tensor, experts: int) -> Tensor:
-    outputs, joined = up.shape
-    return _derived((experts, outputs, joined // experts), [up], lambda a: a.reshape(-1, experts).T)
+def _experts_joined(down: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    """From our factors to PEFT's: `[experts * rank, inputs]` and `[outputs, rank * experts]`."""
+    experts, outputs, rank = up.shape
+    down = derived(lambda a: a.reshape(experts * rank, a.shape[-1]), down)
+    return down, derived(lambda a: np.moveaxis(a, 0, -1).reshape(outputs, rank * experts), up)
 
 
-def _transposed(factor: Tensor) -> Tensor:
-    experts, rows, columns = factor.shape
-    return _derived((experts, columns, rows), [factor], lambda a: a.swapaxes(-1, -2))
-
-
-def _derived(
-    shape: tuple[int, ...],
-    sources: list[Tensor],
-    arrange: Callable[[np.ndarray], np.ndarray] = np.asarray,
-) -> Tensor:
-    """A tensor that, when it is read, stacks the sources, arranges them and reshapes the result."""
-
-    def read_region(region: tuple[slice, ...]) -> np.ndarray:
-        whole = arrange(np.stack([source.read() for source in sources]))
-        return np.asarray(whole, sources[0].dtype).reshape(shape)[region]
-
-    return dataclasses.replace(sources[0], shape=shape, read_region=read_region)
+def _experts_first(down: Tensor, up: Tensor, experts: int) -> tuple[Tensor, Tensor]:
+    """The reverse of `_experts_joined`."""
+    outputs, rank = up.shape[0], up.shape[1] // experts
+    down = derived(lambda a: a.reshape(experts, rank, *a.shape[1:]), down)
+    return down, derived(lambda a: np.moveaxis(a.reshape(outputs, rank, experts), -1, 0), up)

@@ -1,6 +1,5 @@
 """Working out what a PEFT config and its tensors mean for one of our models."""
 
-import dataclasses
 import warnings
 from pathlib import Path
 
@@ -33,19 +32,13 @@ from jaxshard.lora.sites import (
 from jaxshard.lora.tokens import tokens_by_site
 
 
-@dataclasses.dataclass(frozen=True)
-class ImportPlan:
-    """How to load a PEFT folder: set the `frozen` tensors, attach `recipe`, set the `trained`."""
-
-    frozen: dict[str, Tensor]  # these replace weights of the base model, as a resized table does
-    recipe: Recipe
-    trained: dict[str, Tensor]
-
-
 def plan_import(
-    model: nnx.Module, config: PeftConfig, contents: Contents[Tensor], folder: Path
-) -> ImportPlan:
-    """Raises if the folder needs what we lack. The model is not changed."""
+    model: nnx.Module, config: PeftConfig, contents: Contents, folder: Path
+) -> tuple[dict[str, Tensor], Recipe, dict[str, Tensor]]:
+    """The frozen tensors to set, such as a resized table; what to attach; the trained tensors.
+
+    Raises if the folder needs what we lack. The model is not changed.
+    """
     sites = sites_of(model)
     modules = [site.weight_name for site in sites if not site.is_parameter]
     if unknown := [name for name in modules if is_named(name, config.target_parameters or ())]:
@@ -77,7 +70,7 @@ def plan_import(
     # PEFT repeats the embedding's token rows for each module that is tied to it.
     for module in {name.removesuffix(".weight") for name in aliases(model)} - {*recipe.tokens}:
         adapters.pop(f"{module}.{TOKEN_ROWS}", None)
-    return ImportPlan(frozen, recipe, adapters | whole)
+    return frozen, recipe, adapters | whole
 
 
 def _is_from_first_release(config: PeftConfig) -> bool:
@@ -91,7 +84,7 @@ def _is_from_first_release(config: PeftConfig) -> bool:
 
 
 def _whole_and_frozen(
-    model: nnx.Module, config: PeftConfig, contents: Contents[Tensor]
+    model: nnx.Module, config: PeftConfig, contents: Contents
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """Splits the file's whole weights. They train, but for a table that PEFT only carries along."""
     tables = {site.weight_name: site for site in vocabulary_sites(model)}

@@ -4,11 +4,9 @@ import dataclasses
 import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Generic, TypeVar
 
+from jaxshard.core.tensors import Tensor
 from jaxshard.core.text import some
-
-T = TypeVar("T")
 
 PREFIX = "base_model.model."  # of every key in a file
 # What follows the adapted module's name.
@@ -48,15 +46,15 @@ def module_of(adapter_tensor: str) -> str:
 
 
 @dataclasses.dataclass(frozen=True)
-class Contents(Generic[T]):
+class Contents:
     """The tensors of a PEFT file, under the names that the model has without PEFT's wrappers."""
 
-    adapters: dict[str, T]
-    weights: dict[str, T]  # whole weights, as the adapted model uses them
-    originals: dict[str, T]  # the base model's values of `modules_to_save`
+    adapters: dict[str, Tensor]
+    weights: dict[str, Tensor]  # whole weights, as the adapted model uses them
+    originals: dict[str, Tensor]  # the base model's values of `modules_to_save`
 
 
-def sort_tensors(stored: Mapping[str, T], file: Path) -> Contents[T]:
+def sort_tensors(stored: Mapping[str, Tensor], file: Path) -> Contents:
     """Renames the tensors of a PEFT file, and sorts them by what they are."""
     # What follows `modules_to_save` may be an adapter's name or a submodule's, so it cannot tell.
     keys = (key for key in stored if ".modules_to_save." not in key)
@@ -66,7 +64,7 @@ def sort_tensors(stored: Mapping[str, T], file: Path) -> Contents[T]:
             "with PEFT's save_pretrained."
         )
     names.add("default")
-    contents = Contents[T]({}, {}, {})
+    contents = Contents({}, {}, {})
     # Longest first: a saved module may be there twice, and PEFT reads the plain name.
     for key in sorted(stored, key=len, reverse=True):
         if ".trainable_tokens_original." in key:  # a copy of the base model's rows
