@@ -79,7 +79,12 @@ class Layer(SowsActivations):
         parts = nnx.Module | nnx.Variable
         if isinstance(old := vars(self).get(name), parts) and isinstance(value, parts):
             inherit_names(value, old)  # or a replaced part would be exported under its path
+            if isinstance(value, Layer):
+                value.take_place_of(old)
         super().__setattr__(name, value)
+
+    def take_place_of(self, old: nnx.Module | nnx.Variable) -> None:
+        """Called when this layer is assigned over `old`, to take over what the model set there."""
 
     def options(self, rngs: nnx.Rngs) -> LayerOptions:
         """This layer's options, for building its parts."""

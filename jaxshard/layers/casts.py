@@ -1,4 +1,4 @@
-"""Casting weight matrices to the compute type once a step, for all its microbatches to read.
+"""Casting weight matrices to the compute type once, for all microbatches or tokens to read.
 
 A layer may change a kernel before it uses it, as weight normalisation does, and the cast is then
 stale. Within one trace, identity shows that. Across a transformation it cannot, so we drop stale
@@ -7,12 +7,13 @@ other transformation or copy nothing vouches for a cast, and the layer casts its
 """
 
 import weakref
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 import jax
 from flax import nnx
 
 from jaxshard.core.param_spec import WeightCopy, spec_of
+from jaxshard.layers.base import Layer
 
 T = TypeVar("T")
 
@@ -24,22 +25,29 @@ class CastKernel(WeightCopy):
     """A kernel in the compute type. Its gradient goes to the kernel."""
 
 
-class CastsKernel(nnx.Module):
-    """The base of layers that read `cast_kernel` in place of `kernel` if there is one."""
+class CastsKernel(Layer):
+    """The base of layers that read `cast_kernel`, if there is one, in place of their matrix."""
 
-    kernel: nnx.Param
     cast_kernel: CastKernel | None = None
+    casts_in_steps: ClassVar[bool] = True  # else only `generate` asks for a cast
 
-    def cast_once(self) -> jax.Array | None:
-        """The kernel in the compute type, or None if it needs no cast."""
+    def matrix(self) -> nnx.Param | None:
+        """The weight to cast, or None if a cast of it could not stand in for it."""
         raise NotImplementedError
+
+    def add_cast(self) -> None:
+        matrix = self.matrix()
+        if self.cast_kernel is None and matrix is not None and matrix.dtype != self.dtype:
+            value = jax.lax.stop_gradient(matrix.get_value()).astype(self.dtype)
+            value = self.layout.pin(value, *self.layout.storage_of(matrix) or ())
+            self.cast_kernel = nnx.data(CastKernel(value, spec=spec_of(matrix)))
 
 
 def add_casts(tree: T) -> T:
-    """Casts the kernels of a step's own copy of a module, in place."""
+    """Casts the kernels in a step's own copy of a module, in place."""
     for layer in _layers_in(tree):
-        if layer.cast_kernel is None and (value := layer.cast_once()) is not None:
-            layer.cast_kernel = nnx.data(CastKernel(value, spec=spec_of(layer.kernel)))
+        if layer.casts_in_steps:
+            layer.add_cast()
     return tree
 
 
@@ -76,4 +84,4 @@ def _layers_in(tree: object) -> list[CastsKernel]:
 
 
 def _values(layer: CastsKernel) -> list[jax.Array]:
-    return jax.tree.leaves((layer.kernel, layer.cast_kernel))
+    return jax.tree.leaves((layer.matrix(), layer.cast_kernel))

@@ -89,21 +89,20 @@ class LayerOutput(tuple[Any, ...]):
     def of(cls, result: "LayerResult", arguments: Mapping[str, object] = {}) -> "LayerOutput":
         """Any layer's result, with named fields.
 
-        A plain tuple is short for the hidden states, then what the call's `arguments` asked for
-        (the cache, attention weights, or else an extra), then `Sums`.
+        A plain tuple is short for the hidden states, then the fields that the call's `arguments`
+        ask for, in the order above, or else an extra, and last any `Sums`.
         """
         if isinstance(result, LayerOutput):
             return result
         hidden, *more = result if isinstance(result, tuple) else (result,)
         sums = more.pop() if more and isinstance(more[-1], Sums) else None
-        if len(more) > 1:
+        names = _asked_for(arguments) or ["extra"]
+        if len(more) > len(names):
             raise ValueError(
                 f"A layer returned a tuple of {len(result)} results. Name them in a "
                 "js.layers.LayerOutput."
             )
-        asked = "attentions" if arguments.get("output_attentions") else "extra"
-        name = asked if arguments.get("cache") is None else "cache"
-        return cls(hidden, sums=sums, **dict.fromkeys([name] * len(more), *more))
+        return cls(hidden, sums=sums, **dict(zip(names, more, strict=False)))
 
     def replace(self, **fields: PyTree) -> "LayerOutput":
         """A copy with some fields changed."""
@@ -122,6 +121,19 @@ class LayerOutput(tuple[Any, ...]):
 
 
 LayerResult = Hidden | LayerOutput | tuple[PyTree, ...]
+
+
+def _asked_for(arguments: Mapping[str, object]) -> list[str]:
+    """The fields of a `LayerOutput` that a call with these keyword arguments may fill."""
+    weights = bool(arguments.get("output_attentions"))
+    routers = getattr(arguments.get("routing"), "microbatch", None) is not None
+    asked = {
+        "cache": arguments.get("cache") is not None,
+        "attentions": weights,
+        "cross_attentions": weights and not routers,
+        "router_logits": routers,
+    }
+    return [name for name, is_asked in asked.items() if is_asked]
 
 
 def in_float32(sums: Sums) -> Sums:

@@ -15,6 +15,7 @@ from jaxshard.core.trees import inspected, is_traced, jit_arrays
 from jaxshard.layers.adapters import AdaptsHead, AdaptsLookup, ReplacesRows, active
 from jaxshard.layers.bad_inputs import zero_where_bad
 from jaxshard.layers.base import Initializer, Layer, LayerOptions, Normal
+from jaxshard.layers.casts import CastsKernel, without_stale_casts
 from jaxshard.layers.products import against_first_rows, against_table, traits
 from jaxshard.layers.transforms import Transform
 from jaxshard.sharding.layout import check_not_explicit
@@ -127,7 +128,7 @@ class Embedding(Layer):
         return jnp.where(ids[..., None] == self.padding_idx, jax.lax.stop_gradient(rows), rows)
 
 
-class VocabParallelEmbedding(Embedding):
+class VocabParallelEmbedding(Embedding, CastsKernel):
     """A table whose rows are split over the tensor and pipeline axes.
 
     In memory it is padded to a multiple of `vocab_multiple` and of its shards. The padding is
@@ -138,6 +139,8 @@ class VocabParallelEmbedding(Embedding):
         logit_transform: An elementwise function of the logits, such as a `SoftCap`. `attend` and
             the losses both apply it.
     """
+
+    casts_in_steps = False  # the loss reads the table once for all of a microbatch
 
     def __init__(
         self,
@@ -160,9 +163,15 @@ class VocabParallelEmbedding(Embedding):
         multiple = math.lcm(self.vocab_multiple, self.layout.size("vocab"))
         return round_up(self.num_embeddings, multiple), "vocab"
 
+    def take_place_of(self, old: nnx.Module | nnx.Variable) -> None:
+        self.logit_transform = self.logit_transform or getattr(old, "logit_transform", None)
+
+    def matrix(self) -> nnx.Param:
+        return self.embedding
+
     def attend(self, hidden: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
         """The logits of `[batch, ..., features]` over the true vocabulary."""
-        return self._logits(self.head_inputs(hidden), dtype)
+        return without_stale_casts(self)._logits(self.head_inputs(hidden), dtype)
 
     @jit_arrays
     def _logits(self, hidden: jax.Array, dtype: DTypeLike | None) -> jax.Array:
@@ -186,7 +195,7 @@ class VocabParallelEmbedding(Embedding):
 
     def head_table(self) -> jax.Array:
         """The right side, `[padded vocabulary, features]`, with the features of `head_inputs`."""
-        table = self.read(self.embedding)
+        table = self.read(self.embedding if self.cast_kernel is None else self.cast_kernel)
         for adapter in (active(self.tokens), active(self.adapter)):
             table = adapter.adapt_table(self, table) if adapter else table
         return table

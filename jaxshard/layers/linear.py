@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from jaxshard.core.param_spec import ParamSpec, is_trained, spec_of, update_spec
 from jaxshard.layers.adapters import AdaptsKernel, AdaptsLinear, DropoutHashes, active
-from jaxshard.layers.base import Initializer, Layer, LayerOptions, Normal
+from jaxshard.layers.base import Initializer, LayerOptions, Normal
 from jaxshard.layers.casts import CastsKernel
 from jaxshard.layers.products import not_before, project, project_cast, straight_through
 from jaxshard.layers.quantized import dequantize, unquantized
@@ -45,19 +45,18 @@ class Fused:
         return value.reshape(*value.shape[:-1], self.groups, -1).swapaxes(-3, -2).reshape(shape)
 
 
-class Projection(Layer, CastsKernel):
+class Projection(CastsKernel):
     """The base of layers whose `kernel` may be quantized, cast once a step, and adapted."""
 
     is_module_in_torch: ClassVar[bool] = True  # else PEFT adapts it as a bare parameter
     quantizable: ClassVar[bool] = True
+    kernel: nnx.Param
     adapter: AdaptsKernel | None
     scales: nnx.Param | None = None  # if the kernel holds quantized codes
 
-    def cast_once(self) -> jax.Array | None:
-        if self.scales is not None or self.kernel.dtype == self.dtype:
-            return None
-        value = jax.lax.stop_gradient(self.kernel.get_value()).astype(self.dtype)
-        return self.layout.pin(value, *self.layout.storage_of(self.kernel) or ())
+    def matrix(self) -> nnx.Param | None:
+        is_read_as_stored = type(self).read_kernel is Projection.read_kernel and self.scales is None
+        return self.kernel if is_read_as_stored else None
 
     def plain_kernel(self) -> nnx.Param:
         """The kernel or, if that is quantized, a new parameter with its values."""

@@ -83,7 +83,7 @@ def with_sums(output: Any, *of_stacks: Sums | None) -> Any:
     if "sums" not in getattr(output, "__dict__", ()):
         raise ValueError(
             f"The layers return sums, but {type(output).__name__} has no place for them. Give it "
-            "a field `sums: Any = None`."
+            "a field `sums: js.layers.Sums | None = None`."
         )
     output.sums = sums = added.plus(output.sums)
     if "router_picks" in sums and "aux_loss" in vars(output):

@@ -49,13 +49,11 @@ class Rotary:
             raise ValueError(
                 f"The rope_type {kind!r} is not supported. Choose from {', '.join(ROPE_TYPES)}."
             )
-        if rope.get("partial_rotary_factor", 1) != 1:
-            raise ValueError(
-                "partial_rotary_factor is not supported here. In a family that has it, leave it "
-                "out, and give Rotary.build the number of features that turn."
-            )
+        head_dim = int(head_dim * rope.get("partial_rotary_factor", 1))
         if any(isinstance(value, Mapping) for value in rope.values()):
-            raise ValueError("rope_parameters for each layer type are not supported. Give one set.")
+            raise ValueError(
+                "rope_parameters for each layer type are not supported here. Give one type's set."
+            )
         if head_dim % 2:
             raise ValueError(f"Rotary embeddings need an even head size, not {head_dim}.")
         theta = rope.get("rope_theta", 10_000.0)

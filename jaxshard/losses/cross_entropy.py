@@ -18,6 +18,7 @@ from jaxshard.core.trees import jit_arrays
 from jaxshard.kernels.attention.tiles import Softmax, absorb
 from jaxshard.layers.bad_inputs import InputWatch
 from jaxshard.layers.embedding import IGNORED, VocabParallelEmbedding, checked_ids
+from jaxshard.layers.mode import run_mode
 from jaxshard.layers.outputs import loss_fields
 from jaxshard.losses.chunks import MIN_CHUNKS, Chunk, Operands, Tiling, zero_gradients
 from jaxshard.losses.predictions import Predictions, ScoredOutput
@@ -109,7 +110,9 @@ def _cross_entropy(
     log_probs = jnp.where(counted, log_probs * tiling.weights(targets), 0)
     aligned = jnp.pad(log_probs, ((0, 0), (int(shift), 0)))[:, :length]
     total = -log_probs.sum()
-    if chunk_size is None and transform is None:  # the faster gradient allows no transform
+    # The faster gradient allows no transform. The other computes the logits again, which is no
+    # part of the useful arithmetic.
+    if chunk_size is None and (transform is None or run_mode().counting_flops):
         total = _loss_sum(tiling, hidden, table, targets, lax.stop_gradient(total))
     return TokenLoss(token_log_probs=aligned, **loss_fields(total, counted.sum()))
 

@@ -22,12 +22,17 @@ from jaxshard.stack.slots import RunConfig, run_slots
 
 def _empty_state(layer: nnx.Module, rows: int, capacity: int) -> PyTree:
     """What the layer's `init_cache` makes. A block that has none leaves it to its `attention`."""
+    if not hasattr(layer, "init_cache") and hasattr(getattr(layer, "mlp", None), "init_cache"):
+        raise ValueError(
+            f"{type(layer).__name__} hands the cache to its attention alone, so its mlp cannot "
+            "keep a state. Write a block with an init_cache and a __call__ that serve both."
+        )
     for maker in (layer, getattr(layer, "attention", None)):
         if init_cache := getattr(maker, "init_cache", None):
             return init_cache(rows, capacity)
     raise ValueError(
         f"{type(layer).__name__} cannot run over a cache. Give it a method "
-        "init_cache(batch_size, capacity) that returns its state before the first token."
+        "init_cache(batch_size, capacity) that returns its state before the first token, or None."
     )
 
 

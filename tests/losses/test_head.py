@@ -84,3 +84,11 @@ def test_a_loss_that_would_not_match_the_logits_is_refused():
 
     with pytest.raises(TypeError, match="overrides attend.*logit_transform"):
         js.layers.cross_entropy(jnp.ones((1, 2, 4)), Head(8, 4, rngs=nnx.Rngs(0)), [[1, 2]])
+
+
+def test_a_new_table_keeps_the_soft_cap_and_the_cap_adds_no_useful_arithmetic():
+    model = tiny(cls=Capped)
+    table = js.layers.VocabParallelEmbedding(101, 32, **model.options(nnx.Rngs(1)))
+    model.model.token_embedding = table
+    assert abs(table.attend(jnp.full((1, 32), 1e3))).max() == pytest.approx(CAP.cap)
+    assert js.flops_per_step(model, BATCH) == js.flops_per_step(tiny(), BATCH)

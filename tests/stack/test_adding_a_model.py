@@ -107,7 +107,10 @@ def test_a_recurrent_layer_generates(recurrent, mesh, options):
 
 def test_a_partial_rotary_embedding_leaves_the_rest_of_a_head():
     x = np.random.default_rng(0).normal(size=(1, 5, 2, 8)).astype("f")
-    rotary, positions = js.layers.Rotary.build(4), np.arange(5)[None]
-    (found,), (turned,) = rotary(positions, x), rotary(positions, x[..., :4])
+    rotary, positions = (
+        js.layers.Rotary.build(8, {"partial_rotary_factor": 0.5}),
+        np.arange(5)[None],
+    )
+    (found,), (turned,) = rotary(positions, x), js.layers.Rotary.build(4)(positions, x[..., :4])
     assert_close(found, np.concatenate([turned, x[..., 4:]], -1), 0)
     assert not np.allclose(turned, x[..., :4])

@@ -21,6 +21,7 @@ from tests.support import (
     loss_and_grads,
     mesh_of,
     text_batch,
+    tiny,
     wide,
 )
 from tests.support.own_family import GatedConfig, GatedLayer
@@ -329,3 +330,49 @@ def test_stages_branch_to_a_chunk_of_any_layers_that_leave_the_mesh_alone():
     assert branches(model) == (jax.__version_info__ >= OLDEST_JAX)
     model.get_stack()[1] = OnTheMesh(model.config, **model.options(nnx.Rngs(0)))
     assert not branches(model)
+
+
+class Residue(js.layers.ColumnParallelLinear):
+    """Its weights are what bfloat16 rounds away, so a cast before the call would leave zeros."""
+
+    def __call__(self, x):
+        layer = nnx.clone(self)
+        layer.kernel[...] = 300 * (
+            self.kernel[...] - jax.lax.reduce_precision(self.kernel[...], 8, 7)
+        )
+        return js.layers.Linear.__call__(layer, x)
+
+
+class Negated(js.layers.ColumnParallelLinear):
+    def read_kernel(self, x):
+        x, kernel = super().read_kernel(x)
+        return x, -kernel
+
+
+@pytest.mark.parametrize("kind", [Residue, Negated])
+def test_generate_casts_no_kernel_that_a_layer_reads_in_its_own_way(kind):
+    model = gated(dtype="bfloat16", param_dtype="float32")
+    for layer in model.get_stack():
+        init = jax.nn.initializers.normal(30.0)
+        layer.mlp.up = kind(16, 8, kernel_init=init, **model.options(nnx.Rngs(0)))
+    found = js.generate(model, [[5, 9]], max_new_tokens=1, output_log_probs=True)
+    expected = model(found.sequences, labels=found.sequences).token_log_probs[:, -1:]
+    assert_close(found.log_probs, expected, 0.01)
+
+
+def test_a_tuple_names_what_the_call_asked_for():
+    class Unpacking(nnx.Module):
+        def __init__(self, block):
+            self.block = block
+
+        def __call__(self, *args, **inputs):
+            return tuple(self.block(*args, **inputs))
+
+    def shapes(model):
+        asked = {"output_attentions": True, "output_router_logits": True}
+        return jax.eval_shape(lambda model: dict(model(**BATCH, **asked).items()), model)
+
+    model = tiny("Qwen3MoeForCausalLM")
+    expected, stack = shapes(model), model.get_stack()
+    stack[0] = Unpacking(stack[0])
+    assert shapes(model) == expected and len(expected["router_logits"]) == 2
