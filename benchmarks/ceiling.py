@@ -84,8 +84,8 @@ def train_step(
 def token_traffic(config: Config, rows: int, capacity: int) -> tuple[int, int]:
     """The bytes that `generate`'s loop moves for a token, and those of the matrices and cache."""
     device = absent_devices("h100", 1)[0]
-    model = abstract_model(config, mesh=js.make_mesh(devices=[device]), dtype="bfloat16")
-    model = model.layout.abstract(jax.eval_shape(loop.cast_once, model))
+    model = abstract_model(config, mesh=js.make_mesh(devices=[device]), param_dtype="bfloat16")
+    model = model.layout.abstract(model)
     processors = LogitsProcessors.of(Options.of(model, {}), config.vocab_size)
     search = Sampler(Constraints(processors), np.int32(0), None, 1, np.int32(rows))
     prompt = TextInputs(np.zeros((rows, 16), np.int32), key_mask=np.ones((rows, 16), bool))

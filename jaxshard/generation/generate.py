@@ -25,6 +25,7 @@ from jaxshard.generation.requests import Request, language_model_of, make_reques
 from jaxshard.generation.rollouts import check_rollout, make_rollout
 from jaxshard.generation.sampling import Sampler, Seed, key_data
 from jaxshard.generation.search import Constraints
+from jaxshard.layers.casts import add_casts
 from jaxshard.models.base import PretrainedModel
 from jaxshard.models.generation_config import new_config
 from jaxshard.models.text_inputs import TextInputs
@@ -90,7 +91,8 @@ def generate(
     if streamer is not None and settings.num_beams > 1:
         raise ValueError("Beam search knows no token until it ends, so it cannot stream.")
     model = remade(_for_decoding, model)
-    language_model = language_model_of(model)
+    language_model = add_casts(language_model_of(model))  # so that no token pays for them
+    language_model.get_output_embeddings().add_cast()
     vocab_size = language_model.get_output_embeddings().num_embeddings
 
     request = make_request(
@@ -136,10 +138,9 @@ def generate(
 
 
 def _for_decoding(model: PretrainedModel) -> PretrainedModel:
-    """Changes a copy of the model: no dropout, and matrices in the compute type."""
+    """Changes a copy of the model: no dropout, and no generation config."""
     model.eval()
     model.generation_config = new_config({})  # it has been read, and a change must not recompile
-    loop.cast_once(language_model_of(model))
     return model
 
 

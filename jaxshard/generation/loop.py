@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -18,15 +18,13 @@ from jaxshard.generation.prompts import bucket
 from jaxshard.generation.requests import Request
 from jaxshard.generation.sampling import Sampler
 from jaxshard.layers.cache import KVCache
-from jaxshard.layers.embedding import VocabParallelEmbedding
-from jaxshard.layers.linear import Projection
+from jaxshard.layers.casts import vouch_for_casts
 from jaxshard.layers.programs import compiled_for, jit_recent
 from jaxshard.models.base import changing_state
 from jaxshard.models.language_head import LanguageHead
 from jaxshard.models.text_inputs import TextInputs
 from jaxshard.stack.decoding import empty_cache, grown_cache
 
-M = TypeVar("M", bound=nnx.Module)
 Search = Sampler | BeamSearch
 _FIRST_ROOM = 256  # the first cache has room for at least this many new tokens
 
@@ -106,16 +104,6 @@ def _cache_sizes(width: int, max_new_tokens: int, multiple: int) -> list[int]:
     return [round_up(size, multiple) for size in sizes]
 
 
-def cast_once(model: M) -> M:
-    """Casts the matrices to the compute type in place, so that no token pays for the cast."""
-    for _, layer in nnx.iter_modules(model):
-        if isinstance(layer, Projection | VocabParallelEmbedding):
-            matrix = layer.kernel if isinstance(layer, Projection) else layer.embedding
-            if matrix.dtype.itemsize > jnp.dtype(layer.dtype).itemsize:
-                matrix.set_value(matrix.get_value().astype(layer.dtype))
-    return model
-
-
 @jit_recent
 def prefill(
     model: LanguageHead,
@@ -129,7 +117,7 @@ def prefill(
     count = prompts.shape[0]
     cache = empty_cache(model.get_stack(), count, capacity)
     if source is not None:
-        cache = model.with_source(cache, source)
+        cache = vouch_for_casts(model).with_source(cache, source)
     logits, cache = _next_logits(model, prompts._replace(cache=cache))
     seen = None
     if search.constraints.processors.repetition_penalty is not None:
@@ -174,7 +162,7 @@ def _decode(
 
 def _next_logits(model: LanguageHead, inputs: TextInputs) -> tuple[Array, KVCache]:
     positions = jnp.maximum(inputs.cache.order_of(inputs.key_mask), 0)
-    logits, cache = model.next_logits(inputs._replace(position_ids=positions))
+    logits, cache = vouch_for_casts(model).next_logits(inputs._replace(position_ids=positions))
     return model.layout.constrain(logits[:, 0], "batch"), cache
 
 

@@ -1,5 +1,6 @@
 """GPT-2."""
 
+from jaxshard.layers import GPTBlock as GPTBlock
 from jaxshard.models.gpt.model import (
     GPT2ForSequenceClassification,
     GPT2ForTokenClassification,

@@ -91,7 +91,7 @@ class Qwen2Model(Decoder):
     def layer_types(self) -> list[str]:
         """Each layer's kind. A config that lists none has its window, if any, in all layers."""
         config = self.config
-        kind = "sliding_attention" if config.sliding_window else "full_attention"
+        kind = "sliding_attention" if getattr(config, "sliding_window", None) else "full_attention"
         return getattr(config, "layer_types", None) or [kind] * config.num_hidden_layers
 
     def layer_options(self) -> dict[str, Any]:
@@ -100,7 +100,7 @@ class Qwen2Model(Decoder):
 
     def per_layer(self) -> dict[str, list[int]]:
         """Each layer's window, if any has one."""
-        kinds, window = self.layer_types(), self.config.sliding_window or 0
+        kinds, window = self.layer_types(), getattr(self.config, "sliding_window", None) or 0
         if window and not self.is_causal:
             window += 1  # to both sides, transformers does not count the query itself
         windows = {"full_attention": _NO_WINDOW, "sliding_attention": window}
@@ -120,6 +120,8 @@ class Qwen2Model(Decoder):
 
 def _rope_parameters(config: Config) -> dict[str, Any]:
     rope = dict(config.rope_parameters)
+    if rope.get("partial_rotary_factor") not in (None, 1):
+        raise ValueError("partial_rotary_factor is not supported: this family rotates whole heads.")
     kind, trained = rope.get("rope_type"), "original_max_position_embeddings"
     if kind == "dynamic":  # transformers reads no other length for this type
         rope[trained] = config.max_position_embeddings

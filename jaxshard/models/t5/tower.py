@@ -136,7 +136,7 @@ class T5Block(TransformerBlock):
             attended.hidden,
             encoded_mask,
             keys=encoded,
-            cached=attended.cache and attended.cache.memory,
+            cached=cache.memory if (cache := inputs.get("cache")) else None,
             output_attentions=inputs.get("output_attentions", False),
         )
         fed = self.branch("mlp", crossed.hidden)
