@@ -166,7 +166,7 @@ def test_adapters_and_checkpoints_come_back(folders, tmp_path):
 def test_refusals(folders, tmp_path):
     model, batch = js.from_pretrained(folders[QWEN], quantize="int8"), text_batch(2, 4)
     for wrt in (nnx.Param, js.select("*.mlp.*")):
-        with pytest.raises(ValueError, match="quantised weights, which cannot train.*add_lora"):
+        with pytest.raises(ValueError, match="quantized weights, which cannot train.*add_lora"):
             js.value_and_grad(model, batch, wrt=wrt)
     with pytest.raises(ValueError, match=r"quantised \(int8\).*without quantize"):
         js.save_pretrained(model, tmp_path)
