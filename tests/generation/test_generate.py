@@ -296,8 +296,9 @@ def test_a_loop_of_ones_own():
     assert cache.layers[1].keys.is_deleted()
     second = step(model, first.cache, IDS[:, 3:], np.ones((2, 3), int))
     assert shard_shapes(second.cache.layers[1].values) == {(1, 1, 7, 4)}
-    assert_close(second.logits[0], model(IDS[:1]).logits[0, 3:])
-    assert_close(second.logits[1], model(np.delete(IDS[1:], 2, 1)).logits[0, 2:])
+    alone = tiny("Qwen2ForCausalLM", None, window)
+    assert_close(second.logits[0], alone(IDS[:1]).logits[0, 3:])
+    assert_close(second.logits[1], alone(np.delete(IDS[1:], 2, 1)).logits[0, 2:])
     with pytest.raises(ValueError, match="holds 6 of 7 tokens, so 3 more"):
         model(IDS[:, :3], cache=second.cache)
     assert np.isnan(step(model, second.cache, IDS[:, :3], np.ones((2, 3), int)).logits).all()

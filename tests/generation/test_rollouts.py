@@ -73,6 +73,7 @@ def test_the_samplers_own_log_probs_and_one_shape_for_all_lengths():
     assert jax.tree.map(jax.typeof, short) == jax.tree.map(jax.typeof, rollout)
 
 
+@pytest.mark.wide
 def test_an_encoder_and_a_decoder_whose_answer_was_begun():
     model = tiny("T5ForConditionalGeneration", config={"num_layers": 1})
     begun = np.array([[40], [41]])

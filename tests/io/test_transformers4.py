@@ -44,6 +44,7 @@ MORE_CASES = [
 
 @pytest.mark.oracle
 @pytest.mark.parametrize("cases", [CASES, wide(MORE_CASES)], ids=["Qwen2", "the others"])
+@pytest.mark.wide
 def test_it_gives_the_logits_that_transformers_5_gave(cases, tmp_path):
     expected = {}
     for number, (architecture, config) in enumerate(cases):

@@ -63,6 +63,7 @@ def train(mesh, microbatches):
 
 
 @pytest.mark.parametrize(("mesh", "rows"), [wide("data=2,tensor=2", 16), (PIPELINED, 8)])
+@pytest.mark.wide
 def test_it_trains_alike_on_any_mesh(mesh, rows):
     (losses, model), (expected, alone) = train(mesh, 2), train("data=1", 1)
     assert losses[2] < losses[0]

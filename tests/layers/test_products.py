@@ -90,6 +90,7 @@ def test_many_tokens_logits_and_their_derivatives_need_no_copy_of_the_table(mesh
 
 
 @pytest.mark.each_jax
+@pytest.mark.wide
 def test_layers_share_their_loops_scratch_memory():
     """Attention and the experts, where a CPU would make every layer's zeros at the start."""
     x = normal(1, 1024, 256)

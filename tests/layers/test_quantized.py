@@ -194,6 +194,7 @@ def test_a_plan_counts_the_bytes_that_are_held(folders):
 
 
 @pytest.mark.h100
+@pytest.mark.wide
 def test_a_step_expands_few_weights_at_a_time():
     """In a loop over microbatches, from which the compiler would like to lift that work."""
     sizes = {"hidden_size": 2048, "intermediate_size": 2048, "num_hidden_layers": 2}

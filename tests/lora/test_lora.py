@@ -56,6 +56,7 @@ def test_adapters_are_sharded_like_their_layers_and_alone_have_state(mesh, shard
     ("mesh", "config", "microbatches"),
     [(UNEVEN, ONE_LAYER, 1), pytest.param("data=2,tensor=4", ODD_SIZES, 2, marks=pytest.mark.wide)],
 )
+@pytest.mark.wide
 def test_adapter_dropout_does_not_depend_on_the_mesh(mesh, config, microbatches):
     def run(mesh, microbatches):
         options = {"targets": ["o_proj", "lm_head"], "dropout": 0.3, "use_dora": True}

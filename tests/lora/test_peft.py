@@ -88,7 +88,7 @@ def test_a_folder_gives_peft_s_outputs(tmp_path_factory, tied, added, targets, s
 @pytest.mark.parametrize(
     ("architecture", "config", "options", "mesh"),
     [
-        (
+        wide(
             "GPT2LMHeadModel",
             {},
             {"target_modules": ["c_attn", "c_proj", "wpe"], "trainable_token_indices": [3, 100]}
@@ -156,6 +156,7 @@ def test_an_adapter_that_peft_passes_over_has_no_effect(tmp_path):
     assert_close(js.state_dict(model)[name], before, 0)
 
 
+@pytest.mark.wide
 def test_t5_has_one_embedding_for_both_towers(tmp_path):
     base = base_model(T5)
     model = with_lora(js.from_pretrained(base.name_or_path), targets="q", modules_to_save="shared")

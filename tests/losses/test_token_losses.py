@@ -51,6 +51,7 @@ def weighed(values, weights):
 
 
 @pytest.mark.oracle
+@pytest.mark.wide
 def test_distilling_packed_rows_with_gaps_on_a_pipeline_matches_pytorch():
     import torch
 
@@ -154,6 +155,7 @@ def test_a_frozen_teacher_in_the_batch_teaches_adapters_on_the_head():
     assert_close(2 * loss, expected)
 
 
+@pytest.mark.wide
 def test_blip2_and_t5_align_with_their_labels_and_with_each_other():
     inputs = prompts("left")
     labels = np.where(inputs["attention_mask"], inputs["input_ids"], -100)[:, -3:]

@@ -170,6 +170,7 @@ def test_vit_g_widths_in_front_of_the_real_flan_t5_small(tmp_path, optimised):
 
 
 @pytest.mark.parametrize("name", ["opt-2.7b", wide("flan-t5-xl"), wide("itm-vit-g")])
+@pytest.mark.wide
 def test_the_names_and_shapes_of_the_full_size_models(name):
     import torch
 

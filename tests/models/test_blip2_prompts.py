@@ -135,6 +135,7 @@ def test_a_head_mask_scales_a_head_as_its_output_weights_would():
         model(pixels(2, 8), head_mask=mask.T)
 
 
+@pytest.mark.wide
 def test_the_q_former_trains_alone_and_in_float32_under_float16():
     qformer = SHALLOW | {"hidden_dropout_prob": 0.1}
     config = config_for(CAPTIONS, text=("OPTForCausalLM", SHALLOW), vision=SHALLOW, qformer=qformer)
@@ -160,6 +161,7 @@ def test_the_q_former_trains_alone_and_in_float32_under_float16():
     assert all((after[name] == before[name]).all() for name in before.keys() - trained)
 
 
+@pytest.mark.wide
 def test_merging_an_adapter_on_a_tied_head_spares_the_embedding(tmp_path):
     model = nnx.clone(blip2())
     js.add_lora(model, rank=2, alpha=2, targets=["lm_head"], rngs=nnx.Rngs(0))

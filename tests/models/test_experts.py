@@ -139,6 +139,7 @@ def test_a_run_moves_to_a_mesh_with_other_padding(other, tmp_path):
     assert_close(js.state_dict(restored[0]), js.state_dict(model), 0)
 
 
+@pytest.mark.wide
 def test_adapters_on_everything_round_trip_with_peft(tmp_path):
     base, batch = oracle.reopen(checkpoint(QWEN2)[1], QWEN2), text_batch(2, 6)
     del batch["attention_mask"]
@@ -206,6 +207,7 @@ def test_an_adapter_for_each_expert_as_peft_wrote_it_under_transformers_4(tmp_pa
     assert_close(load_file(tmp_path / "merged/model.safetensors"), expected, 1e-6)
 
 
+@pytest.mark.wide
 def test_quantized_experts_train_adapters_as_their_plain_values_do():
     folder, batch = checkpoint(QWEN2)[1], text_batch(2, 6)
     model = js.from_pretrained(folder, quantize="nf4", mesh=mesh_of(EXPERTS))

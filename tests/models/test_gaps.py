@@ -53,6 +53,7 @@ def test_scoring_generated_text_gives_what_the_sampler_said():
     ("mesh", "options", "microbatches"),
     [(CONTEXT, {}, 1), wide("pipeline=2,context=2,tensor=2", {"sequence_parallel": True}, 2)],
 )
+@pytest.mark.wide
 def test_gaps_across_shards_give_the_gradients_of_the_text_without_them(
     mesh, options, microbatches
 ):

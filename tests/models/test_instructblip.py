@@ -66,6 +66,7 @@ def test_logits_tokens_and_export_with_the_instruction_padded_on_either_side(mes
     assert js.generate(model, **asked, max_new_tokens=6).tolist() == expected.tolist()
 
 
+@pytest.mark.wide
 def test_adapters_and_added_tokens_tell_the_two_vocabularies_apart(tmp_path):
     base = transformers.InstructBlipForConditionalGeneration.from_pretrained(checkpoint(LLAMA)[1])
     targets = ["query", "word_embeddings", "q_proj"]

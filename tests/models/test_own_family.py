@@ -35,6 +35,7 @@ SIZES = (
 CONFIG = GatedConfig(**{name: getattr(config_for("LlamaForCausalLM"), name) for name in SIZES})
 
 
+@pytest.mark.wide
 def test_it_loads_trains_on_a_pipeline_generates_and_exports(tmp_path):
     llama, model = tiny("LlamaForCausalLM"), js.from_config(CONFIG, rngs=nnx.Rngs(0))
     missing, _ = js.load_state_dict(model, js.state_dict(llama), strict=False)
@@ -61,6 +62,7 @@ def test_it_loads_trains_on_a_pipeline_generates_and_exports(tmp_path):
     )
 
 
+@pytest.mark.wide
 def test_the_planner_finds_it_or_says_why_not(monkeypatch):
     monkeypatch.setattr(hardware, "has_cuda_plugin", lambda: False)
     expected = js.summary(js.from_config(CONFIG, rngs=nnx.Rngs(0))).parameters

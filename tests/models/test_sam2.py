@@ -115,6 +115,7 @@ def test_padded_prompts_give_what_pytorch_gives_for_each_alone(pair):
         assert_close(found[:, number], oracle.numpy(expected.pred_masks)[:, 0])
 
 
+@pytest.mark.wide
 def test_a_video_checkpoint_keeps_its_tracker_through_lora_and_a_new_size(tmp_path):
     video, folder = oracle.checkpoint(VIDEO)
     base = transformers.Sam2Model.from_pretrained(folder)

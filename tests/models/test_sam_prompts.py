@@ -61,6 +61,7 @@ def test_ragged_prompts_give_what_each_gives_alone(model):
     assert together.loss == pytest.approx(np.mean(losses), rel=1e-5)
 
 
+@pytest.mark.wide
 def test_the_processor_output_with_labels_trains_all_but_the_fourier_matrix(model):
     sizes = {"size": {"longest_edge": 20}, "pad_size": {"height": 20, "width": 20}}
     sizes |= {f"mask_{name}": size for name, size in sizes.items()}

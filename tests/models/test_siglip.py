@@ -46,6 +46,7 @@ def test_the_loss_covers_the_global_batch(mesh, microbatches):
 
 
 @pytest.mark.oracle
+@pytest.mark.wide
 def test_the_classifier_on_a_pipeline():
     theirs, folder = oracle.checkpoint("SiglipForImageClassification", num_labels=3)
     batch = {"pixel_values": PAIRS["pixel_values"], "labels": np.arange(8) % 3}

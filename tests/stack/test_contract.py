@@ -54,7 +54,6 @@ def by_hand():
 @pytest.mark.parametrize(
     ("mesh", "loading", "options"),
     [
-        (None, {"remat": True}, {"microbatches": 2}),
         (PIPELINED, {}, {"microbatches": 4}),
         wide("data=2", {"remat": True}, {"microbatches": 2}),
         wide("pipeline=2", {}, {"microbatches": 2, "schedule": "gpipe"}),
@@ -251,7 +250,7 @@ def test_a_vision_transformer_shows_its_sums():
     sizes = {"image_size": 8, "patch_size": 4, "hidden_size": 8, "num_layers": 2, "num_heads": 2}
     model = js.VisionTransformer(**sizes, rngs=nnx.Rngs(0))
     penalise(model)
-    assert model(np.zeros((3, 8, 8, 3), "f")).sums["rows"] == 6
+    assert nnx.jit(lambda model: model(np.zeros((3, 8, 8, 3), "f")).sums)(model)["rows"] == 6
 
 
 class Stateless(nnx.Module):

@@ -245,6 +245,7 @@ def test_a_layer_is_traced_once_and_a_scan_s_program_is_flat():
     assert equations(6, True) == equations(3, True)
 
 
+@pytest.mark.wide
 def test_a_stack_of_several_builders_generates():
     class Alternating(js.Qwen2Model):
         def __init__(self, config, **options):

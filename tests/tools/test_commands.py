@@ -17,6 +17,7 @@ from tests.support.files import rewrite
 from tests.support.text import language_model_folder
 
 
+@pytest.mark.wide
 def test_the_scripts_convert_and_export(tmp_path, monkeypatch):
     model = tiny("Qwen2ForCausalLM")
     js.save_pretrained(model, tmp_path / "hf")

@@ -157,6 +157,7 @@ def test_plain_calls_and_plain_autodiff_on_a_pipeline():
     assert_close((float(loss), js.state_dict(grads)), steps_with_dropout()[0])
 
 
+@pytest.mark.wide
 def test_outputs_by_layer_on_a_pipeline_with_a_short_batch():
     wanted = {"output_hidden_states": True, "output_attentions": True}
     run = nnx.jit(lambda model: model(**text_batch(rows=3), **wanted))
