@@ -91,6 +91,7 @@ def test_merging_saving_and_switching_off(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.wide
 def test_a_dpo_step_on_a_pipeline():
     model = tiny(mesh=PIPELINED)
     whole = ["h.1.ln_2", "wte", "lm_head"]

@@ -209,6 +209,7 @@ def test_outputs_that_cannot_be_compared():
 
 @pytest.mark.h100
 @pytest.mark.slow
+@pytest.mark.wide
 def test_they_take_no_more_than_twice_the_plain_loss_on_an_h100():
     mesh = h100.mesh(data=2, tensor=4)
     config = config_for("Qwen2ForCausalLM", vocab_size=151936, num_hidden_layers=1)

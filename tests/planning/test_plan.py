@@ -68,6 +68,7 @@ def test_image_models_get_meshes(architecture):
 
 @pytest.mark.h100
 @pytest.mark.slow
+@pytest.mark.wide
 def test_the_command_on_a_7b_model(capsys):
     options = "--length 4096 --mesh fsdp=8 --remat --scan-layers --json"
     with pytest.raises(SystemExit, match="0"):

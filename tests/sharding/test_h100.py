@@ -94,6 +94,7 @@ def test_rematerialisation_saves_memory():
 
 
 @pytest.mark.slow
+@pytest.mark.wide
 def test_fsdp_keeps_no_gathered_weights():
     def step(depth, **options):
         sizes = {"intermediate_size": 4096, "num_hidden_layers": depth, "vocab_size": 1024}

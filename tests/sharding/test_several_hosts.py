@@ -58,6 +58,7 @@ def test_loading_training_and_saving(tmp_path, port):
 
 
 @pytest.mark.slow
+@pytest.mark.wide
 def test_the_example_under_slurm(tmp_path, port):
     source, text = language_model_folder(tmp_path)
     options = (

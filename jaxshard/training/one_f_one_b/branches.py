@@ -40,11 +40,13 @@ def layers_may_branch(model: SingleStack, inputs: PyTree) -> bool:
 
     A layer that uses the mesh other than through its `layout` cannot. Tracing shows which do.
     """
-    if model.layout.pipeline_chunks == 1 or jax.__version_info__ < OLDEST_JAX:
+    mesh = model.layout.mesh
+    if mesh is None or model.layout.pipeline_chunks == 1 or jax.__version_info__ < OLDEST_JAX:
         return False
+    layout = _OnOneDevice(**vars(model.layout.without(mesh.axis_names)))
 
     def run_layers(model: SingleStack, hidden: Hidden, inputs: PyTree) -> Hidden:
-        model.set_attributes(layout=(layout := _OnOneDevice(**vars(model.layout))))
+        model.set_attributes(layout=layout)
         arguments = (), model.layer_arguments(show_static(inputs))
         slots = model.get_stack().section().unstacked()
         return run_slots([slots], hidden, arguments, RunConfig(layout)).hidden
@@ -56,7 +58,8 @@ def layers_may_branch(model: SingleStack, inputs: PyTree) -> bool:
 
 def _uses_the_mesh(jaxpr: Jaxpr) -> bool:
     return any(
-        equation.primitive.name in ("sharding_constraint", "shard_map", "device_put")
+        equation.primitive.name in ("sharding_constraint", "shard_map")
+        or any(equation.params.get("devices", ()))  # a `device_put` that names some
         or any(map(_uses_the_mesh, jaxprs_in_params(equation.params)))
         for equation in jaxpr.eqns
     )
