@@ -125,20 +125,18 @@ def map_variables(function: Callable[[nnx.Variable], PyTree], tree: T) -> T:
 
 
 def remade(function: Callable[[T], T], module: T) -> T:
-    """`function(module)`, if that only sets plain attributes and casts arrays.
+    """`function(module)`, if that only sets plain attributes. The result is a copy.
 
     Flax is slow to copy and search a model, so the function runs once for each structure.
     """
     arrays, rest = arrays_and_rest(module)
-    shapes, rest = _remade(function, rest, tuple((array.shape, array.dtype) for array in arrays))
-    pairs = zip(arrays, shapes, strict=True)
-    return rest([old if old.dtype == new.dtype else old.astype(new.dtype) for old, new in pairs])
+    return _remade(function, rest, tuple((array.shape, array.dtype) for array in arrays))(arrays)
 
 
 @functools.lru_cache(8)
-def _remade(function: Callable[[T], T], rest: _Rest, shapes: tuple[PyTree, ...]) -> PyTree:
+def _remade(function: Callable[[T], T], rest: _Rest, shapes: tuple[PyTree, ...]) -> _Rest:
     arrays = [jax.ShapeDtypeStruct(*each) for each in shapes]
-    return jax.eval_shape(lambda arrays: arrays_and_rest(function(rest(arrays))), arrays)
+    return jax.eval_shape(lambda arrays: arrays_and_rest(function(rest(arrays)))[1], arrays)
 
 
 def eval_view(module: Any) -> Any:
