@@ -25,7 +25,7 @@ from jaxshard.generation.requests import Request, language_model_of, make_reques
 from jaxshard.generation.rollouts import check_rollout, make_rollout
 from jaxshard.generation.sampling import Sampler, Seed, key_data
 from jaxshard.generation.search import Constraints
-from jaxshard.layers.casts import add_casts
+from jaxshard.layers.casts import add_decoding_casts
 from jaxshard.models.base import PretrainedModel
 from jaxshard.models.generation_config import new_config
 from jaxshard.models.text_inputs import TextInputs
@@ -91,8 +91,8 @@ def generate(
     if streamer is not None and settings.num_beams > 1:
         raise ValueError("Beam search knows no token until it ends, so it cannot stream.")
     model = remade(_for_decoding, model)
-    language_model = add_casts(language_model_of(model))  # so that no token pays for them
-    language_model.get_output_embeddings().add_cast()
+    language_model = language_model_of(model)
+    add_decoding_casts(language_model, language_model.get_output_embeddings())
     vocab_size = language_model.get_output_embeddings().num_embeddings
 
     request = make_request(

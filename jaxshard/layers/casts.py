@@ -10,6 +10,7 @@ import weakref
 from typing import ClassVar, TypeVar
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from jaxshard.core.param_spec import WeightCopy, spec_of
@@ -29,26 +30,36 @@ class CastsKernel(Layer):
     """The base of layers that read `cast_kernel`, if there is one, in place of their matrix."""
 
     cast_kernel: CastKernel | None = None
-    casts_in_steps: ClassVar[bool] = True  # else only `generate` asks for a cast
+    casts_in_steps: ClassVar[bool] = True  # else only for decoding
 
     def matrix(self) -> nnx.Param | None:
         """The weight to cast, or None if a cast of it could not stand in for it."""
         raise NotImplementedError
-
-    def add_cast(self) -> None:
-        matrix = self.matrix()
-        if self.cast_kernel is None and matrix is not None and matrix.dtype != self.dtype:
-            value = jax.lax.stop_gradient(matrix.get_value()).astype(self.dtype)
-            value = self.layout.pin(value, *self.layout.storage_of(matrix) or ())
-            self.cast_kernel = nnx.data(CastKernel(value, spec=spec_of(matrix)))
 
 
 def add_casts(tree: T) -> T:
     """Casts the kernels in a step's own copy of a module, in place."""
     for layer in _layers_in(tree):
         if layer.casts_in_steps:
-            layer.add_cast()
+            _add_cast(layer)
     return tree
+
+
+def add_decoding_casts(model: T, head: CastsKernel) -> T:
+    """`add_casts` for `generate`: of the head too, and only where that narrows a matrix."""
+    for layer in _layers_in(model):
+        matrix = layer.matrix() if layer.casts_in_steps or layer is head else None
+        if matrix is not None and matrix.dtype.itemsize > jnp.dtype(layer.dtype).itemsize:
+            _add_cast(layer)
+    return model
+
+
+def _add_cast(layer: CastsKernel) -> None:
+    matrix = layer.matrix()
+    if layer.cast_kernel is None and matrix is not None and matrix.dtype != layer.dtype:
+        value = jax.lax.stop_gradient(matrix.get_value()).astype(layer.dtype)
+        value = layer.layout.pin(value, *layer.layout.storage_of(matrix) or ())
+        layer.cast_kernel = nnx.data(CastKernel(value, spec=spec_of(matrix)))
 
 
 def vouch_for_casts(tree: T) -> T:

@@ -3,6 +3,9 @@
 On a pipeline mesh the weights stay where they are stored, and all stages share each product.
 """
 
+import functools
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -12,7 +15,7 @@ from jaxtyping import Array, Bool, PyTree
 from jaxshard.core.annotations import Hidden
 from jaxshard.core.padding import pad_axis
 from jaxshard.core.platforms import host_memory, memory_of
-from jaxshard.core.trees import jit_arrays
+from jaxshard.core.trees import arrays_and_rest, jit_arrays
 from jaxshard.kernels.attention.masks import HIDDEN
 from jaxshard.layers.cache import KVCache, LayerCache, pinned_state
 from jaxshard.sharding.layout import Layout, target_device
@@ -60,8 +63,9 @@ def empty_cache(stack: LayerStack, batch_size: int, capacity: int) -> KVCache:
 def check_cache_fits(stack: LayerStack, rows: int, capacity: int, cure: str) -> None:
     """Refuses a cache that is larger than the memory, even if split as well as the mesh allows."""
     layout, device = stack.layout, target_device(stack.layout)
-    shapes = jax.eval_shape(lambda stack: _empty_cache(stack, rows, capacity).layers, stack)
-    needed = sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(shapes))
+    arrays, rebuild = arrays_and_rest(stack)
+    shapes = tuple((array.shape, array.dtype) for array in arrays)
+    needed = _cache_bytes(rebuild, shapes, rows, capacity)
     if device.platform == "cpu":
         room = host_memory() * jax.process_count()
     else:
@@ -72,6 +76,15 @@ def check_cache_fits(stack: LayerStack, rows: int, capacity: int, cure: str) -> 
             f"A cache for {rows} rows of {capacity:,} tokens takes {needed / 1e9:,.0f} GB, which "
             f"does not fit in {room / 1e9:,.0f} GB of memory. {cure}"
         )
+
+
+@functools.lru_cache(32)  # tracing a deep stack takes as long as several tokens
+def _cache_bytes(
+    rebuild: Callable[..., LayerStack], shapes: tuple[PyTree, ...], rows: int, capacity: int
+) -> int:
+    stack = rebuild([jax.ShapeDtypeStruct(*shape) for shape in shapes])
+    states = jax.eval_shape(lambda stack: _empty_cache(stack, rows, capacity).layers, stack)
+    return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(states))
 
 
 def grown_cache(stack: LayerStack, cache: KVCache, capacity: int) -> KVCache:

@@ -11,6 +11,7 @@ from jax.extend.core import jaxprs_in_params
 from jax.interpreters import partial_eval
 
 import jaxshard as js
+from jaxshard.layers.casts import add_decoding_casts
 from jaxshard.models.samples import sample_batch
 from jaxshard.training.one_f_one_b.branches import OLDEST_JAX
 from tests.support import (
@@ -375,3 +376,12 @@ def test_a_tuple_names_what_the_call_asked_for():
     expected, stack = shapes(model), model.get_stack()
     stack[0] = Unpacking(stack[0])
     assert shapes(model) == expected and len(expected["router_logits"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("stored", "computed", "copies"), [("float32", "bfloat16", 22), ("bfloat16", "float32", 0)]
+)
+def test_generate_copies_only_matrices_that_get_narrower(stored, computed, copies):
+    model = nnx.eval_shape(lambda: gated(dtype=computed, param_dtype=stored))
+    cast = jax.eval_shape(lambda m: add_decoding_casts(m, m.get_output_embeddings()), model)
+    assert len(jax.tree.leaves(cast)) - len(jax.tree.leaves(model)) == copies
