@@ -11,6 +11,7 @@ from PIL import Image
 from skimage import data
 
 import jaxshard as js
+from jaxshard.layers.mode import RunMode, running_with
 from jaxshard.models import sam
 from jaxshard.models.sam.masks import bounding_box, stability, suppress_overlaps
 from tests.support import SHARDED, assert_close, compilations, config_for, mesh_of
@@ -92,8 +93,8 @@ def test_attention_dropout_does_not_depend_on_the_mesh():
         )
         encoder = js.from_config(config, mesh=mesh, rngs=nnx.Rngs(0))
         encoder.train()
-        encoder.stack.microbatches = microbatches
-        return np.asarray(encoder(pixels(4, 20), output_attentions=True).attentions[0])
+        with running_with(RunMode(microbatches=microbatches)):
+            return np.asarray(encoder(pixels(4, 20), output_attentions=True).attentions[0])
 
     alone = dropped(None, 1)
     assert (alone == 0).mean() == pytest.approx(0.5, abs=0.03)
