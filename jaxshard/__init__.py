@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from jaxshard.core.garbage import collector_paused as _collector_paused
+
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
@@ -10,7 +12,8 @@ if TYPE_CHECKING:
 else:
     # Loaded late, so that the command line starts without JAX.
     def __getattr__(name: str) -> Any:
-        api = importlib.import_module("jaxshard._api")
+        with _collector_paused():
+            api = importlib.import_module("jaxshard._api")
         if name != "__all__" and name not in api.__all__:
             raise AttributeError(f"module 'jaxshard' has no attribute {name!r}")
         return getattr(api, name)

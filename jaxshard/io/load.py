@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 
 from jaxshard.core.annotations import Config
 from jaxshard.core.errors import printable_errors
+from jaxshard.core.garbage import collector_paused
 from jaxshard.core.tensors import Tensor, cast
 from jaxshard.core.text import some
 from jaxshard.core.trees import named_variables
@@ -128,6 +129,8 @@ def from_pretrained(
     builder = _Builder(model_class(config, cls), config, layout, {})
     builder.options.update(attention=attention, remat=remat, vocab_multiple=vocab_multiple)
     builder.options.update(dtype=dtype, param_dtype=param_dtype)
+    if param_dtype is None and "bfloat16" in map(found.config.get, ("dtype", "torch_dtype")):
+        builder.options["param_dtype"] = "bfloat16"  # as the tensors most likely are
     if scan_layers:  # passed only if set, since a subclass may not take it
         builder.options["scan_layers"] = True
     model, fields = builder.abstract(), config.to_dict()
@@ -150,7 +153,7 @@ def from_pretrained(
         warnings.warn(
             f"The checkpoint has no fitting {some(new)}: this head is new. Train it.", stacklevel=2
         )
-    _initialize_rest(model, builder, nnx.Rngs(0) if rngs is None else rngs)
+    _initialize_rest(model, builder, rngs)
 
     # Keep what saving will need from the source.
     origin = model.origin
@@ -282,6 +285,7 @@ class _Builder:
         with naming_fields(self.config):
             return self.cls(self.config, mesh=self.layout, rngs=rngs, **self.options)
 
+    @collector_paused()
     def abstract(self) -> PretrainedModel:
         """The model with a `ShapeDtypeStruct` in place of each array."""
         model = jax.eval_shape(lambda: self.build(nnx.Rngs(0)))
@@ -300,7 +304,7 @@ def _load_parameters(model: PretrainedModel, tensors: Mapping[str, Tensor]) -> C
     return typed.keys()
 
 
-def _initialize_rest(model: PretrainedModel, builder: _Builder, rngs: nnx.Rngs) -> None:
+def _initialize_rest(model: PretrainedModel, builder: _Builder, rngs: nnx.Rngs | None) -> None:
     """Initialises what the checkpoint did not fill, such as dropout's keys and a new head."""
     empty = {
         path: variable
@@ -315,10 +319,11 @@ def _initialize_rest(model: PretrainedModel, builder: _Builder, rngs: nnx.Rngs) 
         return {path: fresh[path].get_value() for path in empty}
 
     shardings = {path: variable.get_value().sharding for path, variable in empty.items()}
-    keys = {name: stream() for name, stream in rngs.items()}
+    keys = {name: stream() for name, stream in (nnx.Rngs(0) if rngs is None else rngs).items()}
     # Trace the whole constructor, drop what the loaded weights would have needed, and run the rest
     # one operation at a time. Under jit it would compile each layer anew, and this compiles one.
-    traced, shapes = jax.make_jaxpr(initialize, return_shape=True)(keys)
+    with collector_paused():
+        traced, shapes = jax.make_jaxpr(initialize, return_shape=True)(keys)
     needed, _ = partial_eval.dce_jaxpr(traced.jaxpr, [True] * len(empty), instantiate=True)
     values = jax.core.eval_jaxpr(needed, traced.consts, *jax.tree.leaves(keys))
     values = jax.tree.unflatten(jax.tree.structure(shapes), values)

@@ -20,6 +20,7 @@ from jax.tree_util import PyTreeDef
 from jaxtyping import PyTree
 
 from jaxshard.core.edits import Attributes, is_node, read_value
+from jaxshard.core.garbage import collector_paused
 from jaxshard.core.trees import arrays_and_rest, is_variable
 from jaxshard.sharding import options
 
@@ -183,6 +184,7 @@ def _flatten(nodes: list[_Node]) -> tuple[_Structure, list[PyTree]]:
     return (graphdef, jax.tree.structure(state)), leaves
 
 
+@collector_paused()
 def _compile(
     call: Callable[[list[_Node], list[PyTree]], PyTree],
     structure: _Structure,

@@ -1,6 +1,8 @@
 import dataclasses
+import gc
 import json
 import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +11,9 @@ import pytest
 from safetensors.numpy import load_file
 
 import jaxshard as js
+from jaxshard.core.tensors import Tensor
 from jaxshard.io.convert import export
+from jaxshard.io.load import _Builder
 from jaxshard.io.metadata.config import build_config
 from jaxshard.io.sources.source import Source
 from jaxshard.io.weights.parameters import stored_parameters
@@ -38,6 +42,31 @@ def test_each_shard_reads_only_its_slice(saved):
         parameter.load(tensors[parameter.name], parameter.variable[...].sharding)
     assert sum(read) == sum(tensor.size for tensor in saved[1].values())
     assert max(read) == 32 * 128 // 4
+
+
+@pytest.mark.each_jax
+@pytest.mark.parametrize("mesh", [None, wide(PIPELINED)])
+def test_weights_never_borrow_the_memory_that_they_came_from(saved, mesh):
+    """A CPU would take over an aligned buffer, such as a mapped file, without copying it."""
+    model = js.from_pretrained(saved[0], mesh=mesh and mesh_of(mesh))
+    (parameter,) = (each for each in stored_parameters(model) if each.name == BIAS)
+    before, room = parameter.variable[...], np.ones(64 + parameter.stored_shape[0], "f")
+    aligned = room[-room.ctypes.data % 64 // 4 :][: parameter.stored_shape[0]]
+    loaded = parameter.load(Tensor.of(aligned), mesh and before.sharding)
+    room[:] = 2
+    assert all((np.asarray(shard.data) == 1).all() for shard in loaded.addressable_shards)
+    assert (loaded.sharding, loaded.committed) == (before.sharding, before.committed)
+
+
+@pytest.mark.parametrize("stored", ["bfloat16", "float32", wide("float16")])
+def test_the_tensors_decide_the_type_and_a_true_config_saves_a_build(folder, stored):
+    rewrite(folder, lambda t: {name: value.astype(jnp.dtype(stored)) for name, value in t.items()})
+    reconfigure(folder, dtype="bfloat16")
+    spy = mock.patch.object(_Builder, "abstract", autospec=True, side_effect=_Builder.abstract)
+    with spy as build:
+        model = js.from_pretrained(folder)
+    assert (model.param_dtype, model.dtype) == (stored, stored)
+    assert build.call_count == 1 + (stored != "bfloat16") and gc.isenabled()
 
 
 @pytest.mark.parametrize(

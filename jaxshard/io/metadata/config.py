@@ -14,6 +14,7 @@ from huggingface_hub.errors import StrictDataclassError
 from jaxshard.core.annotations import Config
 from jaxshard.core.errors import UnknownOptionError
 from jaxshard.core.fields import Fields, Json, check_types
+from jaxshard.core.garbage import collector_paused
 from jaxshard.core.tensors import Tensor
 from jaxshard.io.formats.json_files import json_bytes
 from jaxshard.models.base import PretrainedModel
@@ -98,6 +99,7 @@ def apply_overrides(content: Fields, overrides: Fields) -> dict[str, Json]:
     return _override(content, _construct(content), overrides) if overrides else dict(content)
 
 
+@collector_paused()  # the first config imports transformers, and PyTorch if it is installed
 def _construct(content: Fields) -> Config:
     from transformers import CONFIG_MAPPING  # slow to import
 

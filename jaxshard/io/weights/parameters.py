@@ -47,10 +47,9 @@ class StoredParameter:
     def load(self, tensor: Tensor, sharding: jax.sharding.Sharding | None) -> jax.Array:
         """A new value for the parameter. It reads only this process's shards, each one once."""
         shape = self.variable.get_value().shape
-        # Wait for each transfer, so that host copies do not pile up.
         if sharding is None:
             whole = self._read_shard(tensor, tuple((0, extent) for extent in shape))
-            return jax.device_put(whole).block_until_ready()
+            return _copied(whole, [None])[0]
         replicas: dict[Bounds, list[jax.Device]] = {}
         for device, index in sharding.addressable_devices_indices_map(shape).items():
             replicas.setdefault(bounds_of(index, shape), []).append(device)
@@ -58,8 +57,8 @@ class StoredParameter:
         for bounds, devices in replicas.items():
             shard = self._read_shard(tensor, bounds)
             kind = sharding.memory_kind
-            places = (make_single_device_sharding(d, memory_kind=kind) for d in devices)
-            shards += jax.block_until_ready([jax.device_put(shard, place) for place in places])
+            places = [make_single_device_sharding(d, memory_kind=kind) for d in devices]
+            shards += _copied(shard, places)
         return jax.make_array_from_single_device_arrays(shape, sharding, shards)
 
     def holds(self, tensor: Tensor) -> bool:
@@ -90,16 +89,14 @@ class StoredParameter:
         return tuple(slice(start, max(start, min(stop, size))) for (start, stop), size in ends)
 
     def _read_shard(self, tensor: Tensor, bounds: Bounds) -> np.ndarray:
-        """One shard of the parameter, with zeros for its padding."""
+        """One shard of the parameter, with zeros for its padding. It may be a view of the file."""
         shape = tuple(stop - start for start, stop in bounds)
         dtype, region = self.variable.get_value().dtype, self._without_padding(bounds)
         shard = np.zeros(shape, dtype)
         unpadded = view(shard, tuple(slice(part.stop - part.start) for part in region))
         if unpadded.size:
             values = np.asarray(self._read_region(tensor, region))
-            # `device_put` copies a strided view by itself. A contiguous one must be copied here,
-            # or the array might share its memory with the mapped file.
-            if (values.shape, values.dtype) == (shape, dtype) and not values.flags.c_contiguous:
+            if (values.shape, values.dtype) == (shape, dtype):
                 return values
             copy_into(unpadded, values)
         return shard
@@ -235,6 +232,17 @@ def cast_for_file(
 def bounds_of(index: Region | None, shape: tuple[int, ...]) -> Bounds:
     """A shard's index in hashable form, with no open ends."""
     return tuple(part.indices(extent)[:2] for part, extent in zip(index or (), shape, strict=True))
+
+
+def _copied(values: np.ndarray, places: Sequence[jax.sharding.Sharding | None]) -> list[jax.Array]:
+    """The values in each place, in memory of their own. It waits, so host copies do not pile up."""
+    arrays = [jax.device_put(values, place) for place in places]
+    for number, array in enumerate(arrays):
+        # A CPU borrows memory that is aligned. That may be a mapped file, and cannot be donated.
+        is_cpu = array.devices().pop().platform == "cpu"
+        if is_cpu and array.unsafe_buffer_pointer() == values.ctypes.data:
+            arrays[number] = jax.device_put(array, may_alias=False)
+    return jax.block_until_ready(arrays)
 
 
 def _to_host(array: jax.Array | np.ndarray) -> np.ndarray:
