@@ -58,7 +58,8 @@ class Dropout(nnx.Module):
         return coordinate_hashes(_step_seed(state), rows, shape)
 
     def advance(self) -> None:
-        self.state[...] = _next_step(self.state[...])
+        # Under jit, assigning to `state[...]` takes time in proportion to all that was traced.
+        self.state.set_value(_next_step(self.state[...]))
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.apply(x, self.draw(x.shape)) if self.active else x
@@ -146,7 +147,7 @@ def reseeded(module: T, rngs: nnx.Rngs | jax.Array) -> T:
     copy = nnx.clone(module)
     for path, variable in named_variables(copy):
         if isinstance(variable, DropoutState):
-            variable[...] = _seeded(variable[...], seed, zlib.crc32(path.encode()) >> 1)
+            variable.set_value(_seeded(variable[...], seed, zlib.crc32(path.encode()) >> 1))
     return copy
 
 
