@@ -1,6 +1,7 @@
 """Flash attention in plain XLA loops, a tile at a time. It runs on any platform."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Literal, TypeVar
 
@@ -34,6 +35,9 @@ Tile = tuple[Index, ...]  # a tile's number along batch, heads, queries and keys
 Kind = Literal["queries", "keys", "transposed keys", "scores", "grid rows"]
 
 _NARROW_GRID = 32  # below this width a CPU's vectors go unfilled, so the bias joins q @ k
+# Wrapping negative indices, of which there are none, would be a third of a train step's program.
+_slice = functools.partial(lax.dynamic_slice, allow_negative_indices=False)
+_update_slice = functools.partial(lax.dynamic_update_slice, allow_negative_indices=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,11 +87,11 @@ class _Tiling:
         return [jnp.int32(n * size if size < extent else 0) for n, size, extent in places], sizes
 
     def take(self, tree: T, tile: Tile, kind: Kind) -> T:
-        return jax.tree.map(lambda a: lax.dynamic_slice(a, *self.region(a, tile, kind)), tree)
+        return jax.tree.map(lambda a: _slice(a, *self.region(a, tile, kind)), tree)
 
     def put(self, array: jax.Array, tile: Tile, kind: Kind, value: jax.Array) -> jax.Array:
         starts, _ = self.region(array, tile, kind)
-        return lax.dynamic_update_slice(array, value.astype(array.dtype), starts)
+        return _update_slice(array, value.astype(array.dtype), starts)
 
     def add(self, array: jax.Array, tile: Tile, kind: Kind, value: jax.Array) -> jax.Array:
         old = self.take(array, tile, kind)

@@ -4,6 +4,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array
 
@@ -36,20 +37,22 @@ def _attend_group(pages: Pages, settings: Settings, group: tuple[Queries, Table,
     wide, count = jnp.promote_types(q.dtype, jnp.float32), max(_BLOCK // page_size, 1)
     queries = q.astype(wide).reshape(rows, q_len, kv_heads, -1, head_dim).swapaxes(1, 2)
     by_query, queries = queries.shape[:4], lax.collapse(queries, 2, 4) * settings.scale
-    positions = starts[:, None] + jnp.arange(queries.shape[2])[None] // by_query[3]
+    # Every layer repeats this, so it avoids jnp's division and indexing, which allow for negative
+    # numbers at the cost of many more operations to compile.
+    positions = starts[:, None] + np.arange(queries.shape[2], dtype=np.int32)[None] // by_query[3]
     ends = jnp.where(starts < 0, 0, starts + q_len)[:, None]
     begins = jnp.zeros_like(ends)
     if settings.window is not None:
         begins = jnp.maximum(starts - settings.window + 1, 0)[:, None]
-    first = begins // page_size
+    first = lax.div(begins, begins.dtype.type(page_size))
 
     def read_block(number: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
         largest, total, out = state
         entries = first + number * count + jnp.arange(count)[None]
-        ids = jnp.take_along_axis(table, entries, 1, mode="clip")[:, None]
+        ids = jnp.take_along_axis(table, entries, 1, mode="clip", wrap_negative_indices=False)
         k, v = (
-            pages.at[ids, part, jnp.arange(kv_heads)[None, :, None]]
-            .get(mode="promise_in_bounds")
+            pages.at[ids[:, None], part, jnp.arange(kv_heads)[None, :, None]]
+            .get(mode="promise_in_bounds", wrap_negative_indices=False)
             .view(q.dtype)
             .astype(wide)
             .reshape(rows, kv_heads, -1, head_dim)
@@ -71,7 +74,8 @@ def _attend_group(pages: Pages, settings: Settings, group: tuple[Queries, Table,
         out = out * kept + jnp.einsum("rhqt,rhtd->rhqd", weights, v)
         return new_largest, total * kept + weights.sum(3, keepdims=True), out
 
-    blocks = -(-(ends - first * page_size).max() // (count * page_size))
+    block = ends.dtype.type(count * page_size)
+    blocks = lax.div((ends - first * page_size).max() + (block - 1), block)
     zeros = jnp.zeros_like(queries)
     empty = (zeros[..., :1] + _MASKED, zeros[..., :1], zeros)
     largest, total, out = lax.fori_loop(0, blocks, read_block, empty)
