@@ -24,6 +24,7 @@ class Traits(NamedTuple):
     overlaps_collectives: bool = True  # the scheduler starts one just early enough to hide it
     transposes_to_gather: bool = False  # collectives run along the outermost axis in memory
     sums_together: bool = True  # several sums over the same rows cost about as much as one
+    autotunes: bool = True  # the compiler may run kernels on the device, to choose among them
     attention_side: int = 1024  # the longest side of a tile in blockwise attention
     shortest_causal_side: int = 1024  # a causal tile on the diagonal is half wasted
     attention_scores: int = 2**25  # the most scores in one tile
@@ -42,6 +43,7 @@ _CPU = Traits(
     copies_to_update=True,
     overlaps_collectives=False,
     sums_together=False,
+    autotunes=False,
     attention_side=512,
     shortest_causal_side=128,
     attention_scores=2**19,  # so that they stay in the cache
