@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, PyTree
 from jaxshard.core.annotations import Heads, Hidden, Ids, IdsLike, KeyMask, MaskLike
 from jaxshard.core.padding import pad_axis, round_up
 from jaxshard.kernels.delta_rule import backends
+from jaxshard.kernels.delta_rule.chunks import CHUNK
 from jaxshard.kernels.delta_rule.recurrence import RuleSpec, State, Tokens
 from jaxshard.kernels.delta_rule.sharded import across_shards
 from jaxshard.layers.base import Constant, Initializer, Layer, LayerOptions, Normal
@@ -225,21 +226,35 @@ class GatedDeltaNet(Layer):
         layout, (rows, length, _) = self.layout, inputs.qkv.shape
         batch, heads = layout.dividing("batch", rows), layout.axes("heads")
         along = layout.axes("length") if length >= layout.size("length") else ()
-        padded = round_up(length, layout.count(along))
+        by_chunk = traits(layout).slow_to_allocate and self.delta_rule == "auto"
+        by_chunk &= length > CHUNK and not (along or run_mode().counting_flops)
+        padded = round_up(length, CHUNK if by_chunk else layout.count(along))
         if padded > length and inputs.real is None:
             inputs = inputs._replace(real=jnp.ones((rows, length), bool))
         inputs = jax.tree.map(lambda array: pad_axis(array, 1, padded), inputs)
         of_state = DeltaState._make([partition(batch, (), heads), partition(batch, heads)])
         of_inputs = jax.tree.map(lambda a: partition(*(batch, along, heads)[: a.ndim]), inputs)
         state, out = layout.per_shard(
-            functools.partial(self._mix_shard, length_axes=along),
+            self._mix_chunks if by_chunk else functools.partial(self._mix_shard, length_axes=along),
             (of_state, of_inputs, partition((), heads)),
             (of_state, of_inputs.qkv),
         )(state, inputs, taps)
         return state, out[:, :length]
 
+    def _mix_chunks(
+        self, state: DeltaState, inputs: _Inputs, taps: jax.Array
+    ) -> tuple[DeltaState, Heads]:
+        """`_mix_shard` on one chunk after another, so that a CPU keeps its arrays in the cache."""
+
+        def cut(array: jax.Array) -> jax.Array:
+            return array.reshape(len(array), -1, CHUNK, *array.shape[2:]).swapaxes(0, 1)
+
+        step = recomputed(functools.partial(self._mix_shard, taps=taps), keeping="attention")
+        state, out = jax.lax.scan(step, state, jax.tree.map(cut, inputs))
+        return state, jax.lax.collapse(out.swapaxes(0, 1), 1, 3)
+
     def _mix_shard(
-        self, state: DeltaState, inputs: _Inputs, taps: jax.Array, length_axes: MeshAxes
+        self, state: DeltaState, inputs: _Inputs, taps: jax.Array, length_axes: MeshAxes = ()
     ) -> tuple[DeltaState, Heads]:
         dtype = self.dtype if traits(self.layout).has_16_bit_products else self.wide_dtype
         keys = state.matrices.shape[1] // self.head_plan.group * self.key_dim

@@ -82,6 +82,22 @@ def test_each_document_gives_what_it_gives_alone(mesh, real, starts):
     assert_close(found, np.concatenate(alone, 1), 1e-5)
 
 
+@pytest.mark.parametrize("mesh", [None, wide(UNEVEN)])
+def test_a_cpu_s_loop_over_chunks_gives_what_the_recurrence_does(mesh):
+    random = np.random.default_rng(0)
+    hidden, real = random.normal(size=(2, 150, 8)).astype("f"), random.random((2, 150)) < 0.8
+    real[0, 60:130] = False  # a whole chunk
+    segments = np.stack([np.arange(150) // 140, np.arange(150) // 65])
+
+    @jax.jit
+    @jax.value_and_grad
+    def loss(model):
+        return (model(hidden, real, segment_ids=segments) ** 2 * real[..., None]).sum()
+
+    models = layer(mesh), layer(delta_rule="reference")
+    assert_close(*(jax.tree.leaves(loss(model)) for model in models))
+
+
 @pytest.mark.wide
 def test_context_ranks_exchange_nothing_that_grows_with_the_length():
     def bytes_sent(length):
