@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxshard.layers import MixtureOfExperts
 from jaxshard.layers.base import Normal
 from jaxshard.models.decoder_heads import CausalLM, SequenceClassifier, TokenClassifier
 from jaxshard.models.naming import InputsFirst, nested
 from jaxshard.models.qwen2 import Qwen2Model
+from jaxshard.models.qwen2_moe import MixtureDecoder
 from jaxshard.models.registry import register
 
 # The experts lie in memory as in the file: inputs first, and each gate beside its up.
@@ -40,31 +40,24 @@ class ClampedSwiGLU:
         return gate * jax.nn.sigmoid(self.alpha * gate) * (1 + up)
 
 
-class GptOssModel(Qwen2Model):
+class GptOssModel(MixtureDecoder):
     """gpt-oss with no head."""
 
-    model_type, table, routes, keeps_experts_fused = "gpt_oss", TABLE, True, True
+    model_type, table, keeps_experts_fused = "gpt_oss", TABLE, True
     overflows_float16 = True
 
     def build_layer(self, rngs: nnx.Rngs, **more: Any) -> nnx.Module:
         config, init = self.config, Normal(self.config.initializer_range)
-        experts = MixtureOfExperts(
-            config.hidden_size,
+        experts = self.build_mixture(
+            rngs,
             config.intermediate_size,
-            num_experts=config.num_local_experts,
-            top_k=config.num_experts_per_tok,
+            config.num_local_experts,
             normalize=True,
             paired_activation=ClampedSwiGLU(config.swiglu_alpha, config.swiglu_limit),
             use_bias=True,
-            kernel_init=init,
-            num_layers=config.num_hidden_layers,
-            **self.options(rngs),
         )
         biases = dict.fromkeys(("qkv_bias", "output_bias"), config.attention_bias)
         return super().build_layer(rngs, mlp=experts, sink_init=init, **biases | more)
-
-    def per_layer(self) -> dict[str, list[int]]:
-        return super().per_layer() | {"layer_index": list(range(self.config.num_hidden_layers))}
 
 
 class GptOssForCausalLM(CausalLM, base=GptOssModel):

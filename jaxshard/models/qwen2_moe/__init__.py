@@ -25,17 +25,42 @@ _MIXTURE = {
 MIXTURES = nested(_MIXTURE, "layers.{}.mlp.", "stack.layers.{}.mlp.")
 
 
-class Qwen2MoeModel(Qwen2Model):
+class MixtureDecoder(Qwen2Model):
+    """The base of every decoder that has mixtures of experts for MLPs."""
+
+    routes = True
+
+    def build_mixture(
+        self, rngs: nnx.Rngs, size: int, num_experts: int, **more: Any
+    ) -> MixtureOfExperts:
+        """Experts that are `size` wide. `more` holds further arguments of `MixtureOfExperts`."""
+        config = self.config
+        return MixtureOfExperts(
+            config.hidden_size,
+            size,
+            num_experts=num_experts,
+            top_k=config.num_experts_per_tok,
+            kernel_init=Normal(config.initializer_range),
+            num_layers=config.num_hidden_layers,
+            **more,
+            **self.options(rngs),
+        )
+
+    def per_layer(self) -> dict[str, list[int]]:
+        return super().per_layer() | {"layer_index": list(range(self.config.num_hidden_layers))}
+
+
+class Qwen2MoeModel(MixtureDecoder):
     """Qwen2-MoE with no head."""
 
-    model_type, table, routes = "qwen2_moe", {**Qwen2Model.table, **MIXTURES}, True
+    model_type, table = "qwen2_moe", {**Qwen2Model.table, **MIXTURES}
 
     def layer_builders(self, dense: Callable[..., nnx.Module]) -> list[Builder]:
         config, count = self.config, self.config.num_hidden_layers
         check_count("decoder_sparse_step", config.decoder_sparse_step)
 
         def sparse(rngs: nnx.Rngs) -> nnx.Module:
-            return dense(rngs, mlp=self._mixture(rngs))
+            return dense(rngs, mlp=self.build_mlp(rngs))
 
         def is_sparse(number: int) -> bool:
             in_step = (number + 1) % config.decoder_sparse_step == 0
@@ -43,29 +68,17 @@ class Qwen2MoeModel(Qwen2Model):
 
         return [sparse if is_sparse(number) else dense for number in range(count)]
 
-    def _mixture(self, rngs: nnx.Rngs) -> MixtureOfExperts:
+    def build_mlp(self, rngs: nnx.Rngs) -> MixtureOfExperts:
         config = self.config
-        return MixtureOfExperts(
-            config.hidden_size,
-            config.moe_intermediate_size,
-            num_experts=config.num_experts,
-            top_k=config.num_experts_per_tok,
-            normalize=config.norm_topk_prob,
-            shared_size=self.shared_size(),
-            activation=config.hidden_act,
-            kernel_init=Normal(config.initializer_range),
-            num_layers=config.num_hidden_layers,
-            **self.options(rngs),
-        )
+        sizes = config.moe_intermediate_size, config.num_experts
+        kind = {"activation": config.hidden_act, "normalize": config.norm_topk_prob}
+        return self.build_mixture(rngs, *sizes, shared_size=self.shared_size(), **kind)
 
     def shared_size(self) -> int | None:
         return self.config.shared_expert_intermediate_size
 
     def layer_options(self) -> dict[str, Any]:
         return {"qkv_bias": self.config.qkv_bias}
-
-    def per_layer(self) -> dict[str, list[int]]:
-        return super().per_layer() | {"layer_index": list(range(self.config.num_hidden_layers))}
 
 
 class Qwen2MoeForCausalLM(CausalLM, base=Qwen2MoeModel):
