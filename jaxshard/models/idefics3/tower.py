@@ -10,10 +10,8 @@ from jaxtyping import Array, Bool, Float
 from jaxshard.core.annotations import Config
 from jaxshard.layers.outputs import with_sums
 from jaxshard.models.base import ModelOptions, PretrainedModel
-from jaxshard.models.config_checks import refuse_is_causal
 from jaxshard.models.outputs import PooledOutput
-from jaxshard.models.siglip.transformer import VisionTransformer
-from jaxshard.models.siglip.vision import encoder_sizes
+from jaxshard.models.siglip.vision import build_transformer
 
 
 class Tiles(NamedTuple):
@@ -30,19 +28,7 @@ class Idefics3VisionTransformer(PretrainedModel):
 
     def __init__(self, config: Config, **options: Unpack[ModelOptions]) -> None:
         super().__init__(config, **options)
-        config = self.config
-        refuse_is_causal(config, True)
-        self.transformer = VisionTransformer(
-            image_size=config.image_size,
-            patch_size=config.patch_size,
-            num_channels=config.num_channels,
-            num_layers=config.num_hidden_layers,
-            pooling_head=False,
-            attention=self.attention,
-            remat=self.remat,
-            **encoder_sizes(config),
-            **self.options(options["rngs"]),
-        )
+        self.transformer = build_transformer(self, pooling_head=False, rngs=options["rngs"])
 
     def run(self, inputs: Tiles) -> PooledOutput:
         tower, size = self.transformer, self.config.patch_size

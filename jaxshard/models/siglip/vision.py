@@ -4,13 +4,14 @@ import math
 from typing import Any, Unpack
 
 import numpy as np
+from flax import nnx
 from jaxtyping import ArrayLike
 
 from jaxshard.core.annotations import Config, Hidden, PixelsLike
 from jaxshard.core.images.pixels import ImageInputs, channels_last, resize_grid
 from jaxshard.layers import LayerStack, Linear
 from jaxshard.layers.base import Normal
-from jaxshard.models.base import ModelOptions, switch
+from jaxshard.models.base import ModelOptions, PretrainedModel, switch
 from jaxshard.models.classification import classification_loss, sequence_labels
 from jaxshard.models.config_checks import refuse_is_causal
 from jaxshard.models.naming import label_weights
@@ -33,6 +34,25 @@ def encoder_sizes(config: Config) -> dict[str, Any]:
     }
 
 
+def build_transformer(
+    tower: PretrainedModel, pooling_head: bool, rngs: nnx.Rngs
+) -> VisionTransformer:
+    """The transformer that a vision tower's config describes, with the tower's options."""
+    config = tower.config
+    refuse_is_causal(config, True)
+    return VisionTransformer(
+        image_size=config.image_size,
+        patch_size=config.patch_size,
+        num_channels=config.num_channels,
+        num_layers=config.num_hidden_layers,
+        pooling_head=pooling_head,
+        attention=tower.attention,
+        remat=tower.remat,
+        **encoder_sizes(config),
+        **tower.options(rngs),
+    )
+
+
 class SiglipVisionModel(SingleStack):
     """Takes `pixel_values` and `interpolate_pos_encoding`. It also loads from a whole SigLIP."""
 
@@ -43,19 +63,8 @@ class SiglipVisionModel(SingleStack):
 
     def __init__(self, config: Config, **options: Unpack[ModelOptions]) -> None:
         super().__init__(config, **options)
-        config = self.config
-        refuse_is_causal(config, True)
-        self.transformer = VisionTransformer(
-            image_size=config.image_size,
-            patch_size=config.patch_size,
-            num_channels=config.num_channels,
-            num_layers=config.num_hidden_layers,
-            pooling_head=getattr(config, "vision_use_head", True),
-            attention=self.attention,
-            remat=self.remat,
-            **encoder_sizes(config),
-            **self.options(options["rngs"]),
-        )
+        pooling_head = getattr(self.config, "vision_use_head", True)
+        self.transformer = build_transformer(self, pooling_head, options["rngs"])
         label_weights(self, self.table)
 
     def prepare(
