@@ -47,11 +47,13 @@ def test_loss_and_every_gradient_on_a_mesh(architecture, config, mesh, loading, 
     assert_close(loss_and_grads(model, batch, **options), oracle.loss_and_grads(theirs, batch))
 
 
-@pytest.mark.parametrize("mesh", [CONTEXT, wide(None)])
-def test_packed_documents_longer_than_a_chunk(mesh):
+@pytest.mark.parametrize(
+    ("mesh", "seed"), [(CONTEXT, 0), *(wide(m, s) for m in (CONTEXT, None) for s in range(1, 9))]
+)
+def test_packed_documents_longer_than_a_chunk(mesh, seed):
     theirs, folder = oracle.checkpoint(DENSE)
     lengths = [70, 2, 68, 11]  # the third lies on both ranks
-    alone = text_batch(len(lengths), max(lengths), seed=1)["input_ids"]
+    alone = text_batch(len(lengths), max(lengths), seed)["input_ids"]
     mask = np.arange(max(lengths))[None] < np.array(lengths)[:, None]
     ids, segments = alone[mask][None], np.repeat([1, 2, 3, 4], lengths)[None]
     model = js.from_pretrained(folder, mesh=mesh_of(mesh))

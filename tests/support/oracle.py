@@ -22,6 +22,12 @@ def randomise(model, deviation=0.2):
         noise = torch.randn(parameter.shape, generator=generator)
         is_gain = parameter.ndim == 1 and name.endswith("weight")
         parameter.data = is_gain + deviation * noise
+    for module in model.modules():
+        # Qwen3.5 adds 1 to these gains. At 2, its attention would magnify rounding several times.
+        if type(module).__name__ in ("Qwen3_5RMSNorm", "Qwen3_5MoeRMSNorm"):
+            module.weight.data -= 1
+        elif hasattr(module, "A_log"):  # so that a state outlasts a few tokens
+            module.A_log.data -= 3
     return model.eval()
 
 
