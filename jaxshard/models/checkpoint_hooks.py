@@ -101,6 +101,11 @@ class CheckpointHooks:
         return cls.file_prefix + name
 
     @classmethod
+    def as_published(cls, tensors: dict[str, Stored]) -> dict[str, Stored]:
+        """A model's tensors in the layout that saving gives them, if the table's is another."""
+        return tensors
+
+    @classmethod
     def exported_fields(cls, config: Config, fields: dict[str, Any]) -> dict[str, Any]:
         """What to write in config.json in place of `fields`."""
         return fields

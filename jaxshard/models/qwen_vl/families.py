@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 from jaxshard.core.annotations import Config
-from jaxshard.core.tensors import Tensor, renamed, swapped
+from jaxshard.core.tensors import Tensor, renamed
 from jaxshard.models.decoder_heads import CausalLM
 from jaxshard.models.naming import nested
 from jaxshard.models.qwen2 import BUFFERS
@@ -77,21 +77,11 @@ class Qwen3VLMoeForConditionalGeneration(Qwen3VLForConditionalGeneration):
 
     @classmethod
     def imported_tensors(cls, config: Config, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """The published files hold the experts inputs first, and transformers 5's do not."""
-        width, ends = (
-            config.text_config.hidden_size,
-            (".experts.gate_up_proj", ".experts.down_proj"),
-        )
-        # One of the two may be square, so the other tells for both.
-        inputs_first = any(
-            name.endswith(end) and tensor.shape[axis:][:1] != (width,)
-            for name, tensor in tensors.items()
-            for end, axis in zip(ends, (2, 1), strict=True)
-        )
-        return {
-            name: swapped(t) if inputs_first and name.endswith(ends) and len(t.shape) == 3 else t
-            for name, t in tensors.items()
-        }
+        return text.with_outputs_first(tensors, config.text_config.hidden_size)
+
+    @classmethod
+    def as_published(cls, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        return cls.language_class.as_published(tensors)
 
 
 class Qwen3_5ForConditionalGeneration(Qwen3VLForConditionalGeneration):

@@ -1,12 +1,14 @@
 """The language models inside Qwen2.5-VL and Qwen3-VL, which are also their text-only classes."""
 
 import copy
+from collections.abc import Mapping
 from typing import Any, Unpack
 
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, PyTree
 
 from jaxshard.core.annotations import Config, Hidden
+from jaxshard.core.tensors import Tensor, swapped
 from jaxshard.layers import Qwen2DecoderLayer
 from jaxshard.layers.contract import LayerOutput, LayerResult
 from jaxshard.models.base import ModelOptions
@@ -14,6 +16,9 @@ from jaxshard.models.decoder_heads import CausalLM
 from jaxshard.models.qwen2 import Qwen2Model
 from jaxshard.models.qwen3 import Qwen3Model
 from jaxshard.models.qwen3_moe import Qwen3MoeForCausalLM, Qwen3MoeModel
+
+# The axis of `hidden_size` in a mixture's tensors, where their outputs come first.
+_HIDDEN_AXES = {"gate_up_proj": 2, "down_proj": 1}
 
 
 class DeepStackLayer(Qwen2DecoderLayer):
@@ -97,6 +102,39 @@ class Qwen3VLForCausalLM(_WithSections, base=Qwen3VLTextModel):
 
 
 class Qwen3VLMoeForCausalLM(_WithSections, Qwen3MoeForCausalLM, base=Qwen3VLMoeTextModel):
-    """Qwen3-VL-MoE for text alone."""
+    """Qwen3-VL-MoE for text alone.
+
+    The published files hold the experts with their inputs first, and transformers 4 and vLLM read
+    only that. transformers 5 reads both layouts, and holds and writes the other one.
+    """
 
     keeps_experts_fused = True
+
+    @classmethod
+    def imported_tensors(cls, config: Config, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        tensors = super().imported_tensors(config, tensors)
+        return with_outputs_first(tensors, config.hidden_size)
+
+    @classmethod
+    def as_published(cls, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        experts = _experts_among(tensors)
+        if any(tensor.shape[1] == tensor.shape[2] for tensor in experts.values()):
+            return tensors  # transformers 5 takes any square tensor to have its outputs first
+        return tensors | {name: swapped(tensor) for name, tensor in experts.items()}
+
+
+def with_outputs_first(tensors: Mapping[str, Tensor], hidden_size: int) -> dict[str, Tensor]:
+    """A file's tensors, with its experts transposed if they have their inputs first.
+
+    One of a mixture's two tensors may be square, but never both, so the other one tells.
+    """
+    experts = _experts_among(tensors)
+    widths = {t.shape[_HIDDEN_AXES[name.rpartition(".")[2]]] for name, t in experts.items()}
+    if widths <= {hidden_size}:
+        return dict(tensors)
+    return {**tensors, **{name: swapped(tensor) for name, tensor in experts.items()}}
+
+
+def _experts_among(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    ends = tuple(f".experts.{leaf}" for leaf in _HIDDEN_AXES)
+    return {name: t for name, t in tensors.items() if name.endswith(ends) and len(t.shape) == 3}
