@@ -4,6 +4,7 @@ While a chunk's logits exist, one more product gives each token's gradient, and 
 The compiler drops those that a step does not use.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from jaxtyping import Array, Float
 from jaxshard.core.padding import pad_axis, round_up
 from jaxshard.layers.products import traits
 from jaxshard.losses.chunks import MIN_CHUNKS, Tiling
+from jaxshard.losses.strips import STRIP, by_strips
 from jaxshard.sharding.layout import psum
 
 _MOST_BYTES = 2**30  # of a chunk's logits, or of any other temporary array
@@ -95,7 +97,11 @@ def token_losses(
             pad_axis(x, 0, padded).reshape(count, padded // count, -1)
             for x in (rows, local_id, weights)
         )
-        d_table, results = lax.scan(chunk, jnp.zeros(table.shape, total_type), parts)
+        is_large = table.dtype == jnp.float32 and len(table) > STRIP
+        in_strips = is_large and traits(tiling.layout).slow_to_allocate
+        is_real = first_id + columns[0] < tiling.vocab_size
+        step = functools.partial(by_strips, table, is_real, axes) if in_strips else chunk
+        d_table, results = lax.scan(step, jnp.zeros(table.shape, total_type), parts)
         losses, normalizer, d_hidden = (x.reshape(padded, -1)[:tokens] for x in results)
         losses, normalizer = losses.reshape(targets.shape), normalizer.reshape(targets.shape)
         return TokenLosses(losses, normalizer, d_hidden.reshape(hidden.shape), d_table[None])
