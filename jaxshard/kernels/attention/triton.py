@@ -19,6 +19,7 @@ from jax.experimental.pallas import triton as pl_triton
 from jaxshard.core.annotations import Heads
 from jaxshard.core.padding import pad_axis, round_up
 from jaxshard.kernels.attention import sharded
+from jaxshard.kernels.attention.cost import attention_costing
 from jaxshard.kernels.attention.factored import FactoredBias, selectors
 from jaxshard.kernels.attention.masks import Masks, apply_dropout, apply_masks, pad_masks
 from jaxshard.kernels.attention.ring import Passes
@@ -232,14 +233,18 @@ class _Kernel:
 
     def launch(self, body: Callable, grid: tuple[int, int], results: Any, *inputs: tuple) -> Any:
         """Runs `body(self, *input_refs, *result_refs)`. Profiles show it as `flash` + its name."""
-        return pl.pallas_call(
+        call = pl.pallas_call(
             functools.partial(body, self),
             out_shape=jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), results),
             grid=grid,
             compiler_params=pl_triton.CompilerParams(num_warps=self.warps, num_stages=_STAGES),
             interpret=self.settings.interpret,
             name=f"flash{body.__name__}",
-        )(*inputs)
+        )
+        q, k, *others = inputs[0]
+        masks = next(each for each in others if isinstance(each, Masks))
+        with attention_costing(body.__name__.lstrip("_"), q.shape, k.shape, masks):
+            return call(*inputs)
 
 
 def _program(tiles: int) -> tuple[Index, Index, Index]:

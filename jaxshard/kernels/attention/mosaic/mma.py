@@ -10,6 +10,7 @@ from typing import NamedTuple
 from jaxshard.core.annotations import Heads
 from jaxshard.core.padding import round_up
 from jaxshard.kernels.attention import sharded
+from jaxshard.kernels.attention.cost import attention_costing
 from jaxshard.kernels.attention.masks import Masks
 from jaxshard.kernels.attention.mosaic import gradients, softmax
 from jaxshard.kernels.attention.mosaic.tiling import (
@@ -166,7 +167,9 @@ def forward(
 ) -> tuple[Heads, Softmax]:
     config = forward_config(AttentionSpec.of(q, k, masks, settings), settings)
     tiling, launch = softmax.forward_launch(config, q, k, v, masks, settings)
-    return softmax.unpadded(config.engine.run(functools.partial(_forward, tiling), launch), q)
+    with attention_costing(launch.name, q.shape, k.shape, masks):
+        found = config.engine.run(functools.partial(_forward, tiling), launch)
+    return softmax.unpadded(found, q)
 
 
 attend = sharded.tiled(Passes(forward, functools.partial(gradients.backward, backward_configs)))
