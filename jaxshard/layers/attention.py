@@ -1,5 +1,6 @@
 """The attention layer of every family: projections split by head, round flash attention."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, Unpack
 
@@ -160,6 +161,7 @@ class Attention(Layer):
         head_mask: ArrayLike | None = None,
         cached: KeysAndValues | None = None,
         cache: LayerCache | None = None,
+        project: Callable[[Hidden, Arrange | None], Hidden] | None = None,
         output_attentions: bool = False,
     ) -> Any:
         """Returns the output, or a `LayerOutput` that also has the `cache` or the `attentions`.
@@ -174,6 +176,7 @@ class Attention(Layer):
             cached: What `keys_and_values` returned, in place of `keys`.
             query_bias: Makes a bias from the projected `[batch, length, heads, head_dim]` queries.
             cache: Its state is the past keys and values, from `init_cache`.
+            project: Is called in place of the output projection, on the heads' results.
             position_ids: For rotary embeddings. By default they follow from the mask.
             rotary_length: `[batch]`, what dynamic rotary embeddings stretch to. By default, the
                 largest position here plus one.
@@ -188,6 +191,7 @@ class Attention(Layer):
         causal = self.causal if causal is None else causal
         window = self.window if window is None else window
 
+        join = functools.partial(self._join_heads, project or self.output)
         if cached is None:
             q, k, v = self._project(hidden, keys, values)
         else:
@@ -222,7 +226,7 @@ class Attention(Layer):
                 implementation=self.implementation,
                 interpret=self.interpret,
             )
-            return LayerOutput(self._join_heads(out, gate), cache=cache.with_state(pages))
+            return LayerOutput(join(out, gate), cache=cache.with_state(pages))
 
         # A window counts real tokens, so it goes by their order and not by their places.
         order = None
@@ -264,7 +268,7 @@ class Attention(Layer):
             out *= gain[:, None, :, None]
             weights = weights * gain[:, :, None, None] if output_attentions else None
         return LayerOutput(
-            self._join_heads(out, gate),
+            join(out, gate),
             cache=cache,
             attentions=self.head_plan.true_heads(weights) if output_attentions else None,
         ).or_hidden()
@@ -304,10 +308,10 @@ class Attention(Layer):
         sinks, spread = self.read(self.sinks, jnp.float32), self._arrangements[0]
         return spread(sinks, 0) if spread else sinks
 
-    def _join_heads(self, out: Heads, gate: Heads | None) -> Hidden:
+    def _join_heads(self, project: Callable[..., Hidden], out: Heads, gate: Heads | None) -> Hidden:
         if self.output_gate is not None and gate is not None:
             out *= self.output_gate(gate)
-        return self.output(out.reshape(*out.shape[:2], -1), self._arrangements[0])
+        return project(out.reshape(*out.shape[:2], -1), self._arrangements[0])
 
     def _by_head(self, flat: jax.Array) -> Heads:
         split = checkpoint_name(flat, "qkv").reshape(*flat.shape[:2], -1, self.head_dim)

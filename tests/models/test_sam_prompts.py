@@ -15,6 +15,7 @@ from jaxshard.layers.mode import RunMode, running_with
 from jaxshard.models import sam
 from jaxshard.models.sam.masks import bounding_box, stability, suppress_overlaps
 from tests.support import SHARDED, assert_close, compilations, config_for, mesh_of
+from tests.support.adapters import with_lora
 from tests.support.files import reconfigure
 from tests.support.vision import pixels
 
@@ -99,6 +100,22 @@ def test_attention_dropout_does_not_depend_on_the_mesh():
     alone = dropped(None, 1)
     assert (alone == 0).mean() == pytest.approx(0.5, abs=0.03)
     assert_close(dropped(mesh_of(SHARDED), 2), alone)
+
+
+@pytest.mark.wide
+def test_nor_does_that_of_an_adapter_after_the_windows_are_joined():
+    def dropped(mesh, microbatches):
+        config = config_for("SamVisionModel", vision={"num_hidden_layers": 2})
+        encoder = js.from_config(config, mesh=mesh, rngs=nnx.Rngs(0))
+        with_lora(encoder, targets=["attn.proj"], dropout=0.5).train()
+        with running_with(RunMode(microbatches=microbatches)):
+            return [
+                encoder(pixels(4, 20), output_hidden_states=True).hidden_states[1] for _ in "ab"
+            ]
+
+    first, second = dropped(None, 1)
+    assert not np.allclose(first, second)
+    assert_close(dropped(mesh_of(SHARDED), 2), [first, second])
 
 
 def test_a_click_compiles_nothing(model):

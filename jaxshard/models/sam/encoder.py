@@ -7,13 +7,11 @@ from typing import Any, Unpack
 import jax
 import numpy as np
 from flax import nnx
-from jaxtyping import PyTree
 
 from jaxshard.core.annotations import Config, Hidden, PixelsLike
 from jaxshard.core.images.pixels import ImageInputs, channels_last, pair, resize_grid, resize_matrix
 from jaxshard.layers import MLP, Conv, LayerNorm, LayerStack, TransformerBlock
 from jaxshard.layers.base import LayerOptions
-from jaxshard.layers.contract import LayerOutput
 from jaxshard.models.base import ModelOptions
 from jaxshard.models.naming import label_weights
 from jaxshard.models.outputs import NOT_GATHERED, BaseModelOutput, ByLayer
@@ -64,10 +62,6 @@ class SamVisionLayer(TransformerBlock):
             mlp=MLP(hidden_size, intermediate_size, activation=activation, **options),
             **options,
         )
-
-    def branch(self, name: str, hidden: Hidden, *args: PyTree, **inputs: PyTree) -> LayerOutput:
-        # Else XLA joins the windows twice, for the residual and again for the norm.
-        return super().branch(name, jax.lax.optimization_barrier(hidden), *args, **inputs)
 
 
 class SamVisionModel(SingleStack):

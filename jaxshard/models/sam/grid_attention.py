@@ -12,6 +12,7 @@ from jaxshard.core.images.pixels import resize_matrix
 from jaxshard.kernels.attention import FactoredBias
 from jaxshard.layers import Attention, dropout
 from jaxshard.layers.contract import LayerOutput, LayerResult
+from jaxshard.layers.linear import Arrange
 from jaxshard.layers.products import traits
 from jaxshard.sharding.layout import Layout
 
@@ -29,13 +30,19 @@ def cut_windows(image: jax.Array, window: tuple[int, ...], layout: Layout) -> ja
 
 
 def join_windows(
-    windows: jax.Array, grid: tuple[int, ...], window: tuple[int, ...], layout: Layout
+    windows: jax.Array,
+    grid: tuple[int, ...],
+    window: tuple[int, ...],
+    layout: Layout,
+    features: str | None = None,
 ) -> jax.Array:
-    """Undoes `cut_windows`."""
+    """Undoes `cut_windows`. `features` is the logical axis of the last one."""
     down, across, width = -(-grid[0] // window[0]), -(-grid[1] // window[1]), windows.shape[2]
-    cut = layout.constrain(windows, "batch").reshape(-1, down, across, *window, width)
+    cut = layout.constrain(windows, "batch", None, features).reshape(
+        -1, down, across, *window, width
+    )
     image = cut.swapaxes(2, 3).reshape(-1, down * window[0], across * window[1], width)
-    return layout.constrain(image[:, : grid[0], : grid[1]], "batch")
+    return layout.constrain(image[:, : grid[0], : grid[1]], "batch", None, None, features)
 
 
 def offset_vectors(table: jax.Array, queries: int, keys: int) -> jax.Array:
@@ -99,17 +106,21 @@ class GridAttention(Attention):
         if window != grid:
             image = self.layout.constrain(hidden, "batch").reshape(len(hidden), *grid, -1)
             windows = cut_windows(image, window, self.layout)
+
+        def project(heads: Hidden, arrange: Arrange | None) -> Hidden:
+            # Joined first, so that the product skips the padding and can add the residual.
+            image = join_windows(heads, grid, window, self.layout, "heads")
+            return self.output(jax.lax.collapse(image, 1, 3), arrange)
+
         result = Attention.__call__(
             dropout.in_pieces(self, len(windows) // len(hidden)),
             windows,
             query_bias=functools.partial(self._bias, window) if self.relative else None,
+            project=None if window == grid else project,
             output_attentions=output_attentions,
         )
         dropout.advance(self)
         output = LayerOutput.of(result)
-        if window != grid:
-            image = join_windows(output.hidden, grid, window, self.layout)
-            output = output.replace(hidden=jax.lax.collapse(image, 1, 3))
         if (weights := output.attentions) is not None:
             output = output.replace(attentions=weights.reshape(len(hidden), -1, *weights.shape[2:]))
         return output.or_hidden()
