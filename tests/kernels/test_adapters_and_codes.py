@@ -13,6 +13,7 @@ from jaxshard.kernels.lora_activation.backends import LORA_ACTIVATION
 from jaxshard.kernels.lora_activation.spec import ActivationSpec
 from jaxshard.kernels.quantized_dot.backends import QUANTIZED_DOT
 from jaxshard.kernels.quantized_dot.spec import QuantizedDotSpec
+from jaxshard.layers import mlp
 from jaxshard.layers.mlp import ACTIVATIONS
 from jaxshard.layers.quantized import ENCODINGS, quantized
 from jaxshard.planning.hardware import GPUS, absent_devices, lowered_for
@@ -60,6 +61,9 @@ def use_kernels(monkeypatch, errors, new_process):
     [
         (LORA_ACTIVATION, ActivationSpec("float16", jax.nn.silu, True, 16, 0.1)),
         wide(LORA_ACTIVATION, ActivationSpec("float16", ACTIVATIONS["gelu_new"], False, 16, 0, 64)),
+        wide(
+            LORA_ACTIVATION, ActivationSpec("float16", jax.nn.silu, True, 16, 0, whole_tiles=True)
+        ),
         (QUANTIZED_DOT, QuantizedDotSpec("float16", "float16", tuple(range(-7, 9)), 64)),
     ],
 )
@@ -86,6 +90,48 @@ def test_adapters_train_alike_through_the_kernel(mesh, options, use_kernels):
     with jax.default_matmul_precision("float32"):  # so that it is traced again
         assert_close(step(), expected, 0.02)
     assert {spec.dropout_rate for spec in calls} == {0.2}
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize(
+    ("architecture", "sizes"),
+    [
+        (QWEN, {"intermediate_size": 256, "num_hidden_layers": 1}),
+        ("GPT2LMHeadModel", {"n_inner": 256, "n_layer": 1}),  # with biases, and no gate
+    ],
+)
+def test_so_do_unequal_ranks_in_a_chunked_mlp(architecture, sizes, use_kernels, monkeypatch):
+    def step():
+        model = tiny(architecture, None, sizes, dtype="float16", remat=True)
+        with_lora(model, dropout=0.2, rank_pattern={"up_proj": 5, "c_fc": 5}).train()
+        return loss_and_grads(model, text_batch(length=16))
+
+    expected, calls = step(), use_kernels(LORA_ACTIVATION)
+    monkeypatch.setattr(mlp, "_CHUNK", 32 * 256)
+    monkeypatch.setattr(
+        mlp,
+        "choose",
+        lambda on, shape, spec: calls.append(shape) or lora_backends.choose(on, shape, spec),
+    )
+    with jax.default_matmul_precision("float32"):
+        assert_close(step(), expected, 0.02)
+    assert calls[0] == (8, 4, 256) and calls[1].whole_tiles
+
+
+@pytest.mark.wide
+def test_dora_and_disabled_adapters_avoid_the_kernel(use_kernels):
+    def trace(model):
+        jax.eval_shape(lambda model: model(text_batch()["input_ids"]).logits, model)
+
+    sizes, calls = {"intermediate_size": 256, "num_hidden_layers": 1}, use_kernels(LORA_ACTIVATION)
+    plain, dora = (
+        with_lora(tiny(QWEN, None, sizes, dtype="float16"), use_dora=b) for b in (False, True)
+    )
+    trace(dora)
+    trace(js.without_lora(plain))
+    assert not calls
+    trace(plain)
+    assert calls
 
 
 @pytest.mark.parametrize("mesh", [SHARDED, wide(None)])

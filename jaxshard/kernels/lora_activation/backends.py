@@ -11,6 +11,7 @@ from jaxshard.core.padding import pad_axis
 from jaxshard.kernels import requirements
 from jaxshard.kernels.lora_activation.sharded import run, split
 from jaxshard.kernels.lora_activation.spec import (
+    TILE_ROWS,
     ActivationSpec,
     Operands,
     Passes,
@@ -25,9 +26,10 @@ from jaxshard.sharding.layout import Layout, target_device
 Build = Callable[[ActivationSpec, bool], Passes]
 
 
-def error(build: Build, target: Target, spec: ActivationSpec, tokens: int = 600) -> float:
+def error(build: Build, target: Target, spec: ActivationSpec) -> float:
     """Returns the largest relative error of the results and the gradients, or NaN."""
     random, width, count = np.random.default_rng(0), 2 * spec.strip, 1 + spec.gated
+    tokens = 19 * TILE_ROWS - (0 if spec.whole_tiles else 8)  # for more than one program
 
     def normal(*shape: int, gain: float = 1) -> Any:
         return (gain * random.normal(size=shape)).astype(spec.dtype)
@@ -80,7 +82,8 @@ def choose(
     strip = next((n for n in (128, 64) if width % n == 0 and 4 * rank <= n), None)
     if strip is None or batch * length < _FEWEST_TOKENS or spec.dtype == "float32":
         return None
-    target, spec = Target.of(target_device(layout)), spec._replace(rank=rank, strip=strip)
+    spec = spec._replace(rank=rank, strip=strip, whole_tiles=batch * length % TILE_ROWS == 0)
+    target = Target.of(target_device(layout))
     if (backend := LORA_ACTIVATION.choose(target, spec)) is None:
         return None
 

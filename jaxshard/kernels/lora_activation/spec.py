@@ -9,6 +9,8 @@ from jaxtyping import Array, Float, UInt32
 
 from jaxshard.core.rng import keeps
 
+TILE_ROWS = 32  # tokens
+
 Wide = Float[Array, "*tokens width"]
 LowRank = Float[Array, "*tokens rank"]
 Hashes = tuple[UInt32[Array, "*tokens 1"], UInt32[Array, "*ones width"]]
@@ -34,6 +36,7 @@ class ActivationSpec(NamedTuple):
     rank: int
     dropout_rate: float
     strip: int = 128  # the columns that one program takes
+    whole_tiles: bool = False  # the tokens fill their tiles, so the kernels have no masks
 
     def activate(self, first: Array, second: Array | int = 1) -> Array:
         return self.activation(first) * second

@@ -14,11 +14,11 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pl_triton
 
-from jaxshard.kernels.lora_activation.spec import ActivationSpec, Operands, Results
+from jaxshard.kernels.lora_activation.spec import TILE_ROWS, ActivationSpec, Operands, Results
 from jaxshard.kernels.pallas import Index, Ref, dot
 
 T = TypeVar("T")
-_HEIGHT, _STEPS = 32, 16  # a tile's rows, and the tiles of one program
+_STEPS = 16  # the tiles of one program
 
 
 class _Program:
@@ -32,7 +32,7 @@ class _Program:
     def walk(self, step: Callable[["_Tile", T], T], carry: T) -> T:
         """Folds `step` over the program's tiles."""
         first = self.group * _STEPS
-        last = jnp.minimum(first + _STEPS, pl.cdiv(self.refs.frozen[0].shape[0], _HEIGHT))
+        last = jnp.minimum(first + _STEPS, pl.cdiv(self.refs.frozen[0].shape[0], TILE_ROWS))
         return lax.fori_loop(first, last, lambda n, carry: step(_Tile(self, n), carry), carry)
 
 
@@ -41,8 +41,8 @@ class _Tile:
 
     def __init__(self, program: _Program, number: Index) -> None:
         refs, self.columns, self._strip = program.refs, program.columns, program.strip
-        self._rows, tokens = pl.ds(number * _HEIGHT, _HEIGHT), refs.frozen[0].shape[0]
-        self._real_rows = tokens - number * _HEIGHT if tokens % _HEIGHT else None
+        self._rows, tokens = pl.ds(number * TILE_ROWS, TILE_ROWS), refs.frozen[0].shape[0]
+        self._real_rows = tokens - number * TILE_ROWS if tokens % TILE_ROWS else None
         self.low_ranks = [self.load(ref) for ref in refs.low_ranks]
         self.inputs = [  # of the activation
             self.load(ref, self.columns).astype(jnp.float32) + dot(low_rank, up)
@@ -127,7 +127,7 @@ class Triton:
 
     def _grid(self, operands: Operands) -> tuple[int, int]:
         tokens, width = operands.frozen[0].shape
-        return width // self.spec.strip, pl.cdiv(tokens, _HEIGHT * _STEPS)
+        return width // self.spec.strip, pl.cdiv(tokens, TILE_ROWS * _STEPS)
 
     def _launch(
         self, kernel: Callable, name: str, results: tuple, in_place: dict[int, int], *inputs: Any

@@ -19,6 +19,7 @@ LEVELS = tuple(n / 8 for n in range(-7, 9))
         (LORA_ACTIVATION, ActivationSpec("bfloat16", jax.nn.silu, True, 32, 0.1)),
         (LORA_ACTIVATION, ActivationSpec("bfloat16", ACTIVATIONS["gelu_new"], False, 16, 0, 64)),
         (LORA_ACTIVATION, ActivationSpec("float16", jax.nn.relu, False, 16, 0)),
+        (LORA_ACTIVATION, ActivationSpec("bfloat16", jax.nn.silu, True, 16, 0, whole_tiles=True)),
         (QUANTIZED_DOT, QuantizedDotSpec("bfloat16", "bfloat16", LEVELS, 64)),
         (QUANTIZED_DOT, QuantizedDotSpec("float16", "float32", LEVELS, 64, 64, 64)),
     ],
