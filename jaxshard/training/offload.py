@@ -15,6 +15,7 @@ def offload(transformation: optax.GradientTransformation) -> optax.GradientTrans
     """The same optimizer, with its state's matrices in pinned host memory between updates.
 
     Each update brings them to the device and back, which takes time but changes no result.
+    Put it outside `optax.MultiSteps` and `optax.apply_if_finite`, which compute with the state.
     """
     inner = optax.with_extra_args_support(transformation)
 

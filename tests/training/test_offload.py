@@ -104,6 +104,24 @@ def test_an_offloaded_optimizer_stays_on_the_host_and_resumes(mesh, kind, tmp_pa
         step(*resumed)
 
 
+@pytest.mark.wide
+@pytest.mark.parametrize("into_host", [False, True])
+def test_a_checkpoint_restores_with_or_without_offloading(into_host, tmp_path):
+    def fresh(on_host):
+        model, adam = js.layers.MLP(8, 12, mesh=mesh_of(SHARDED), rngs=nnx.Rngs(0)), optax.adam(0.1)
+        optimizer = nnx.Optimizer(model, offload(adam) if on_host else adam, wrt=nnx.Param)
+        return model, js.place(optimizer, model.layout)
+
+    saved, restored = fresh(not into_host), fresh(into_host)
+    js.jit(lambda model, optimizer: optimizer.update(model, nnx.state(model)))(*saved)
+    with js.Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(1, *saved)
+        checkpoints.restore(*restored)
+    assert_close(jax.tree.leaves(restored), jax.tree.leaves(saved), 0)
+    kinds = {array.sharding.memory_kind for array in jax.tree.leaves(restored[1]) if array.ndim > 1}
+    assert (kinds == {"pinned_host"}) == into_host
+
+
 @pytest.mark.h100
 @pytest.mark.wide
 @pytest.mark.slow
