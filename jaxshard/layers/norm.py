@@ -11,6 +11,7 @@ from jaxshard.layers.products import traits
 from jaxshard.layers.remat import recomputed
 
 _Arrays = tuple[jax.Array, ...]
+_RUN = 128  # tokens
 
 
 class _Norm(Layer):
@@ -30,7 +31,11 @@ class _Norm(Layer):
         return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.epsilon)
 
     def _spread(self, parameter: nnx.Param, like: jax.Array) -> jax.Array:
-        return jnp.broadcast_to(self.read(parameter, like.dtype), like.shape)
+        value, shards = self.read(parameter, like.dtype), self.layout.size("sequence")
+        in_runs = like.ndim == 3 and like.shape[1] % (shards * _RUN) == 0
+        if in_runs and traits(self.layout).sums_together:
+            return _summed_in_runs(value, like.shape)
+        return jnp.broadcast_to(value, like.shape)
 
 
 class RMSNorm(_Norm):
@@ -85,6 +90,21 @@ class LayerNorm(_Norm):
         in_one_pass = jnp.dtype(self.dtype).itemsize == 2 and traits(self.layout).sums_together
         norm = _with_one_pass_sums if in_one_pass else _layer_norm
         return norm(self.epsilon, x, self._spread(self.scale, x), self._spread(self.bias, x))
+
+
+_summed_in_runs = jax.custom_jvp(jnp.broadcast_to, nondiff_argnums=(1,))
+
+
+@_summed_in_runs.defjvp
+def _through_runs(shape: tuple[int, ...], primals: _Arrays, tangents: _Arrays) -> _Arrays:
+    """A weight's gradient is summed over short runs of tokens first, and then over the runs.
+
+    The kernel for the input's gradient can take the first sum along. For one sum over a few
+    thousand tokens, XLA would write all its terms out in float32.
+    """
+    rows, length, features = shape
+    by_run = jnp.broadcast_to(tangents[0], (rows, length // _RUN, features))
+    return jnp.broadcast_to(primals[0], shape), jax.lax.optimization_barrier(by_run).repeat(_RUN, 1)
 
 
 def _mean(x: jax.Array) -> jax.Array:
