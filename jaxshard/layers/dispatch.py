@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
+from jax.experimental.xla_metadata import set_xla_metadata
 from jaxtyping import PyTree
 
 from jaxshard.core.padding import pad_axis, round_up
@@ -53,8 +54,10 @@ class Dispatch:
     experts: int  # without padding
     expert_axes: MeshAxes  # the mesh axes that split the experts
     width_axes: MeshAxes  # those that split each expert's width
-    activation: Callable[[jax.Array], jax.Array]  # of a shard's gates and ups, to half as many
+    # From a shard's gates and ups, and each row's weight, to half as many columns.
+    activation: Callable[[jax.Array, jax.Array], jax.Array]
     unpadded: bool = False  # no tiles, so that FLOPs are counted exactly
+    keeps_rows: bool = False  # the sorted tokens, which the backward pass would sort again
 
     def __call__(
         self, x: jax.Array, chosen: jax.Array, weights: jax.Array, first: Factors, second: Factors
@@ -94,8 +97,11 @@ class Dispatch:
         across = [tuple(axis for axis in axes if axis in sharing) for axes in split]
         exchanges = [(dim, axes) for dim, axes in enumerate(across) if axes]
         for dim, axes in exchanges:
-            by_token = [lax.all_gather(array, axes, axis=dim, tiled=True) for array in by_token]
+            # Or XLA would send FSDP's weights along, and the tokens would wait for those too.
+            with set_xla_metadata(combiner_key="tokens"):
+                by_token = [lax.all_gather(a, axes, axis=dim, tiled=True) for a in by_token]
         x, chosen, weights = (lax.collapse(array, 0, 2) for array in by_token)
+        weights = _keep_for_backward(weights)
         if self.expert_axes:
             chosen -= lax.axis_index(self.expert_axes) * len(first[0])
         y = self._local_experts(x, chosen, weights, first, second).reshape(by_token[0].shape)
@@ -149,17 +155,20 @@ class Dispatch:
             first = first._replace(
                 bias=jnp.where(owns[..., None, None], first.bias[None], 0).sum(1)
             )
-        # Behind a barrier, so that the backward pass starts while it still gathers `x`.
-        widen = jax.checkpoint(lambda x, first: _project(product, part.spread(x), first))
-        hidden = _keep_for_backward(widen(x, first))
+        if self.keeps_rows:
+            hidden = _project(product, _keep_for_backward(part.spread(x)), first)
+        else:  # behind a barrier, so that the backward pass starts while it still gathers `x`
+            widen = jax.checkpoint(lambda x, first: _project(product, part.spread(x), first))
+            hidden = widen(x, first)
+        hidden = _keep_for_backward(hidden)
         return part.collect(self._second_half(product, hidden, part.by_row(weights), second))
 
     def _second_half(
         self, product: Product, hidden: jax.Array, weights: jax.Array, factors: Factors
     ) -> jax.Array:
-        activated = self.activation(hidden.astype(weights.dtype))
         # Weighted here, so that the backward pass needs no result of the second product.
-        return _project(product, (activated * weights).astype(hidden.dtype), factors)
+        activated = self.activation(hidden.astype(weights.dtype), weights)
+        return _project(product, activated.astype(hidden.dtype), factors)
 
 
 def _keep_for_backward(array: jax.Array) -> jax.Array:

@@ -1,5 +1,6 @@
 """A mixture of experts: a router, gated MLPs of which each token takes a few, and a shared one."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, Unpack
@@ -20,7 +21,7 @@ from jaxshard.layers.dispatch import Dispatch, Factors
 from jaxshard.layers.linear import Fused, Linear, Projection
 from jaxshard.layers.mlp import MLP, Activation, get_activation
 from jaxshard.layers.mode import run_mode
-from jaxshard.layers.products import straight_through
+from jaxshard.layers.products import straight_through, traits
 from jaxshard.layers.remat import recomputed
 from jaxshard.layers.routing import Routing, balance_sums
 from jaxshard.sharding.layout import partition
@@ -42,6 +43,7 @@ class ExpertProjection(Projection):
 
     is_module_in_torch = False
     adapter: AdaptsExperts | None
+    rows_per_token: int = 1
 
     def __init__(
         self,
@@ -135,6 +137,7 @@ class MixtureOfExperts(Layer):
         self.experts_out = ExpertProjection(
             narrowing, ("mlp", "embed"), init, None, use_bias, **options
         )
+        self.experts_in.rows_per_token = self.experts_out.rows_per_token = top_k
         self.shared: MLP | None = nnx.data(None)
         if shared_size is not None:
             self.shared = MLP(hidden_size, shared_size, activation=activation, gated=True, **plain)
@@ -198,19 +201,29 @@ class MixtureOfExperts(Layer):
             # Decoding leaves the weights split over the stages, so each runs those it stores.
             expert_axes += stages
         width_axes = layout.axes("mlp") if self.intermediate_size % layout.size("mlp") == 0 else ()
-        activation = functools.partial(_activate, self.activation, self.paired_activation)
+        forms = self.activation, self.paired_activation, traits(layout).sums_together
+        activation = functools.partial(_activate, *forms)
         unpadded = run_mode().counting_flops
         dispatch = Dispatch(layout, self.num_experts, expert_axes, width_axes, activation, unpadded)
+        dispatch = dataclasses.replace(dispatch, keeps_rows=run_mode().spends_memory)
         return dispatch(x, chosen, weights, first, second)
 
 
 def _activate(
     activation: str | Activation,
     paired: Callable[[jax.Array, jax.Array], jax.Array] | None,
+    in_one_pass: bool,
     hidden: jax.Array,
+    weights: jax.Array,
 ) -> jax.Array:
-    """What enters the second projection, from the first one's outputs on a shard."""
+    """What enters the second projection, from the first one's outputs and the router's weights."""
     if paired is not None:
-        return paired(*jnp.unstack(hidden.reshape(len(hidden), -1, 2), axis=2))
-    gate, up = jnp.split(hidden, 2, -1)
-    return get_activation(activation)(gate) * up
+        return paired(*jnp.unstack(hidden.reshape(len(hidden), -1, 2), axis=2)) * weights
+    if not in_one_pass:
+        gate, up = jnp.split(hidden, 2, -1)
+        return get_activation(activation)(gate) * up * weights
+    # On one array, so that a GPU gets the gradients of gates, ups and weights in one pass.
+    is_up = jnp.arange(2)[:, None] == 1
+    both = hidden.reshape(len(hidden), 2, -1)
+    both = jnp.where(is_up, both * weights[:, None], get_activation(activation)(both))
+    return both[:, 0] * both[:, 1]

@@ -20,6 +20,9 @@ class RunMode:
             or recomputed.
         recomputes_mlps: The backward pass runs each MLP again, so one may run in chunks.
         saves_memory: The activations would fill much of the device, so an MLP keeps fewer.
+        spends_memory: The device has room to spare, so experts keep their sorted tokens.
+        share_of_depth: The model has this share of a deeper one's layers, and saves or spends
+            memory as that one would. The planner extrapolates from such models.
     """
 
     microbatches: int | None = None
@@ -27,6 +30,8 @@ class RunMode:
     counting_flops: bool = False
     recomputes_mlps: bool = False
     saves_memory: bool = False
+    spends_memory: bool = False
+    share_of_depth: float = 1
 
 
 # A user's own `__call__` may stand between a step and a stack, and would not hand an argument on.
