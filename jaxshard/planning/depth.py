@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from jaxshard.layers.mode import RunMode, running_with
 from jaxshard.planning import measure
 from jaxshard.planning.workload import Choice, Workload
 
@@ -23,7 +24,7 @@ def extrapolated(workload: Workload, choice: Choice) -> dict[str, Any] | None:
     stored = measure.stored(workload, choice)
     if _extended(*(measure.stored(copy, choice) for copy in copies), layers=layers) != stored:
         return None
-    figures = _extended(*(measure.compiled(copy, choice) for copy in copies), layers=layers)
+    figures = _extended(*(_as_part(copy, choice, layers) for copy in copies), layers=layers)
     # With few layers, the loss's memory can hide that of the gradients, which grows faster.
     gradients = stored["optimizer_bytes"] // 4
     return figures | {"activation_bytes": max(figures["activation_bytes"], gradients)}
@@ -43,6 +44,12 @@ def _cut(config: dict[str, Any], layers: int) -> dict[str, Any]:
         if isinstance(value, list) and len(value) == _layers(config)
     }
     return config | lists | {"num_hidden_layers": layers}
+
+
+def _as_part(copy: Workload, choice: Choice, layers: int) -> dict[str, Any]:
+    """The figures of a shallow copy that keeps and recomputes what a model of `layers` would."""
+    with running_with(RunMode(share_of_depth=_layers(copy.config) / layers)):
+        return measure.compiled(copy, choice)
 
 
 def _extended(fewer: Any, more: Any, *, layers: int) -> Any:

@@ -9,6 +9,9 @@ _FOR_GPUS = {
     # Merging q, k and v's products copies their weights, and keeps their gradients from being
     # added up inside the product.
     "xla_gpu_dot_merger_threshold_mb": 0,
+    # FSDP then gathers an attention's four weights at once. XLA hides one gather at a time behind
+    # each large product, and a layer has too few of those for more.
+    "xla_gpu_all_gather_combine_threshold_bytes": 2**26,
 }
 
 

@@ -40,15 +40,33 @@ def run_section(
     if gathers and _is_short_of_memory(section, hidden, config.layout):
         with running_with(dataclasses.replace(mode, saves_memory=True)):
             return _with_timely_gradients(section, hidden, arguments, config)
-    return slots.run_slots([section.unstacked()], hidden, arguments, config)
+    if gathers and config.remat_policy is None and _trains_small_shards(section, config.layout):
+        # The backward pass then gathers the forward pass's casts, and makes no others.
+        section = add_casts(jax.tree.map(lambda array: array, section))
+        mode = dataclasses.replace(mode, spends_memory=True)
+    with running_with(mode):
+        return slots.run_slots([section.unstacked()], hidden, arguments, config)
 
 
 def _is_short_of_memory(section: Section, hidden: Hidden, layout: Layout) -> bool:
     """Whether the products' results, about half of all activations, fill a fifth of a device."""
-    widths = sum(part.kernel.shape[-1] for part in _projections(section.layers))
+    parts = _projections(section.layers)
+    widths = sum(part.kernel.shape[-1] * getattr(part, "rows_per_token", 1) for part in parts)
     shards = math.prod(map(layout.size, ("batch", "length", "mlp")))
     results = hidden.nbytes / hidden.shape[-1] * widths / shards
-    return results > memory_of(target_device(layout)) / 5
+    return results > _memory(layout) / 5
+
+
+def _trains_small_shards(section: Section, layout: Layout) -> bool:
+    """Whether some kernels train, and fit a quarter of a device with gradients and Adam's state."""
+    kernels = (part.kernel for part in _projections(section.layers))
+    trained = sum(kernel[...].nbytes for kernel in kernels if is_trained((), kernel))
+    shards = layout.size("embed") * layout.size("mlp")
+    return 0 < 4 * trained / shards < _memory(layout) / 4
+
+
+def _memory(layout: Layout) -> float:
+    return memory_of(target_device(layout)) * run_mode().share_of_depth
 
 
 def _projections(tree: object) -> list[Projection]:

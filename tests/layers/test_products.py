@@ -12,6 +12,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import jaxshard as js
+from jaxshard.kernels.ragged_dot import backends, reference
 from jaxshard.layers import products
 from jaxshard.layers.products import against_table, project
 from jaxshard.stack import running
@@ -141,10 +142,11 @@ def test_an_mlp_keeps_one_wide_array_for_the_backward_pass():
 
 
 @contextlib.contextmanager
-def as_on_a_gpu(monkeypatch):
+def as_on_a_gpu(monkeypatch, memory=0):
+    """With no `memory`, FSDP saves all it can."""
     gpu, asked = types.SimpleNamespace(platform="gpu"), []
     monkeypatch.setattr(products, "target_device", lambda _: asked.append(1) or gpu)
-    monkeypatch.setattr(running, "memory_of", lambda _: 0)  # so that FSDP saves all it can
+    monkeypatch.setattr(running, "memory_of", lambda _: memory)
     with jax.default_matmul_precision("F32_F32_F32"):  # which no cached trace has
         yield
     assert asked
@@ -162,6 +164,23 @@ def test_fsdp_gives_the_same_in_a_gpus_order(mesh, options, microbatches, monkey
     assert_close(found, expected)
 
 
+@pytest.mark.parametrize(
+    ("architecture", "mesh"),
+    [("Qwen3MoeForCausalLM", "fsdp=2,expert=2"), wide("GPT2LMHeadModel", SHARDED)],
+)
+def test_so_does_a_step_with_memory_to_spare(architecture, mesh, monkeypatch):
+    def step(mesh):
+        model = tiny(architecture, mesh, {"num_hidden_layers": 1}, dtype="float16")
+        return loss_and_grads(model, text_batch())
+
+    expected, casts, add_casts = step(None), [], running.add_casts
+    monkeypatch.setattr(running, "add_casts", lambda tree: casts.append(1) or add_casts(tree))
+    monkeypatch.setattr(backends, "choose", lambda *_: (reference, 4))
+    with as_on_a_gpu(monkeypatch, memory=1e9):
+        assert_close(step(mesh), expected, 0.01)
+    assert casts
+
+
 @pytest.mark.wide
 def test_so_do_adapters_with_dropout_on_quantized_weights(monkeypatch):
     def step(mesh):
@@ -172,6 +191,27 @@ def test_so_do_adapters_with_dropout_on_quantized_weights(monkeypatch):
     expected = step(None)
     with as_on_a_gpu(monkeypatch):
         assert_close(step(CONTEXT), expected)
+
+
+@pytest.mark.each_jax
+@pytest.mark.parametrize(
+    ("kind", "mesh"), [(js.layers.RMSNorm, CONTEXT), wide(js.layers.LayerNorm, None)]
+)
+def test_a_norm_of_long_rows_has_the_same_derivatives(kind, mesh, monkeypatch):
+    norm, x = kind(6, mesh=mesh_of(mesh), rngs=nnx.Rngs(0)), normal(2, 512, 6)
+
+    def results():
+        def loss(norm, x):
+            return jnp.sin(norm(x) + 1).sum()
+
+        both = jax.jit(lambda *at: (jax.grad(loss, (0, 1))(*at), jax.jvp(loss, at, at)))
+        return jax.tree.leaves(both(norm, x)), "[2,4,6]" in str(both.trace(norm, x).jaxpr)
+
+    expected, _ = results()
+    with as_on_a_gpu(monkeypatch):
+        found, in_runs = results()
+    assert_close(found, expected)
+    assert in_runs
 
 
 @pytest.mark.parametrize(("on_gpu", "mesh"), [(True, UNEVEN), wide(False, None)])
