@@ -101,7 +101,7 @@ def save_pretrained(
 
 def tensors_to_save(model: PretrainedModel, fused_experts: bool = True) -> dict[str, Tensor]:
     """The weights under their names in a file, and the tensors that were kept only for export."""
-    tensors = stored_tensors(model)
+    tensors = model.as_published(stored_tensors(model))
     tensors = whole_names(model, tensors if fused_experts else split_experts(model, tensors))
     for name, (shape, dtype, content) in model.origin.carried.items():
         tensors[name] = Tensor.of(np.frombuffer(content, dtype).reshape(shape))

@@ -44,6 +44,15 @@ def rewritten(source, folder, change):
     return folder
 
 
+def as_published(tensors):
+    """Qwen3-VL-MoE's tensors from transformers 5, with the experts' inputs first."""
+    return {n: t.swapaxes(1, 2).copy() if "experts" in n else t for n, t in tensors.items()}
+
+
+def as_saved(architecture, folder):
+    return (as_published if architecture == QWEN3_MOE else dict)(tensors_in(folder))
+
+
 @pytest.mark.parametrize("tied", [wide(False), True])
 @pytest.mark.parametrize("architecture", wide_but([QWEN2_5], FAMILIES))
 def test_round_trips_are_exact(architecture, tied, tmp_path):
@@ -51,8 +60,9 @@ def test_round_trips_are_exact(architecture, tied, tmp_path):
     convert(folder, tmp_path / "converted")
     export(tmp_path / "converted", tmp_path / "exported")
     js.save_pretrained(js.from_pretrained(tmp_path / "converted"), tmp_path / "saved")
+    assert_close(tensors_in(tmp_path / "exported"), tensors_in(folder), 0)
+    assert_close(tensors_in(tmp_path / "saved"), as_saved(architecture, folder), 0)
     for name in ("exported", "saved"):
-        assert_close(tensors_in(tmp_path / name), tensors_in(folder), 0)
         again = oracle.reopen(tmp_path / name, architecture)
         assert_close(adapters.logits(again, TEXT), adapters.logits(theirs, TEXT), 1e-5)
 
@@ -66,7 +76,7 @@ def test_a_text_only_load_skips_the_tower_and_an_export_keeps_it(architecture, t
     assert_close(model(**TEXT).logits, adapters.logits(theirs, TEXT))
     model.model.norm.scale[...] += 1
     js.save_pretrained(model, tmp_path)
-    saved, source = tensors_in(tmp_path), tensors_in(folder)
+    saved, source = tensors_in(tmp_path), as_saved(architecture, folder)
     (changed,) = (name for name in source if not np.array_equal(saved[name], source[name]))
     assert changed.endswith("model.norm.weight") and saved.keys() == source.keys()
     assert_close(adapters.logits(oracle.reopen(tmp_path, architecture), TEXT), model(**TEXT).logits)
@@ -111,20 +121,36 @@ def test_the_head_that_drafts_tokens_is_carried(cls, tmp_path):
     assert_close(tensors_in(tmp_path / "saved"), tensors_in(source), 0)
 
 
+@pytest.mark.parametrize("cls", [None, wide("Qwen3VLMoeForCausalLM")])
+@pytest.mark.parametrize("width", [12, wide(16), wide(32)])  # the last two make a tensor square
+def test_experts_in_the_published_layout(width, cls, tmp_path):
+    theirs, folder = oracle.checkpoint(QWEN3_MOE, text={"moe_intermediate_size": width})
+    source = rewritten(folder, tmp_path / "published", as_published)
+    convert(source, tmp_path / "converted")
+    export(tmp_path / "converted", tmp_path / "exported")
+    assert_close(tensors_in(tmp_path / "exported"), tensors_in(source), 0)
+    model = js.from_pretrained(source, cls=cls)
+    assert_close(js.state_dict(model), js.state_dict(js.from_pretrained(folder, cls=cls)), 0)
+    js.save_pretrained(model, tmp_path / "saved")
+    assert_close(tensors_in(tmp_path / "saved"), tensors_in(source if width == 12 else folder), 0)
+    again = oracle.reopen(tmp_path / "saved", QWEN3_MOE)
+    assert_close(adapters.logits(again, TEXT), adapters.logits(theirs, TEXT), 1e-5)
+
+
 @pytest.mark.wide
-@pytest.mark.parametrize("width", [12, 16])  # with 16, gate_up_proj is square
-def test_experts_that_are_stored_inputs_first(width, tmp_path):
-    def turned(tensors):
-        return {n: t.swapaxes(1, 2).copy() if "experts" in n else t for n, t in tensors.items()}
+def test_merged_experts_and_those_without_a_tower_are_saved_as_published(tmp_path):
+    _, folder = oracle.checkpoint(QWEN3_MOE)
+    model = adapters.with_lora(js.from_pretrained(folder), targets=["gate_up_proj"])
+    js.save_lora(model, tmp_path / "adapter")
+    export(tmp_path / "adapter", tmp_path / "merged")
+    js.merge_lora(model)
+    assert_close(tensors_in(tmp_path / "merged"), as_published(js.state_dict(model)), 1e-6)
+    text = js.from_pretrained(folder, cls="Qwen3VLMoeForCausalLM", ignore_tensors="*visual.*")
+    js.save_pretrained(text, tmp_path / "text")
+    assert_close(js.state_dict(js.from_pretrained(tmp_path / "text")), js.state_dict(text), 0)
 
-    _, folder = oracle.checkpoint(QWEN3_MOE, text={"moe_intermediate_size": width})
-    model = js.from_pretrained(rewritten(folder, tmp_path / "published", turned))
-    assert_close(js.state_dict(model), tensors_in(folder), 0)
 
-
-@pytest.mark.parametrize(
-    "architecture", [wide(name) for name in (SMOLVLM, QWEN2_5, QWEN3, QWEN3_5)]
-)
+@pytest.mark.parametrize("architecture", [wide(name) for name in FAMILIES])
 def test_adapters_go_both_ways(architecture, tmp_path):
     _, folder = oracle.checkpoint(architecture)
     base, batch = oracle.reopen(folder, architecture), seeing_batch(architecture)
