@@ -1,7 +1,5 @@
 """The delta rule's kernels beside the recurrence, and Qwen3.5 beside PyTorch on the CPU."""
 
-import copy
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +10,7 @@ from jaxshard.kernels.delta_rule import backends
 from jaxshard.kernels.delta_rule.backends import DELTA_RULE
 from jaxshard.kernels.delta_rule.recurrence import RuleSpec
 from jaxshard.kernels.requirements import Target
-from tests.support import assert_close, loss_and_grads, oracle, relative_error, text_batch
+from tests.support import assert_close, loss_and_grads, oracle, text_batch
 
 pytestmark = pytest.mark.wide
 
@@ -51,18 +49,13 @@ def test_a_long_row_gives_the_same_bits_twice():
 
 
 @pytest.mark.oracle
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("dtype", "tolerance"), TYPES)
 @pytest.mark.parametrize("architecture", FAMILIES)
-def test_the_loss_and_the_gradients(architecture, dtype):
-    """In bfloat16 the yardstick is how far PyTorch's own gradients move in that type."""
+def test_the_loss_and_the_gradients(architecture, dtype, tolerance):
     theirs, folder = oracle.checkpoint(architecture, **STEADY, **FAMILIES[architecture])
-    batch, tolerance = text_batch(4, 150), 1e-4
-    expected = oracle.loss_and_grads(theirs, batch)
-    if dtype == "bfloat16":
-        narrow = oracle.loss_and_grads(copy.deepcopy(theirs).bfloat16(), batch)[1]
-        tolerance = 1.5 * max(relative_error(narrow[name], expected[1][name]) for name in narrow)
+    batch = text_batch(4, 150)
     found = loss_and_grads(js.from_pretrained(folder, dtype=dtype), batch)
-    assert_close(found, expected, tolerance)
+    assert_close(found, oracle.loss_and_grads(theirs, batch), tolerance)
 
 
 @pytest.mark.oracle

@@ -11,16 +11,15 @@ from tests.support.seeing import QWEN2_5, QWEN3, QWEN3_5, SMOLVLM, prompts_of, s
 pytestmark = [pytest.mark.wide, pytest.mark.oracle]
 
 TYPES = [("float32", 1e-4), ("bfloat16", 5e-2)]
+# Some outputs of a tiny random DeltaNet are nearly zero, and their norm would magnify any rounding.
+FAMILIES = {SMOLVLM: {}, QWEN2_5: {}, QWEN3: {}, QWEN3_5: {"rms_norm_eps": 0.1}}
 
 
-# Qwen3.5 is left out in bfloat16, where this model's gradients are up to 21% off on a CPU too.
-CASES = [(name, *each) for name in (SMOLVLM, QWEN2_5, QWEN3) for each in TYPES]
-
-
-@pytest.mark.parametrize(("architecture", "dtype", "tolerance"), [*CASES, (QWEN3_5, *TYPES[0])])
+@pytest.mark.parametrize(("dtype", "tolerance"), TYPES)
+@pytest.mark.parametrize("architecture", FAMILIES)
 def test_gradients(architecture, dtype, tolerance):
     """Those of the tower and of the rest, each as a whole: a key's bias holds only rounding."""
-    theirs, folder = oracle.checkpoint(architecture)
+    theirs, folder = oracle.checkpoint(architecture, text=FAMILIES[architecture])
     model, batch = js.from_pretrained(folder, dtype=dtype), seeing_batch(architecture)
 
     def joined(loss, grads):
