@@ -76,7 +76,10 @@ def _experts(run: Run) -> None:
     for case, product in (experts.SMOKE if run.smoke else experts.TIMED).items():
         builders: dict[str, Callable] = {
             name: functools.partial(experts.timed, product, name)
-            for name in (*(backend.name for backend in RAGGED_DOT.backends), "ragged_dot")
+            for name in (
+                *(b.name for b in RAGGED_DOT.backends if b.platform == "gpu"),
+                "ragged_dot",
+            )
         }
         run.time("experts", case, builders, product.flops)
 

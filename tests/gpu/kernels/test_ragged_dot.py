@@ -26,7 +26,7 @@ if ON_GPU:
     ]
 
 pytestmark = pytest.mark.parametrize(
-    "name", [b.name for b in RAGGED_DOT.backends] if ON_GPU else ["triton"]
+    "name", [b.name for b in RAGGED_DOT.backends if b.platform == "gpu"] if ON_GPU else ["triton"]
 )
 
 
