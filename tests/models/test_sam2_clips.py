@@ -1,7 +1,6 @@
 """`Sam2VideoModel` on batches of clips: its loss and gradients beside PyTorch's, and exports."""
 
 import copy
-import re
 
 import jax
 import numpy as np
@@ -105,13 +104,8 @@ def test_loss_and_every_gradient(prompts, mesh, options, monkeypatch):
     # Softmax cancels the bias of a key that is not rotated, and the rest are never used.
     cancelled = [n for n in theirs if n.endswith("k_proj.bias") and "memory_attention" not in n]
     assert not any(grads[name].any() for name in grads.keys() - theirs.keys())
-    # With no click the decoder's tokens are nearly alike, so these gradients all but cancel.
-    # PyTorch's own change by 4e-4 when the pixels change in their last bit.
-    faint = [n for n in theirs if re.search("image_to_token.[qk]_proj", n) and n not in cancelled]
     assert_close(loss, their_loss)
-    for names, tolerance in ((theirs.keys() - {*cancelled, *faint}, 1e-4), (faint, 5e-3)):
-        if names:
-            assert_close(*({n: side[n] for n in names} for side in (grads, theirs)), tolerance)
+    assert_close(*({n: side[n] for n in theirs.keys() - cancelled} for side in (grads, theirs)))
 
 
 @pytest.mark.wide

@@ -1,6 +1,7 @@
 """A tiny SAM 2 that tracks, clips made from photographs, and transformers' tracker."""
 
 import functools
+import itertools
 import tempfile
 
 import numpy as np
@@ -39,20 +40,24 @@ def tiny_config(**overrides):
 
 @functools.cache
 def checkpoint(**overrides):
-    """A random PyTorch model that finds its objects in most frames, and its folder."""
+    """A random PyTorch model and its folder. It loses objects now and then, unless overridden."""
     import torch
 
     torch.manual_seed(0)
     model = oracle.randomise(transformers.Sam2VideoModel(tiny_config(**overrides)), 0.12)
-    scores = []
-    head = model.mask_decoder.pred_obj_score_head
-    hook = head.register_forward_hook(lambda *call: scores.append(call[2].item()))
-    head.proj_out.bias.data += 100
-    tracker = PyTorchTracker(model, noise(8))
-    tracker.add_prompt(0, 1, points=[(9, 9)])
-    list(tracker.propagate())
-    hook.remove()
-    head.proj_out.bias.data -= np.mean(sorted(scores)[1:3])
+    # Small tokens come out of the decoder's first attention nearly alike. Then its masks are alike
+    # too, and the gradients of the attention to them cancel down to rounding errors.
+    for module in model.modules():
+        if isinstance(module, torch.nn.Embedding):
+            module.weight.data *= 8
+    bias = model.mask_decoder.pred_obj_score_head.proj_out.bias
+    bias.data += 20
+    if not overrides:
+        tracker = PyTorchTracker(model, noise(8))
+        tracker.add_prompt(0, 1, points=[(9, 9)])
+        list(tracker.propagate())
+        scores = sorted(tracker.held(1, n)["object_score_logits"].item() for n in range(8))
+        bias.data -= np.mean(scores[1:3])
     model.save_pretrained(folder := tempfile.mkdtemp(dir=_FOLDERS.name))
     return model, folder
 
@@ -77,6 +82,19 @@ def photographs(count):
         frames.append(frame)
         masks.append(mask)
     return frames, masks
+
+
+def back_and_forth(tracker, masks):
+    """Follows the cat from a mask and the cup from a click through 30 `photographs`.
+
+    It goes backwards from frame 7, and then forwards, with a correction in frame 22.
+    """
+    yield tracker.add_prompt(7, 1, mask=masks[7])
+    yield tracker.add_prompt(7, 2, points=[(285, 130)])
+    yield from tracker.propagate(7, reverse=True)
+    yield from itertools.islice(tracker.propagate(7), 16)
+    yield tracker.add_prompt(22, 2, box=(148, 0, 390, 232), points=[(90, 200)], labels=[0])
+    yield from tracker.propagate(23)
 
 
 class PyTorchTracker:
@@ -108,7 +126,18 @@ class PyTorchTracker:
             )
             session.add_mask_inputs(index, frame, (resized >= 0.5).float())
         session.obj_with_new_inputs = [object_id]
-        return oracle.numpy(self.model(session, frame_idx=frame, **options).pred_masks[:, 0])
+        # transformers also tracks the other objects in this frame and remembers them. Undo that.
+        others = [held for n, held in session.output_dict_per_obj.items() if n != index]
+        before = [dict(held["non_cond_frame_outputs"]) for held in others]
+        output = self.model(session, frame_idx=frame, **options)
+        for held, tracked in zip(others, before, strict=True):
+            held["non_cond_frame_outputs"] = tracked
+        return oracle.numpy(output.pred_masks[:, 0])
+
+    def held(self, object_id, frame):
+        """What the session remembers of an object in a frame."""
+        held = self.session.output_dict_per_obj[self.session.obj_id_to_idx(object_id)]
+        return held["cond_frame_outputs"].get(frame) or held["non_cond_frame_outputs"][frame]
 
     def propagate(self, start=None, reverse=False):
         for output in self.model.propagate_in_video_iterator(self.session, start, reverse=reverse):
