@@ -1,6 +1,7 @@
 """Frames from video files and folders."""
 
 import sys
+import threading
 
 import av
 import numpy as np
@@ -14,15 +15,16 @@ from tests.support import wide_but
 COUNT = 70
 
 
-def encode(path, codec="h264", rotation=0, **options):
+def encode(path, codec="h264", rotation=0, mirror=False, colour=(255, 200, 0), **options):
     """A bar that moves, with short groups of pictures, B-frames and uneven timestamps."""
     with av.open(str(path), "w", options=options) as container:
         stream = container.add_stream(codec, 25, {"g": "9", "bf": "2"}, width=80, height=48)
-        if rotation:
-            stream.set_display_rotation(rotation)
+        container.metadata["title"] = "Cafe"
+        if rotation or mirror:
+            stream.set_display_rotation(rotation, hflip=mirror)
         for number in range(COUNT):
             image = np.zeros((48, 80, 3), "u1")
-            image[:24, number : number + 8] = (255, 200, 0)
+            image[:24, number : number + 8] = colour
             frame = av.VideoFrame.from_ndarray(image)
             frame.pts = number + number // 20 * 7
             container.mux(stream.encode(frame))
@@ -51,9 +53,37 @@ def test_a_file_gives_the_same_frames_in_any_order(name, codec, tmp_path):
     assert file.count_up_to(100) == COUNT
 
 
-def test_a_phone_s_video_is_turned_upright(tmp_path):
-    frame = VideoFile(encode(tmp_path / "é 100%d.mp4", rotation=-90)).read(0)  # clockwise
-    assert frame.shape == (80, 48, 3) and frame[2, 40, 0] > 200 > frame[2, 8, 0]
+def test_joined_recordings_whose_timestamps_repeat_are_read_backwards(tmp_path):
+    parts = (encode(tmp_path / "a.ts", "mpeg2video", colour=(level,) * 3) for level in (90, 250))
+    (tmp_path / "both.ts").write_bytes(b"".join(part.read_bytes() for part in parts))
+    file = VideoFile(tmp_path / "both.ts")
+    expected = [file.read(number) for number in range(2 * COUNT)]
+    for number in range(2 * COUNT - 1, -1, -7):
+        np.testing.assert_array_equal(file.read(number), expected[number])
+
+
+@pytest.mark.parametrize("mirror", [False, True])
+@pytest.mark.parametrize("turns", [-1, 0, 1, 2])  # anticlockwise
+def test_a_phone_s_video_is_turned_upright(turns, mirror, tmp_path):
+    stored = VideoFile(encode(tmp_path / "a.mp4", "mpeg4")).read(0)
+    frame = VideoFile(encode(tmp_path / "é 100%d.mp4", "mpeg4", 90 * turns, mirror)).read(0)
+    np.testing.assert_array_equal(frame, np.rot90(stored, turns)[:, :: -1 if mirror else 1])
+
+
+def test_a_title_in_latin_1_does_no_harm(tmp_path):
+    path = encode(tmp_path / "a.avi", "mpeg4")
+    path.write_bytes(path.read_bytes().replace(b"Cafe", "Café".encode("latin-1"), 1))
+    assert VideoFile(path).count_up_to(100) == COUNT
+
+
+def test_the_reading_thread_neither_outlives_its_frames_nor_holds_up_the_exit():
+    before = set(threading.enumerate())
+    frames = Frames([1, 2], str)
+    (thread,) = set(threading.enumerate()) - before
+    assert frames[1] == "2" and thread.daemon
+    del frames
+    thread.join(60)
+    assert not thread.is_alive()
 
 
 def test_what_is_written_reads_back(tmp_path):
@@ -86,6 +116,9 @@ def test_a_folder_is_read_in_natural_order(tmp_path):
         (tmp_path / name).touch()
     frames = Frames(str(tmp_path), lambda path: path.name)
     assert [frames[number] for number in range(4)] == names and not frames.has(4)
+    (tmp_path / "F2.png").touch()
+    with pytest.raises(ValueError, match="'F2.png' would both be frames"):
+        Frames(tmp_path, str)
 
 
 def test_what_is_no_video_is_refused(tmp_path, monkeypatch):

@@ -2,9 +2,12 @@
 
 import itertools
 import os
+import queue
 import re
+import threading
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Generic, Protocol, TypeVar
 
@@ -79,13 +82,24 @@ def _natural(path: Path) -> tuple[list[str | int], str]:
     return [int(part) if n % 2 else part for n, part in enumerate(parts)], path.name
 
 
+def _in_order(images: list[Path]) -> list[Path]:
+    images = sorted(images, key=_natural)
+    for first, second in itertools.pairwise(images):
+        if first.stem == second.stem:
+            raise ValueError(
+                f"{str(first)!r} and {second.name!r} would both be frames. Keep masks and copies "
+                "in another folder, or pass a list of the frames' paths."
+            )
+    return images
+
+
 def _open(frames: FramesLike) -> FrameSource:
     if isinstance(frames, str | os.PathLike):
         if not (path := local_path(frames)).is_dir():
             return VideoFile(path)
         files = (file for file in path.absolute().iterdir() if not file.name.startswith("."))
         if images := [file for file in files if file.suffix.lower() in _IMAGE_SUFFIXES]:
-            return _Listed(sorted(images, key=_natural))
+            return _Listed(_in_order(images))
         raise FileNotFoundError(f"{str(path)!r} has no images. Give the folder of the frames.")
     shape: tuple[int, ...] = getattr(frames, "shape", ())
     is_one_image = isinstance(frames, Image.Image) or len(shape) == 2
@@ -97,18 +111,46 @@ def _open(frames: FramesLike) -> FrameSource:
     return _Listed(frames) if is_listed else _Streamed(frames)  # type: ignore[arg-type]
 
 
+class _Reader:
+    """Runs calls in order on a daemon thread. An executor's would keep Python from exiting for as
+    long as an iterator waits for its next frame.
+    """
+
+    def __init__(self) -> None:
+        self._calls: queue.SimpleQueue[tuple[Future, Callable, int] | None] = queue.SimpleQueue()
+        threading.Thread(None, _serve, "jaxshard-frames", [self._calls], daemon=True).start()
+        weakref.finalize(self, self._calls.put, None)
+
+    def submit(self, function: Callable[[int], T], index: int) -> Future[T]:
+        self._calls.put((future := Future[T](), function, index))
+        return future
+
+
+def _serve(calls: queue.SimpleQueue) -> None:
+    for future, function, index in iter(calls.get, None):
+        try:
+            future.set_result(function(index))
+        except BaseException as error:
+            future.set_exception(error)
+        del future, function  # which would keep the frames alive
+
+
 class Frames(Generic[T]):
     """Numbered frames, each passed through `convert`. A thread reads those that `hold` names."""
 
     def __init__(self, frames: FramesLike, convert: Callable[[ImageLike], T]) -> None:
         self.source, self._convert = _open(frames), convert
-        self._reader = ThreadPoolExecutor(1, "jaxshard-frames")
+        self._reader = _Reader()
         self._held: dict[int, Future[T | None]] = {}
 
     @property
     def first_held(self) -> int:
         """An iterator's frames before this one are gone."""
         return min(self._held, default=0)
+
+    def skipped_by(self, index: int) -> int:
+        """How many of an iterator's frames would be lost by holding only this one."""
+        return 0 if self.source.can_rewind else max(0, index - self.first_held)
 
     def count_up_to(self, most: int) -> int:
         return self._reader.submit(self.source.count_up_to, most).result()

@@ -2,18 +2,21 @@
 
 import bisect
 import contextlib
+import zlib
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 if TYPE_CHECKING:
     from av import VideoFrame
+    from av.container import InputContainer
 
 _REWOUND = 16  # frames that are kept after going back, so that reading backwards seeks seldom
+_KEY_FRAME_GAP = 8  # at least, between those that are noted; in some formats every frame is one
 _CODECS = dict.fromkeys((".mp4", ".mov", ".mkv", ".avi"), "h264") | {".webm": "libvpx-vp9"}
 SUFFIXES = tuple(_CODECS)  # of the files that can be written
 
@@ -25,6 +28,12 @@ def require_pyav() -> ModuleType:
     except ImportError:
         raise ImportError("A video file needs PyAV. Run: pip install 'jaxshard[video]'") from None
     return av
+
+
+class _KeyFrame(NamedTuple):
+    number: int
+    timestamp: int | None = None  # None for the start of the file
+    checksum: int = 0  # since timestamps repeat where recordings were joined
 
 
 class VideoFile:
@@ -40,12 +49,13 @@ class VideoFile:
         if not path.exists():
             raise FileNotFoundError(f"There is no video or folder {str(path)!r}.")
         self._path = path.absolute()
-        self._key_frames: list[tuple[int, int]] = []  # the number and the timestamp of each
+        self._key_frames: list[_KeyFrame] = [_KeyFrame(0)]
+        self._display: np.ndarray | None = None
         self._rewound: dict[int, VideoFrame] = {}
         self._decoded: Iterator[tuple[int, VideoFrame]] = iter(())
         self._next: float = np.inf  # the number that `_decoded` yields next, if it has not failed
         self._end: float = np.inf  # the number of frames, once that is known
-        with self._decoding(), require_pyav().open(str(self._path)) as container:
+        with self._decoding(), _opened(self._path) as container:
             if not container.streams.video:
                 raise ValueError(f"{str(path)!r} has no video stream. Give a video file.")
             stream = container.streams.video[0]
@@ -62,22 +72,24 @@ class VideoFile:
         with self._decoding():
             if (frame := self._rewound.get(index) or self._decode_up_to(index)) is None:
                 return None
-            return np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
+            if self._display is None:  # once, since a frame whose side data is read is freed late
+                matrix = frame.side_data.get("DISPLAYMATRIX")
+                self._display = np.eye(3) if matrix is None else np.frombuffer(bytes(matrix), "i4")
+            return _upright(frame.to_ndarray(format="rgb24"), self._display.reshape(3, 3))
 
     def _decode_up_to(self, index: int) -> "VideoFrame | None":
         if index >= self._end:
             return None
         first = max(0, index - _REWOUND + 1) if index < self._next else index
-        place = bisect.bisect(self._key_frames, first, key=lambda key_frame: key_frame[0])
-        start = self._key_frames[place - 1] if place else (0, None)
-        if not start[0] <= self._next <= index:
-            self._decoded, self._next = _frames_from(self._path, *start), start[0]
+        place = bisect.bisect(self._key_frames, first, key=lambda key_frame: key_frame.number)
+        if not (start := self._key_frames[place - 1]).number <= self._next <= index:
+            self._decoded, self._next = _frames_from(self._path, start), start.number
         self._rewound, count, self._next = {}, self._next, np.inf
         for number, frame in self._decoded:
             count = number + 1
-            is_new = not self._key_frames or number > self._key_frames[-1][0]
-            if number and is_new and frame.key_frame and frame.pts is not None:
-                self._key_frames.append((number, frame.pts))
+            is_new = number >= self._key_frames[-1].number + _KEY_FRAME_GAP
+            if is_new and frame.key_frame and frame.pts is not None:
+                self._key_frames.append(_KeyFrame(number, frame.pts, _checksum(frame)))
             if number >= first:
                 self._rewound[number] = frame
             if number == index:
@@ -97,11 +109,25 @@ class VideoFile:
             ) from None
 
 
-def _frames_from(
-    path: Path, number: int, timestamp: int | None
-) -> "Iterator[tuple[int, VideoFrame]]":
-    """Numbered frames from the key frame with this number and timestamp, or from the start."""
-    with require_pyav().open(str(path)) as container:
+def _opened(path: Path) -> "InputContainer":
+    return require_pyav().open(str(path), metadata_errors="ignore")  # old files' tags are not UTF-8
+
+
+def _checksum(frame: "VideoFrame") -> int:
+    return zlib.crc32(frame.to_ndarray(format="gray").tobytes())
+
+
+def _upright(image: np.ndarray, display: np.ndarray) -> np.ndarray:
+    """Turns and mirrors by FFmpeg's display matrix, by which a pixel's (x, y, 1) is multiplied."""
+    if abs(display[0, 1]) > abs(display[0, 0]):
+        image, display = image.swapaxes(0, 1), display[[1, 0]]
+    return image[:: -1 if display[1, 1] < 0 else 1, :: -1 if display[0, 0] < 0 else 1]
+
+
+def _frames_from(path: Path, start: _KeyFrame) -> "Iterator[tuple[int, VideoFrame]]":
+    """Numbered frames from a key frame on."""
+    number, timestamp, checksum = start
+    with _opened(path) as container:
         stream = container.streams.video[0]
         frames = container.decode(stream)
         if timestamp is None:
@@ -109,22 +135,27 @@ def _frames_from(
             return
         container.seek(timestamp, stream=stream)
         frame = next((f for f in frames if f.pts is None or f.pts >= timestamp), None)
-        if frame is not None and frame.pts == timestamp:
+        if frame is not None and (frame.pts, _checksum(frame)) == (timestamp, checksum):
             yield number, frame
             yield from enumerate(frames, number + 1)
             return
-    yield from _frames_from(path, 0, None)  # in some formats a seek lands too late
+    yield from _frames_from(path, _KeyFrame(0))  # in some formats a seek lands too late
 
 
 def write_video(path: Path, images: Iterable[np.ndarray], rate: float) -> None:
-    """Encodes 8-bit RGB frames. An odd height or width grows by a pixel, as players need."""
+    """Encodes 8-bit RGB frames. An odd height or width grows by a pixel, as players need.
+
+    If `images` fails, the file is a whole video of the frames that it gave.
+    """
     av = require_pyav()
     with av.open(str(path.absolute()), "w") as container:
         codec = _CODECS[path.suffix.lower()]
         stream = container.add_stream(codec, Fraction(rate).limit_denominator(1001))
-        for number, image in enumerate(images):
-            even = np.pad(image, [(0, n % 2) for n in (*image.shape[:2], 0)], mode="edge")
-            if not number:
-                stream.height, stream.width = even.shape[:2]
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(even, format="rgb24")))
-        container.mux(stream.encode())
+        try:
+            for number, image in enumerate(images):
+                even = np.pad(image, [(0, n % 2) for n in (*image.shape[:2], 0)], mode="edge")
+                if not number:
+                    stream.height, stream.width = even.shape[:2]
+                container.mux(stream.encode(av.VideoFrame.from_ndarray(even, format="rgb24")))
+        finally:
+            container.mux(stream.encode())
