@@ -7,10 +7,12 @@ import jax
 import numpy as np
 import pytest
 import transformers
+from flax import nnx
 from PIL import Image
 
 import jaxshard as js
-from jaxshard.models.sam2_video import memory_encoder, steps
+from jaxshard.core.images.video_files import write_video
+from jaxshard.models.sam2_video import bank, steps
 from tests.support import SHARDED, assert_close, compilations, mesh_of, shard_shapes, video, wide
 
 pytestmark = pytest.mark.oracle
@@ -18,8 +20,6 @@ pytestmark = pytest.mark.oracle
 FRAMES = video.noise(14)
 MASK = np.hypot(*np.ogrid[-15:25, -30:26]) < 11
 CLICK, BOX = {"points": [(9, 9)]}, {"box": (20, 4, 50, 30), "points": [(30, 8)], "labels": [0]}
-# One element of a memory that rounds the other way to bfloat16 moves the logits by up to 4e-4.
-TOLERANCE = 1e-3
 
 
 def load(mesh=None, **overrides):
@@ -33,27 +33,44 @@ def pair():
 
 
 class Both:
-    """Does everything with both trackers, and compares their logits."""
+    """Does everything with both trackers, and compares their results and what they remember.
+
+    A few elements of each memory round the other way to bfloat16, which later frames would amplify
+    until a real fault could hide behind it. So once checked, our memory replaces transformers'.
+    """
 
     def __init__(self, theirs, model, frames=FRAMES):
         self.theirs = video.PyTorchTracker(theirs, frames)
         self.ours = js.Sam2VideoPredictor(model, frames)
 
-    def compare(self, found, expected):
+    def compare(self, found, expected, object_ids):
+        import torch
+
         np.testing.assert_array_equal(found.present, expected.max((1, 2)) > -1024)
-        assert_close(list(found.logits), list(expected), TOLERANCE)
+        assert_close(list(found.logits), list(expected))
+        for object_id in object_ids:
+            ours, theirs = self.ours._shown[1][object_id], self.theirs.held(object_id, found.frame)
+            score = theirs["object_score_logits"].item()
+            np.testing.assert_allclose(ours.object_score, score, atol=1e-4)
+            assert_close(ours.pointer, theirs["object_pointer"].ravel().numpy())
+            memory = torch.tensor(np.asarray(ours.features, np.float32))[:, None].bfloat16()
+            torch.testing.assert_close(memory, theirs["maskmem_features"], rtol=2**-7, atol=1e-3)
+            assert (memory == theirs["maskmem_features"]).float().mean() > 0.97
+            theirs["maskmem_features"] = memory
 
     def add_prompt(self, frame, object_id, reverse=False, **prompt):
         found = self.ours.add_prompt(frame, object_id, **prompt)
-        self.compare(found, self.theirs.add_prompt(frame, object_id, reverse=reverse, **prompt))
+        expected = self.theirs.add_prompt(frame, object_id, reverse=reverse, **prompt)
+        self.compare(found, expected, [object_id])
         return found
 
     def propagate(self, start=None, reverse=False, count=None):
         runs = (each.propagate(start, reverse=reverse) for each in (self.ours, self.theirs))
-        pairs = list(itertools.islice(zip(*runs, strict=True), count))
-        for found, expected in pairs:
-            self.compare(found, expected)
-        return [found for found, _ in pairs]
+        results = []
+        for found, expected in itertools.islice(zip(*runs, strict=True), count):
+            self.compare(found, expected, found.object_ids)
+            results.append(found)
+        return results
 
 
 def three_objects(both):
@@ -82,6 +99,7 @@ def test_on_a_mesh(mesh):
     both = Both(*load(mesh))
     three_objects(both)
     both.add_prompt(9, 7, **CLICK)
+    both.propagate(8, reverse=True)
 
 
 @pytest.mark.wide
@@ -116,7 +134,8 @@ def test_in_batches_as_on_a_gpu_each_bucket_compiles_once(pair, monkeypatch):
     assert not compiled
 
 
-def test_corrections_and_going_backwards_read_frames_that_were_dropped(pair):
+def test_corrections_and_going_backwards_read_frames_that_were_dropped(pair, monkeypatch):
+    monkeypatch.setattr(bank, "SPARE", 0)
     both = Both(*pair)
     both.add_prompt(3, 1, **BOX)
     both.propagate()
@@ -148,13 +167,7 @@ def test_corrections_and_going_backwards_read_frames_that_were_dropped(pair):
         ),
     ],
 )
-def test_several_conditioning_frames(overrides, monkeypatch):
-    import torch
-
-    if overrides:  # a model of its own, in which neither side rounds, since that adds up
-        monkeypatch.setattr(torch, "bfloat16", torch.float32)
-        monkeypatch.setattr(steps, "MEMORY_DTYPE", np.float32)
-        monkeypatch.setattr(memory_encoder, "straight_through", lambda exact, rounded: exact)
+def test_several_conditioning_frames(overrides):
     both = Both(*load(**overrides))
     for frame, prompt in ((4, CLICK), (9, {"mask": MASK}), (2, BOX)):
         both.add_prompt(frame, 1, **prompt)
@@ -184,14 +197,17 @@ def test_objects_come_and_go_during_one_pass_over_an_iterator(pair):
     assert result.frame == 13 and not compiled
 
 
-@pytest.mark.parametrize(("kind", "length"), [(list, 125), wide(iter, 3000)])
-def test_memory_does_not_grow(pair, kind, length):
-    tracker = js.Sam2VideoPredictor(pair[1], kind([FRAMES[n % 14] for n in range(length)]))
+@pytest.mark.parametrize(("kind", "length"), [(list, 125), wide(iter, 3000), wide("file", 500)])
+def test_memory_does_not_grow(pair, kind, length, tmp_path):
+    frames, path = [FRAMES[n % 14] for n in range(length)], tmp_path / "clip.mp4"
+    if kind == "file":
+        write_video(path, frames, 25)
+    tracker = js.Sam2VideoPredictor(pair[1], path if kind == "file" else kind(frames))
     tracker.add_prompt(0, 1, **CLICK)
     held = []
     for result in tracker.propagate():
         if result.frame in (20, length - 5):
-            tracker._encoded.clear()  # which has the next frame too, if that was decoded in time
+            tracker._encoded.pop(result.frame + 1, None)  # there only if it was decoded in time
             gc.collect()
             held.append((sum(array.nbytes for array in jax.live_arrays()), len(gc.get_objects())))
     assert held[1][0] == held[0][0] and held[1][1] - held[0][1] < 90
@@ -202,7 +218,11 @@ def test_what_is_refused_leaves_the_tracker_as_it_was(pair, tmp_path):
         tracker = js.Sam2VideoPredictor(pair[1], frames)
         with pytest.raises(ValueError, match="nothing to track"):
             tracker.propagate()
+        with pytest.raises(ValueError, match="Frame 4 cannot be"):
+            tracker.add_prompt(4, 1, **CLICK)
         tracker.add_prompt(0, 1, **CLICK)
+        with pytest.raises(ValueError, match="ends before frame 20"):
+            tracker.propagate(20)
         for message, prompt in {
             r"point \(57, 3\) lies outside the frame, which is 56 wide": {"points": (57, 3)},
             "centre of the box .* lies outside": {"box": (50, 0, 500, 9)},
@@ -239,6 +259,21 @@ def test_what_is_refused_leaves_the_tracker_as_it_was(pair, tmp_path):
         tracker.propagate(reverse=True)
     with pytest.raises(ValueError, match="ahead of the tracking"):
         tracker.add_prompt(500, 1, **CLICK)
+
+
+def test_a_prompt_sees_the_weights_that_the_model_has_by_then():
+    def logits(tracker):
+        return tracker.add_prompt(0, 1, **CLICK).logits
+
+    _, model = load()
+    before = logits(tracker := js.Sam2VideoPredictor(model, FRAMES))
+    weights = nnx.state(model.vision_encoder, nnx.Param)
+    nnx.update(
+        model.vision_encoder,
+        jax.tree.map(lambda x: jax.device_put(0.9 * np.asarray(x), x.sharding), weights),
+    )
+    assert (before != logits(tracker)).any()
+    np.testing.assert_array_equal(logits(tracker), logits(js.Sam2VideoPredictor(model, FRAMES)))
 
 
 def test_the_checkpoint_loads_as_the_image_model_unless_asked():

@@ -1,11 +1,14 @@
 """What a tracker remembers of each object. It is plain bookkeeping on the host."""
 
 import dataclasses
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple, Self
 
 from jaxtyping import Array, Float
 
 from jaxshard.core.annotations import Config
+
+SPARE = 10  # a frame this far behind the tracking can be corrected without tracking anything again
 
 
 class Entry(NamedTuple):
@@ -15,6 +18,14 @@ class Entry(NamedTuple):
     features: Float[Array, "patches channels"] | None = None
     logits: Float[Array, "height width"] | None = None
     object_score: Float[Array, ""] | None = None
+
+
+class Prompted(NamedTuple):
+    """What a prompt made of a frame."""
+
+    frame: int
+    entry: Entry
+    corrects: bool  # or else it is a conditioning frame
 
 
 class Reach(NamedTuple):
@@ -63,9 +74,14 @@ class Bank:
     corrections: dict[int, Entry] = dataclasses.field(default_factory=dict)
     tracked: dict[int, Entry] = dataclasses.field(default_factory=dict)
 
-    def copy(self) -> "Bank":
-        """A bank that shares the arrays, and that later changes to this one do not reach."""
-        return Bank(self.reach, {**self.conditioning}, {**self.corrections}, {**self.tracked})
+    def copy_for(self, frame: int, step: int) -> "Bank":
+        """A bank of its own with what a pass from `frame` on reads. It shares the arrays."""
+        ages = {frame - step * age: age for age in self.reach.ages}
+        tracked = {n: self._readable(e, ages[n]) for n, e in self.tracked.items() if n in ages}
+        return Bank(self.reach, {**self.conditioning}, {**self.corrections}, tracked)
+
+    def _readable(self, entry: Entry, age: int) -> Entry:
+        return Entry(entry.pointer, entry.features if age <= self.reach.memories else None)
 
     def prompted(self, frame: int) -> Entry | None:
         return self.conditioning.get(frame) or self.corrections.get(frame)
@@ -108,29 +124,64 @@ class Bank:
         ranked = sorted(self.conditioning, key=lambda n: (n not in (before, after), abs(n - frame)))
         return ranked[: self.reach.conditioning]
 
-    def keep_near(self, frame: int) -> None:
-        """Keeps what is in reach of `frame`, or of the first prompt, where passes start."""
+    def add(self, prompt: Prompted) -> None:
+        (self.corrections if prompt.corrects else self.conditioning)[prompt.frame] = prompt.entry
+
+    def keep_near(self, *frames: int) -> None:
+        """Keeps what is in reach of these frames, or of the first prompt, where passes start."""
         first, kept = min(self.conditioning), {}
         for other, entry in self.tracked.items():
-            if (age := min(abs(other - frame), abs(other - first))) <= self.reach.ages[-1]:
-                features = entry.features if age <= self.reach.memories else None
-                kept[other] = Entry(entry.pointer, features)
+            age = min(abs(other - first), *(abs(other - frame) - SPARE for frame in frames))
+            if age <= self.reach.ages[-1]:
+                kept[other] = self._readable(entry, age)
         self.tracked = kept
+
+    def drop_corrections_before(self, frame: int) -> None:
+        """Drops those that neither `frame` nor a later one reads."""
+        oldest = frame - self.reach.ages[-1]
+        self.corrections = {n: entry for n, entry in self.corrections.items() if n >= oldest}
 
 
 @dataclasses.dataclass
 class Pass:
-    """Frames that were tracked one after another with no new prompt, and the banks before them.
+    """Frames that were tracked one after another, the banks before them, and the prompts between.
 
     That is enough to track them again with the same result, and so to get back dropped entries.
     """
 
     frames: range
-    banks: dict[int, Bank]  # by object id
-    is_open: bool = True  # the next frame may join it
+    banks: dict[int, Bank]  # by object id, as are the next two
+    joined: dict[int, int] = dataclasses.field(default_factory=dict)  # a latecomer's first frame
+    # The prompts that came just before each frame was tracked.
+    prompts: dict[int, dict[int, list[Prompted]]] = dataclasses.field(default_factory=dict)
 
     def continues_at(self, frame: int, step: int) -> bool:
-        return self.is_open and (self.frames.stop, self.frames.step) == (frame, step)
+        return (self.frames.stop, self.frames.step) == (frame, step)
 
     def covers(self, other: "Pass") -> bool:
         return other.frames[0] in self.frames and other.frames[-1] in self.frames
+
+    def frames_of(self, object_id: int) -> range:
+        """The frames in which the pass tracked an object."""
+        start = self.frames.start if object_id in self.banks else self.frames.stop
+        return range(self.joined.get(object_id, start), self.frames.stop, self.frames.step)
+
+    def note(self, object_id: int, prompt: Prompted, reach: Reach) -> None:
+        """Records a prompt that the frames from the next on will see."""
+        if object_id not in self.banks:
+            self.banks[object_id], self.joined[object_id] = Bank(reach), self.frames.stop
+        self.prompts.setdefault(object_id, {}).setdefault(self.frames.stop, []).append(prompt)
+
+    def remove(self, object_id: int) -> None:
+        for by_object in (self.banks, self.joined, self.prompts):
+            by_object.pop(object_id, None)
+
+    def replay(self, object_ids: Iterable[int]) -> Iterator[tuple[int, dict[int, Bank]]]:
+        """Yields each frame with copies of these objects' banks, for the caller to advance."""
+        banks = {n: self.banks[n].copy_for(self.frames.start, self.frames.step) for n in object_ids}
+        for frame in self.frames:
+            if present := {n: bank for n, bank in banks.items() if frame in self.frames_of(n)}:
+                for n, bank in present.items():
+                    for prompt in self.prompts.get(n, {}).get(frame, ()):
+                        bank.add(prompt)
+                yield frame, present

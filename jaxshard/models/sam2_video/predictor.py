@@ -1,6 +1,8 @@
 """Following objects through a video of any length, in the frames' own pixel coordinates."""
 
 import itertools
+import operator
+import weakref
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -13,7 +15,7 @@ from jaxshard.core.images.frames import Frames, FramesLike
 from jaxshard.core.images.levels import ValueRange
 from jaxshard.core.progress import ProgressBar
 from jaxshard.core.trees import eval_view
-from jaxshard.models.sam2_video.bank import Bank, Entry, Pass, Reach
+from jaxshard.models.sam2_video.bank import Bank, Entry, Pass, Prompted, Reach
 from jaxshard.models.sam2_video.model import Levels, Sam2VideoModel
 from jaxshard.models.sam2_video.prompts import fitted_clicks, fitted_mask
 from jaxshard.models.sam2_video.steps import Steps, enlarged
@@ -74,6 +76,7 @@ class Sam2VideoPredictor:
         self._banks: dict[int, Bank] = {}
         self._passes: list[Pass] = []
         self._encoded: dict[int, Levels] = {}  # the present frame, and perhaps the next
+        self._weights: list[weakref.ref[jax.Array]] = []  # with which they were encoded
         self._shown: tuple[int, dict[int, Entry]] = (-1, {})  # the last result's frame and entries
 
     @property
@@ -113,11 +116,18 @@ class Sam2VideoPredictor:
             mask = fitted_mask(mask, self.frame_size, self._side)
         else:
             raise ValueError("A mask is taken as the answer, so give it without points or a box.")
+        if self._banks and (ahead := self._frames.skipped_by(frame)) > _MOST_SKIPPED:
+            raise ValueError(
+                f"Frame {frame} is {ahead} ahead of the tracking, and an iterator's frames cannot "
+                "be read again. Add this prompt when propagate gets there, or pass a list, a "
+                "folder or a file."
+            )
         self._hold_frames_up_to(frame)
         steps, picture = self._steps(), self._read(frame)
         last = next((each for each in reversed(self._passes) if frame in each.frames), None)
         step, bank = last.frames.step if last else 1, self._banks.get(object_id, Bank(self._reach))
-        corrects = bool(last and object_id in last.banks) and frame not in bank.conditioning
+        was_tracked = last is not None and frame in last.frames_of(object_id)
+        corrects = was_tracked and frame not in bank.conditioning
         shown = self._shown[1] if self._shown[0] == frame else {}
         others = {n: b for n, b in self._banks.items() if n != object_id and n not in shown}
         readers = {n: b for n, b in others.items() if not b.prompted(frame)}
@@ -130,10 +140,10 @@ class Sam2VideoPredictor:
         else:
             entry = steps.prompt(levels, clicks)
         found = shown | self._find(steps, others, frame, step, picture) | {object_id: entry}
-        (bank.corrections if corrects else bank.conditioning)[frame] = entry
+        bank.add(prompt := Prompted(frame, entry, corrects))
         self._banks[object_id] = bank
         for each in self._passes[-1:]:
-            each.is_open = False
+            each.note(object_id, prompt, self._reach)
         return self._show(frame, found, picture)()
 
     def remove_object(self, object_id: int) -> None:
@@ -141,8 +151,9 @@ class Sam2VideoPredictor:
         if object_id not in self._banks:
             raise ValueError(f"There is no object {object_id!r}. There are {self.object_ids}.")
         self._shown[1].pop(object_id, None)
-        for banks in (self._banks, *(each.banks for each in self._passes)):
-            banks.pop(object_id, None)
+        del self._banks[object_id]
+        for each in self._passes:
+            each.remove(object_id)
 
     def propagate(
         self, start: int | None = None, *, reverse: bool = False, progress: bool = True
@@ -161,7 +172,7 @@ class Sam2VideoPredictor:
             raise ValueError(
                 "An iterator's frames cannot be tracked backwards. Pass a list, a folder or a file."
             )
-        self._frames.hold([start])
+        self._hold_frames_up_to(start)
         self._read(start)  # so that a start that cannot be read fails here
         return self._propagate(start, -1 if reverse else 1, progress)
 
@@ -173,7 +184,7 @@ class Sam2VideoPredictor:
             for frame in numbers:
                 if (picture := self._next(frame, step)) is None:
                     return
-                self._restore(steps, self._banks, frame, step)
+                self._restore(steps, self._banks, frame, step, progress)
                 before = self._pass_for(frame, step)
                 found = self._advance(steps, self._banks, frame, step, picture)
                 self._record(before, frame)
@@ -194,23 +205,19 @@ class Sam2VideoPredictor:
 
     def _steps(self) -> Steps:
         """Made for each call, so that it has the weights that the model has by then."""
-        return Steps(self.model, self._settings, self._span)
+        steps = Steps(self.model, self._settings, self._span)
+        if not all(map(operator.is_, steps.weights, (old() for old in self._weights))):
+            self._encoded = {}
+        self._weights = [weakref.ref(array) for array in steps.weights]
+        return steps
 
     def _first_prompt(self) -> int:
         return min(min(bank.conditioning) for bank in self._banks.values())
 
     def _hold_frames_up_to(self, frame: int) -> None:
-        """Keeps those frames of an iterator that must be passed now, but are yet to be tracked."""
-        first = frame
-        if not self._frames.source.can_rewind and self._banks:
-            first = min(frame, self._frames.first_held)
-        if frame - first > _MOST_SKIPPED:
-            raise ValueError(
-                f"Frame {frame} is {frame - first} ahead of the tracking, and an iterator's frames "
-                "cannot be read again. Add this prompt when propagate gets there, or pass a list, "
-                "a folder or a file."
-            )
-        self._frames.hold(range(first, frame + 1))
+        """Holds a frame, and the few of an iterator's that come before it and may yet be wanted."""
+        skipped = self._frames.skipped_by(frame)
+        self._frames.hold(range(frame - skipped if skipped <= _MOST_SKIPPED else frame, frame + 1))
 
     def _next(self, frame: int, step: int) -> _Frame | None:
         """A frame, or None past the end. The decoding of those that follow it starts."""
@@ -256,34 +263,44 @@ class Sam2VideoPredictor:
         """The pass that this frame continues, or else a new one, which is not recorded yet."""
         if self._passes and self._passes[-1].continues_at(frame, step):
             return self._passes[-1]
-        return Pass(range(frame, frame, step), {n: b.copy() for n, b in self._banks.items()})
+        banks = {n: bank.copy_for(frame, step) for n, bank in self._banks.items()}
+        return Pass(range(frame, frame, step), banks)
 
     def _record(self, current: Pass, frame: int) -> None:
         """Adds a frame to its pass, and drops the passes that will never be needed again."""
         current.frames = range(
             current.frames.start, frame + current.frames.step, current.frames.step
         )
-        earlier = self._passes if self._frames.source.can_rewind else []
-        self._passes = [each for each in earlier if not current.covers(each)] + [current]
+        if self._frames.source.can_rewind:
+            self._passes = [each for each in self._passes if not current.covers(each)] + [current]
+        else:  # no frame comes again, so it is enough to know that this one was tracked
+            self._passes = [Pass(range(frame, frame + 1), dict(self._banks))]
+            for bank in self._banks.values():
+                bank.drop_corrections_before(frame)
 
-    def _restore(self, steps: Steps, banks: dict[int, Bank], frame: int, step: int) -> None:
+    def _restore(
+        self, steps: Steps, banks: dict[int, Bank], frame: int, step: int, progress: bool = True
+    ) -> None:
         """Tracks again whatever `frame` reads that was once tracked, and has been dropped since."""
-        lacking = {n: b.lacks(frame, step) for n, b in banks.items()}
-        for old in reversed(self._passes) if any(lacking.values()) else ():
-            wanted = {(n, f) for n in old.banks for f in lacking.get(n, ()) if f in old.frames}
-            if not wanted:
+        lacking = {(n, other) for n, bank in banks.items() for other in bank.lacks(frame, step)}
+        for old in reversed(self._passes) if lacking else ():
+            if not (wanted := {(n, other) for n, other in lacking if other in old.frames_of(n)}):
                 continue
-            again = {n: old.banks[n].copy() for n in old.banks if n in dict(wanted)}
-            numbers = old.frames[: 1 + max(old.frames.index(f) for _, f in wanted)]
-            for n in again:
-                banks[n].keep_near(frame)
-            for other in ProgressBar(numbers, desc="Tracking again", unit="frame"):
-                self._next(other, numbers.step)
-                found = self._advance(steps, again, other, numbers.step, self._read(other))
-                for n in (n for n in again if (n, other) in wanted):
-                    banks[n].tracked[other] = found[n]
-                    lacking[n].remove(other)
-                jax.block_until_ready(found)  # or the queue of work would hold every frame
+            lacking -= wanted
+            object_ids = [n for n in banks if n in dict(wanted)]
+            for n in object_ids:
+                banks[n].keep_near(frame, self._passes[-1].frames[-1])
+            with ProgressBar(desc="Tracking again", unit="frame", disable=not progress) as bar:
+                for other, again in old.replay(object_ids):
+                    self._next(other, old.frames.step)
+                    found = self._advance(steps, again, other, old.frames.step, self._read(other))
+                    for n in (n for n in again if (n, other) in wanted):
+                        banks[n].tracked[other] = found[n]
+                        wanted.remove((n, other))
+                    jax.block_until_ready(found)  # or the queue of work would hold every frame
+                    bar.update()
+                    if not wanted:
+                        break
 
     def _show(
         self, frame: int, found: dict[int, Entry], picture: _Frame

@@ -17,9 +17,8 @@ from jaxshard.models.sam2_video.memory_attention import EMPTY, Memory
 from jaxshard.models.sam2_video.model import Levels, Sam2VideoModel, Tracked
 
 _OBJECTS_ON_A_DEVICE = 8  # in one program; more run one batch after another
+_MEMORY_DTYPE = jnp.bfloat16  # which the memory encoder has rounded to
 Unflatten = Callable[[], Sam2VideoModel]
-
-MEMORY_DTYPE = jnp.bfloat16  # which the memory encoder has rounded to
 
 
 class Steps:
@@ -29,8 +28,8 @@ class Steps:
     """
 
     def __init__(self, model: Sam2VideoModel, preprocessing: Preprocessing, span: int) -> None:
-        arrays, rest = arrays_and_rest(model)
-        self._model = jax.tree_util.Partial(_canonical(rest), arrays)
+        self.weights, rest = arrays_and_rest(model)
+        self._model = jax.tree_util.Partial(_canonical(rest), self.weights)
         self._preprocessing, self._span = preprocessing, np.float32(span)
         self._shards = model.layout.size("batch")
         # A CPU gains nothing from a batch, and would pay for its padding and its memory.
@@ -106,7 +105,8 @@ def _track(
     model = unflatten()
 
     def stacked(table: jax.Array) -> jax.Array:
-        return model.layout.constrain(jnp.stack([jnp.stack(row) for row in table]), "batch")
+        whole = model.layout.pin(jnp.stack([model.layout.pin(jnp.stack(row)) for row in table]))
+        return model.layout.constrain(whole, "batch")  # a slice, since each device has it all
 
     if memory is not None:
         memory = memory._replace(
@@ -125,7 +125,7 @@ def _adopt(unflatten: Unflatten, levels: Levels, mask: jax.Array) -> list[Entry]
 
 def _entries(model: Sam2VideoModel, found: Tracked) -> list[Entry]:
     """An entry for each object, on every device, so that objects can be batched in any way."""
-    parts = found.pointer, found.features.astype(MEMORY_DTYPE), found.logits, found.object_score
+    parts = found.pointer, found.features.astype(_MEMORY_DTYPE), found.logits, found.object_score
     rows = zip(*(jnp.unstack(model.layout.pin(part)) for part in parts), strict=True)
     return [Entry(*map(model.layout.pin, row)) for row in rows]
 
