@@ -1,8 +1,10 @@
-"""How a CPU differs from an accelerator, for code that picks the faster of two equal forms."""
+"""How the platforms differ, for code that picks the faster of two equal forms."""
 
+import dataclasses
 import math
 import os
 import sys
+import types
 from typing import NamedTuple
 
 import jax
@@ -23,6 +25,7 @@ class Traits(NamedTuple):
     copies_to_update: bool = False  # updating a KV cache and then reading it copies the cache
     overlaps_collectives: bool = True  # the scheduler starts one just early enough to hide it
     transposes_to_gather: bool = False  # collectives run along the outermost axis in memory
+    takes_layout_hints: bool = True  # a TPU's compiler orders the axes in memory to fit its tiles
     sums_together: bool = True  # several sums over the same rows cost about as much as one
     autotunes: bool = True  # the compiler may run kernels on the device, to choose among them
     attention_side: int = 1024  # the longest side of a tile in blockwise attention
@@ -52,10 +55,20 @@ _CPU = Traits(
     decode_rows=(1, 8, 16, 32, 64),
     prompt_pages=(4, 24),
 )
+_GPU, _TPU = Traits(transposes_to_gather=True), Traits(takes_layout_hints=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class AbsentTpu:
+    """Stands in for the device of an `AbstractMesh` that describes a TPU, where there is none."""
+
+    device_kind: str
+    platform = "tpu"
+    client = types.SimpleNamespace(runtime_type="compile_only")
 
 
 def traits_of(platform: str) -> Traits:
-    return _CPU if platform == "cpu" else Traits(transposes_to_gather=platform == "gpu")
+    return {"cpu": _CPU, "gpu": _GPU, "tpu": _TPU}.get(platform, Traits())
 
 
 def zeros_after(

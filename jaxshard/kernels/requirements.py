@@ -1,4 +1,4 @@
-"""What each way of programming a GPU requires of the device, the dtype and JAX.
+"""What each way of programming a GPU or TPU requires of the device, the dtype and JAX.
 
 Each check returns None if all is well, and otherwise the reason, worded to follow a colon.
 """
@@ -14,6 +14,7 @@ from jaxshard.kernels.gpu_info import GpuInfo
 HOPPER_HAS_PASSED = False
 
 _16_BIT = ("bfloat16", "float16")
+_OLD_TPUS = ("TPU v2", "TPU v3")  # their kernels get no bfloat16 products and 16 KB for scalars
 _MOSAIC_JAX, _MOSAIC_INTERPRETER_JAX = (0, 11, 2), (0, 12, 1)
 _INTERPRETER_THREADS = 8  # each of Hopper's warpgroups blocks one of XLA's threads while it waits
 
@@ -61,15 +62,27 @@ def hopper(target: Target, dtype: str) -> str | None:
     return reason
 
 
+def tpu(target: Target, dtype: str) -> str | None:
+    kind = target.device.device_kind
+    if not target.interpret and (target.device.platform != "tpu" or kind in _OLD_TPUS):
+        return f"it needs a TPU from v4 on (or interpret=True), and this is a {kind}"
+    return _one_of(("float32", "bfloat16"), dtype)
+
+
 def hopper_has_passed() -> str | None:
     return None if HOPPER_HAS_PASSED else "it has not yet passed on real hardware"
 
 
 def advice(target: Target, dtype: str) -> str:
     """Tells the user what to do when no kernel can run."""
-    if target.device.platform == "gpu" and _nvidia_gpu(target):
+    if target.device.platform == "tpu":
+        if target.device.device_kind in _OLD_TPUS:
+            return "The kernels need a TPU from v4 on."
+        if tpu(target, dtype):
+            return "Compute in bfloat16."
+    elif target.device.platform == "gpu" and _nvidia_gpu(target):
         return "The kernels need an NVIDIA GPU from Ampere on."
-    if dtype not in _16_BIT:
+    elif dtype not in _16_BIT:
         return "Compute in bfloat16 or float16."
     return "`jaxshard doctor` shows which kernels work here."
 

@@ -14,6 +14,7 @@ from jax.experimental.layout import with_layout_constraint
 from jaxshard.core.images.pixels import pair
 from jaxshard.core.padding import pad_axis
 from jaxshard.layers.base import Layer, LayerOptions, Normal
+from jaxshard.layers.products import traits
 
 
 @functools.partial(jax.jit, inline=True)
@@ -34,7 +35,8 @@ class _Convolution(Layer):
         self.bias = nnx.data(self.parameter(zeros, (outputs,), (None,), rngs) if use_bias else None)
 
     def _add_bias(self, y: jax.Array) -> jax.Array:
-        y = _channels_last(self.layout.constrain(y, "batch"))
+        y = self.layout.constrain(y, "batch")
+        y = _channels_last(y) if traits(self.layout).takes_layout_hints else y
         return y if self.bias is None else y + self.read(self.bias)[None, None, None]
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 from flax import nnx
@@ -13,6 +13,7 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionS
 from jaxshard.core.errors import check_count
 from jaxshard.core.padding import round_up
 from jaxshard.core.param_spec import ParamSpec, spec_of
+from jaxshard.core.platforms import AbsentTpu
 from jaxshard.core.text import ShownBriefly
 from jaxshard.core.trees import map_variables
 from jaxshard.sharding.axes import ACTIVATION_AXES, DEFAULT_RULES, MeshAxes, Rules, resolve_rules
@@ -256,10 +257,12 @@ def target_device(layout: Layout) -> jax.Device:
     if isinstance(layout.mesh, Mesh):
         devices = list(layout.mesh.devices.flat)
         return next((d for d in devices if d.process_index == jax.process_index()), devices[0])
+    described = getattr(layout.mesh, "abstract_device", None)
+    if described is not None and described.platform == "tpu" != jax.default_backend():
+        return cast(jax.Device, AbsentTpu(described.device_kind))
     default = jax.config.values["jax_default_device"]
     if isinstance(default, jax.Device):
         return default
-    described = getattr(layout.mesh, "abstract_device", None)
     on_cpu = described is not None and described.device_kind == "cpu"
     return jax.local_devices(backend="cpu" if on_cpu else default)[0]
 

@@ -1,8 +1,6 @@
 """Options for XLA that suit a step on a mesh."""
 
-import jax
-
-from jaxshard.sharding.layout import Layout, MeshLike
+from jaxshard.sharding.layout import Layout, MeshLike, target_device
 
 _FOR_GPUS = {
     "xla_gpu_enable_latency_hiding_scheduler": True,
@@ -17,6 +15,5 @@ _FOR_GPUS = {
 
 def compiler_options(mesh: MeshLike = None) -> dict[str, bool | int]:
     """Returns the `compiler_options` to give `jit` for a train step. Only a GPU has any."""
-    mesh = mesh.mesh if isinstance(mesh, Layout) else mesh
-    device = mesh.devices.flat[0] if isinstance(mesh, jax.sharding.Mesh) else jax.devices()[0]
+    device = target_device(mesh if isinstance(mesh, Layout) else Layout(mesh))
     return dict(_FOR_GPUS) if device.platform == "gpu" else {}

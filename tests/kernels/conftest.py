@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 
 import pytest
 
@@ -32,5 +33,6 @@ def errors(monkeypatch):
 def cpu_as_gpu(monkeypatch):
     """Makes the GPU's back ends the candidates on a CPU, where their self-tests interpret them."""
     for kernel in (ATTENTION, RAGGED_DOT):
-        moved = [dataclasses.replace(b, platform=b.platform and "cpu") for b in kernel.backends]
+        on_cpu = functools.partial(dataclasses.replace, platform="cpu")
+        moved = [on_cpu(b) if b.platform == "gpu" else b for b in kernel.backends]
         monkeypatch.setattr(kernel, "backends", moved)

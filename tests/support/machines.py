@@ -25,3 +25,14 @@ class Gpu:
     def __init__(self, capability="9.0", runtime="pjrt"):
         self.compute_capability = capability
         self.client = types.SimpleNamespace(runtime_type=runtime)
+
+
+class Tpu:
+    """One core of a chip, in a slice."""
+
+    platform, num_cores = "tpu", 1
+    client = types.SimpleNamespace(runtime_type="pjrt")
+
+    def __init__(self, kind="TPU v5 lite", coords=(0, 0, 0), core=0, slice_index=0, process=0):
+        self.device_kind, self.coords, self.core_on_chip = kind, coords, core
+        self.slice_index, self.process_index = slice_index, process

@@ -29,6 +29,13 @@ ATTENTION = Kernel[AttentionSpec, Attend](
         ),
         Backend("triton", f"{__package__}.triton:attend", self_test.error, requirements.triton),
         Backend("mma", f"{__package__}.mosaic.mma:attend", self_test.error, requirements.mma),
+        Backend(
+            "splash",
+            f"{__package__}.splash:attend",
+            self_test.splash_error,
+            requirements.tpu,
+            platform="tpu",
+        ),
         Backend("blockwise", f"{__package__}.blockwise:attend", self_test.error, platform=None),
     ],
     "Attention on this {device} runs as blockwise XLA, several times slower than a kernel "

@@ -59,8 +59,9 @@ def flash_attention(
         sinks: `[heads]`, a score that joins each softmax and has no value, so that a query's
             weights add up to less than 1. It has a gradient.
         dropout_rate: Drops attention weights. Every back end gets the same mask from `dropout_key`.
-        implementation: "auto", "reference", "blockwise", "triton", "mma", "hopper" or "cudnn".
-        interpret: Runs a GPU kernel in Pallas's interpreter, on any device.
+        implementation: "auto", "reference" or "blockwise"; for a GPU "triton", "mma", "hopper" or
+            "cudnn"; for a TPU "splash".
+        interpret: Runs a kernel in Pallas's interpreter, on any device.
         mesh: The mesh to run shard by shard on. By default that of `q`, if its axes have the
             standard names.
     """

@@ -88,7 +88,7 @@ def make_masks(
     """Builds the masks of a call.
 
     The last query is aligned with the last key, unless `order` gives the positions of each row's
-    queries and keys, with `HIDDEN` for a key that is not seen.
+    queries and keys, with `HIDDEN` for a key that is not seen. The other keys' must rise.
     """
     position, index = order or (jnp.arange(keys - queries, keys)[None], jnp.arange(keys)[None])
     position, masks = position.astype(jnp.int32)[:, None, :, None], Masks()

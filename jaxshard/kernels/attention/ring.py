@@ -14,7 +14,7 @@ from jax import lax
 from jaxshard.core.annotations import Heads
 from jaxshard.kernels.attention.masks import KEY_MASKS, QUERY_MASKS, Masks
 from jaxshard.kernels.attention.spec import Settings
-from jaxshard.kernels.attention.tiles import Cotangent, Gradients, Softmax
+from jaxshard.kernels.attention.tiles import Cotangent, Gradients, Softmax, merge
 
 T = TypeVar("T")
 _UNROLLED = 4  # steps, so that the compiler can fuse their sums and overlap their exchanges
@@ -49,12 +49,8 @@ class Ring:
 
         def step(carry: tuple, _: None) -> tuple[tuple, None]:
             (k, v, key_masks), out, before = carry
-            part, current = self.passes.forward(q, k, v, query_masks.updated(key_masks), settings)
-            top = jnp.maximum(before.top, current.top)
-            shares = [side.total * jnp.exp(side.top - top) for side in (before, current)]
-            merged = Softmax(top, shares[0] + shares[1])
-            old, new = ((share * merged.scale).swapaxes(1, 2) for share in shares)
-            return (self._rotate(carry[0]), out * old + part * new, merged), None
+            part = self.passes.forward(q, k, v, query_masks.updated(key_masks), settings)
+            return (self._rotate(carry[0]), *merge((out, before), part)), None
 
         softmax = Softmax.empty((q.shape[0], q.shape[2], q.shape[1], 1))
         start = (rotating, jnp.zeros((*q.shape[:3], v.shape[3]), jnp.float32), softmax)

@@ -54,6 +54,11 @@ def cudnn_error(attend: Attend, target: Target, spec: AttentionSpec) -> float:
     return float(np.max([error(attend, target, spec, length) for length in lengths]))
 
 
+def splash_error(attend: Attend, target: Target, spec: AttentionSpec) -> float:
+    """`error` on several of the largest blocks, which must fit in the TPU's vector memory."""
+    return error(attend, target, spec, length=1000)
+
+
 def _random_arrays(spec: AttentionSpec, scores: tuple[int, ...]) -> tuple[tuple, np.ndarray]:
     """Returns `(q, k, v, bias, factors)`, and the output's gradient."""
     random, (batch, heads, queries, keys) = np.random.default_rng(0), scores

@@ -76,6 +76,15 @@ def absorb(
     return Softmax(top, softmax.total * decay + weights.sum(-1)[..., None]), weights, decay
 
 
+def merge(first: tuple[Heads, Softmax], second: tuple[Heads, Softmax]) -> tuple[Heads, Softmax]:
+    """Joins the outputs and states of attending to two sets of keys. The output is float32."""
+    top = jnp.maximum(first[1].top, second[1].top)
+    shares = [state.total * jnp.exp(state.top - top) for _, state in (first, second)]
+    merged = Softmax(top, shares[0] + shares[1])
+    old, new = ((share * merged.scale).swapaxes(1, 2) for share in shares)
+    return first[0] * old + second[0] * new, merged
+
+
 def tile_gradient(
     scores: jax.Array,
     d_weights: jax.Array,

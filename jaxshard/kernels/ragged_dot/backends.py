@@ -22,6 +22,13 @@ RAGGED_DOT = Kernel[RaggedDotSpec, Build](
         ),
         Backend("triton", f"{__package__}.triton:triton", self_test.error, requirements.triton),
         Backend("mma", f"{__package__}.mosaic:mma", self_test.error, requirements.mma),
+        Backend(
+            "megablox",
+            f"{__package__}.megablox:megablox",
+            self_test.megablox_error,
+            requirements.tpu,
+            platform="tpu",
+        ),
     ],
     "Experts on this {device} run as an XLA loop over tiles, many times slower than a kernel "
     "({reasons}). {advice}",

@@ -43,3 +43,8 @@ def error(build: Build, target: Target, spec: RaggedDotSpec) -> float:
     return largest_error(
         (np.asarray(array, np.float64).ravel() for array in found), map(np.ravel, expected)
     )
+
+
+def megablox_error(build: Build, target: Target, spec: RaggedDotSpec) -> float:
+    """`error` on the largest blocks, which must fit in the TPU's vector memory."""
+    return error(build, target, spec._replace(inputs=1000, outputs=900))
