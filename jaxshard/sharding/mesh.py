@@ -1,7 +1,9 @@
 """Building a device mesh."""
 
+import collections
 import math
 import os
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -65,14 +67,43 @@ def make_mesh(
             f"The mesh ({asked or 'all axes 1'}) covers {needed} of {len(pool)} devices, but with "
             "several processes it must cover all. Set one axis to -1, for example data=-1."
         )
-    shape = tuple(sizes.values())
-    if pool[0].platform == "tpu" and needed == len(pool):
-        grid = mesh_utils.create_device_mesh(shape, pool, allow_split_physical_axes=True)
-        return Mesh(grid, tuple(sizes))
-    if _spans_hosts(pool):  # stages exchange less than FSDP's shards do
-        grid = np.array(pool).reshape(sizes["data"], sizes["pipeline"], sizes["fsdp"], *shape[3:])
-        return Mesh(grid.swapaxes(1, 2), tuple(sizes))
-    return Mesh(np.array(pool[:needed]).reshape(shape), tuple(sizes))
+    pool, is_tpu = pool[:needed], pool[0].platform == "tpu"
+    if not (is_tpu or _spans_hosts(pool)):
+        return Mesh(np.reshape(pool, tuple(sizes.values())), tuple(sizes))
+    # Stages exchange less than FSDP's shards do, so they get the slower links.
+    by_traffic = {name: sizes[name] for name in ("data", "pipeline", *sizes)}
+    grid = _tpu_grid(by_traffic, pool) if is_tpu else np.reshape(pool, tuple(by_traffic.values()))
+    return Mesh(grid.swapaxes(1, 2), tuple(sizes))
+
+
+def _tpu_grid(sizes: dict[str, int], pool: list[jax.Device]) -> np.ndarray:
+    """Lays the first axes across the slices, and the rest along each slice's own links."""
+    slices = collections.Counter(getattr(device, "slice_index", 0) for device in pool)
+    if len(set(slices.values())) > 1:
+        raise ValueError(
+            f"The mesh takes {', '.join(map(str, slices.values()))} devices from its TPU slices, "
+            "but must take as many from each. Cover all devices, for example with data=-1."
+        )
+    if len(slices) == 1:
+        places = [(*device.coords, device.core_on_chip) for device in pool]
+        if math.prod(np.ptp(places, axis=0) + 1) != len(pool):  # JAX orders only a whole box
+            return np.reshape(pool, tuple(sizes.values()))
+        return mesh_utils.create_device_mesh(
+            [*sizes.values()], pool, allow_split_physical_axes=True
+        )
+    across: dict[str, int] = {}
+    for name, size in sizes.items():
+        across[name] = math.gcd(size, len(slices) // math.prod(across.values()))
+        if across[name] > 1 and name not in ("data", "pipeline", "fsdp"):
+            warnings.warn(
+                f"The {name} axis crosses TPU slices, whose network is far slower than the links "
+                f"within one. Make data * pipeline * fsdp a multiple of the {len(slices)} slices.",
+                stacklevel=3,
+            )
+    within = [size // across[name] for name, size in sizes.items()]
+    return mesh_utils.create_hybrid_device_mesh(
+        within, [*across.values()], pool, allow_split_physical_axes=True
+    )
 
 
 def _spans_hosts(pool: list[jax.Device]) -> bool:
