@@ -29,10 +29,13 @@ _PEAK_TFLOPS = {
     "B200": 2250,
     "A100": 312,
     "L40S": 362,
+    "TPU v4 lite": 137,
     "TPU v4": 275,
     "TPU v5 lite": 197,
+    "TPU v5e": 197,
     "TPU v5": 459,
-    "TPU v6 lite": 918,
+    "TPU v6": 918,
+    "TPU7": 2310 / 2,  # each of a chip's two cores is a device
 }
 
 

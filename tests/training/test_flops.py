@@ -6,9 +6,11 @@ import jax
 import numpy as np
 import pytest
 from flax import nnx
+from jax.experimental.pallas import tpu as pallas_tpu
 
 import jaxshard as js
-from tests.support import SHARDED, text_batch, tiny, wide
+from tests.support import SHARDED, text_batch, tiny, tpu, wide
+from tests.support.machines import Tpu
 
 BATCH = text_batch(4, 8)
 
@@ -50,3 +52,17 @@ def test_the_peak_goes_by_the_card(monkeypatch):
     for kind, peak in (("NVIDIA H100 80GB HBM3", 989e12), ("NVIDIA H100 PCIe", 756e12)):
         monkeypatch.setattr(jax, "devices", lambda k=kind: [types.SimpleNamespace(device_kind=k)])
         np.testing.assert_allclose(js.peak_flops(), peak)
+
+
+@pytest.mark.each_jax
+@pytest.mark.parametrize(
+    "kind",
+    [f"TPU v{name}" for name in ("4", "4 lite", "5 lite", "5e", "5", "5p", "6 lite", "6e")]
+    + ["TPU7x"],
+)
+def test_the_peak_of_a_tpu_agrees_with_jax(kind, monkeypatch):
+    cores = 2 if kind in ("TPU v4", "TPU v5", "TPU v5p") else 1  # these join two cores in a device
+    with jax.sharding.use_abstract_mesh(tpu.mesh("data=1", kind, cores)):
+        expected = cores * pallas_tpu.get_tpu_info().bf16_ops_per_second
+    monkeypatch.setattr(jax, "devices", lambda: [Tpu(kind)])
+    np.testing.assert_allclose(js.peak_flops(), expected, rtol=0.005)
