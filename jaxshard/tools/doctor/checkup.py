@@ -73,8 +73,8 @@ def _auto_choices(
     candidates: _Candidates, failed: set[tuple[str, str]], backend: str
 ) -> Iterator[str]:
     """For each case, the back end that `auto` takes and why it skips the ones before."""
-    if backend != "gpu":
-        yield f"plain XLA, as the kernels need an NVIDIA GPU and JAX runs on a {backend.upper()}"
+    if backend not in ("gpu", "tpu"):
+        yield f"plain XLA, as the kernels need a GPU or TPU and JAX runs on a {backend.upper()}"
         return
     for case, back_ends in candidates.items():
         skipped: list[str] = []

@@ -1,9 +1,11 @@
-"""Finds set-up mistakes from the installed packages and the driver, without importing JAX."""
+"""Finds set-up mistakes from the installed packages and the hardware, without importing JAX."""
 
 import importlib.metadata
 import os
 import re
 import subprocess
+from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from packaging.requirements import Requirement
@@ -14,6 +16,9 @@ _SHOWN = re.compile(
     r"|jax-cuda\d+-(plugin|pjrt)|nvidia-cudnn-cu\d+"
 )
 _CUDA_13_DRIVER, _CUDA_13_CAPABILITY, _CUDA_12_DRIVER = 580, 7.5, 525
+_PCI = Path("/sys/bus/pci/devices")
+# Google's network cards and disks have its vendor id too. These are the TPUs from v3 to TPU7x.
+_GOOGLE, _TPUS = "0x1ae0", ("0x0027", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076")
 
 
 class Driver(NamedTuple):
@@ -48,16 +53,29 @@ def driver() -> Driver | None:
     return found and Driver(found[1], found[2], float(found[3]))
 
 
+def has_tpu() -> bool:
+    return any(
+        (slot / "vendor").read_text().strip() == _GOOGLE
+        and (slot / "device").read_text().strip() in _TPUS
+        for slot in _PCI.glob("*")
+    )
+
+
 def mistakes(installed: dict[str, str], driver: Driver | None, platform: str | None) -> list[str]:
     """Each mistake and how to fix it. `platform` is JAX's, or None if JAX does not start."""
     found = []
-    for text in importlib.metadata.requires("jaxshard") or () if "jaxshard" in installed else ():
-        required = Requirement(text)
-        version = installed.get(required.name)
-        applies = required.marker is None or required.marker.evaluate({"extra": ""})
-        if version and applies and not required.specifier.contains(version, True):
-            fix = f"pip install '{required.name}{required.specifier}'"
-            found.append(f"jaxshard does not support {required.name} {version}: {fix}")
+    for required in _unmet("jaxshard", "", installed):
+        version, fix = (
+            installed[required.name],
+            f"pip install '{required.name}{required.specifier}'",
+        )
+        found.append(f"jaxshard does not support {required.name} {version}: {fix}")
+    for required in _unmet("jax", "tpu", installed):
+        if required.name == "libtpu":
+            found.append(
+                f"libtpu is {installed['libtpu']}, but JAX {installed['jax']} is released with "
+                f"another: pip install 'libtpu{required.specifier}'"
+            )
     for name, version in installed.items():
         if name.startswith("jax-cuda") and version != (jaxlib := installed.get("jaxlib", version)):
             found.append(
@@ -71,7 +89,30 @@ def mistakes(installed: dict[str, str], driver: Driver | None, platform: str | N
         found.append(
             f"There is a {driver.gpu}, but JAX runs on the CPU. {_why_cpu(plugins, driver)}"
         )
+    if platform != "tpu" and has_tpu():
+        found.append(f"There is a TPU, but JAX does not use it. {_why_no_tpu(installed)}")
     return found
+
+
+def _unmet(package: str, extra: str, installed: dict[str, str]) -> Iterator[Requirement]:
+    """The requirements of a package, with an extra, that are installed in another version."""
+    for text in importlib.metadata.requires(package) or () if package in installed else ():
+        required = Requirement(text)
+        version = installed.get(required.name)
+        applies = required.marker is None or required.marker.evaluate({"extra": extra})
+        if version and applies and not required.specifier.contains(version, True):
+            yield required
+
+
+def _why_no_tpu(installed: dict[str, str]) -> str:
+    if (asked := os.environ.get("JAX_PLATFORMS")) and not asked.startswith("tpu"):
+        return f"JAX_PLATFORMS={asked} asks for that; unset it."
+    if "libtpu" not in installed:
+        return "It has no libtpu: pip install '.[tpu]' in jaxshard's clone."
+    return (
+        "Only one process can hold a TPU, so stop any other. On a slice of several hosts JAX waits "
+        "for all of them, so run this on each at the same time."
+    )
 
 
 def _why_cpu(plugins: list[str], driver: Driver) -> str:

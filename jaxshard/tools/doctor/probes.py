@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import jax
 
+from jaxshard.core.soft_cap import SoftCap
 from jaxshard.kernels.attention.backends import ATTENTION
 from jaxshard.kernels.attention.spec import AttentionSpec
 from jaxshard.kernels.delta_rule.backends import DELTA_RULE
@@ -27,6 +28,9 @@ CALLS = {
     "packed, with dropout": AttentionSpec("bfloat16", 64, causal=True, segments=True, dropout=True),
     "with a dense bias": AttentionSpec("bfloat16", 64, key_mask=True, bias="bfloat16"),
     "with SAM's bias": AttentionSpec("bfloat16", 80, grid=(64, 64)),
+    "with a soft cap": AttentionSpec(
+        "bfloat16", 256, causal=True, window=True, key_mask=True, score_transform=SoftCap(50.0)
+    ),
     "in float32": AttentionSpec("float32", 64, causal=True),
 }
 PRODUCTS = {
@@ -67,7 +71,12 @@ def devices() -> tuple[str, list[str]]:
         )
 
     counts = collections.Counter(map(describe, jax.local_devices()))
-    return jax.default_backend(), [f"{count} x {kind}" for kind, count in counts.items()]
+    lines = [f"{count} x {kind}" for kind, count in counts.items()]
+    if jax.process_count() > 1:  # a TPU's runtime finds the other hosts by itself
+        slices = {getattr(device, "slice_index", 0) for device in jax.devices()}
+        hosts = jax.process_count()
+        lines.append(f"in all: devices {jax.device_count()}, hosts {hosts}, slices {len(slices)}")
+    return jax.default_backend(), lines
 
 
 def candidates() -> dict[str, dict[str, tuple[bool, str | None]]]:
