@@ -21,6 +21,7 @@ nav:
   - weights.md
   - attention.md
   - gpu.md
+  - tpu.md
   - planning.md
   - performance.md
   - migrating.md
