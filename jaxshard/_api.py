@@ -142,6 +142,7 @@ from jaxshard.sharding.layout import Layout
 from jaxshard.sharding.mesh import make_mesh, parse_mesh
 from jaxshard.sharding.options import compiler_options
 from jaxshard.sharding.placement import place, shard_batch, shardings
+from jaxshard.stack.matmul_dtype import set_matmul_dtype
 from jaxshard.stack.pipeline.schedule import Schedule
 from jaxshard.tools.summary import summary
 from jaxshard.training.copies import copy_model
@@ -286,6 +287,7 @@ __all__ = [
     "save_lora",
     "save_pretrained",
     "select",
+    "set_matmul_dtype",
     "shard_batch",
     "shardings",
     "state_dict",

@@ -51,6 +51,7 @@ from jaxshard.models.config_checks import naming_fields
 from jaxshard.models.provenance import Provenance
 from jaxshard.models.registry import CLASSES, ModelClass, check_supported, model_class
 from jaxshard.sharding.layout import Layout, MeshLike, Rules, target_device
+from jaxshard.stack.matmul_dtype import set_matmul_dtype
 
 if TYPE_CHECKING:
     import torch
@@ -67,6 +68,7 @@ def from_pretrained(
     cls: ModelClass | str | None = None,
     dtype: DTypeLike | None = None,
     param_dtype: DTypeLike | None = None,
+    matmul_dtype: str | None = None,
     quantize: str | None = None,
     attention: str = "auto",
     remat: Remat = False,
@@ -90,6 +92,8 @@ def from_pretrained(
         dtype: The type to compute in; by default `param_dtype`. For training, "mixed" holds
             float32 weights, and computes in bfloat16 on an accelerator that has that type.
         param_dtype: The type to hold the weights in; by default the stored one.
+        matmul_dtype: "float8" rounds the operands of the layers' products to 8 bits, in the
+            forward and backward passes. The weights are held as without it.
         quantize: "int8" or "nf4" holds the linear weights of the layer stacks in 8 or 4 bits,
             frozen. Train adapters on top. A quantised checkpoint stays so without it.
         attention: A back end of `flash_attention`.
@@ -131,6 +135,7 @@ def from_pretrained(
     builder.options.update(dtype=dtype, param_dtype=param_dtype)
     if param_dtype is None and "bfloat16" in map(found.config.get, ("dtype", "torch_dtype")):
         builder.options["param_dtype"] = "bfloat16"  # as the tensors most likely are
+    builder.matmul_dtype = matmul_dtype
     if scan_layers:  # passed only if set, since a subclass may not take it
         builder.options["scan_layers"] = True
     model, fields = builder.abstract(), config.to_dict()
@@ -264,6 +269,7 @@ class _Builder:
     config: Config
     layout: Layout
     options: dict[str, Any]
+    matmul_dtype: str | None = None
 
     @staticmethod
     def of(
@@ -278,12 +284,16 @@ class _Builder:
         check_supported(config.model_type, config.architectures)
         layout = Layout.of(mesh, **{key: more.pop(key) for key in _LAYOUT_OPTIONS if key in more})
         options = {key: more.pop(key) for key in _MODEL_OPTIONS if key in more}
+        matmul_dtype = more.pop("matmul_dtype", None)
         config = configs.build_config(config.to_dict(), more) if more else config
-        return _Builder(model_class(config, cls), config, layout, options)
+        return _Builder(model_class(config, cls), config, layout, options, matmul_dtype)
 
     def build(self, rngs: nnx.Rngs) -> PretrainedModel:
         with naming_fields(self.config):
-            return self.cls(self.config, mesh=self.layout, rngs=rngs, **self.options)
+            model = self.cls(self.config, mesh=self.layout, rngs=rngs, **self.options)
+        if self.matmul_dtype is not None:
+            set_matmul_dtype(model, self.matmul_dtype)
+        return model
 
     @collector_paused()
     def abstract(self) -> PretrainedModel:

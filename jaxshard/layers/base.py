@@ -7,8 +7,6 @@ from typing import ClassVar, NotRequired, TypedDict
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.experimental.layout import Layout as MemoryLayout
-from jax.experimental.layout import with_layout_constraint
 from jax.typing import DTypeLike
 
 from jaxshard.core.capturing import SowsActivations
@@ -16,7 +14,7 @@ from jaxshard.core.param_spec import ParamSpec, inherit_names, spec_of
 from jaxshard.core.rng import normal
 from jaxshard.core.trees import jit_arrays
 from jaxshard.layers.precision import compute_type, float_type
-from jaxshard.layers.products import traits
+from jaxshard.layers.products import in_axis_order, traits
 from jaxshard.sharding.layout import Layout, LogicalAxes, MeshLike
 
 Initializer = Callable[[jax.Array, tuple[int, ...], DTypeLike], jax.Array]
@@ -132,7 +130,7 @@ class Layer(SowsActivations):
         is_gathered = set(sum(stored[1:], ())) & set(self.layout.axes("embed"))
         if is_gathered and traits(self.layout).transposes_to_gather:
             # Or the optimizer would work in the gather's order, and copy all that it updates back.
-            value = with_layout_constraint(value, MemoryLayout(tuple(range(value.ndim))))
+            value = in_axis_order(value, self.layout)
         value = self.layout.pin(value, *stored)
         if spec.over_stages:  # outside a pipeline, as in decoding, the activations travel instead
             return value[tuple(map(slice, spec.shape))] if spec.trimmed else value

@@ -13,7 +13,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxshard.core.param_spec import WeightCopy, spec_of
+from jaxshard.core.param_spec import ParamSpec, WeightCopy, spec_of
+from jaxshard.kernels.float8 import FLOAT8, rounded
+from jaxshard.kernels.pallas import present
 from jaxshard.layers.base import Layer
 
 T = TypeVar("T")
@@ -23,18 +25,34 @@ _VOUCHED: weakref.WeakKeyDictionary[nnx.Module, list[jax.Array]] = weakref.WeakK
 
 
 class CastKernel(WeightCopy):
-    """A kernel in the compute type. Its gradient goes to the kernel."""
+    """A kernel in the type of its products. Its gradient goes to the kernel."""
 
 
 class CastsKernel(Layer):
     """The base of layers that read `cast_kernel`, if there is one, in place of their matrix."""
 
     cast_kernel: CastKernel | None = None
+    cast_exponent: CastKernel | None = None  # the cast's scale, if that is in 8 bits
+    matmul_dtype: str | None = None  # "float8", or None for the compute type
     casts_in_steps: ClassVar[bool] = True  # else only for decoding
 
     def matrix(self) -> nnx.Param | None:
         """The weight to cast, or None if a cast of it could not stand in for it."""
         raise NotImplementedError
+
+    @property
+    def cast_dtype(self) -> jnp.dtype:
+        return jnp.dtype(FLOAT8 if self.matmul_dtype else self.dtype)
+
+    def cast(self) -> tuple[CastKernel, jax.Array | None]:
+        """The matrix in `cast_dtype`, sharded as it is stored, and any scale's exponent."""
+        if self.cast_kernel is not None:
+            return self.cast_kernel, None if self.cast_exponent is None else self.cast_exponent[...]
+        matrix = present(self.matrix())
+        value = jax.lax.stop_gradient(matrix.get_value())
+        value, exponent = rounded(value) if self.matmul_dtype else (value.astype(self.dtype), None)
+        value = self.layout.pin(value, *self.layout.storage_of(matrix) or ())
+        return CastKernel(value, spec=spec_of(matrix)), exponent
 
 
 def add_casts(tree: T) -> T:
@@ -49,17 +67,18 @@ def add_decoding_casts(model: T, head: CastsKernel) -> T:
     """`add_casts` for `generate`: of the head too, and only where that narrows a matrix."""
     for layer in _layers_in(model):
         matrix = layer.matrix() if layer.casts_in_steps or layer is head else None
-        if matrix is not None and matrix.dtype.itemsize > jnp.dtype(layer.dtype).itemsize:
+        if matrix is not None and matrix.dtype.itemsize > layer.cast_dtype.itemsize:
             _add_cast(layer)
     return model
 
 
 def _add_cast(layer: CastsKernel) -> None:
     matrix = layer.matrix()
-    if layer.cast_kernel is None and matrix is not None and matrix.dtype != layer.dtype:
-        value = jax.lax.stop_gradient(matrix.get_value()).astype(layer.dtype)
-        value = layer.layout.pin(value, *layer.layout.storage_of(matrix) or ())
-        layer.cast_kernel = nnx.data(CastKernel(value, spec=spec_of(matrix)))
+    if layer.cast_kernel is None and matrix is not None and matrix.dtype != layer.cast_dtype:
+        cast, exponent = layer.cast()
+        layer.cast_kernel = nnx.data(cast)
+        if exponent is not None:
+            layer.cast_exponent = nnx.data(CastKernel(exponent, spec=ParamSpec((), ())))
 
 
 def vouch_for_casts(tree: T) -> T:

@@ -1,6 +1,5 @@
 """Convolutions on channels-last images. Their weights keep PyTorch's layout."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Unpack
@@ -8,22 +7,13 @@ from typing import Unpack
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.experimental.layout import Layout as MemoryLayout
-from jax.experimental.layout import with_layout_constraint
 
 from jaxshard.core.images.pixels import pair
 from jaxshard.core.padding import pad_axis
 from jaxshard.layers.base import Layer, LayerOptions, Normal
-from jaxshard.layers.products import traits
+from jaxshard.layers.products import in_axis_order
 
-
-@functools.partial(jax.jit, inline=True)
-def _channels_last(images: jax.Array) -> jax.Array:
-    """Keeps an array and its gradient in memory in the order of their axes.
-
-    To sum the gradient of a ViT's positions, XLA would else put the batch last in every layer.
-    """
-    return with_layout_constraint(images, MemoryLayout(tuple(range(images.ndim))))
+_channels_last = jax.jit(in_axis_order, static_argnums=1, inline=True)
 
 
 class _Convolution(Layer):
@@ -35,8 +25,8 @@ class _Convolution(Layer):
         self.bias = nnx.data(self.parameter(zeros, (outputs,), (None,), rngs) if use_bias else None)
 
     def _add_bias(self, y: jax.Array) -> jax.Array:
-        y = self.layout.constrain(y, "batch")
-        y = _channels_last(y) if traits(self.layout).takes_layout_hints else y
+        # To sum the gradient of a ViT's positions, XLA would put the batch last in every layer.
+        y = _channels_last(self.layout.constrain(y, "batch"), self.layout)
         return y if self.bias is None else y + self.read(self.bias)[None, None, None]
 
 

@@ -108,6 +108,7 @@ class GatedDeltaNet(Layer):
 
         self.qkv, self.gate = projection(channels), projection(values)
         self.beta, self.step = projection(num_heads), projection(num_heads)
+        self.beta.is_gate = self.step.is_gate = True
         self.taps = self.parameter(
             init, (channels, 1, convolution_size), ("heads", None, None), rngs
         )

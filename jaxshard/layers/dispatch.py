@@ -19,10 +19,11 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jaxtyping import PyTree
 
 from jaxshard.core.padding import pad_axis, round_up
-from jaxshard.kernels.ragged_dot import backends, loop, reference
+from jaxshard.kernels.ragged_dot import backends, float8, loop, reference
 from jaxshard.kernels.ragged_dot.product import ragged_dot
 from jaxshard.kernels.ragged_dot.sorting import Sorting, tiles_for
 from jaxshard.kernels.ragged_dot.tiles import Products
+from jaxshard.layers.float8 import Placement, project_float8
 from jaxshard.sharding.layout import Layout, MeshAxes, partition, psum, target_device
 
 _HEADROOM = 1.25  # one round takes this many times a device's even share of the choices
@@ -38,7 +39,13 @@ class Factors(NamedTuple):
     bias: jax.Array | None = None
 
 
-Product = Callable[[jax.Array, jax.Array], jax.Array]
+class Product(NamedTuple):
+    """How rows are multiplied by their experts' kernels, and by their adapters' factors."""
+
+    by_kernels: Callable[[jax.Array, jax.Array], jax.Array]
+    by_factor: Callable[[jax.Array, jax.Array], jax.Array]
+
+
 # What a round differentiates: the tokens, the router's weights, and the two projections.
 Operands = tuple[jax.Array, jax.Array, Factors, Factors]
 Round = Callable[[int | jax.Array, Sorting, Operands], jax.Array]  # takes its number first
@@ -58,6 +65,7 @@ class Dispatch:
     activation: Callable[[jax.Array, jax.Array], jax.Array]
     unpadded: bool = False  # no tiles, so that FLOPs are counted exactly
     keeps_rows: bool = False  # the sorted tokens, which the backward pass would sort again
+    float8: bool = False  # the kernels' products round their operands
 
     def __call__(
         self, x: jax.Array, chosen: jax.Array, weights: jax.Array, first: Factors, second: Factors
@@ -124,6 +132,8 @@ class Dispatch:
             if self.unpadded
             else backends.choose(device, x.dtype, math.ceil(per_expert))
         )
+        if self.float8 and backend is not None:
+            tile = max(tile, float8.LEAST_TILE)
         most = tokens * min(choices, local)
         usual = min(most, max(math.ceil(_HEADROOM * per_expert * local), _SMALLEST_ROUND))
         round_tiles = tiles_for(usual, local, tile)
@@ -144,12 +154,18 @@ class Dispatch:
     ) -> jax.Array:
         (x, weights, first, second), part = operands, sorting.part(number, round_tiles)
         if backend is None:
-            halves = (functools.partial(f, jnp.matmul) for f in (_project, self._second_half))
+            rounding = functools.partial(project_float8, placement=Placement(self.layout))
+            product = Product(rounding if self.float8 else jnp.matmul, jnp.matmul)
+            halves = (functools.partial(f, product) for f in (_project, self._second_half))
             return loop.tile_by_tile(tuple(halves), part, (x, part.by_row(weights), first, second))
 
-        def product(rows: jax.Array, kernels: jax.Array) -> jax.Array:
-            return ragged_dot(backend, rows, kernels, part.tiles)
+        def on(backend: Products) -> Callable[[jax.Array, jax.Array], jax.Array]:
+            return lambda rows, kernels: ragged_dot(backend, rows, kernels, part.tiles)
 
+        product = Product(on(backend), on(backend))
+        if self.float8:
+            tile, device = len(part.choices) // round_tiles, target_device(self.layout)
+            product = Product(on(float8.choose(device, tile, backend, x.dtype)), on(backend))
         if first.bias is not None:  # each tile's; a gather's gradient would add up in any order
             owns = jax.nn.one_hot(part.tiles.owners, len(first.bias), dtype=bool)
             first = first._replace(
@@ -176,9 +192,9 @@ def _keep_for_backward(array: jax.Array) -> jax.Array:
 
 
 def _project(product: Product, rows: jax.Array, factors: Factors) -> jax.Array:
-    y = product(rows, factors.kernels)
+    y = product.by_kernels(rows, factors.kernels)
     if factors.down is not None and factors.up is not None:
-        y += product(product(rows, factors.down), factors.up)
+        y += product.by_factor(product.by_factor(rows, factors.down), factors.up)
     if factors.bias is None:
         return y
     by_tile = factors.bias.reshape(-1, 1, y.shape[1])

@@ -1,6 +1,5 @@
 """A mixture of experts: a router, gated MLPs of which each token takes a few, and a shared one."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, Unpack
@@ -14,6 +13,8 @@ from jaxshard.core.annotations import Hidden
 from jaxshard.core.errors import check_count
 from jaxshard.core.padding import round_up
 from jaxshard.core.param_spec import spec_of, update_spec
+from jaxshard.kernels.float8 import scaled
+from jaxshard.kernels.pallas import present
 from jaxshard.layers.adapters import AdaptsExperts, active
 from jaxshard.layers.base import Initializer, Layer, LayerOptions, Normal
 from jaxshard.layers.contract import LayerOutput, Sums
@@ -36,6 +37,7 @@ class Router(Linear):
 
     is_module_in_torch = False
     quantizable = False
+    is_gate = True
 
 
 class ExpertProjection(Projection):
@@ -74,7 +76,12 @@ class ExpertProjection(Projection):
     def factors(self, x: jax.Array) -> tuple[jax.Array, Factors]:
         """`x`, as from `read_kernel`, and the kernels with any adapter's two factors."""
         x, kernel = self.read_kernel(x)
-        if self.cast_kernel is not None:
+        if self.matmul_dtype and self.matrix() is not None:
+            # FSDP gathers the codes. Rounding their values again in the product changes nothing.
+            codes, exponent = self.cast()
+            copy = scaled(self.read(codes, codes.dtype), present(exponent), self.dtype)
+            kernel = straight_through(kernel, copy)
+        elif self.cast_kernel is not None:
             kernel = straight_through(kernel, self.read(self.cast_kernel))
         adapter = active(self.adapter)
         return x, Factors(kernel, *adapter.factors(self)) if adapter else Factors(kernel)
@@ -142,6 +149,7 @@ class MixtureOfExperts(Layer):
         if shared_size is not None:
             self.shared = MLP(hidden_size, shared_size, activation=activation, gated=True, **plain)
             self.shared_gate = Linear(hidden_size, 1, **plain)
+            self.shared_gate.is_gate = True
 
     @jax.named_scope("experts")
     def __call__(
@@ -203,9 +211,17 @@ class MixtureOfExperts(Layer):
         width_axes = layout.axes("mlp") if self.intermediate_size % layout.size("mlp") == 0 else ()
         forms = self.activation, self.paired_activation, traits(layout).sums_together
         activation = functools.partial(_activate, *forms)
-        unpadded = run_mode().counting_flops
-        dispatch = Dispatch(layout, self.num_experts, expert_axes, width_axes, activation, unpadded)
-        dispatch = dataclasses.replace(dispatch, keeps_rows=run_mode().spends_memory)
+        mode = run_mode()
+        dispatch = Dispatch(
+            layout,
+            self.num_experts,
+            expert_axes,
+            width_axes,
+            activation,
+            unpadded=mode.counting_flops,
+            keeps_rows=mode.spends_memory,
+            float8=bool(self.experts_in.matmul_dtype) and not mode.counting_flops,
+        )
         return dispatch(x, chosen, weights, first, second)
 
 

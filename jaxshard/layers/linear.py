@@ -17,6 +17,7 @@ from jaxshard.kernels.pallas import Shaped, present
 from jaxshard.layers.adapters import AdaptsKernel, AdaptsLinear, DropoutHashes, active
 from jaxshard.layers.base import Initializer, LayerOptions, Normal
 from jaxshard.layers.casts import CastsKernel
+from jaxshard.layers.float8 import Placement, project_float8, project_rounded
 from jaxshard.layers.products import (
     chained,
     multiplies_apart,
@@ -60,6 +61,7 @@ class Projection(CastsKernel):
 
     is_module_in_torch: ClassVar[bool] = True  # else PEFT adapts it as a bare parameter
     quantizable: ClassVar[bool] = True
+    is_gate = False  # its few outputs steer other layers, so `matmul_dtype` passes it over
     kernel: nnx.Param
     adapter: AdaptsKernel | None
     scales: nnx.Param | None = None  # if the kernel holds quantized codes
@@ -197,6 +199,10 @@ class Linear(Projection):
         """The output, given what `low_rank` returned. For None it has no adapter's update."""
         # Recomputed, or a gathered or dequantized weight would be kept until the backward pass.
         forward = functools.partial(type(self)._project, arrange=arrange)
+        adapter = active(self.adapter)
+        reads_kernel = adapter is not None and adapter.magnitude is not None
+        if self.matmul_dtype and self.matrix() is not None and not reads_kernel:
+            return forward(self, x, low_rank, hashes)  # it keeps only codes, and gathers them again
         if self.layout.axes("embed") and self.scales is None:
             return recomputed_ahead(forward, of=self)(self, x, low_rank, hashes)
         return recomputed(forward, self.scales is not None, of=self)(self, x, low_rank, hashes)
@@ -222,7 +228,7 @@ class Linear(Projection):
         x = x.swapaxes(0, 1) if length_first else x
         if self.in_axis or self.out_axis:
             x = constrain(x, "length", self.in_axis)
-        x, y, kernel = self._product(x, arrange)
+        x, y, kernel = self._product(x, arrange, length_first)
         length = "sequence" if self.out_axis is None else "length"
         y = constrain(y, length, *parts_axis, self.out_axis)
         if length_first:
@@ -239,23 +245,38 @@ class Linear(Projection):
         return y
 
     def _product(
-        self, x: jax.Array, arrange: Arrange | None
+        self, x: jax.Array, arrange: Arrange | None, length_first: bool
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
         """`x`, `x @ kernel` and the kernel's values. Only this knows how the kernel is stored."""
-        from_codes = self._from_codes(x) if arrange is None else None
+        from_codes = self._from_codes(x) if arrange is None and not self.matmul_dtype else None
         x, kernel = self.read_kernel(x)
         kernel, layout = self._arrange(kernel, spec_of(self.kernel), arrange), self.layout
-        if self.cast_kernel is None:
+        # Under FSDP the gradient is exchanged between devices, so it stays in the compute type.
+        trained = is_trained((), self.kernel) and not layout.axes("embed")
+        adds_up = trained and self.cast_kernel is not None
+        target = self.read_arranged(self.kernel, arrange, self.kernel.dtype) if adds_up else kernel
+        if self.matmul_dtype:
+            y = self._in_float8(x, target, arrange, length_first)
+        elif self.cast_kernel is None:
             y = project(x, kernel, layout)
             y = y if from_codes is None else straight_through(y, from_codes)
-        # Under FSDP the gradient is exchanged between devices, so it stays in the compute type.
-        elif is_trained((), self.kernel) and not layout.axes("embed"):
-            uncast = self.read_arranged(self.kernel, arrange, self.kernel.dtype)
-            y = project_cast(x, uncast, self.read_arranged(self.cast_kernel, arrange), layout)
+        elif adds_up:
+            y = project_cast(x, target, self.read_arranged(self.cast_kernel, arrange), layout)
         else:
             cast = self.read_arranged(self.cast_kernel, arrange)
             y = project(x, straight_through(kernel, cast), layout)
         return x, y, kernel
+
+    def _in_float8(
+        self, x: jax.Array, kernel: jax.Array, arrange: Arrange | None, length_first: bool
+    ) -> jax.Array:
+        axes = ("batch", "length" if self.in_axis or self.out_axis else "sequence")
+        gathers_outputs = bool(self.in_axis and self.layout.axes("embed"))
+        placement = Placement(self.layout, axes[::-1] if length_first else axes, gathers_outputs)
+        if self.matrix() is None:
+            return project_float8(x, kernel, placement)
+        gather = functools.partial(self.read_arranged, arrange=arrange, dtype=self.cast_dtype)
+        return project_rounded(x, kernel, *self.cast(), placement._replace(gather=gather))
 
     def _from_codes(self, x: jax.Array) -> jax.Array | None:
         """The value of `x @ kernel`, if a GPU kernel can compute it straight from the codes."""

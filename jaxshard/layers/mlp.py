@@ -118,7 +118,8 @@ class MLP(Layer):
 
     def _activated(self, inputs: list[jax.Array]) -> jax.Array:
         """`_activate`, which keeps only its inputs for the backward pass."""
-        prevent_cse = not self.layout.axes("layers")  # a pipeline's loop is a barrier already
+        # A pipeline's loop is a barrier already. In float8, scaling the inputs would become a pass.
+        prevent_cse = not (self.layout.axes("layers") or self.down.matmul_dtype)
         return recomputed(lambda *inputs: self._activate(*inputs), prevent_cse)(*inputs)
 
     def _in_chunks(self, x: jax.Array, hashes: _Hashes, count: int) -> jax.Array:
@@ -173,7 +174,8 @@ class MLP(Layer):
             down = present(self.down.adapter).factors(self.down)[0]
             hidden, low_rank = kernel(Operands(inputs, [*map(present, low)], ups, down, hashes[-1]))
             return self.down.with_low_rank(hidden, low_rank=low_rank)
-        if not (run_mode().saves_memory or traits(self.layout).slow_to_allocate):
+        again = run_mode().saves_memory or traits(self.layout).slow_to_allocate
+        if not again or self.down.matmul_dtype:  # in 8 bits the activation is cheap to keep
             return self.down.forward(self._activated(inputs), hashes[-1])
 
         def project_down(down: RowParallelLinear, *arrays: PyTree) -> jax.Array:

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
+from jax.experimental.layout import Layout as MemoryLayout
+from jax.experimental.layout import with_layout_constraint
 from jax.typing import DTypeLike
 from jaxtyping import PyTree
 
@@ -26,6 +28,15 @@ Residuals = tuple[jax.Array, jax.Array, jax.Array]
 def traits(layout: Layout) -> Traits:
     """What is fast and what is slow on the layout's devices."""
     return traits_of(target_device(layout).platform)
+
+
+def in_axis_order(array: jax.Array, layout: Layout) -> jax.Array:
+    """Keeps an array and its gradient in memory in the order of their axes."""
+    is_split = layout.mesh is not None and layout.mesh.size > 1
+    would_gather = is_split and jax.__version_info__ < (0, 11, 2)
+    if would_gather or not traits(layout).takes_layout_hints:
+        return array
+    return with_layout_constraint(array, MemoryLayout(tuple(range(array.ndim))))
 
 
 def against_table(

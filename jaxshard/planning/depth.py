@@ -26,12 +26,18 @@ def extrapolated(workload: Workload, choice: Choice) -> dict[str, Any] | None:
         return None
     figures = _extended(*(_as_part(copy, choice, layers) for copy in copies), layers=layers)
     # With few layers, the loss's memory can hide that of the gradients, which grows faster.
-    gradients = stored["optimizer_bytes"] // 4
+    on_device = dataclasses.replace(workload, offload_optimizer=False)
+    gradients = measure.stored(on_device, choice)["optimizer_bytes"] // 4  # 16 bits a weight
     return figures | {"activation_bytes": max(figures["activation_bytes"], gradients)}
 
 
 def _layers(config: dict[str, Any]) -> int:
-    return (config.get("text_config") or config).get("num_hidden_layers", 0)
+    config = config.get("text_config") or config
+    return config.get(_depth_field(config), 0)
+
+
+def _depth_field(config: dict[str, Any]) -> str:
+    return "n_layer" if "n_layer" in config else "num_hidden_layers"
 
 
 def _cut(config: dict[str, Any], layers: int) -> dict[str, Any]:
@@ -43,7 +49,7 @@ def _cut(config: dict[str, Any], layers: int) -> dict[str, Any]:
         for name, value in config.items()
         if isinstance(value, list) and len(value) == _layers(config)
     }
-    return config | lists | {"num_hidden_layers": layers}
+    return config | lists | {_depth_field(config): layers}
 
 
 def _as_part(copy: Workload, choice: Choice, layers: int) -> dict[str, Any]:

@@ -25,7 +25,7 @@ class Gpu(NamedTuple):
     cache: int
     memory: int
     memory_bandwidth: int
-    flops: float  # dense bfloat16
+    flops: float  # dense bfloat16; 8-bit floats are twice as fast on the cards that have them
     within_host: float
     between_hosts: float
 
@@ -85,11 +85,12 @@ GPUS = {
 
 
 def _target_config(gpu: Gpu) -> str:
-    """The GPU as XLA's `GpuTargetConfigProto`."""
+    """The GPU as XLA's `GpuTargetConfigProto`. With no runtime version, fp8 is widened silently."""
     major, minor = gpu.capability
     hopper = major >= 9
     return f"""
 platform_name: "CUDA"  device_description_str: "{gpu.name}"
+runtime_version {{ major: 13 minor: 0 }}
 dnn_version_info {{ major: 9 minor: 12 }}
 gpu_device_info {{
   cuda_compute_capability {{

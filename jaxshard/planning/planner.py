@@ -52,6 +52,7 @@ def plan(
     scan_layers: bool = False,
     offload_optimizer: bool = False,
     param_dtype: DTypeLike = "float32",
+    matmul_dtype: str | None = None,
     cls: type[PretrainedModel] | str | None = None,
     top: int = 3,
     all_layers: bool = False,
@@ -74,6 +75,7 @@ def plan(
         microbatches: By default the planner chooses for each mesh.
         scan_layers: As in `from_pretrained`. A deep model is then planned sooner.
         offload_optimizer: Keeps AdamW's state in the host's memory, with `js.offload`.
+        matmul_dtype: As in `from_pretrained`. The ceiling is still a share of the bfloat16 peak.
         top: How many meshes to compile.
         all_layers: Compiles a model of over 32 layers whole, and extrapolates nothing.
         progress: Called with a line of text before each compilation.
@@ -100,6 +102,7 @@ def plan(
         scan_layers=scan_layers,
         offload_optimizer=offload_optimizer,
         param_dtype=float_type(param_dtype).name,
+        matmul_dtype=matmul_dtype,
         class_is_chosen=cls is not None,
     )
     if hardware.has_cuda_plugin():

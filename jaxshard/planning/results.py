@@ -93,6 +93,7 @@ class Candidate:
         sizes = ", ".join(f"{axis}={size}" for axis, size in choice.mesh.items())
         lines.append(f"mesh = js.make_mesh({sizes})")
         options = f"mesh=mesh, param_dtype={work.param_dtype!r}, dtype='bfloat16'"
+        options += f", matmul_dtype={work.matmul_dtype!r}" * bool(work.matmul_dtype)
         options += f", quantize={work.quantize!r}" * bool(work.quantize)
         options += f", remat={choice.remat!r}" * bool(choice.remat)
         options += ", sequence_parallel=True" * choice.sequence_parallel
@@ -148,6 +149,7 @@ class Plan:
     def to_dict(self) -> dict[str, Any]:
         asked = ("architecture", "gpu", "devices", "batch", "length", "lora", "param_dtype")
         return {name: getattr(self.workload, name) for name in asked} | {
+            "matmul_dtype": self.workload.matmul_dtype,
             "quantize": self.workload.quantize,
             "scan_layers": self.workload.scan_layers,
             "offload_optimizer": self.workload.offload_optimizer,

@@ -16,6 +16,7 @@ HOST_LINK = 25e9  # bytes a second over PCIe 4, which is the slowest that the ca
 # A core's first cache passes 128 bytes a cycle. A weight takes 4 from its table, and 2 each way
 # through shared memory.
 _EXPANDED_A_CYCLE = 16
+_COST_OF_A_FLOP = {"f32": 2, "f8e4m3fn": 0.5}  # float32 runs as TF32
 _IS_SYNC = '"is_sync":true'
 _SLICES = ("slice", "dynamic-slice", "gather")
 _IN_PLACE = {"dynamic-update-slice": 1, "scatter": 2}  # which operand holds the update
@@ -71,7 +72,7 @@ def bytes_moved(program: Program, instruction: Instruction, scope: Computation) 
 
 
 def _flops(instruction: Instruction, scope: Computation, causal: bool) -> float:
-    """An instruction's FLOPs. Those in float32 count twice: TF32 has half of bfloat16's speed."""
+    """An instruction's FLOPs, in bfloat16's terms."""
     if instruction.opcode not in ("custom-call", "dot"):
         return 0
     inputs = [shape for name in instruction.operands for shape in scope[name].results]
@@ -94,7 +95,7 @@ def _flops(instruction: Instruction, scope: Computation, causal: bool) -> float:
         work = 2 * inputs[0].size * instruction.results[0].dims[-1]
     else:
         return 0
-    return 2 * work if inputs[0].dtype == "f32" else work
+    return work * _COST_OF_A_FLOP.get(inputs[0].dtype, 1)
 
 
 def _expanding(instruction: Instruction, scope: Computation, gpu: Gpu) -> float:

@@ -44,6 +44,7 @@ class TrainStep:
             dtype=self.dtype,
             param_dtype=workload.param_dtype,
             quantize=workload.quantize,
+            matmul_dtype=workload.matmul_dtype,
             remat=choice.remat,
             sequence_parallel=choice.sequence_parallel,
             pipeline_chunks=choice.pipeline_chunks,

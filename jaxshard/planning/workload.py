@@ -12,6 +12,7 @@ from jaxshard.io.sources.prequantized import format_of, split_config
 from jaxshard.layers.quantized import check_method
 from jaxshard.planning.hardware import GPUS, GPUS_PER_HOST
 from jaxshard.sharding.mesh import read_sizes
+from jaxshard.stack.matmul_dtype import check_matmul_dtype
 from jaxshard.stack.pipeline.schedule import Schedule
 
 _MAX_DEVICES = 2**14
@@ -38,6 +39,7 @@ class Workload:
     scan_layers: bool = False
     quantize: str | None = None
     offload_optimizer: bool = False
+    matmul_dtype: str | None = None
 
     @property
     def quantized_to(self) -> str | None:
@@ -57,6 +59,7 @@ class Workload:
             if getattr(self, name) is not None or name not in ("lora", "microbatches"):
                 check_count(name, getattr(self, name))
         check_method(self.quantize)
+        check_matmul_dtype(self.matmul_dtype, GPUS[self.gpu].name, GPUS[self.gpu].capability)
         if self.quantized_to and not self.lora:
             raise ValueError(
                 "Quantised weights cannot train. Add --lora (lora=True in Python), or plan an "

@@ -30,7 +30,7 @@ class TileShape:
     @property
     def is_operand(self) -> bool:
         """False for float32 statistics, which enter no product."""
-        return self.dtype.itemsize == 2
+        return self.dtype.itemsize <= 2
 
 
 # In these, None stands for an array that this call lacks.
@@ -96,9 +96,9 @@ def transposed_pairs(lefts: Tiles, rights: Tiles) -> list[tuple[Ref, Ref]]:
     return [(a, present(b).transpose((1, 0))) for a, b in pairs if a is not None]
 
 
-def widest_swizzle(shape: tuple[int, ...]) -> int:
+def widest_swizzle(shape: tuple[int, ...], itemsize: int = 2) -> int:
     """Returns the widest n for which four warps evenly share a tile's 8-row, n-byte pieces."""
-    rows, row_bytes = shape[0], 2 * shape[1]
+    rows, row_bytes = shape[0], itemsize * shape[1]
     return next(n for n in (128, 64, 32) if row_bytes % n == rows * row_bytes % (32 * n) == 0)
 
 
@@ -106,8 +106,9 @@ def buffer(slots: int, tile: TileShape) -> Ref:
     """Declares shared memory for several tiles of one shape. The kernel gets it as a Ref."""
     if not tile.is_operand:
         return plgpu.SMEM((slots, *tile.shape), tile.dtype)
-    swizzle = tile.swizzle or widest_swizzle(tile.shape)
-    transforms = (plgpu.TilingTransform((8, swizzle // 2)), plgpu.SwizzleTransform(swizzle))
+    itemsize = tile.dtype.itemsize
+    swizzle = tile.swizzle or widest_swizzle(tile.shape, itemsize)
+    transforms = (plgpu.TilingTransform((8, swizzle // itemsize)), plgpu.SwizzleTransform(swizzle))
     return plgpu.SMEM((slots, *tile.shape), tile.dtype, transforms=transforms)
 
 

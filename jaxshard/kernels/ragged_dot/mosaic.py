@@ -1,7 +1,8 @@
 """The ragged dot as Pallas Mosaic GPU kernels: with `wgmma` on Hopper, or with `mma`.
 
 A block computes one piece of the result. Widths are padded to whole pieces before the call. No
-kernel uses atomics, so gradients repeat bit for bit.
+kernel uses atomics, so gradients repeat bit for bit. `wgmma` takes 8-bit floats too, but only
+with the axis of the sum last in memory.
 """
 
 import dataclasses
@@ -13,6 +14,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from jaxshard.core.padding import pad_axis, round_up
+from jaxshard.kernels.float8 import FLOAT8, result_type
 from jaxshard.kernels.gpu_info import GpuInfo
 from jaxshard.kernels.latency import costing
 from jaxshard.kernels.mosaic.engine import (
@@ -32,7 +34,7 @@ from jaxshard.kernels.pallas import Index, Ref, block_at, divide, present
 from jaxshard.kernels.ragged_dot.tiles import Matrices, Products, Rows, Tiles
 from jaxshard.kernels.requirements import Target
 
-_DEPTH = 64  # of one step of the contraction, so that a row fills the widest swizzle
+_STEP_BYTES = 128  # of a row, in one step of the contraction: the widest swizzle
 
 
 def _padded(size: int) -> int:
@@ -61,13 +63,16 @@ class _Products:
     wgmma: bool
 
     def product(self, rows: Rows, kernels: Matrices, tiles: Tiles, *, transposed: bool) -> Rows:
-        true_outputs, tile = kernels.shape[1 if transposed else 2], len(rows) // len(tiles.owners)
-        rows = pad_axis(rows, 1, _padded(rows.shape[1]))
-        for axis in (1, 2):
-            kernels = pad_axis(kernels, axis, _padded(kernels.shape[axis]))
-        inputs, outputs = rows.shape[1], _padded(true_outputs)
-        engine, height, width = self._shape(tile, outputs)
-        depth, across = _side(inputs, _DEPTH), outputs // width
+        if (narrow := rows.dtype == FLOAT8) and not transposed:
+            kernels, transposed = kernels.mT, True
+        summed, kept = (2, 1) if transposed else (1, 2)
+        true_outputs, tile = kernels.shape[kept], len(rows) // len(tiles.owners)
+        step = _STEP_BYTES // rows.dtype.itemsize
+        inputs = round_up(rows.shape[1], step) if narrow else _padded(rows.shape[1])
+        outputs, rows = _padded(true_outputs), pad_axis(rows, 1, inputs)
+        kernels = pad_axis(pad_axis(kernels, summed, inputs), kept, outputs)
+        engine, height, width = self._shape(tile, outputs, narrow)
+        depth, across = _side(inputs, step), outputs // width
         left, right = (height, depth), (width, depth) if transposed else (depth, width)
 
         def piece(
@@ -96,9 +101,11 @@ class _Products:
     ) -> Matrices:
         true, tile = (rows.shape[1], cotangent.shape[1]), len(rows) // len(tiles.owners)
         inputs, outputs = round_up(true[0], ROWS), _padded(true[1])
-        engine, height, width = self._shape(inputs, outputs)
+        narrow, depth = rows.dtype == FLOAT8, min(tile, _STEP_BYTES // rows.dtype.itemsize)
+        engine, height, width = self._shape(inputs, outputs, narrow)
         down, across = inputs // height, outputs // width
-        left, right = (_DEPTH, height), (_DEPTH, width)
+        order = slice(None, None, -1 if narrow else 1)
+        left, right = (depth, height)[order], (depth, width)[order]
 
         def piece(block: Index, rows: Ref, cotangent: Ref, bounds: Ref, out: Ref) -> _Piece:
             group, block = divide(block, down * across)
@@ -106,7 +113,8 @@ class _Products:
 
             def operands(step: Index) -> tuple[Ref, Ref]:
                 step += first
-                return block_at(rows, (step, row), left), block_at(cotangent, (step, column), right)
+                of_rows = block_at(rows, (step, row)[order], left)
+                return of_rows, block_at(cotangent, (step, column)[order], right)
 
             def target(consumer: Index) -> Ref:
                 place = (row * engine.consumers + consumer, column)
@@ -114,13 +122,14 @@ class _Products:
 
             return _Piece(bounds[group + 1] - first, operands, target)
 
-        bounds = tiles.boundaries(groups) * (tile // _DEPTH)
-        arrays = (pad_axis(rows, 1, inputs), pad_axis(cotangent, 1, outputs), bounds)
+        bounds = tiles.boundaries(groups) * (tile // depth)
+        rows, cotangent = pad_axis(rows, 1, inputs), pad_axis(cotangent, 1, outputs)
+        arrays = (rows.T, cotangent.T, bounds) if narrow else (rows, cotangent, bounds)
         shapes = (left, right, (groups, inputs, outputs))
-        found = _run(engine, "gradient", piece, arrays, shapes, (True, False))
+        found = _run(engine, "gradient", piece, arrays, shapes, (not narrow, narrow))
         return found[:, : true[0], : true[1]]
 
-    def _shape(self, down: int, across: int) -> tuple[Engine, int, int]:
+    def _shape(self, down: int, across: int, narrow: bool) -> tuple[Engine, int, int]:
         """Returns the engine, and a piece's height and width, which divide `down` and `across`."""
         # A width such as 176 has no divisor of a useful size, and is taken whole.
         widest = 128 if across % 64 == 0 else 176
@@ -129,7 +138,7 @@ class _Products:
             return engine, ROWS, _side(across, widest)
         # A lone consumer takes half the width, so that two blocks fit in a core and take turns.
         consumers = 1 if down % (2 * ROWS) else 2
-        width = _side(across, widest if consumers == 1 else 256)
+        width = _side(across, widest if consumers == 1 or narrow else 256)
         return WgmmaEngine(self.interpret, consumers, slots=3), ROWS * consumers, width
 
 
@@ -142,9 +151,10 @@ def _run(
     transpose: tuple[bool, bool],
 ) -> jax.Array:
     """Launches a kernel. `shapes` are those of a step's two operands and of the result."""
-    dtype, swizzle = arrays[0].dtype, min(map(widest_swizzle, shapes[:2]))
+    dtype = arrays[0].dtype
+    swizzle = min(widest_swizzle(shape, dtype.itemsize) for shape in shapes[:2])
     left, right = (TileShape(shape, dtype, swizzle) for shape in shapes[:2])
-    result = jax.ShapeDtypeStruct(shapes[2], dtype)
+    result = jax.ShapeDtypeStruct(shapes[2], result_type(dtype))
     width = right.shape[0 if transpose[1] else 1]
 
     def kernel(place: Place, inputs: tuple, out: Ref) -> BlockWork:
@@ -158,6 +168,8 @@ def _run(
                     left = left.at[:, rows] if transpose[0] else left.at[rows]
                 left = left.transpose((1, 0)) if transpose[0] else left
                 right = right.transpose((1, 0)) if transpose[1] else right
+                if dtype == FLOAT8:  # the tensor cores would keep only 14 bits of a running total
+                    return total + engine.multiply((zeros(ROWS, width), [(left, right)]))[0]
                 return engine.multiply((total, [(left, right)]))[0]
 
             engine.write_out((loop(add, zeros(ROWS, width)), staging[0], target(consumer)))

@@ -14,6 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pl_triton
 
 from jaxshard.core.padding import round_up
+from jaxshard.kernels.float8 import FLOAT8, result_type
 from jaxshard.kernels.gpu_info import GpuInfo
 from jaxshard.kernels.latency import costing
 from jaxshard.kernels.pallas import MIN_TILE, Index, Ref, block_at, divide, dot
@@ -43,7 +44,7 @@ def _inside(ref: Ref, place: tuple[Index, Index], shape: tuple[int, ...]) -> jax
 
 def _load(ref: Ref, place: tuple[Index, Index], shape: tuple[int, ...], *group: Index) -> jax.Array:
     block, mask = block_at(ref, place, shape, *group), _inside(ref, place, shape)
-    other = None if mask is None else 0
+    other = None if mask is None else 0.0
     return pl_triton.load(block, mask=mask, other=other)  # type: ignore[arg-type]
 
 
@@ -58,6 +59,8 @@ class _Products:
     interpret: bool
 
     def product(self, rows: Rows, kernels: Matrices, tiles: Tiles, *, transposed: bool) -> Rows:
+        if rows.dtype == FLOAT8 and not transposed:  # tensor cores read those only along the sum
+            kernels, transposed = kernels.mT, True
         inputs, outputs = rows.shape[1], kernels.shape[1 if transposed else 2]
         height, width = len(rows) // len(tiles.owners), _side(outputs, self._widest(rows))
         depth, across = _side(inputs, _STEP_BYTES // rows.dtype.itemsize), pl.cdiv(outputs, width)
@@ -78,9 +81,8 @@ class _Products:
             zeros = jnp.zeros((height, width), jnp.float32)
             _store(out, (tile, column), lax.fori_loop(jnp.int32(0), steps, add, zeros))
 
-        result = jax.ShapeDtypeStruct((len(rows), outputs), rows.dtype)
         programs, block = len(tiles.owners) * across, (height, width, depth)
-        launch = self._launch(body, "product", programs, block, result)
+        launch = self._launch(body, "product", programs, block, (len(rows), outputs), rows)
         arrays = (rows, kernels, tiles.owners, tiles.used[None])
         with costing(2 * rows.size * outputs):
             return launch(*arrays)
@@ -105,9 +107,8 @@ class _Products:
             total = lax.fori_loop(bounds[group], bounds[group + 1], add, zeros)
             _store(out, (row, column), total, group)
 
-        result = jax.ShapeDtypeStruct((groups, inputs, outputs), rows.dtype)
         programs, block = groups * down * across, (height, width, depth)
-        launch = self._launch(body, "gradient", programs, block, result)
+        launch = self._launch(body, "gradient", programs, block, (groups, inputs, outputs), rows)
         bounds = tiles.boundaries(groups) * (tile // depth)
         with costing(2 * rows.size * outputs):
             return launch(rows, cotangent, bounds)
@@ -122,16 +123,17 @@ class _Products:
         name: str,
         programs: int,
         block: tuple[int, int, int],
-        result: jax.ShapeDtypeStruct,
+        shape: tuple[int, ...],
+        rows: Rows,
     ) -> Callable[..., jax.Array]:
         height, width, depth = block
-        stage_bytes = (height + width) * depth * result.dtype.itemsize
+        stage_bytes = (height + width) * depth * rows.dtype.itemsize
         # Two programs share a core, so that one multiplies while the other stores its result.
         stages = min(max(self.gpu.shared_memory // 2 // stage_bytes, 2), _MAX_STAGES)
         warps = 8 if height * width >= 128 * 128 else 4
         return pl.pallas_call(
             body,
-            out_shape=result,
+            out_shape=jax.ShapeDtypeStruct(shape, result_type(rows.dtype)),
             grid=(programs,),  # the blocks that read the same rows run together
             compiler_params=pl_triton.CompilerParams(num_warps=warps, num_stages=stages),
             interpret=self.interpret,

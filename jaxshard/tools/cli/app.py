@@ -296,6 +296,9 @@ def plan(
         bool, typer.Option("--offload-optimizer", help="Keep AdamW's state in the host's memory.")
     ] = False,
     param_dtype: Annotated[str, typer.Option(help="The type that holds the weights.")] = "float32",
+    matmul_dtype: Annotated[
+        str | None, typer.Option(help="float8 runs the layers' products in 8 bits.")
+    ] = None,
     top: Annotated[int, typer.Option(help="How many meshes to compile.")] = 3,
     all_layers: Annotated[
         bool, typer.Option("--all-layers", help="Compile a deep model whole, which is slow.")
