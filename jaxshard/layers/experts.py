@@ -22,7 +22,7 @@ from jaxshard.layers.dispatch import Dispatch, Factors
 from jaxshard.layers.linear import Fused, Linear, Projection
 from jaxshard.layers.mlp import MLP, Activation, get_activation
 from jaxshard.layers.mode import run_mode
-from jaxshard.layers.products import straight_through, traits
+from jaxshard.layers.products import as_cast_of, traits
 from jaxshard.layers.remat import recomputed
 from jaxshard.layers.routing import Routing, balance_sums
 from jaxshard.sharding.layout import partition
@@ -80,9 +80,9 @@ class ExpertProjection(Projection):
             # FSDP gathers the codes. Rounding their values again in the product changes nothing.
             codes, exponent = self.cast()
             copy = scaled(self.read(codes, codes.dtype), present(exponent), self.dtype)
-            kernel = straight_through(kernel, copy)
+            kernel = as_cast_of(kernel, copy)
         elif self.cast_kernel is not None:
-            kernel = straight_through(kernel, self.read(self.cast_kernel))
+            kernel = as_cast_of(kernel, self.read(self.cast_kernel))
         adapter = active(self.adapter)
         return x, Factors(kernel, *adapter.factors(self)) if adapter else Factors(kernel)
 

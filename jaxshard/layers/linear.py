@@ -19,6 +19,7 @@ from jaxshard.layers.base import Initializer, LayerOptions, Normal
 from jaxshard.layers.casts import CastsKernel
 from jaxshard.layers.float8 import Placement, project_float8, project_rounded
 from jaxshard.layers.products import (
+    as_cast_of,
     chained,
     multiplies_apart,
     not_before,
@@ -264,7 +265,7 @@ class Linear(Projection):
             y = project_cast(x, target, self.read_arranged(self.cast_kernel, arrange), layout)
         else:
             cast = self.read_arranged(self.cast_kernel, arrange)
-            y = project(x, straight_through(kernel, cast), layout)
+            y = project(x, as_cast_of(kernel, cast), layout)
         return x, y, kernel
 
     def _in_float8(

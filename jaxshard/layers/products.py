@@ -101,6 +101,18 @@ def straight_through(weight: jax.Array, copy: jax.Array) -> jax.Array:
 straight_through.defjvps(lambda tangent, *_: tangent, None)
 
 
+@jax.custom_jvp
+def as_cast_of(weight: jax.Array, copy: jax.Array) -> jax.Array:
+    """`straight_through` for a copy that replicas share, while each has a weight of its own.
+
+    Under `vmap`, JAX expects a value to be mapped if its tangent is. XLA folds the select away.
+    """
+    return lax.select(True, copy, weight.astype(copy.dtype))
+
+
+as_cast_of.defjvps(lambda tangent, *_: tangent, None)
+
+
 def chained(x: jax.Array, count: int) -> list[jax.Array]:
     """`x`, a copy of it, a copy of that and so on, each as the input of one product.
 

@@ -8,7 +8,8 @@ from flax import nnx
 
 import jaxshard as js
 from jaxshard.io.load import abstract_model
-from tests.support import assert_close, config_for, text_batch, tiny
+from jaxshard.layers.products import as_cast_of
+from tests.support import assert_close, config_for, loss_and_grads, text_batch, tiny
 
 BATCH = text_batch(2, 4)
 CURE = 'are bfloat16, as their checkpoint stores them.*dtype="mixed"'
@@ -120,3 +121,19 @@ def test_float16_gradients_that_no_scale_makes_finite_are_reported():
 
     loss, grads = js.value_and_grad(Root(), {"x": np.ones(2)})
     assert np.isnan(loss) and grads["weight"][...] == 0
+
+
+@pytest.mark.wide
+def test_replicas_of_a_mixture_share_one_cast():
+    def gradients(mesh):
+        model = tiny("Qwen3MoeForCausalLM", mesh, {"num_hidden_layers": 1}, dtype="bfloat16")
+        return loss_and_grads(model, text_batch(), microbatches=2)
+
+    assert_close(gradients("data=2"), gradients(None), 0.02)
+
+
+def test_a_copy_that_replicas_share_gives_each_its_own_gradient():
+    product = jax.checkpoint(lambda weight, x: as_cast_of(weight, jnp.ones((3, 3))) @ x)
+    x = np.arange(6, dtype="f").reshape(2, 3)
+    grads = jax.grad(lambda weights: jax.vmap(product)(weights, x).sum())(np.zeros((2, 3, 3), "f"))
+    np.testing.assert_array_equal(grads, x[:, None].repeat(3, 1))
