@@ -137,6 +137,7 @@ _offloaded = Choice(remat="offload")
 CASES: dict[str, Callable[[], str]] = {
     **{name: partial(train_step, *case) for name, case in STEPS.items()},
     **{f"readme-{n}": partial(train_step, *STEPS[n], ReadmeStep) for n in ("small", "fsdp")},
+    "fsdp-float8": partial(train_step, *STEPS["fsdp"], matmul_dtype="float8"),
     "lora": partial(_lora, QWEN_7B, 1, 4096, Choice()),
     "qlora": partial(_qlora, QWEN_7B, 1, 4096, Choice()),
     "qlora-long": partial(_qlora, QWEN_7B, 1, 32_768, Choice(remat=True)),

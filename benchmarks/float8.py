@@ -36,7 +36,7 @@ def batches() -> np.ndarray:
 
 def train(matmul_dtype: str | None) -> dict[str, Any]:
     """Each step's loss, and at the end that of held-out text, under the run's own products."""
-    types = {"dtype": "bfloat16", "param_dtype": "float32", "matmul_dtype": matmul_dtype}
+    types: Any = {"dtype": "bfloat16", "param_dtype": "float32", "matmul_dtype": matmul_dtype}
     model, data = js.from_pretrained(MODEL, **types), batches()
     rate = optax.warmup_cosine_decay_schedule(0, 1e-4, 10, STEPS)
     optimizer = nnx.Optimizer(model, optax.adamw(rate), wrt=nnx.Param)

@@ -108,6 +108,7 @@ SECTIONS: dict[str, Callable[[Run], None]] = {
     "engine": lambda run: _engine(run, "engine", "auto"),
     "attention": _attention,
     "train-3b": lambda run: _models(run, "train-3b", jobs.LARGE, "auto", *in_pytorch.MODES),
+    "float8": lambda run: _models(run, "float8", jobs.LARGE, "float8"),
     "models": lambda run: run.tests("models", whole_model=True),
     "hopper": lambda run: _models(run, "hopper", jobs.SMALL | jobs.LARGE, "hopper"),
     "jobs": lambda run: _models(run, "jobs", jobs.MORE, "auto", *in_pytorch.MODES),
@@ -127,6 +128,10 @@ def _summarize(record: Record) -> None:
             ratio = min(peer["seconds"] for peer in peers) / row["seconds"]
             against = f"PyTorch ({' and '.join(peer['contender'] for peer in peers)})"
             print(f"{row['case']}, {row['contender']}: {ratio:.2f} times the speed of {against}")
+        plain = [p for p in timed if (p["case"], p["contender"]) == (row["case"], "auto")]
+        if plain and row["contender"] == "float8":
+            ratio = plain[0]["seconds"] / row["seconds"]
+            print(f"{row['case']}, float8: {ratio:.2f} times our speed in bfloat16")
     for row in record.failures():
         print(line_of(row))
 

@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -20,12 +21,16 @@ from jaxshard.planning.step import TrainStep
 from jaxshard.planning.workload import Choice, Workload
 
 
-def build(job: Job, attention: str) -> PretrainedModel:
-    options: Any = {"dtype": "bfloat16", "param_dtype": job.param_dtype, "attention": attention}
+def build(job: Job, contender: str) -> PretrainedModel:
+    """`contender` is a back end of attention, or "float8" for 8-bit products."""
+    options: Any = {"dtype": "bfloat16", "param_dtype": job.param_dtype}
+    options["matmul_dtype" if contender == "float8" else "attention"] = contender
     try:
         model = js.from_config(job.config, rngs=nnx.Rngs(0), remat=job.remat, **options)
     except ValueError as error:
-        raise (UnavailableError(error) if "Cannot use" in str(error) else error) from None
+        raise (
+            UnavailableError(error) if re.search("Cannot use|does not run", str(error)) else error
+        ) from None
     if job.lora:
         js.add_lora(model, rank=job.lora, alpha=2 * job.lora, rngs=nnx.Rngs(0))
     return model
@@ -46,9 +51,9 @@ def take_the_gpu() -> None:
     os.environ.update(XLA_PYTHON_CLIENT_MEM_FRACTION=str(hardware.USABLE_SHARE))
 
 
-def timed(job: Job, attention: str, repeats: int) -> Callable[[], dict[str, float | None]]:
+def timed(job: Job, contender: str, repeats: int) -> Callable[[], dict[str, float | None]]:
     take_the_gpu()
-    model, batch = build(job, attention), js.shard_batch(job.inputs(), None)
+    model, batch = build(job, contender), js.shard_batch(job.inputs(), None)
 
     @js.jit
     def step(

@@ -4,7 +4,6 @@ import re
 
 import jax
 import jax.numpy as jnp
-import ml_dtypes
 import numpy as np
 import optax
 import pytest
@@ -35,29 +34,10 @@ from tests.support import (
     tiny,
     wide,
 )
+from tests.support.float8 import e4m3, expected_products, products
 
 QWEN, MOE = "Qwen2ForCausalLM", "Qwen2MoeForCausalLM"
 FLOAT8 = {"matmul_dtype": "float8"}
-
-
-def e4m3(array, axis=None):
-    """The values after rounding, under the smallest power of two that brings them within 448."""
-    array = np.asarray(array, np.float64)
-    largest = np.abs(array).max(axis, keepdims=True)
-    scale = 2 ** np.ceil(np.log2(np.where(largest, largest, 448) / 448))
-    return (array / scale).astype(ml_dtypes.float8_e4m3fn).astype(np.float64) * scale
-
-
-def expected_products(x, kernel, dy):
-    """Short of underflow, both gradients round `dy` alike."""
-    x, kernel, dy = e4m3(x, -1), e4m3(kernel), e4m3(dy, -1)
-    return x @ kernel, dy @ kernel.T, np.einsum("...i,...o->...io", x, dy).sum((0, 1))
-
-
-@jax.jit
-def products(x, kernel, dy):
-    y, pull_back = jax.vjp(lambda *pair: project_float8(*pair, Placement(Layout())), x, kernel)
-    return y, *pull_back(dy)
 
 
 def operands(seed=0):
@@ -181,7 +161,7 @@ def flat(grads):
         wide("GPT2LMHeadModel", SHARDED, {}, {}),
         wide("Qwen3_5ForCausalLM", SHARDED, {}, {}),
         wide(MOE, EXPERTS, {"remat": True}, {}),
-        wide(MOE, "fsdp=2,pipeline=2", {}, {"microbatches": 2}),
+        wide(MOE, "data=2,pipeline=2", {}, {"microbatches": 2}),
         wide("GptOssForCausalLM", "fsdp=2", {}, {}),
     ],
 )

@@ -55,8 +55,8 @@ class _Rounding:
 
     def product(self, rows: Rows, kernels: Matrices, tiles: Tiles, *, transposed: bool) -> Rows:
         left, right = rounded(rows, [1]), rounded(kernels)
-        codes = (part.codes.astype(self.operand_dtype) for part in (left, right))
-        result = self.backend.product(*codes, tiles, transposed=transposed)
+        first, second = (part.codes.astype(self.operand_dtype) for part in (left, right))
+        result = self.backend.product(first, second, tiles, transposed=transposed)
         return scaled(result, left.exponents + right.exponents, rows.dtype)
 
     def kernel_gradient(
@@ -64,6 +64,6 @@ class _Rounding:
     ) -> Matrices:
         left = rounded(rows, [1])
         right = for_sum_over_rows(cotangent, left)
-        codes = (part.codes.astype(self.operand_dtype) for part in (left, right))
-        result = self.backend.kernel_gradient(*codes, tiles, groups=groups)
+        first, second = (part.codes.astype(self.operand_dtype) for part in (left, right))
+        result = self.backend.kernel_gradient(first, second, tiles, groups=groups)
         return scaled(result, right.exponents, rows.dtype)

@@ -7,7 +7,7 @@ with the axis of the sum last in memory.
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -34,6 +34,7 @@ from jaxshard.kernels.pallas import Index, Ref, block_at, divide, present
 from jaxshard.kernels.ragged_dot.tiles import Matrices, Products, Rows, Tiles
 from jaxshard.kernels.requirements import Target
 
+T = TypeVar("T")
 _STEP_BYTES = 128  # of a row, in one step of the contraction: the widest swizzle
 
 
@@ -104,8 +105,11 @@ class _Products:
         narrow, depth = rows.dtype == FLOAT8, min(tile, _STEP_BYTES // rows.dtype.itemsize)
         engine, height, width = self._shape(inputs, outputs, narrow)
         down, across = inputs // height, outputs // width
-        order = slice(None, None, -1 if narrow else 1)
-        left, right = (depth, height)[order], (depth, width)[order]
+
+        def ordered(summed: T, kept: T) -> tuple[T, T]:
+            return (kept, summed) if narrow else (summed, kept)
+
+        left, right = ordered(depth, height), ordered(depth, width)
 
         def piece(block: Index, rows: Ref, cotangent: Ref, bounds: Ref, out: Ref) -> _Piece:
             group, block = divide(block, down * across)
@@ -113,8 +117,8 @@ class _Products:
 
             def operands(step: Index) -> tuple[Ref, Ref]:
                 step += first
-                of_rows = block_at(rows, (step, row)[order], left)
-                return of_rows, block_at(cotangent, (step, column)[order], right)
+                of_rows = block_at(rows, ordered(step, row), left)
+                return of_rows, block_at(cotangent, ordered(step, column), right)
 
             def target(consumer: Index) -> Ref:
                 place = (row * engine.consumers + consumer, column)
