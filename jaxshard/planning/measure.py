@@ -4,6 +4,7 @@ import collections
 from typing import Any
 
 import jax
+from flax import nnx
 
 from jaxshard.models.decoder import DecoderModel
 from jaxshard.planning import roofline
@@ -36,7 +37,8 @@ def compiled(
     sent: collections.Counter[str] = collections.Counter()
     for collective in found:
         sent[collective.kind] += collective.bytes_sent
-    seconds = roofline.replay(program, found, gpu, isinstance(step.model, DecoderModel))
+    causal = any(isinstance(part, DecoderModel) for _, part in nnx.iter_modules(step.model))
+    seconds = roofline.replay(program, found, gpu, causal)
     stored_bytes = step.stored_bytes()
     return stored_bytes | {
         "activation_bytes": peak - sum(stored_bytes.values()),
