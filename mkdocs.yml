@@ -12,6 +12,7 @@ nav:
   - qwen3.5.md
   - parallelism.md
   - training.md
+  - float8.md
   - checkpoints.md
   - lora.md
   - quantised.md

@@ -30,6 +30,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--max-length", type=int, help="tokens in a row; longer conversations are left out")
     add("--mesh", help="like fsdp=2,tensor=2")
     add("--quantize", choices=["int8", "nf4"], help="for QLoRA")
+    add("--remat", choices=["block", "offload"], default=False, help="for long rows")
     add("--steps", type=int, help="by default, one pass over the conversations")
     add("--rows", type=int, default=2, help="of packed conversations, in each step")
     add("--microbatches", type=int, default=1, help="cuts a step's rows, to save memory")
@@ -79,7 +80,7 @@ def packed(conversations: list, tokenizer: Any, args: argparse.Namespace, positi
 def main(args: argparse.Namespace) -> None:
     js.enable_compilation_cache()
     data, mesh = read_data(args), args.mesh and js.parse_mesh(args.mesh)
-    loading = {"mesh": mesh, "quantize": args.quantize, "scan_layers": True}
+    loading = {"mesh": mesh, "quantize": args.quantize, "remat": args.remat, "scan_layers": True}
     model = js.from_pretrained(args.model, dtype="mixed", **loading)
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     positions = model.config.get_text_config().max_position_embeddings

@@ -30,6 +30,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--max-length", type=int, help="pairs with a side of more tokens are left out")
     add("--mesh", help="like fsdp=2,tensor=2")
     add("--quantize", choices=["int8", "nf4"], help="for QLoRA")
+    add("--remat", choices=["block", "offload"], default=False, help="for long rows")
     add("--steps", type=int, help="by default, one pass over the pairs; 25 with no --data")
     add("--pairs", type=int, default=4, help="in each step")
     add("--microbatches", type=int, default=1, help="cuts a step's pairs, to save memory")
@@ -96,7 +97,7 @@ def dpo_loss(output: Any, batch: dict) -> tuple[jax.Array, int, jax.Array]:
 def main(args: argparse.Namespace) -> None:
     js.enable_compilation_cache()
     data, mesh = read_data(args), args.mesh and js.parse_mesh(args.mesh)
-    loading = {"mesh": mesh, "quantize": args.quantize, "scan_layers": True}
+    loading = {"mesh": mesh, "quantize": args.quantize, "remat": args.remat, "scan_layers": True}
     model = js.from_pretrained(args.model, dtype="mixed", **loading)
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     limit = args.max_length or model.config.get_text_config().max_position_embeddings

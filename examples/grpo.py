@@ -31,6 +31,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--reward", nargs="+", metavar="FILE.py[:FUNCTION]", help="as for TRL; several are added")
     add("--mesh", help="like data=2,tensor=2")
     add("--quantize", choices=["int8", "nf4"], help="for QLoRA")
+    add("--remat", choices=["block", "offload"], default=False, help="for long rows")
     add("--steps", type=int, help="by default, one pass over the prompts; 20 with no --data")
     add("--questions", type=int, default=4, help="prompts in each step")
     add("--group", type=int, default=4, help="completions of each prompt")
@@ -104,7 +105,7 @@ def main(args: argparse.Namespace) -> None:
     js.enable_compilation_cache()
     data, rewards_of = read_data(args), js.Rewards(*args.reward)
     mesh = args.mesh and js.parse_mesh(args.mesh)
-    loading = {"mesh": mesh, "quantize": args.quantize, "scan_layers": True}
+    loading = {"mesh": mesh, "quantize": args.quantize, "remat": args.remat, "scan_layers": True}
     model = js.from_pretrained(args.model, dtype="mixed", **loading)
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     positions = model.config.get_text_config().max_position_embeddings

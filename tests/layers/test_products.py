@@ -265,3 +265,16 @@ def test_a_model_gives_the_same_with_other_devices_products(architecture, monkey
     found = results()
     with as_on_a_gpu(monkeypatch):
         assert_close(found, results())
+
+
+@pytest.mark.each_jax
+def test_keeping_an_order_in_memory_gathers_nothing():
+    layout = js.Layout.of(mesh_of(SHARDED))
+
+    def run(rows):
+        return layout.constrain(
+            products.in_axis_order(layout.constrain(rows, "batch"), layout) + 1, "batch"
+        )
+
+    rows = jax.device_put(np.ones((8, 8), "f"), layout.sharding(layout.axes("batch")))
+    assert "all-gather" not in jax.jit(run).lower(rows).compile().as_text()
