@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 from unittest import mock
 
 import jax
@@ -11,7 +12,7 @@ from flax import nnx
 
 import jaxshard as js
 from benchmarks.decoding import compiled_decoding, greedy_token
-from jaxshard.generation.engine.runner import Runner
+from jaxshard.generation.engine.runner import Runner, sizes_needed
 from jaxshard.generation.engine.scheduler import Scheduler
 from jaxshard.generation.engine.weights import Serving
 from tests.support import (
@@ -151,6 +152,33 @@ def test_any_traffic_takes_about_ten_programs_and_a_replay_none():
         for call in calls:
             run(model=model, **call)
     assert len(compiled) == first <= 10
+
+
+@pytest.mark.each_jax
+def test_decoding_compiles_once_and_on_other_threads_while_prompts_are_read():
+    model, threads = tiny(QWEN, config={"num_hidden_layers": 1, "rms_norm_eps": 3e-6}), []
+
+    def listen(event, _, fun_name="", **__):
+        if event.endswith("backend_compile_duration") and "engine_step" in fun_name:
+            threads.append(threading.current_thread())
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        run(PROMPTS[:1], model, max_new_tokens=1)
+        assert threads == [threading.current_thread()]
+        completions = run(PROMPTS[:1], model, max_new_tokens=5)
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+    assert len(threads) == 2 and threads[1] != threads[0] and not threads[1].is_alive()
+    assert len(completions[0].tokens) == 5
+
+
+@pytest.mark.parametrize(
+    ("calls", "sizes"),
+    [([0, 0], []), ([4] * 9, [16]), ([4, 0, 0], [1]), ([3, 2, 2] + [1] * 20, [32, 8, 1])],
+)
+def test_only_sizes_that_the_limits_call_for_compile_ahead(calls, sizes):
+    assert sizes_needed(calls, (1, 8, 16, 32)) == sizes
 
 
 def test_requests_come_stream_and_go():

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, cast
 
 import jax
@@ -17,10 +18,11 @@ from jaxshard.generation.engine.scheduler import Chunk, Geometry, Sequence
 from jaxshard.generation.engine.weights import Served
 from jaxshard.generation.sampling import Noise
 from jaxshard.layers.products import traits
-from jaxshard.layers.programs import compiled_for
+from jaxshard.layers.programs import BoundProgram, compiled_for
 from jaxshard.models.language_head import LanguageHead
 
 _TABLE_TOKENS = 2**15  # the least that a page table has room for
+_COMPILER_THREADS = 3
 _WELL_FILLED = 0.75  # a program runs with at least this share of its pages, if a smaller one can
 
 
@@ -48,7 +50,8 @@ class Runner:
             programs.read_prompts: self.prompt_pages[0] * geometry.page_size,
         }
         self._cache: list[Array] | None = None  # until the first call
-        self._programs: dict[Hashable, Callable[..., tuple[list[Array], Step]]] = {}
+        self._programs: dict[Hashable, BoundProgram] = {}
+        self._threads = ThreadPoolExecutor(_COMPILER_THREADS)
 
     def close(self) -> None:
         """Frees the cache and any cast weights, whatever still refers to this object."""
@@ -56,6 +59,19 @@ class Runner:
             array.delete()
         self.served.arrays.clear()
         self._programs.clear()
+        self._threads.shutdown(cancel_futures=True)
+
+    def compile_ahead(self, running: list[Sequence], waiting: list[Sequence]) -> None:
+        """Starts to compile the decoding programs that these need if none of them stops early."""
+        if self.traits.autotunes:  # which would time kernels on a busy device
+            return
+        shards, running = self.geometry.shards, sorted(running, key=_calls_left, reverse=True)
+        calls = sorted(map(_calls_left, running + waiting), reverse=True)[::shards]
+        for size in sizes_needed(calls[: self.geometry.rows], self.traits.decode_rows):
+            chunks = [Chunk(s, len(s.tokens) - 1, len(s.tokens)) for s in running[:size]]
+            rows = _padded([chunks], size * shards)
+            program, inputs = self._prepare(programs.decode, rows, 1, np.int32(1), np.False_)
+            program.compile_ahead(self._threads, self._cache, *inputs)
 
     def read_prompts(self, plan: list[list[Chunk]]) -> list[Result]:
         """Reads each shard's chunks in order. A prompt's last chunk gives its first new token."""
@@ -97,6 +113,14 @@ class Runner:
     def _run(
         self, function: Callable[..., PyTree], rows: list[Chunk | None], length: int, *more: PyTree
     ) -> Step:
+        program, inputs = self._prepare(function, rows, length, *more)
+        self._cache, step = program(self._cache, *inputs)
+        return step
+
+    def _prepare(
+        self, function: Callable[..., PyTree], rows: list[Chunk | None], length: int, *more: PyTree
+    ) -> tuple[BoundProgram, tuple[PyTree, ...]]:
+        """The program for these rows, and its arguments after the cache, which now exists."""
         batch = pack_rows(rows, length, self.geometry, self.spec.vocab_size)
         is_smallest = batch.tokens.size == self._smallest[function] * self.geometry.shards
         # Sampling is half of a small model's compile time, which a first greedy call is spared.
@@ -110,8 +134,18 @@ class Runner:
             self._programs[key] = compiled_for(engine_step, *self.served[:2], static)
         if self._cache is None:
             self._cache = allocate(self.spec, self.geometry)
-        self._cache, step = self._programs[key](self._cache, *inputs)
-        return step
+        return self._programs[key], inputs
+
+
+def sizes_needed(calls: list[int], sizes: tuple[int, ...]) -> list[int]:
+    """The sizes, in the order of use, that decode rows which end after so many calls each."""
+    running = {sum(count >= last for count in calls) for last in set(calls) - {0}}
+    return sorted({next(size for size in sizes if size >= rows) for rows in running}, reverse=True)
+
+
+def _calls_left(sequence: Sequence) -> int:
+    """The most calls that it decodes in. Reading its prompt gives the first new token."""
+    return -(-(sequence.max_length - len(sequence.tokens) - 1) // programs.MOST_STEPS)
 
 
 def engine_step(

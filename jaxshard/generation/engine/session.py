@@ -25,6 +25,7 @@ class Session:
         self.geometry = choose_geometry(self.spec, cache_tokens)
         self.scheduler = Scheduler(self.geometry)
         self.runner: Runner | None = None
+        self._has_read = False
 
     def is_of(self, model: PretrainedModel) -> bool:
         return model is self._model and self._snapshot is not None and self._snapshot.is_current()
@@ -55,7 +56,11 @@ class Session:
         if not any(plan):
             rows, steps = scheduler.plan_tokens(min(steps, programs.MOST_STEPS))
             return runner.decode(rows, steps, bool(scheduler.waiting)) if any(rows) else []
-        results = runner.read_prompts(plan)
+        if not self._has_read:
+            running = [sequence for shard in scheduler.shards for sequence in shard.running]
+            waiting = [each for each in scheduler.waiting if each.wave == running[0].wave]
+            runner.compile_ahead(running, waiting)
+        results, self._has_read = runner.read_prompts(plan), True
         for chunks in filter(None, plan):
             if (last := chunks[-1]).stop < len(last.sequence.tokens):
                 scheduler.advance(last.sequence)
