@@ -3,32 +3,37 @@ site_description: Flax NNX transformers that run on any jax.sharding mesh
 theme: { name: readthedocs, highlightjs: false }
 nav:
   - index.md
-  - models.md
-  - vision.md
-  - image-to-text.md
-  - video.md
-  - blip2.md
-  - experts.md
-  - qwen3.5.md
-  - parallelism.md
-  - training.md
-  - float8.md
-  - checkpoints.md
-  - lora.md
-  - quantised.md
-  - generation.md
-  - engine.md
-  - post-training.md
-  - weights.md
-  - attention.md
-  - gpu.md
-  - tpu.md
-  - planning.md
-  - performance.md
-  - migrating.md
-  - architecture.md
-  - adding-a-model.md
-  - api.md
+  - Models:
+      - models.md
+      - experts.md
+      - qwen3.5.md
+      - image-to-text.md
+      - blip2.md
+      - vision.md
+      - video.md
+      - weights.md
+  - Training:
+      - training.md
+      - parallelism.md
+      - float8.md
+      - checkpoints.md
+      - lora.md
+      - quantised.md
+      - post-training.md
+  - Generation:
+      - generation.md
+      - engine.md
+  - Hardware and speed:
+      - attention.md
+      - gpu.md
+      - tpu.md
+      - planning.md
+      - performance.md
+  - Reference:
+      - migrating.md
+      - architecture.md
+      - adding-a-model.md
+      - api.md
 validation: { anchors: warn }
 plugins:
   - search
