@@ -24,6 +24,7 @@ from jaxshard.kernels.ragged_dot.product import ragged_dot
 from jaxshard.kernels.ragged_dot.sorting import Sorting, tiles_for
 from jaxshard.kernels.ragged_dot.tiles import Products
 from jaxshard.layers.float8 import Placement, project_float8
+from jaxshard.layers.products import not_before
 from jaxshard.sharding.layout import Layout, MeshAxes, partition, psum, target_device
 
 _HEADROOM = 1.25  # one round takes this many times a device's even share of the choices
@@ -64,7 +65,7 @@ class Dispatch:
     # From a shard's gates and ups, and each row's weight, to half as many columns.
     activation: Callable[[jax.Array, jax.Array], jax.Array]
     unpadded: bool = False  # no tiles, so that FLOPs are counted exactly
-    keeps_rows: bool = False  # the sorted tokens, which the backward pass would sort again
+    keeps_rows: bool = False  # that enter the products, or else the backward pass makes them again
     float8: bool = False  # the kernels' products round their operands
 
     def __call__(
@@ -110,6 +111,8 @@ class Dispatch:
                 by_token = [lax.all_gather(a, axes, axis=dim, tiled=True) for a in by_token]
         x, chosen, weights = (lax.collapse(array, 0, 2) for array in by_token)
         weights = _keep_for_backward(weights)
+        if self.keeps_rows and exchanges:  # so that the kernels are cast while the tokens travel
+            x = not_before(x, (first.kernels, second.kernels))[0]
         if self.expert_axes:
             chosen -= lax.axis_index(self.expert_axes) * len(first[0])
         y = self._local_experts(x, chosen, weights, first, second).reshape(by_token[0].shape)
@@ -183,8 +186,8 @@ class Dispatch:
         self, product: Product, hidden: jax.Array, weights: jax.Array, factors: Factors
     ) -> jax.Array:
         # Weighted here, so that the backward pass needs no result of the second product.
-        activated = self.activation(hidden.astype(weights.dtype), weights)
-        return _project(product, activated.astype(hidden.dtype), factors)
+        rows = self.activation(hidden.astype(weights.dtype), weights).astype(hidden.dtype)
+        return _project(product, _keep_for_backward(rows) if self.keeps_rows else rows, factors)
 
 
 def _keep_for_backward(array: jax.Array) -> jax.Array:

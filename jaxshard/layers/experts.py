@@ -22,7 +22,7 @@ from jaxshard.layers.dispatch import Dispatch, Factors
 from jaxshard.layers.linear import Fused, Linear, Projection
 from jaxshard.layers.mlp import MLP, Activation, get_activation
 from jaxshard.layers.mode import run_mode
-from jaxshard.layers.products import as_cast_of, traits
+from jaxshard.layers.products import as_cast_of
 from jaxshard.layers.remat import recomputed
 from jaxshard.layers.routing import Routing, balance_sums
 from jaxshard.sharding.layout import partition
@@ -209,9 +209,9 @@ class MixtureOfExperts(Layer):
             # Decoding leaves the weights split over the stages, so each runs those it stores.
             expert_axes += stages
         width_axes = layout.axes("mlp") if self.intermediate_size % layout.size("mlp") == 0 else ()
-        forms = self.activation, self.paired_activation, traits(layout).sums_together
-        activation = functools.partial(_activate, *forms)
         mode = run_mode()
+        forms = self.activation, self.paired_activation, mode.spends_memory
+        activation = functools.partial(_activate, *forms)
         dispatch = Dispatch(
             layout,
             self.num_experts,
@@ -228,14 +228,14 @@ class MixtureOfExperts(Layer):
 def _activate(
     activation: str | Activation,
     paired: Callable[[jax.Array, jax.Array], jax.Array] | None,
-    in_one_pass: bool,
+    is_kept: bool,
     hidden: jax.Array,
     weights: jax.Array,
 ) -> jax.Array:
     """What enters the second projection, from the first one's outputs and the router's weights."""
     if paired is not None:
         return paired(*jnp.unstack(hidden.reshape(len(hidden), -1, 2), axis=2)) * weights
-    if not in_one_pass:
+    if not is_kept:  # a pass for the gradients then makes it again on the way
         gate, up = jnp.split(hidden, 2, -1)
         return get_activation(activation)(gate) * up * weights
     # On one array, so that a GPU gets the gradients of gates, ups and weights in one pass.

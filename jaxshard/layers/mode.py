@@ -20,7 +20,7 @@ class RunMode:
             or recomputed.
         recomputes_mlps: The backward pass runs each MLP again, so one may run in chunks.
         saves_memory: The activations would fill much of the device, so an MLP keeps fewer.
-        spends_memory: The device has room to spare, so experts keep their sorted tokens.
+        spends_memory: The device has room to spare, so experts keep their products' inputs.
         share_of_depth: The model has this share of a deeper one's layers, and saves or spends
             memory as that one would. The planner extrapolates from such models.
     """

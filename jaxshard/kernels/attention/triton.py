@@ -19,7 +19,7 @@ from jax.experimental.pallas import triton as pl_triton
 from jaxshard.core.annotations import Heads
 from jaxshard.core.padding import pad_axis, round_up
 from jaxshard.kernels.attention import sharded
-from jaxshard.kernels.attention.cost import attention_costing
+from jaxshard.kernels.attention.cost import costing_forward
 from jaxshard.kernels.attention.factored import FactoredBias, selectors
 from jaxshard.kernels.attention.masks import Masks, apply_dropout, apply_masks, pad_masks
 from jaxshard.kernels.attention.ring import Passes
@@ -233,18 +233,14 @@ class _Kernel:
 
     def launch(self, body: Callable, grid: tuple[int, int], results: Any, *inputs: tuple) -> Any:
         """Runs `body(self, *input_refs, *result_refs)`. Profiles show it as `flash` + its name."""
-        call = pl.pallas_call(
+        return pl.pallas_call(
             functools.partial(body, self),
             out_shape=jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), results),
             grid=grid,
             compiler_params=pl_triton.CompilerParams(num_warps=self.warps, num_stages=_STAGES),
             interpret=self.settings.interpret,
             name=f"flash{body.__name__}",
-        )
-        q, k, *others = inputs[0]
-        masks = next(each for each in others if isinstance(each, Masks))
-        with attention_costing(body.__name__.lstrip("_"), q.shape, k.shape, masks):
-            return call(*inputs)
+        )(*inputs)
 
 
 def _program(tiles: int) -> tuple[Index, Index, Index]:
@@ -343,13 +339,10 @@ def forward(
     masks = kernel.pad_masks(masks, q, k)
     inputs = (*map(_aligned, (q, k, v)), masks)
     statistic = jax.ShapeDtypeStruct((batch, heads, kernel.lengths[0], 1), jnp.float32)
-    out, softmax = kernel.launch(
-        _forward,
-        (batch * kernel.counts[0], heads),
-        (inputs[0], [statistic, statistic]),
-        inputs,
-        live_range(live_tiles(masks, batch, kernel.counts)),
-    )
+    grid, results = (batch * kernel.counts[0], heads), (inputs[0], [statistic, statistic])
+    live = live_range(live_tiles(masks, batch, kernel.counts))
+    with costing_forward(q, k, masks):
+        out, softmax = kernel.launch(_forward, grid, results, inputs, live)
     return unpad(out, q), Softmax(*(array[:, :, :length] for array in softmax))
 
 

@@ -1,4 +1,4 @@
-"""The time that each attention kernel states to XLA's scheduler."""
+"""The time that attention's forward kernel states to XLA's scheduler."""
 
 import re
 
@@ -14,7 +14,7 @@ pytestmark = [pytest.mark.h100, pytest.mark.wide, pytest.mark.slow]
 @pytest.mark.parametrize(
     ("name", "window"), [("triton", None), ("triton", 512), ("hopper", None), ("mma", None)]
 )
-def test_each_kernel_states_its_time(name, window):
+def test_only_the_forward_kernel_states_its_time(name, window):
     mesh = h100.mesh(data=8)
     q = h100.array(mesh, (8, 4096, 8, 128), "bfloat16", "data")
 
@@ -26,5 +26,4 @@ def test_each_kernel_states_its_time(name, window):
 
     text = h100.compiled(jax.grad(loss), q).as_text()
     stated = re.findall(r'custom-call\(.*latency_metadata="(\d+)"', text)
-    product = 2 * 4096 * 8 * 128 * (window or 2048)
-    assert set(map(int, stated)) == {count * product // 700_000 for count in (2, 3, 4)}
+    assert list(map(int, stated)) == [4 * 4096 * 8 * 128 * (window or 2048) // 700_000]

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,6 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxshard.core.annotations import Heads
-from jaxshard.kernels.attention.cost import attention_costing
 from jaxshard.kernels.attention.factored import FactoredBias
 from jaxshard.kernels.attention.masks import Masks
 from jaxshard.kernels.attention.mosaic.tiling import (
@@ -262,7 +261,7 @@ class _Backward(NamedTuple):
                 *(vectors if transposed else ()),
             ),
         )
-        run = functools.partial(self._run, config, functools.partial(kernel, tiling))
+        run = functools.partial(config.engine.run, functools.partial(kernel, tiling))
         if not config.two_launches or len(jax.tree.leaves(results)) == 1:
             return run(launch)
         first = run(launch._replace(results=Side(results.features, None, None)))
@@ -285,12 +284,7 @@ class _Backward(NamedTuple):
             ),
         )
         kernel = functools.partial(_bias_gradient, tiles, tiling)
-        return tiles.summed(self._run(config, kernel, launch))
-
-    def _run(self, config: KernelConfig, kernel: Callable, launch: Launch) -> Any:
-        shapes = self.queries.features.shape, self.keys.features.shape
-        with attention_costing(launch.name, *shapes, self.masks):
-            return config.engine.run(kernel, launch)
+        return tiles.summed(config.engine.run(kernel, launch))
 
 
 def backward(

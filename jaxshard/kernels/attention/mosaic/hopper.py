@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 
 from jaxshard.core.annotations import Heads
 from jaxshard.kernels.attention import sharded
-from jaxshard.kernels.attention.cost import attention_costing
+from jaxshard.kernels.attention.cost import costing_forward
 from jaxshard.kernels.attention.masks import Masks
 from jaxshard.kernels.attention.mosaic import gradients, softmax
 from jaxshard.kernels.attention.mosaic.tiling import (
@@ -124,7 +124,7 @@ def forward(
         RingBuffer.of(slots, launch.streamed[2]),
         Turns.scratch(),
     )
-    with attention_costing(launch.name, q.shape, k.shape, masks):
+    with costing_forward(q, k, masks):
         found = engine.run_roles(functools.partial(_forward, tiling), launch, scratch)
     return softmax.unpadded(found, q)
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from jaxshard.core.annotations import Heads
 from jaxshard.core.padding import round_up
 from jaxshard.kernels.attention import sharded
-from jaxshard.kernels.attention.cost import attention_costing
+from jaxshard.kernels.attention.cost import costing_forward
 from jaxshard.kernels.attention.masks import Masks
 from jaxshard.kernels.attention.mosaic import gradients, softmax
 from jaxshard.kernels.attention.mosaic.tiling import (
@@ -167,7 +167,7 @@ def forward(
 ) -> tuple[Heads, Softmax]:
     config = forward_config(AttentionSpec.of(q, k, masks, settings), settings)
     tiling, launch = softmax.forward_launch(config, q, k, v, masks, settings)
-    with attention_costing(launch.name, q.shape, k.shape, masks):
+    with costing_forward(q, k, masks):
         found = config.engine.run(functools.partial(_forward, tiling), launch)
     return softmax.unpadded(found, q)
 
