@@ -7,7 +7,7 @@ import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageColor
@@ -18,9 +18,6 @@ from jaxshard.core.images.files import open_image
 from jaxshard.core.images.video_files import SUFFIXES, require_pyav, write_video
 from jaxshard.core.paths import local_path
 from jaxshard.core.text import printable
-
-if TYPE_CHECKING:
-    from jaxshard.models.sam2_video.predictor import FrameMasks
 
 _PROMPT = re.compile(r"(?:(\d+)(?:@(\d+))?:)?(.+)", re.S)
 _FORMS = {"point": "X,Y", "background": "X,Y", "box": "LEFT,TOP,RIGHT,BOTTOM"}
@@ -102,7 +99,7 @@ def track(
     scratch, written = Path(tempfile.mkdtemp(prefix=_DRAFT, dir=home)), 0
     draft = scratch / target.name if is_video else scratch
 
-    def results() -> Iterator["FrameMasks"]:
+    def results() -> Iterator[Any]:
         nonlocal written
         for result in tracker.propagate(0):
             yield result
