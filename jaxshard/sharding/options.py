@@ -10,6 +10,8 @@ _FOR_GPUS = {
     # FSDP then gathers an attention's four weights at once. XLA hides one gather at a time behind
     # each large product, and a layer has too few of those for more.
     "xla_gpu_all_gather_combine_threshold_bytes": 2**26,
+    # A large gradient then leaves as soon as it exists, behind the next one's product.
+    "xla_gpu_reduce_scatter_combine_threshold_bytes": 2**24,
 }
 
 
