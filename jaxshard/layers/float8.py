@@ -14,7 +14,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import PyTree
 
-from jaxshard.kernels.float8 import Rounded, for_sum_over_rows, rounded, scaled
+from jaxshard.kernels.float8 import Rounded, for_sum_over_rows, rounded, scaled, without_derivative
 from jaxshard.layers.products import traits
 from jaxshard.sharding.layout import Layout
 
@@ -40,7 +40,7 @@ class Placement(NamedTuple):
 
 def project_float8(x: jax.Array, kernel: jax.Array, placement: Placement) -> jax.Array:
     """`[..., features]` times `[features, ...]`, with both rounded here."""
-    return project_rounded(x, kernel, *rounded(kernel), placement)
+    return project_rounded(x, kernel, *rounded(lax.stop_gradient(kernel)), placement)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
@@ -54,6 +54,7 @@ def project_rounded(
 def _forward(
     x: jax.Array, kernel: jax.Array, stored: PyTree, exponent: jax.Array, placement: Placement
 ) -> tuple[jax.Array, _Saved]:
+    without_derivative(kernel)
     tokens, codes = rounded(x, [-1]), placement.gather(stored)
     y = _dot(tokens.codes, codes, 1, x.dtype, placement.layout)
     exponents = (tokens.exponents + exponent).reshape(*x.shape[:-1], *[1] * (codes.ndim - 1))

@@ -16,7 +16,7 @@ from jaxshard.core.param_spec import ParamSpec, is_trained, spec_of, update_spec
 from jaxshard.kernels.pallas import Shaped, present
 from jaxshard.layers.adapters import AdaptsKernel, AdaptsLinear, DropoutHashes, active
 from jaxshard.layers.base import Initializer, LayerOptions, Normal
-from jaxshard.layers.casts import CastsKernel
+from jaxshard.layers.casts import CastsKernel, without_stale_casts
 from jaxshard.layers.float8 import Placement, project_float8, project_rounded
 from jaxshard.layers.products import (
     as_cast_of,
@@ -203,7 +203,8 @@ class Linear(Projection):
         adapter = active(self.adapter)
         reads_kernel = adapter is not None and adapter.magnitude is not None
         if self.matmul_dtype and self.matrix() is not None and not reads_kernel:
-            return forward(self, x, low_rank, hashes)  # it keeps only codes, and gathers them again
+            # It keeps only codes, and gathers them again.
+            return forward(without_stale_casts(self), x, low_rank, hashes)
         if self.layout.axes("embed") and self.scales is None:
             return recomputed_ahead(forward, of=self)(self, x, low_rank, hashes)
         return recomputed(forward, self.scales is not None, of=self)(self, x, low_rank, hashes)

@@ -12,7 +12,8 @@ from jaxshard.stack.layer_stack import LayerStack
 def set_matmul_dtype(model: nnx.Module, matmul_dtype: str | None) -> None:
     """Runs the linear layers and experts of every layer stack in "float8", or with None as before.
 
-    No weight or other state changes, so this can be called between any two steps.
+    No weight or other state changes, so this can be called between any two steps. Call it again
+    after you add or replace layers.
     """
     stacks = [part for _, part in nnx.iter_modules(model) if isinstance(part, LayerStack)]
     parts = (part for stack in stacks for _, part in nnx.iter_modules(stack))
@@ -33,7 +34,10 @@ def set_matmul_dtype(model: nnx.Module, matmul_dtype: str | None) -> None:
                 'dtype="mixed" or dtype="bfloat16".'
             )
     for layer in layers:
-        layer.matmul_dtype = matmul_dtype
+        if matmul_dtype:
+            layer.matmul_dtype = matmul_dtype
+        elif layer.matmul_dtype:
+            del layer.matmul_dtype  # so that the model's pytree is what it was
 
 
 def check_matmul_dtype(

@@ -215,6 +215,39 @@ def test_a_run_switches_between_steps_and_stores_the_same(tmp_path):
     assert float(step(model, optimizer)) == before != in_float8
 
 
+class Normed(js.layers.ColumnParallelLinear):
+    def __call__(self, x):
+        layer = nnx.clone(self)
+        layer.kernel[...] *= 4 / jnp.linalg.norm(self.kernel[...], axis=0, keepdims=True)
+        return js.layers.ColumnParallelLinear.__call__(layer, x)
+
+
+def test_a_layer_that_changes_its_kernel_rounds_the_changed_one():
+    model = tiny(QWEN, config={"num_hidden_layers": 1}, dtype="mixed")
+    model.get_stack()[0].mlp.up = Normed(32, 48, use_bias=False, **model.options(nnx.Rngs(0)))
+    js.set_matmul_dtype(model, "float8")
+    once, in_two = (loss_and_grads(model, text_batch(), microbatches=n) for n in (1, 2))
+    assert_close((in_two[0], flat(in_two[1])), (once[0], flat(once[1])), 1e-3)
+
+
+@pytest.mark.parametrize("again", range(3))
+def test_second_derivatives_are_refused(again):
+    def penalty(x, kernel, dy):
+        pull_back = jax.vjp(lambda x, w: project_float8(x, w, Placement(Layout())), x, kernel)[1]
+        return sum(jnp.square(gradient).sum() for gradient in pull_back(dy))
+
+    with pytest.raises(NotImplementedError, match="no second derivatives"):
+        jax.eval_shape(jax.grad(jax.jit(penalty), again), *operands())
+
+
+def test_switching_back_restores_the_pytree():
+    model = tiny(QWEN)
+    before = jax.tree.structure(model)
+    js.set_matmul_dtype(model, "float8")
+    js.set_matmul_dtype(model, None)
+    assert jax.tree.structure(model) == before
+
+
 def test_gates_and_the_head_keep_their_types():
     model = tiny("Qwen3_5MoeForCausalLM", **FLOAT8)
     layers = [

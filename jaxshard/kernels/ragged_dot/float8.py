@@ -3,10 +3,11 @@
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxshard.kernels import requirements
-from jaxshard.kernels.float8 import FLOAT8, for_sum_over_rows, rounded, scaled
+from jaxshard.kernels.float8 import FLOAT8, LOWEST_EXPONENT, for_sum_over_rows, rounded, scaled
 from jaxshard.kernels.ragged_dot.backends import RAGGED_DOT
 from jaxshard.kernels.ragged_dot.tiles import Build, Matrices, Products, RaggedDotSpec, Rows, Tiles
 from jaxshard.kernels.requirements import Target
@@ -48,7 +49,7 @@ def choose(device: jax.Device, tile: int, wide: Products, dtype: DTypeLike) -> P
 
 @dataclasses.dataclass(frozen=True)
 class _Rounding:
-    """`Products` with a scale for each row, and one for all the matrices."""
+    """`Products` with a scale for each row, one for all matrices, and one for each's gradient."""
 
     backend: Products
     operand_dtype: DTypeLike
@@ -62,8 +63,17 @@ class _Rounding:
     def kernel_gradient(
         self, rows: Rows, cotangent: Rows, tiles: Tiles, *, groups: int
     ) -> Matrices:
+        owns = jax.nn.one_hot(tiles.owners, groups, dtype=bool)
+
+        def by_group(exponents: jax.Array) -> jax.Array:
+            by_tile = exponents.reshape(len(owns), -1).max(1, keepdims=True)
+            return jnp.where(owns, by_tile, LOWEST_EXPONENT).max(0)
+
+        def of_sums(exponents: jax.Array) -> jax.Array:
+            return by_group(exponents)[tiles.owners].repeat(len(rows) // len(owns))[:, None]
+
         left = rounded(rows, [1])
-        right = for_sum_over_rows(cotangent, left)
+        right = for_sum_over_rows(cotangent, left, of_sums)
         first, second = (part.codes.astype(self.operand_dtype) for part in (left, right))
         result = self.backend.kernel_gradient(first, second, tiles, groups=groups)
-        return scaled(result, right.exponents, rows.dtype)
+        return scaled(result, by_group(right.exponents)[:, None, None], rows.dtype)

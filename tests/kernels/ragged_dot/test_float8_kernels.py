@@ -3,12 +3,13 @@
 import re
 
 import jax
+import numpy as np
 import pytest
 
 from jaxshard.kernels import requirements
 from jaxshard.kernels.ragged_dot import float8, reference
-from jaxshard.kernels.ragged_dot.tiles import RaggedDotSpec
-from tests.support import run_python, wide
+from jaxshard.kernels.ragged_dot.tiles import RaggedDotSpec, Tiles
+from tests.support import relative_error, run_python, wide
 from tests.support.machines import Gpu
 
 pytestmark = [pytest.mark.each_jax, pytest.mark.usefixtures("new_process")]
@@ -29,6 +30,19 @@ def test_hopper_at_ragged_widths(rows, races):
     spec = RaggedDotSpec(FLOAT8, rows, 200, 24)
     assert 0 < float8.FLOAT8_RAGGED_DOT["hopper"].error(jax.devices()[0], spec) < 2**-8
     assert races() == [False] * 3
+
+
+def test_an_expert_s_gradient_does_not_underflow_beside_a_larger_one():
+    rows, cotangent = np.random.default_rng(0).standard_normal((2, 5, 4, 16), "f")
+    cotangent *= np.float32([1, 1, 1e-9, 1e9, 0])[:, None, None]
+    tiles = Tiles(jax.numpy.array([0, 0, 1, 3, 3]), jax.numpy.int32(4))
+    products = float8.choose(jax.devices()[0], 4, reference, "float32")
+    arrays = (array.reshape(20, 16) for array in (rows, cotangent))
+    found = products.kernel_gradient(*arrays, tiles, groups=4)
+    by_tile = np.einsum("tri,tro->tio", rows, cotangent)
+    for group, expected in {0: by_tile[:2].sum(0), 1: by_tile[2], 3: by_tile[3]}.items():
+        assert 0.01 < relative_error(found[group], expected) < 0.06
+    assert not found[2].any()
 
 
 def test_a_gpu_that_must_widen_says_that_it_is_slow(errors, monkeypatch):
