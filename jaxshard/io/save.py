@@ -52,7 +52,8 @@ def save_pretrained(
     saved in place of any other; False saves none.
 
     Each expert of a mixture gets tensors of its own, which transformers 4 and 5 read. With
-    `fused_experts`, a layer's share two, which only version 5 reads.
+    `fused_experts`, a layer's share two, which only version 5 reads. gpt-oss and Qwen3-VL-MoE are
+    always fused, as they are published.
 
     With several processes all must call this, and the first one writes.
     """

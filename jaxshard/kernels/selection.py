@@ -101,10 +101,11 @@ class Kernel(Generic[S, F]):
     def choose(self, target: Target, spec: S) -> Backend[S, F] | None:
         """Returns the fastest back end that works, or None if the caller must use plain XLA."""
         names_by_reason: dict[str, list[str]] = {}
+        call = target.device, spec, jax.config.values["jax_default_matmul_precision"]
         for backend in self.candidates(target.device):
             reason = backend.skipped(target, spec)
             if reason is None:
-                if target.is_absent or _passes_self_test(self.name, backend, target.device, spec):
+                if target.is_absent or _passes_self_test(self.name, backend, *call):
                     return backend
                 reason = "it failed its self-test"
             names_by_reason.setdefault(reason, []).append(backend.name)
@@ -128,10 +129,16 @@ def warn_once(message: str) -> None:
 
 
 @functools.cache
-def _passes_self_test(kernel: str, backend: Backend, device: jax.Device, spec: Spec) -> bool:
+def _passes_self_test(
+    kernel: str, backend: Backend, device: jax.Device, spec: Spec, precision: str | None
+) -> bool:
+    def run() -> float:
+        with jax.default_matmul_precision(precision):  # which may select another kernel
+            return backend.error(device, spec)
+
     # The caller may be tracing. Another thread is outside that trace, and so can run arrays.
     with concurrent.futures.ThreadPoolExecutor(1) as worker:
-        outcome = worker.submit(backend.error, device, spec)
+        outcome = worker.submit(run)
     if error := outcome.exception():
         cause = f"{type(error).__name__}: {error}"
     elif outcome.result() < TOLERANCE:

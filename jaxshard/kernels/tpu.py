@@ -27,11 +27,15 @@ def launch(kernel: Callable[..., T], dtype: jnp.dtype, *arrays: PyTree) -> T:
     """
     meshes = (jax.typeof(array).sharding.mesh for array in jax.tree.leaves(arrays))
     if (mesh := next((mesh for mesh in meshes if mesh.auto_axes), None)) is not None:
-        axes, whole = set(mesh.auto_axes), jax.P()
-        kernel = jax.shard_map(
-            kernel, mesh=mesh, in_specs=whole, out_specs=whole, axis_names=axes, check_vma=False
-        )
+        kernel = _replicated(kernel, mesh)
     asked = jax.config.values["jax_default_matmul_precision"]
     is_exact = dtype == jnp.float32 and asked not in (None, "default", "bfloat16")
     with jax.default_matmul_precision("highest" if is_exact else "default"):
         return kernel(*arrays)
+
+
+def _replicated(kernel: Callable[..., T], mesh: jax.sharding.AbstractMesh) -> Callable[..., T]:
+    axes, whole = set(mesh.auto_axes), jax.P()
+    return jax.shard_map(
+        kernel, mesh=mesh, in_specs=whole, out_specs=whole, axis_names=axes, check_vma=False
+    )

@@ -2,6 +2,7 @@
 
 import re
 import types
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -55,7 +56,9 @@ def for_experts(model, *kernels):
 
 
 def kernels_of(step, model):
-    text = tpu.exported(lambda model: step(nnx.clone(model)), model)
+    unsplit = AssertionError("Every device would run a kernel on the whole arrays.")
+    with mock.patch("jaxshard.kernels.tpu._replicated", side_effect=unsplit):
+        text = tpu.exported(lambda model: step(nnx.clone(model)), model)
     assert set(re.findall(r"custom_call @([\w.$]+)", text)) <= {"tpu_custom_call"}
     assert "latency_metadata" not in text  # which is priced for a GPU
     return tpu.kernels(text)

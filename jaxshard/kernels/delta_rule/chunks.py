@@ -100,7 +100,7 @@ def _places(square: Square) -> tuple[jax.Array, jax.Array]:
     return rows, columns
 
 
-def invert(overlaps: Square, gates: Gates) -> Square:
+def invert(overlaps: Square, gates: Gates, precision: lax.Precision | None = None) -> Square:
     """From the old state's errors at a chunk's keys to what its tokens write, given `k @ k.T`.
 
     It is the inverse of the identity plus a strictly lower triangular matrix. Blocks on the
@@ -114,7 +114,8 @@ def invert(overlaps: Square, gates: Gates) -> Square:
         return jnp.where((rows ^ columns) >> level == 1, lower, 0)
 
     def join(level: jax.Array, inverse: Square) -> Square:
-        return inverse - inverse @ joining(level) @ inverse
+        half = jnp.matmul(inverse, joining(level), precision=precision)
+        return inverse - jnp.matmul(half, inverse, precision=precision)
 
     pairs = (rows == columns).astype(lower.dtype) - joining(0)
     levels = (lower.shape[-1] - 1).bit_length()

@@ -47,7 +47,9 @@ def _forward(state: State, q: Keys, k: Keys, v: Values, gates: Gates) -> tuple[P
         return after, [array.astype(v.dtype) for array in results]
 
     overlaps = chunks.product(k, k.mT).repeat(v.shape[2] // k.shape[2], 2)
-    inverse = checkpoint_name(chunks.invert(overlaps, gates).astype(k.dtype), "attention")
+    # A TPU would round to bfloat16 at each level, and the errors would add up.
+    inverse = chunks.invert(overlaps, gates, lax.Precision.HIGHEST)
+    inverse = checkpoint_name(inverse.astype(k.dtype), "attention")
     whole = Chunk(q, k, v, gates, inverse)
     state, (out, states, writes) = lax.scan(step, state, whole)
     return (state, out), (whole, states, writes)

@@ -58,7 +58,7 @@ Simulate = Annotated[
 ]
 
 app = typer.Typer(
-    help="Move weights between Hugging Face and JAX, try a model, plan a mesh, check a GPU.",
+    help="Move weights between Hugging Face and JAX, try a model, plan a mesh, check a set-up.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,

@@ -90,7 +90,8 @@ def mistakes(installed: dict[str, str], driver: Driver | None, platform: str | N
             f"There is a {driver.gpu}, but JAX runs on the CPU. {_why_cpu(plugins, driver)}"
         )
     if platform != "tpu" and has_tpu():
-        found.append(f"There is a TPU, but JAX does not use it. {_why_no_tpu(installed)}")
+        what = "There is a TPU, but JAX does not use it." if platform else "If the TPU is at fault:"
+        found.append(f"{what} {_why_no_tpu(installed)}")
     return found
 
 

@@ -24,7 +24,7 @@ from tests.support import CONTEXT, SHARDED, assert_close, mesh_of, tiny, tpu, wi
 from tests.support.attention import ALL, case, definition, run
 from tests.support.machines import Tpu
 
-pytestmark = [pytest.mark.filterwarnings("error::UserWarning")]
+pytestmark = [pytest.mark.each_jax, pytest.mark.filterwarnings("error::UserWarning")]
 
 CASES = {
     "everything": case(300, 300, 24, (4, 2), features=ALL),
@@ -47,7 +47,6 @@ def small_blocks(monkeypatch):
     monkeypatch.setattr(splash, "attend", lambda *a, usual=splash.attend: usual(*a))  # traced anew
 
 
-@pytest.mark.each_jax
 @pytest.mark.parametrize("name", wide_but(["everything"], CASES))
 def test_output_and_gradients(name, small_blocks):
     arrays, options = CASES[name]
@@ -206,7 +205,6 @@ def test_a_model_refuses_it_with_no_tpu():
         tiny(attention="splash")
 
 
-@pytest.mark.each_jax
 @pytest.mark.parametrize(
     ("dtype", "asked", "is_exact"),
     [("bfloat16", "highest", False), wide("float32", "high", True), wide("float32", None, False)],

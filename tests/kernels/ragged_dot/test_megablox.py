@@ -13,10 +13,9 @@ from jaxshard.kernels.requirements import Target
 from tests.support import wide
 from tests.support.machines import Tpu
 
-pytestmark = [pytest.mark.filterwarnings("error::UserWarning")]
+pytestmark = [pytest.mark.each_jax, pytest.mark.filterwarnings("error::UserWarning")]
 
 
-@pytest.mark.each_jax
 @pytest.mark.parametrize(
     "spec", [RaggedDotSpec("float32", 16, 300, 7), wide(RaggedDotSpec("float32", 32, 8, 1100))]
 )
