@@ -227,7 +227,9 @@ def shrunk(fields):
 
 
 @pytest.mark.wide
-@pytest.mark.parametrize("name", ["qwen2.5-vl-3b", "qwen3-vl-30b-a3b", "qwen3.5-4b"])
+@pytest.mark.parametrize(
+    "name", ["qwen2.5-vl-3b", "qwen3-vl-30b-a3b", "qwen3.5-4b", "qwen3.5-122b-a10b"]
+)
 def test_a_published_config_with_its_sizes_shrunk(name, tmp_path):
     fields = shrunk(json.loads((ROOT / f"tests/fixtures/published/{name}.json").read_text()))
     (architecture,) = fields["architectures"]
