@@ -64,7 +64,7 @@ test-sample: .venv/ready .venv-latest/ready .venv-package/ready
 	$(MAKE) --jobs=3 --keep-going sample-oldest sample-latest sample-package
 
 sample-oldest:
-	.venv/bin/python $(SAMPLE) -m "wide and $(IN_OLDEST)" $(ARGS) $(OR_NONE_SELECTED)
+	.venv/bin/python $(SAMPLE) -m "wide and not minutes and $(IN_OLDEST)" $(ARGS) $(OR_NONE_SELECTED)
 
 sample-latest:
 	.venv-latest/bin/python $(SAMPLE) -m "wide and $(IN_LATEST)" $(ARGS) $(OR_NONE_SELECTED)

@@ -55,10 +55,11 @@ def _rotated(x: jax.Array, rotation: Rotation) -> jax.Array:
 
     The result has the pairs' first members first, which no product of two such results can tell.
     """
-    cos, sin = (table.reshape(*[1] * (x.ndim - 3), x.shape[-3], 1, -1) for table in rotation)
-    first, second = jnp.unstack(x.reshape(*x.shape[:-1], -1, 2), axis=-1)
-    turned = [first * cos - second * sin, second * cos + first * sin]
-    return jnp.concatenate(turned, -1).astype(x.dtype)
+    cos, sin = (table.reshape(*[1] * (x.ndim - 3), x.shape[-3], 1, 1, -1) for table in rotation)
+    first, second = jnp.unstack(x.reshape(*x.shape[:-1], 1, -1, 2), axis=-1)
+    # Both halves in one array, since joining two would copy them.
+    turned = first * jnp.concatenate([cos, sin], -2) + second * jnp.concatenate([-sin, cos], -2)
+    return turned.reshape(x.shape).astype(x.dtype)
 
 
 class RotaryAttention(Layer):
@@ -97,7 +98,9 @@ class RotaryAttention(Layer):
         patches = self._by_head(patches).reshape(len(q), -1, *q.shape[1:])
         pointers = self._by_head(self.key(memory.pointer_keys))  # they have no place to turn by
         parts = [jnp.concatenate([pointers[..., ::2], pointers[..., 1::2]], -1)]
-        k = jnp.concatenate([*parts, jax.lax.collapse(_rotated(patches, rotation), 1, 3)], 1)
+        # Each device makes all the keys, which is cheaper than gathering them.
+        turned = self.layout.constrain(_rotated(patches, rotation), "batch")
+        k = jnp.concatenate([*parts, jax.lax.collapse(turned, 1, 3)], 1)
         if not self.dropout.deterministic:
             return self._attend(q, k, self._by_head(self.value(memory.values)), memory.is_real)
         # With no dropout a query's weights sum to one, so the values may be projected after they
@@ -193,7 +196,7 @@ class MemoryAttention(Layer):
         placed = image + _POSITION_WEIGHT * self._patch_positions(side, width).reshape(
             image[:1].shape
         )
-        rotation = _rotation(side, self.head_dim, self.rope_theta)
+        rotation = jax.tree.map(self.layout.pin, _rotation(side, self.head_dim, self.rope_theta))
         stack = self.stack.run(jax.lax.collapse(placed, 1, 3), rotation, self._tokens(memory, side))
         hidden = self.layout.constrain(self.norm(stack.hidden), "batch")
         return hidden.reshape(image.shape), stack.sums

@@ -42,8 +42,11 @@ class ConvNextBlock(Layer):
         (rows, columns), margin = x.shape[1:3], (len(taps) // 2,) * 2
         padded = jnp.pad(x, ((0, 0), margin, margin, (0, 0)))
         mixed = self.read(self.bias, jnp.float32)[None, None, None]
-        for i, j in itertools.product(range(len(taps)), repeat=2):
-            mixed += taps[i, j] * padded[:, i : i + rows, j : j + columns]
+        for i, row in enumerate(taps):
+            for j, tap in enumerate(row):
+                mixed += tap * padded[:, i : i + rows, j : j + columns]
+            # The GPU compiler takes many minutes to fuse all 49 copies at once.
+            mixed = jax.lax.optimization_barrier(mixed)
         return x + self.read(self.gain)[None, None, None] * self.mlp(self.norm(mixed))
 
 
