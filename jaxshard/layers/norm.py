@@ -96,7 +96,9 @@ _summed_in_runs = jax.custom_jvp(jnp.broadcast_to, nondiff_argnums=(1,))
 
 
 @_summed_in_runs.defjvp
-def _through_runs(shape: tuple[int, ...], primals: _Arrays, tangents: _Arrays) -> _Arrays:
+def _through_runs(
+    shape: tuple[int, ...], primals: _Arrays, tangents: _Arrays
+) -> tuple[jax.Array, jax.Array]:
     """A weight's gradient is summed over short runs of tokens first, and then over the runs.
 
     The kernel for the input's gradient can take the first sum along. For one sum over a few

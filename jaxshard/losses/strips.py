@@ -32,7 +32,7 @@ def by_strips(
     firsts = np.arange(0, len(table), STRIP)
     starts = np.minimum(firsts, len(table) - STRIP)  # the last may overlap the one before
 
-    def absorb(sums: PyTree, strip: tuple[Array, Array]) -> PyTree:
+    def absorb(sums: PyTree, strip: PyTree) -> PyTree:
         (old_top, mass, mean_row), (first, start) = sums, strip
         rows, counts = (lax.dynamic_slice_in_dim(a, start, STRIP) for a in (table, is_real))
         counts &= start + jnp.arange(STRIP) >= first

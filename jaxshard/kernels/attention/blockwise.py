@@ -14,7 +14,13 @@ from jaxshard.core.padding import pad_axis, round_up
 from jaxshard.core.platforms import Traits, zeros_after
 from jaxshard.kernels.attention import sharded
 from jaxshard.kernels.attention.factored import FactoredBias, selectors
-from jaxshard.kernels.attention.masks import Masks, apply_dropout, apply_masks, pad_masks
+from jaxshard.kernels.attention.masks import (
+    VISIBILITY,
+    Masks,
+    apply_dropout,
+    apply_masks,
+    pad_masks,
+)
 from jaxshard.kernels.attention.ring import Passes
 from jaxshard.kernels.attention.spec import Settings
 from jaxshard.kernels.attention.tiles import (
@@ -25,16 +31,20 @@ from jaxshard.kernels.attention.tiles import (
     live_range,
     live_tiles,
     tile_gradient,
+    unmasked_range,
+    unmasked_tiles,
     unpad,
 )
 from jaxshard.kernels.pallas import Index
 
 T = TypeVar("T")
 Tile = tuple[Index, ...]  # a tile's number along batch, heads, queries and keys
+Step = Callable[[Tile, Masks, T], T]
 # What an array's last two axes are. "grid rows" is the first factor of a `FactoredBias`.
 Kind = Literal["queries", "keys", "transposed keys", "scores", "grid rows"]
 
 _NARROW_GRID = 32  # below this width a CPU's vectors go unfilled, so the bias joins q @ k
+_MANY_TILES = 8  # along the keys; from here on, a second loop for unmasked ones repays compiling it
 # Wrapping negative indices, of which there are none, would be a third of a train step's program.
 _slice = functools.partial(lax.dynamic_slice, allow_negative_indices=False)
 _update_slice = functools.partial(lax.dynamic_update_slice, allow_negative_indices=False)
@@ -120,6 +130,28 @@ class _Tiling:
 
         return lax.fori_loop(0, self.counts[0] * self.counts[1] * self.counts[2], step, carry)
 
+    def over_keys(
+        self, masks: Masks, query_tile: Tile, live: tuple[Index, Index], step: Step[T], carry: T
+    ) -> T:
+        """Calls `step(tile, its masks, carry)` for a query tile's live key tiles, in any order."""
+
+        def visit(masks: Masks, key_tile: Index, carry: T) -> T:
+            tile = (*query_tile, key_tile)
+            return step(tile, self.take_masks(masks, tile), carry)
+
+        if self.counts[3] < _MANY_TILES or not jax.tree.leaves(masks.only(VISIBILITY)):
+            return lax.fori_loop(*live, functools.partial(visit, masks), carry)
+        unmasked = unmasked_tiles(masks, self.sizes[0] * self.counts[0], self.counts[2:])
+        unmasked = unmasked.reshape(self.counts[0], -1, *self.counts[2:]).all(1)
+        start, stop = (ends[query_tile[0], query_tile[2]] for ends in unmasked_range(unmasked))
+        plain = masks._replace(**dict.fromkeys(VISIBILITY))
+        carry = lax.fori_loop(start, stop, functools.partial(visit, plain), carry)
+
+        def masked(number: Index, carry: T) -> T:
+            return visit(masks, jnp.where(number < start, number, number + stop - start), carry)
+
+        return lax.fori_loop(live[0], live[1] - (stop - start), masked, carry)
+
     def grouped(self, tile: jax.Array) -> jax.Array:
         """Reshapes a group's query heads into more queries of one head."""
         rows, heads, height, _ = self.sizes
@@ -186,10 +218,9 @@ def forward(
     def visit(query_tile: Tile, first: Index, stop: Index, results: tuple) -> tuple:
         q_tile = tiling.take(results[0], (*query_tile, 0), "queries")
 
-        def step(key_tile: Index, carry: tuple) -> tuple:
+        def step(tile: Tile, tile_masks: Masks, carry: tuple) -> tuple:
             out, softmax = carry
-            k_tile, v_tile = tiling.take(keys_values, (*query_tile, key_tile), "keys")
-            tile_masks = tiling.take_masks(masks, (*query_tile, key_tile))
+            k_tile, v_tile = tiling.take(keys_values, tile, "keys")
             scores, _ = _scores(tiling, q_tile, k_tile, tile_masks, settings)
             softmax, weights, decay = absorb(softmax, scores)
             weights = apply_dropout(weights, tile_masks, settings.dropout_rate).astype(v_tile.dtype)
@@ -197,7 +228,7 @@ def forward(
 
         rows = q_tile.shape[:3]
         start = (jnp.zeros((*rows, v.shape[3]), jnp.float32), Softmax.empty((*rows, 1)))
-        out, softmax = lax.fori_loop(first, stop, step, start)
+        out, softmax = tiling.over_keys(masks, query_tile, (first, stop), step, start)
         return jax.tree.map(
             lambda whole, part: tiling.put(whole, (*query_tile, 0), "queries", part),
             results,

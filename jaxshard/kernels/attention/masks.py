@@ -74,6 +74,7 @@ class Masks(NamedTuple):
 
 QUERY_MASKS = ("first_key", "last_key", "query_segment", "query_hash")
 KEY_MASKS = ("key_index", "key_segment", "key_hash")
+VISIBILITY = ("first_key", "last_key", "query_segment", "key_index", "key_segment")
 
 
 def make_masks(

@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxshard as js
+from jaxshard.core import platforms
 from jaxshard.kernels.attention.masks import make_masks
 from jaxshard.kernels.attention.tiles import live_range, live_tiles
 from tests.support import CONTEXT, SHARDED, assert_close, mesh_of, relative_error, wide, wide_but
@@ -45,6 +46,16 @@ USUAL += [("fewer queries", "reference"), ("two-sided window", "reference")]
 def test_output_and_gradients(name, implementation):
     arrays, options = CASES[name]
     found = run(*arrays, implementation=implementation, **options)
+    assert_close(found, definition(*arrays, **options), 1e-5)
+
+
+@pytest.mark.parametrize(
+    "features", ["causal window segment_ids", "key_mask", wide("causal"), wide(ALL)]
+)
+def test_many_tiles_of_which_some_are_unmasked(features, monkeypatch):
+    monkeypatch.setattr(platforms, "_CPU", platforms._CPU._replace(attention_side=4))
+    arrays, options = case(61, 67, 8, features=features, bias=(1, 2, 61, 67))
+    found = run(*arrays, implementation="blockwise", **options)
     assert_close(found, definition(*arrays, **options), 1e-5)
 
 
