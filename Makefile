@@ -67,10 +67,10 @@ sample-oldest:
 	.venv/bin/python $(SAMPLE) -m "wide and not minutes and $(IN_OLDEST)" $(ARGS) $(OR_NONE_SELECTED)
 
 sample-latest:
-	.venv-latest/bin/python $(SAMPLE) -m "wide and $(IN_LATEST)" $(ARGS) $(OR_NONE_SELECTED)
+	.venv-latest/bin/python $(SAMPLE) -m "wide and not minutes and $(IN_LATEST)" $(ARGS) $(OR_NONE_SELECTED)
 
 sample-package: wheel
-	.venv-package/bin/python $(SAMPLE) tests/package -m "wide and $(IN_PACKAGE)" $(ARGS) $(OR_NONE_SELECTED)
+	.venv-package/bin/python $(SAMPLE) tests/package -m "wide and not minutes and $(IN_PACKAGE)" $(ARGS) $(OR_NONE_SELECTED)
 
 # With the Python that is there, and no network. Run it again to go on where it stopped.
 OUT ?= out/gpu

@@ -20,7 +20,8 @@ def selections(*targets):
 
 def test_whatever_marks_a_test_has_some_target_runs_it():
     usual, wide = selections("test", "test-latest", "test-package"), selections("test-wide")
-    assert selections("sample-oldest", "sample-latest", "sample-package") == wide
+    quick = {(name, marks.replace("wide", "wide and not minutes")) for name, marks in wide}
+    assert selections("sample-oldest", "sample-latest", "sample-package") == quick
     for values in itertools.product((False, True), repeat=len(MARKS)):
         marks = dict(zip(MARKS, values, strict=True)) | {"h100": False}
         chosen, other = (wide, usual) if marks["wide"] else (usual, wide)
