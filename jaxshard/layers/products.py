@@ -84,6 +84,11 @@ def project(x: jax.Array, kernel: jax.Array, layout: Layout) -> jax.Array:
         # Each reads x through a barrier of its own, or XLA would merge the products again.
         parts = jnp.unstack(kernel, axis=1)
         return jnp.stack([project(not_before(x, [part])[0], part, layout) for part in parts], -2)
+    return project_whole(x, kernel, layout)
+
+
+def project_whole(x: jax.Array, kernel: jax.Array, layout: Layout) -> jax.Array:
+    """`project` as one product, however many parts the kernel has."""
     # Joining axes would gather an array that is split along any but the first of them.
     explicit = any(any(jax.typeof(array).sharding.spec) for array in (x, kernel))
     if not traits(layout).repacks_operands or layout.axes("sequence") or explicit:

@@ -16,7 +16,7 @@ from jaxshard.layers.base import Initializer, Layer, LayerOptions, Normal
 from jaxshard.layers.dropout import Dropout
 from jaxshard.layers.embedding import Embedding
 from jaxshard.layers.linear import Arrange, Linear
-from jaxshard.layers.products import project
+from jaxshard.layers.products import project, project_whole
 from jaxshard.lora.peft.names import DOWN, LOOKUP_DOWN, LOOKUP_UP, MAGNITUDE, TOKEN_ROWS, UP
 
 
@@ -140,7 +140,7 @@ class LinearAdapter(Adapter):
         arrange: Arrange | None,
     ) -> jax.Array:
         down, up = self._unscaled(layer, arrange)
-        update = jnp.tensordot(low_rank, up, 1)
+        update = project_whole(low_rank, up, layer.layout)
         if self.magnitude is None:
             return y + update
         arrange_outputs = arrange if layer.out_axis else None
