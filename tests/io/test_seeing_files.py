@@ -154,12 +154,20 @@ def test_merged_experts_and_those_without_a_tower_are_saved_as_published(tmp_pat
 def test_adapters_go_both_ways(architecture, tmp_path):
     _, folder = oracle.checkpoint(architecture)
     base, batch = oracle.reopen(folder, architecture), seeing_batch(architecture)
-    theirs = adapters.with_noise(base, target_modules="all-linear", task_type="CAUSAL_LM")
+    # With a larger alpha, a change in the weights' last bit moves PyTorch's gradients by 2e-4.
+    options = {"target_modules": "all-linear", "task_type": "CAUSAL_LM", "lora_alpha": 2}
+    theirs = adapters.with_noise(base, **options)
     unpadded = prompts_of(seeing_batch(architecture, [[(1, 2, 2), (2, 1, 1)]]))
     model = adapters.assert_round_trip(base, theirs, tmp_path, unpadded)
     assert_close(loss_and_grads(model, batch), adapters.loss_and_grads(theirs, batch))
-    ours = adapters.with_lora(js.from_pretrained(folder))
-    assert js.state_dict(nnx.state(ours, nnx.LoRAParam)).keys() == adapters.trained(theirs)
+    ours = js.state_dict(nnx.state(adapters.with_lora(js.from_pretrained(folder)), nnx.LoRAParam))
+    # In these families, PEFT's "all-linear" passes over the experts, and must be given their names.
+    assert {name for name in ours if ".experts." not in name} == adapters.trained(theirs)
+    if "Moe" in architecture:
+        experts = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+        theirs = adapters.with_noise(base, **options, target_parameters=experts)
+        model = adapters.assert_round_trip(base, theirs, tmp_path / "experts", unpadded)
+        assert js.state_dict(nnx.state(model, nnx.LoRAParam)).keys() == ours.keys()
 
 
 @pytest.mark.wide

@@ -55,11 +55,11 @@ def _rotated(x: jax.Array, rotation: Rotation) -> jax.Array:
 
     The result has the pairs' first members first, which no product of two such results can tell.
     """
-    cos, sin = (table.reshape(*[1] * (x.ndim - 3), x.shape[-3], 1, 1, -1) for table in rotation)
-    first, second = jnp.unstack(x.reshape(*x.shape[:-1], 1, -1, 2), axis=-1)
-    # Both halves in one array, since joining two would copy them.
-    turned = first * jnp.concatenate([cos, sin], -2) + second * jnp.concatenate([-sin, cos], -2)
-    return turned.reshape(x.shape).astype(x.dtype)
+    cos, sin = (table.reshape(*[1] * (x.ndim - 3), x.shape[-3], 1, -1) for table in rotation)
+    first, second = jnp.unstack(x.reshape(*x.shape[:-1], -1, 2), axis=-1)
+    # Broadcasting both halves would save a copy, but on a pipeline JAX 0.10 then gives NaN.
+    turned = [first * cos - second * sin, second * cos + first * sin]
+    return jnp.concatenate(turned, -1).astype(x.dtype)
 
 
 class RotaryAttention(Layer):
