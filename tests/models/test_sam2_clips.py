@@ -11,7 +11,7 @@ from flax import nnx
 
 import jaxshard as js
 from jaxshard.models.sam import prepare_inputs
-from jaxshard.models.sam2_video import memory_encoder
+from jaxshard.models.sam2_video import memory_encoder, steps
 from tests.support import (
     PIPELINED,
     SHARDED,
@@ -37,6 +37,16 @@ CLICKS["input_labels"][:, 0, 1] = CLICKS["input_labels"][1, 1] = -10  # one clic
 def load(mesh=None, **options):
     folder = video.checkpoint()[1]
     return js.from_pretrained(folder, cls=js.Sam2VideoModel, mesh=mesh_of(mesh), **options)
+
+
+@pytest.fixture
+def unrounded(monkeypatch):
+    """Float32 memories. One element that rounds the other way moves a gradient by 0.3%."""
+    monkeypatch.setattr(memory_encoder, "straight_through", lambda exact, rounded: exact)
+    monkeypatch.setattr(steps, "_MEMORY_DTYPE", np.float32)
+    jax.clear_caches()  # other tests trace the same functions
+    yield
+    jax.clear_caches()
 
 
 def pytorch_loss_and_grads(batch):
@@ -91,9 +101,7 @@ def pytorch_loss_and_grads(batch):
         wide(CLICKS, PIPELINED, {"scan_layers": True}),
     ],
 )
-def test_loss_and_every_gradient(prompts, mesh, options, monkeypatch):
-    # An element that rounds the other way to bfloat16 would move every gradient by 0.3%.
-    monkeypatch.setattr(memory_encoder, "straight_through", lambda exact, rounded: exact)
+def test_loss_and_every_gradient(prompts, mesh, options, unrounded):
     batch = {"pixel_values": PIXELS, "labels": LABELS, **prompts}
     batch = {name: array[: 4 if mesh else 2] for name, array in batch.items()}
     wrt = nnx.Param if mesh else js.select("memory_*")  # which compiles sooner
@@ -109,14 +117,14 @@ def test_loss_and_every_gradient(prompts, mesh, options, monkeypatch):
 
 
 @pytest.mark.wide
-def test_a_call_on_a_clip_gives_what_the_predictor_does():
+def test_a_call_on_a_clip_gives_what_the_predictor_does(unrounded):
     model, frames, box = load(), video.noise(9), (20, 4, 50, 30)
     rows = [prepare_inputs(model, frame, boxes=[box]) for frame in frames]
     pixels = np.stack([row["pixel_values"] for row in rows], 1)
     output = model(pixels, input_boxes=rows[0]["input_boxes"])
     tracker = js.Sam2VideoPredictor(model, frames)
     tracker.add_prompt(0, 1, box=box)
-    assert_close(list(output.pred_masks[0]), [each.logits for each in tracker.propagate()], 1e-3)
+    assert_close(list(output.pred_masks[0]), [each.logits for each in tracker.propagate()])
     image = js.from_pretrained(video.checkpoint()[1])
     assert_close(model(**rows[0]).pred_masks, image(**rows[0]).pred_masks, 1e-6)
 
